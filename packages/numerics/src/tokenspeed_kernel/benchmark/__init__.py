@@ -1,0 +1,1 @@
+"""Timing of kernels: the runner, its reports and its results file. Import from the submodules."""
