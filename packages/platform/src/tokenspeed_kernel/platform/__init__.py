@@ -1,0 +1,27 @@
+"""Hardware, installed libraries and capability requirements. Needs torch only to look at a GPU."""
+
+from tokenspeed_kernel.platform.arch import ArchVersion
+from tokenspeed_kernel.platform.builtin import builtin_platform, builtin_platform_names
+from tokenspeed_kernel.platform.capability import CapabilityRequirement
+from tokenspeed_kernel.platform.current import Platform, current_platform, platform_for_device
+from tokenspeed_kernel.platform.info import Fp8E4M3FnDType, InterconnectInfo, PlatformInfo
+from tokenspeed_kernel.platform.libraries import installed_libraries, library_failures
+from tokenspeed_kernel.platform.loading import LibraryUnavailableError, load_library, mark_library_failed
+
+__all__ = [
+    "ArchVersion",
+    "CapabilityRequirement",
+    "Fp8E4M3FnDType",
+    "InterconnectInfo",
+    "LibraryUnavailableError",
+    "Platform",
+    "PlatformInfo",
+    "builtin_platform",
+    "builtin_platform_names",
+    "current_platform",
+    "installed_libraries",
+    "library_failures",
+    "load_library",
+    "mark_library_failed",
+    "platform_for_device",
+]
