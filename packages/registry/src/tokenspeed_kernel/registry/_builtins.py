@@ -1,0 +1,93 @@
+"""Loading the kernels that ship with the installed layers."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from collections.abc import Sequence
+from contextvars import ContextVar
+
+from tokenspeed_kernel.registry._providers import kernel_modules, listed_as
+from tokenspeed_kernel.registry._records import recorded
+from tokenspeed_kernel.registry._registration import Registration
+from tokenspeed_kernel.registry._registry import LOCK, Entry, KernelRegistry
+
+# The modules that this thread is importing on behalf of load_builtin_kernels. They only record their kernels, so
+# that the registry gets them in one step and never sees those of a module that fails half way.
+being_loaded: ContextVar[Sequence[str]] = ContextVar("kernel_modules_being_loaded", default=())
+
+
+def load_builtin_kernels() -> None:
+    """Register the kernels of every provider, once per registry. Names that are already taken are left alone.
+
+    A provider or kernel module that cannot be imported is skipped with a warning.
+    """
+    if _is_loaded(KernelRegistry.get()) or being_loaded.get():
+        return
+    # No lock is held while importing: a thread that is importing a kernel module needs it to register.
+    modules, failures = kernel_modules()
+    token = being_loaded.set(modules)
+    try:
+        for module in modules:
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                failures[module] = error
+    finally:
+        being_loaded.reset(token)
+
+    with LOCK:
+        registry = KernelRegistry.get()
+        builtins = _in_stable_order(modules, failures)
+        was_loaded = _is_loaded(registry)
+        # Another thread may have finished first. It has seen less only if an import cycle handed it a partial module.
+        if was_loaded and registry._builtins == builtins:
+            return
+        problems = _install(registry, builtins, modules)
+    if not was_loaded:
+        problems += [
+            f"Skipping the built-in kernels of {module}, which failed to load: {type(error).__name__}: {error}"
+            for module, error in failures.items()
+        ]
+        for problem in problems:
+            warnings.warn(problem, stacklevel=2)
+
+
+def _is_loaded(registry: KernelRegistry) -> bool:
+    builtins = registry._builtins
+    return builtins is not None and (bool(registry._entries) or not builtins)
+
+
+def _in_stable_order(modules: list[str], failures: dict[str, Exception]) -> list[Registration]:
+    """By listed module, then by submodule name, then in call order: the order of imports plays no part."""
+    records = recorded()
+    placed = [
+        (modules.index(listed), module)
+        for module in records
+        if (listed := listed_as(module, modules)) is not None and listed not in failures
+    ]
+    return [registration for _, module in sorted(placed) for registration in records[module]]
+
+
+def _install(registry: KernelRegistry, builtins: list[Registration], modules: list[str]) -> list[str]:
+    """Put ``builtins`` into the registry, and return a warning for each name that two of them share."""
+    clashes = []
+    chosen: dict[str, Registration] = {}
+    for registration in builtins:
+        name = registration.spec.name
+        if name in chosen and registration.displaces(chosen[name]):
+            clashes.append(registration.replacement_warning(chosen[name]))
+        chosen[name] = registration
+    for name, registration in chosen.items():
+        holder = registry._entries.get(name)
+        if holder is None or listed_as(holder.registration.module, modules):
+            registry._store(name, Entry(registration))
+        else:
+            registry._shadowed[name] = Entry(registration)
+    # A module that someone imported directly may have registered a few kernels and then failed.
+    for name, entry in list(registry._entries.items()):
+        origin = entry.registration.origin
+        if name not in chosen and origin is not None and listed_as(origin.module, modules) and not origin.is_live():
+            registry._store(name, None)
+    registry._builtins = builtins
+    return clashes

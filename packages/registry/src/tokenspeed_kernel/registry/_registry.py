@@ -1,0 +1,219 @@
+"""The table of registered kernels."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from typing import Any, ClassVar
+
+import attrs
+
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.registry._cache import Key, SelectionCache
+from tokenspeed_kernel.registry._fit import misfits
+from tokenspeed_kernel.registry._providers import kernel_modules, listed_as
+from tokenspeed_kernel.registry._registration import Origin, Registration
+from tokenspeed_kernel.registry._spec import KernelSpec, name_set
+from tokenspeed_kernel.signature import FormatSignature
+
+# Guards all registry state. Modules take it while they are being imported, so it is never held across an import,
+# nor across a warning, whose handler may import.
+LOCK = threading.RLock()
+_order = itertools.count()
+
+
+@attrs.frozen(eq=False)
+class Entry:
+    """A registration and its place in the registration order."""
+
+    registration: Registration
+    order: int = attrs.field(factory=lambda: next(_order))
+
+
+@attrs.frozen
+class Change:
+    """What a name referred to before and after it was registered or unregistered."""
+
+    registry: KernelRegistry
+    name: str
+    before: Entry | None
+    after: Entry | None
+
+
+@attrs.frozen
+class Journal:
+    """The changes made in one context, so that they can be attributed and undone."""
+
+    changes: list[Change] = attrs.field(factory=list)
+    # Registrations that are expected to be made afresh, so that replacing them gives no warning.
+    renewable: set[Registration] = attrs.field(factory=set)
+
+
+active_journal: ContextVar[Journal | None] = ContextVar("kernel_registry_journal", default=None)
+
+
+class KernelRegistry:
+    """Every registered kernel, and the selections made among them. Safe to use from any thread."""
+
+    _instance: ClassVar[KernelRegistry | None] = None
+    # Bumped after any change that may make a selection stale, once the affected cache entries are gone.
+    generation: ClassVar[int] = 0
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Entry] = {}
+        self._operators: dict[tuple[str, str], dict[str, Entry]] = {}
+        self._cache = SelectionCache()
+        self._selection_cache = self._cache.values
+        # The built-ins as last loaded (None before that), and those whose names someone else had taken.
+        self._builtins: list[Registration] | None = None
+        self._shadowed: dict[str, Entry] = {}
+
+    @classmethod
+    def get(cls) -> KernelRegistry:
+        """The process's registry."""
+        instance = KernelRegistry._instance
+        if instance is None:
+            with LOCK:
+                instance = KernelRegistry._instance = KernelRegistry._instance or cls()
+        return instance
+
+    @classmethod
+    def reset(cls) -> None:
+        """Forget everything: the next ``get()`` gives a new, empty registry."""
+        with LOCK:
+            old, KernelRegistry._instance = KernelRegistry._instance, None
+            if old is not None:
+                old._cache.clear()
+            KernelRegistry.generation += 1
+
+    def register(self, spec: KernelSpec, impl: Callable[..., Any]) -> None:
+        """Add a kernel. One of the same name is replaced, with a warning unless it is the same kernel again."""
+        self._add(Registration(spec, impl, Origin.of_caller()))
+
+    def _add(self, new: Registration) -> None:
+        name = new.spec.name
+        journal = active_journal.get()
+        builtin_modules: list[str] | None = None
+        while True:
+            with LOCK:
+                before = self._entries.get(name)
+                old = None if before is None else before.registration
+                # Who is built in matters only when two modules want one name, and finding out needs imports.
+                if old is None or new.module in (None, old.module) or builtin_modules is not None:
+                    listed = builtin_modules or ()
+                    if old is not None and listed_as(new.module, listed) and not listed_as(old.module, listed):
+                        self._shadowed[name] = Entry(new)
+                        return
+                    self._change(name, Entry(new))
+                    break
+            builtin_modules, _ = kernel_modules()
+        if old is not None and new.displaces(old) and not (journal and old in journal.renewable):
+            warnings.warn(new.replacement_warning(old), stacklevel=3)
+
+    def _unregister(self, name: str) -> None:
+        with LOCK:
+            if name in self._entries:
+                self._change(name, None)
+
+    def _change(self, name: str, entry: Entry | None) -> None:
+        if (journal := active_journal.get()) is not None:
+            journal.changes.append(Change(self, name, self._entries.get(name), entry))
+        self._store(name, entry)
+
+    def _store(self, name: str, entry: Entry | None) -> None:
+        """Point ``name`` at ``entry``, or at nothing. The caller holds the lock."""
+        old = self._entries.get(name)
+        if entry is None:
+            self._entries.pop(name, None)
+        else:
+            self._entries[name] = entry
+        if old is not None:
+            operator = (old.registration.spec.family, old.registration.spec.mode)
+            del self._operators[operator][name]
+            if not self._operators[operator]:
+                del self._operators[operator]
+            self._cache.drop(*operator)
+        if entry is not None:
+            operator = (entry.registration.spec.family, entry.registration.spec.mode)
+            self._operators.setdefault(operator, {})[name] = entry
+            self._cache.drop(*operator)
+        KernelRegistry.generation += 1
+
+    def get_by_name(self, name: str) -> KernelSpec | None:
+        entry = self._entries.get(name)
+        return None if entry is None else entry.registration.spec
+
+    def get_impl(self, name: str) -> Callable[..., Any] | None:
+        entry = self._entries.get(name)
+        return None if entry is None else entry.registration.impl
+
+    def get_for_operator(
+        self,
+        family: str,
+        mode: str,
+        *,
+        features: str | Iterable[str] | None = None,
+        platform: PlatformInfo | None = None,
+        format_signature: FormatSignature | None = None,
+        tags: str | Iterable[str] | None = None,
+        solution: str | None = None,
+    ) -> list[KernelSpec]:
+        """The operator's kernels that pass the filters: highest priority first, ties in registration order."""
+        with LOCK:
+            specs = _in_order(self._operators.get((family, mode), {}))
+        features, tags = name_set(features, "features"), name_set(tags, "tags")
+        return [
+            spec
+            for spec in sorted(specs, key=lambda spec: -spec.priority)
+            if not misfits(
+                spec,
+                platform=platform,
+                format_signature=format_signature,
+                features=features,
+                solution=solution,
+                tags=tags,
+            )
+        ]
+
+    def list_operators(self) -> list[tuple[str, str]]:
+        """Each (family, mode) that has a kernel, in the order of their first registrations."""
+        return list(dict.fromkeys((spec.family, spec.mode) for spec in self.list_kernels()))
+
+    def list_kernels(self, family: str | None = None, mode: str | None = None) -> list[KernelSpec]:
+        """Kernels in registration order."""
+        with LOCK:
+            specs = _in_order(self._entries)
+        return [spec for spec in specs if family in (None, spec.family) and mode in (None, spec.mode)]
+
+    def list_solutions(self, family: str, mode: str) -> list[str]:
+        """The operator's distinct solutions, the one with the highest priority first."""
+        return list(dict.fromkeys(spec.solution for spec in self.get_for_operator(family, mode)))
+
+    def cache_get(self, key: Key) -> Any:
+        """The cached selection, or None."""
+        return self._selection_cache.get(key)
+
+    def cache_put(self, key: Key, selected_kernel: Any, *, generation: int | None = None) -> None:
+        """Cache a selection, unless ``generation``, as read before ranking, shows that it may be stale already."""
+        with LOCK:
+            if generation is None or generation == KernelRegistry.generation:
+                self._cache.put(key, selected_kernel)
+
+    def invalidate(self, family: str, mode: str | None = None) -> None:
+        """Drop the cached selections of one operator, or of a whole family."""
+        with LOCK:
+            self._cache.drop(family, mode)
+            KernelRegistry.generation += 1
+
+    def clear_cache(self) -> None:
+        """Drop every cached selection."""
+        with LOCK:
+            self._cache.clear()
+            KernelRegistry.generation += 1
+
+
+def _in_order(entries: Mapping[str, Entry]) -> list[KernelSpec]:
+    return [entry.registration.spec for entry in sorted(entries.values(), key=lambda entry: entry.order)]
