@@ -1,0 +1,206 @@
+"""Recording which shapes an engine really calls, in bounded memory."""
+
+from __future__ import annotations
+
+import json
+import math
+import numbers
+import os
+import time
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar
+
+import attrs
+
+from tokenspeed_kernel.profiling import outputs
+from tokenspeed_kernel.profiling.shapes_file import CapturedShape, write_shapes
+from tokenspeed_kernel.profiling.switch import instrumentation
+
+MAX_DISTINCT_SHAPES = 100_000
+
+
+@attrs.define(eq=False)
+class _Tally:
+    """Distinct calls in first-call order. Each key is (family, mode, kernel, dtype, params)."""
+
+    seen: dict[tuple[str, str, str, str, Hashable], list[int]] = attrs.Factory(dict)  # [first time, count]
+    dropped: int = 0
+
+    def add(self, key: tuple[str, str, str, str, Hashable]) -> None:
+        if (entry := self.seen.get(key)) is not None:
+            entry[1] += 1
+        elif len(self.seen) < MAX_DISTINCT_SHAPES:
+            self.seen[key] = [time.time_ns(), 1]
+        else:
+            self.dropped += 1
+
+    def shapes(self) -> list[CapturedShape]:
+        with instrumentation.lock:
+            return [CapturedShape(*key[:4], _thaw(key[4]), first, count) for key, (first, count) in self.seen.items()]
+
+    def write(self, path: Path) -> None:
+        write_shapes(self.shapes(), path)
+        if self.dropped:
+            warnings.warn(
+                f"{path} holds the first {MAX_DISTINCT_SHAPES} distinct shapes; {self.dropped} calls with other "
+                "shapes were left out. Capture a shorter stretch to see them.",
+                stacklevel=2,
+            )
+
+    def write_unshared(self, wanted: Path, *, replace_earlier_run: bool) -> Path:
+        path = outputs.claim(wanted, replace_earlier_run=replace_earlier_run)
+        try:
+            self.write(path)
+        finally:
+            outputs.settle(path)
+        return path
+
+
+class ShapeCapture:
+    """The process's recorder. Every open capture sees the calls of every thread."""
+
+    _instance: ClassVar[ShapeCapture | None] = None
+
+    def __init__(self) -> None:
+        self._enabled = False
+        self._started = False  # By start_shape_capture() or `enabled`, rather than by a `with` block.
+        self._main = _Tally()
+        self._blocks: list[_Tally] = []
+
+    @classmethod
+    def get(cls) -> ShapeCapture:
+        if (instance := cls._instance) is None:
+            with instrumentation.lock:
+                instance = cls._instance = cls._instance or cls()
+        return instance
+
+    @classmethod
+    def reset(cls) -> None:
+        """Switch capture off and discard what it holds."""
+        with instrumentation.lock:
+            cls._instance = None
+            instrumentation.set("capture", False)
+
+    @property
+    def enabled(self) -> bool:
+        return self._enabled
+
+    @enabled.setter
+    def enabled(self, on: bool) -> None:
+        with instrumentation.lock:
+            if not self._blocks:  # Inside a block, this only pauses and resumes.
+                self._started = bool(on)
+            self._switch(bool(on))
+
+    def record(self, family: str, mode: str, kernel_name: str, dtype: object, shape_params: Mapping[str, Any]) -> None:
+        """Count one call, unless capture is off."""
+        if not self._enabled:
+            return
+        key = (family, mode, kernel_name, str(dtype), _freeze(shape_params))
+        with instrumentation.lock:
+            if self._started:
+                self._main.add(key)
+            for tally in self._blocks:
+                tally.add(key)
+
+    def dump(self, path: str | os.PathLike[str]) -> None:
+        """Write the innermost capture so far to this very file, and go on recording."""
+        target = outputs.expand(path)
+        self._innermost().write(target)
+        outputs.settle(target)
+
+    def clear(self) -> None:
+        """Forget the calls of the innermost capture."""
+        with instrumentation.lock:
+            tally = self._innermost()
+            tally.seen, tally.dropped = {}, 0
+
+    def _innermost(self) -> _Tally:
+        with instrumentation.lock:
+            return self._blocks[-1] if self._blocks else self._main
+
+    def _switch(self, on: bool) -> None:
+        self._enabled = on
+        if self is ShapeCapture._instance:
+            instrumentation.set("capture", on)
+
+
+def start_shape_capture() -> None:
+    """Record calls until ``stop_shape_capture()``. Starting twice is the same as starting once."""
+    with instrumentation.lock:
+        capture = ShapeCapture.get()
+        capture._started = True
+        capture._switch(True)
+
+
+def stop_shape_capture(output_path: str | os.PathLike[str] = "shapes.json") -> Path | None:
+    """Write the capture, switch it off and clear it. Returns the file, or None if capture was off."""
+    return finish_capture(output_path, replace_earlier_run=True)
+
+
+def finish_capture(output_path: str | os.PathLike[str], *, replace_earlier_run: bool) -> Path | None:
+    with instrumentation.lock:
+        capture = ShapeCapture.get()
+        if not capture._started:
+            return None
+        # Written first, so that after a bad path the caller can try another.
+        path = capture._main.write_unshared(outputs.expand(output_path), replace_earlier_run=replace_earlier_run)
+        capture._started, capture._main = False, _Tally()
+        capture._switch(bool(capture._blocks))
+        return path
+
+
+@contextmanager
+def shape_capture(output_path: str | os.PathLike[str] = "shapes.json") -> Iterator[None]:
+    """Write the calls made during the block to their own file. Enclosing captures see them too, and go on."""
+    outputs.expand(output_path).parent.mkdir(parents=True, exist_ok=True)  # Fail before the work, not after.
+    capture, tally = ShapeCapture.get(), _Tally()
+    with instrumentation.lock:
+        capture._blocks.append(tally)
+        capture._switch(True)
+    try:
+        yield
+    finally:
+        with instrumentation.lock:
+            capture._blocks.remove(tally)
+            capture._switch(capture._started or bool(capture._blocks))
+        tally.write_unshared(outputs.expand(output_path), replace_earlier_run=True)
+
+
+def _freeze(params: Mapping[str, Any]) -> Hashable:
+    """A key that ignores order and keeps none of the caller's objects alive."""
+    for value in params.values():
+        if type(value) is not int:
+            return json.dumps(_plain(params), sort_keys=True)
+    return tuple(sorted(params.items()))
+
+
+def _thaw(params: Any) -> dict[str, Any]:
+    return dict(json.loads(params) if isinstance(params, str) else params)
+
+
+def _plain(value: object) -> object:
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real) and math.isfinite(value):
+        return float(value)
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value)
+
+
+def _forget_parents_calls() -> None:
+    if (capture := ShapeCapture._instance) is not None:
+        for tally in (capture._main, *capture._blocks):
+            tally.seen, tally.dropped = {}, 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_calls)
