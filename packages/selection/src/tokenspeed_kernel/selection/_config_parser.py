@@ -1,0 +1,199 @@
+"""Turns the YAML of an overrides file into entries: what has one meaning is accepted, and the rest is reported."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import attrs
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from tokenspeed_kernel.selection._log import logger
+from tokenspeed_kernel.selection._names import did_you_mean, near_names
+from tokenspeed_kernel.selection._policy import to_objective
+
+_FIELDS = {"name": "name", "kernel": "name", "kernel_name": "name", "solution": "solution", "objective": "objective"}
+_OPERATOR_KEYS = ("op", "operator", "family", "mode")
+_EXAMPLE = "write 'family.mode: kernel_name', such as 'gemm.mm: triton'"
+
+
+@attrs.frozen
+class ConfigEntry:
+    """What the file says about one operator. `location` is `file:line`."""
+
+    name: str | None = None
+    solution: str | None = None
+    objective: str | None = None
+    location: str = "the overrides file"
+
+
+class _Pair(NamedTuple):
+    key: str  # Trimmed, in lower case.
+    key_node: Node
+    value: Node
+
+
+class ConfigParser:
+    """Collects `entries`, keyed by lower-case (family, mode), and `problems`, each beginning with its location."""
+
+    def __init__(self, source: str) -> None:
+        self.entries: dict[tuple[str, str], ConfigEntry] = {}
+        self.problems: list[str] = []
+        self._source = source
+
+    def add_documents(self, documents: Iterable[Node]) -> None:
+        for document in documents:
+            self._add_section(document, top_level=True)
+
+    def _add_section(self, section: Node, *, top_level: bool) -> None:
+        """A mapping of operators, or a list of such mappings or of entries that name their own operator."""
+        if isinstance(section, SequenceNode):
+            for item in section.value:
+                self._add_section(item, top_level=top_level)
+        elif isinstance(section, MappingNode):
+            pairs = list(self._pairs(section))
+            if any(pair.key in _OPERATOR_KEYS and isinstance(pair.value, ScalarNode) for pair in pairs):
+                self._add_listed_entry(section, pairs)
+            else:
+                for pair in pairs:
+                    self._add_pair(pair, top_level=top_level)
+        elif not _is_blank(section):
+            self._report(section, f"{_show(section.value)} is ignored; {_EXAMPLE}, with a space after the colon.")
+
+    def _add_pair(self, pair: _Pair, *, top_level: bool) -> None:
+        key, key_node, value = pair
+        if top_level and key in ("overrides", "override"):
+            self._add_section(value, top_level=False)
+        elif "." in key:
+            self._add_entry(key, key_node, value)
+        elif top_level and near_names(key, ["overrides"], cutoff=0.75):
+            self._report(key_node, f"unknown key {_show(key)} is ignored. Did you mean 'overrides'?")
+        elif key in _FIELDS:
+            self._report(key_node, f"{_show(key)} belongs to no operator and is ignored; indent it under one.")
+        elif modes := self._modes(value):
+            for mode in modes:
+                self._add_entry(f"{key}.{mode.key}", mode.key_node, mode.value)
+        elif not (top_level and _is_template(value)):
+            self._report(key_node, f"{_show(key)} is not an operator and is ignored; {_EXAMPLE}.")
+
+    def _modes(self, node: Node) -> list[_Pair]:
+        """The pairs under a family's name, as in `gemm: {mm: ...}`; none if they are not modes."""
+        pairs = list(self._pairs(node))
+        return [] if any(pair.key in _FIELDS or "." in pair.key for pair in pairs) else pairs
+
+    def _add_listed_entry(self, node: Node, pairs: list[_Pair]) -> None:
+        named = [pair for pair in pairs if pair.key in _OPERATOR_KEYS]
+        parts = {pair.key: pair.value.value.strip().lower() for pair in named if isinstance(pair.value, ScalarNode)}
+        if len(parts) != len(named) or set(parts) not in ({"op"}, {"operator"}, {"family", "mode"}):
+            self._report(node, "this entry is ignored; name its operator once, as 'op: family.mode'.")
+            return
+        operator = parts.get("op") or parts.get("operator") or f"{parts.get('family', '')}.{parts.get('mode', '')}"
+        fields = [(pair.key_node, pair.value) for pair in pairs if pair.key not in _OPERATOR_KEYS]
+        self._add_entry(operator, node, MappingNode(node.tag, fields, node.start_mark, node.end_mark))
+
+    def _add_entry(self, operator: str, where: Node, value: Node) -> None:
+        family, _, mode = (part.strip() for part in operator.partition("."))
+        if not family or not mode:
+            self._report(where, f"{_show(operator)} is not an operator and is ignored; {_EXAMPLE}.")
+            return
+        problems_before = len(self.problems)
+        fields = self._fields(operator, value)
+        if not fields:
+            if len(self.problems) == problems_before:
+                self._report(where, f"{_show(operator)} sets nothing; give it a name, a solution or an objective.")
+            return
+        if earlier := self.entries.get((family, mode)):
+            self._report(where, f"{_show(operator)} is repeated; this entry replaces the one at {earlier.location}.")
+        self.entries[family, mode] = ConfigEntry(**fields, location=self._location(where))
+
+    def _fields(self, operator: str, node: Node) -> dict[str, str]:
+        items = node.value if isinstance(node, SequenceNode) else [node]
+        if len(items) == 1 and isinstance(items[0], ScalarNode):
+            name = self._word(operator, items[0])
+            return {"name": name} if name else {}
+        if not all(isinstance(item, MappingNode) for item in items):
+            self._report(node, f"{_show(operator)} takes one kernel or solution, not a list, and is ignored.")
+            return {}
+        fields: dict[str, str] = {}
+        for key, key_node, value in (pair for item in items for pair in self._pairs(item)):
+            field = _FIELDS.get(re.sub(r"[- ]", "_", key))
+            if field is None:
+                hint = " Indent it like the other operators." if "." in key else did_you_mean(key, _FIELDS)
+                self._report(key_node, f"unknown key {_show(key)} is ignored; use name, solution or objective.{hint}")
+            elif word := self._objective(value) if field == "objective" else self._word(key, value):
+                if field in fields:
+                    self._report(key_node, f"{field} is repeated; {_show(word)} replaces {_show(fields[field])}.")
+                fields[field] = word
+        return fields
+
+    def _word(self, key: str, node: Node) -> str | None:
+        if not isinstance(node, ScalarNode):
+            self._report(node, f"{_show(key)} takes one value, not a list or a mapping, and is ignored.")
+            return None
+        if _is_blank(node):
+            return None
+        word: str = node.value.strip().rstrip(",;").strip("`")
+        if re.search(r"[\s=]|^\w+:\w", word):
+            # Typically `solution:triton`, or a line that continues the one above because it is indented too far.
+            self._report(node, f"{_show(word)} is not a name and is ignored; write one 'key: value' on each line.")
+            return None
+        return word
+
+    def _objective(self, node: Node) -> str | None:
+        word = self._word("objective", node)
+        try:
+            return to_objective(word[:80]).value if word else None
+        except ValueError as error:
+            self._report(node, f"{error} It is ignored.")
+            return None
+
+    def _pairs(self, node: Node) -> Iterator[_Pair]:
+        """A mapping's pairs, repeats included, after those that `<<` merges in and it does not set itself."""
+        if not isinstance(node, MappingNode):
+            return
+        own: list[_Pair] = []
+        merged: dict[str, _Pair] = {}
+        for key_node, value in node.value:
+            if not isinstance(key_node, ScalarNode):
+                self._report(key_node, f"a key that is a list or a mapping is ignored; {_EXAMPLE}.")
+            elif key_node.tag == "tag:yaml.org,2002:merge":
+                for source in value.value if isinstance(value, SequenceNode) else [value]:
+                    merged = {pair.key: pair for pair in self._pairs(source)} | merged
+            else:
+                own.append(_Pair(key_node.value.strip().lower(), key_node, value))
+        own_keys = {pair.key for pair in own}
+        yield from (pair for pair in merged.values() if pair.key not in own_keys)
+        yield from own
+
+    def _location(self, node: Node) -> str:
+        return f"{self._source}:{node.start_mark.line + 1}" if node.start_mark else self._source
+
+    def _report(self, node: Node, message: str) -> None:
+        self.problems.append(f"{self._location(node)}: {message}")
+
+
+def _is_blank(node: Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null" or not node.value.strip()
+
+
+def _is_template(value: Node) -> bool:
+    """Whether a key exists to hold an anchor, as in `defaults: &fast {...}`."""
+    mark = value.start_mark
+    return mark is not None and mark.buffer is not None and mark.buffer[mark.pointer] == "&"
+
+
+def _show(text: str) -> str:
+    return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+
+def _parse_overrides(raw: object) -> dict[tuple[str, str], ConfigEntry]:
+    """The entries of an `overrides` mapping that is already in memory."""
+    if not isinstance(raw, dict):
+        return {}
+    parser = ConfigParser("overrides")
+    parser.add_documents([yaml.representer.SafeRepresenter(sort_keys=False).represent_data({"overrides": raw})])
+    for problem in parser.problems:
+        logger.warning("%s", problem)
+    return parser.entries

@@ -1,0 +1,165 @@
+"""The one decision procedure behind selection, overrides, errors and explanations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import MappingProxyType
+
+import attrs
+
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits
+from tokenspeed_kernel.selection import _errors
+from tokenspeed_kernel.selection._explanation import Candidate, DecidedBy, Explanation, Rejection
+from tokenspeed_kernel.selection._log import warn_once
+from tokenspeed_kernel.selection._policy import SelectionStrategy, get_selection_policy, objective_tag
+from tokenspeed_kernel.selection._ranking import _rank_by_objective
+from tokenspeed_kernel.selection._request import Request, Settings
+from tokenspeed_kernel.selection._tuning import TuningRequest, consult_tuner
+
+
+def decide(registry: KernelRegistry, request: Request, platform: PlatformInfo, settings: Settings) -> Explanation:
+    """Filter, rank and, under AUTOTUNE, measure. An override narrows the field, but its kernel must still fit."""
+    specs = registry.list_kernels(request.family, request.mode)
+    override = settings.override
+    forced_name, solution = override_meaning(override.target, specs) if override else (None, request.solution)
+
+    fitting, rejected = _filter(specs, request, platform, solution)
+    ranked = [Candidate(*pair) for pair in _rank_by_objective(fitting, settings.objective, platform, request.traits)]
+
+    winner: Candidate | None = None
+    decided_by: DecidedBy | None = None
+    error = None
+    notes: list[str] = []
+    if override and forced_name is None and solution is None:
+        error = _errors.override_unknown(registry, request, override, specs)
+    elif forced_name:
+        winner = next((candidate for candidate in ranked if candidate.name == forced_name), None)
+        decided_by = "override" if winner else None
+    elif ranked:
+        if settings.strategy is SelectionStrategy.AUTOTUNE:
+            ranked, reason = _with_times(ranked, request, platform, settings)
+            if reason:
+                notes.append(f"The strategy is autotune, but {reason}, so the ranking decided.")
+        if timed := [
+            (candidate.time_us, rank) for rank, candidate in enumerate(ranked) if candidate.time_us is not None
+        ]:
+            winner, decided_by = ranked[min(timed)[1]], "tuner"
+        else:
+            winner, decided_by = ranked[0], "ranking"
+            notes += _tie_notes(ranked)
+
+    if winner:
+        notes += _determinism_notes(winner, ranked, request, platform, settings)
+        ranked = [winner, *(candidate for candidate in ranked if candidate is not winner)]
+    elif override and not error:
+        named = [each for each in rejected if each.name == forced_name or each.spec.solution == solution]
+        error = _errors.override_misfits(request, platform, override, named, _filter(specs, request, platform, None)[0])
+    elif not error:
+        error = _errors.nothing_fits(registry, request, platform, rejected)
+    if override and request.solution:
+        notes.append(f"The override replaces the requested solution {request.solution!r}.")
+
+    return Explanation(
+        family=request.family,
+        mode=request.mode,
+        format_signature=request.format_signature,
+        platform=platform,
+        features=request.features,
+        traits=MappingProxyType(request.traits or {}),
+        solution=solution,
+        objective=settings.objective,
+        objective_source=settings.objective_source,
+        strategy=settings.strategy,
+        override=override,
+        candidates=tuple(ranked),
+        rejected=tuple(rejected),
+        selected=winner.name if winner else None,
+        decided_by=decided_by,
+        notes=tuple(notes),
+        error=error,
+    )
+
+
+def override_meaning(target: str, specs: Sequence[KernelSpec]) -> tuple[str | None, str | None]:
+    """(kernel name, None) or (None, solution), or neither. Case is ignored where that leaves one reading."""
+    names, solutions = {spec.name for spec in specs}, {spec.solution for spec in specs}
+    for spell in (str, str.lower):
+        if len(found := [name for name in names if spell(name) == spell(target)]) == 1:
+            return found[0], None
+        if len(found := [solution for solution in solutions if spell(solution) == spell(target)]) == 1:
+            return None, found[0]
+    return None, None
+
+
+def _filter(
+    specs: Sequence[KernelSpec], request: Request, platform: PlatformInfo, solution: str | None
+) -> tuple[list[KernelSpec], list[Rejection]]:
+    fitting, rejected = [], []
+    for spec in specs:
+        reasons = misfits(
+            spec,
+            platform=platform,
+            format_signature=request.format_signature,
+            features=request.features,
+            solution=solution,
+            traits=request.traits,
+        )
+        if reasons:
+            rejected.append(Rejection(spec, tuple(reasons)))
+        else:
+            fitting.append(spec)
+    return fitting, rejected
+
+
+def _with_times(
+    ranked: list[Candidate], request: Request, platform: PlatformInfo, settings: Settings
+) -> tuple[list[Candidate], str | None]:
+    """Have the tuner time the candidates that serve the objective best. Also says why, if none was timed."""
+    tagged = [candidate for candidate in ranked if candidate.score.objective]
+    if not tagged and objective_tag(settings.objective) == "determinism":
+        # A choice made by timing would add one more thing that differs from run to run.
+        return ranked, "no candidate is deterministic"
+    times, reason = consult_tuner(
+        TuningRequest(
+            family=request.family,
+            mode=request.mode,
+            format_signature=request.format_signature,
+            platform=platform,
+            features=request.features,
+            traits=MappingProxyType(request.traits or {}),
+            objective=settings.objective,
+            candidates=tuple(candidate.spec for candidate in tagged or ranked),
+            params=get_selection_policy().autotune_params,
+        )
+    )
+    return [attrs.evolve(candidate, time_us=times.get(candidate.name)) for candidate in ranked], reason
+
+
+def _tie_notes(ranked: list[Candidate]) -> list[str]:
+    best, *rest = ranked
+    tied = ", ".join(candidate.name for candidate in rest if candidate.score == best.score)
+    return [f"{best.name} ties with {tied}, and wins by registration order."] if tied else []
+
+
+def _determinism_notes(
+    winner: Candidate, ranked: list[Candidate], request: Request, platform: PlatformInfo, settings: Settings
+) -> list[str]:
+    """Determinism is a promise rather than a preference, so a winner without the tag is also warned about."""
+    if objective_tag(settings.objective) != "determinism" or winner.score.objective:
+        return []
+    tagged = ", ".join(candidate.name for candidate in ranked if candidate.score.objective)
+    override = settings.override
+    if tagged and not (override and override.target.lower() == winner.name.lower()):
+        cause = f"the {request.family} oracle scores it above {tagged}"
+    elif override:
+        cause = f"the override {override.target!r} (from {override.source}) allows no kernel that has it"
+    else:
+        within = f" of solution {request.solution!r}" if request.solution else ""
+        cause = f"no kernel{within} that fits on {platform.device_name} has it"
+    note = (
+        f"The objective is {settings.objective.value}, but {request.family}.{request.mode} runs {winner.name}, "
+        f"which lacks the determinism tag: {cause}."
+    )
+    warn_once(note)
+    return [note]

@@ -1,0 +1,168 @@
+"""The two ways to select, `Selector` and `select_kernel`, and their fast paths."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from tokenspeed_kernel.platform import Platform, PlatformInfo, current_platform, platform_for_device
+from tokenspeed_kernel.registry import KernelRegistry
+from tokenspeed_kernel.selection._config import load_config_if_unread
+from tokenspeed_kernel.selection._errors import NoKernelFoundError
+from tokenspeed_kernel.selection._log import warn_once
+from tokenspeed_kernel.selection._policy import SelectionObjective
+from tokenspeed_kernel.selection._request import Request, optional_name
+from tokenspeed_kernel.selection._resolve import SelectedKernel, resolve
+from tokenspeed_kernel.selection._scope import Scope, current_scope
+from tokenspeed_kernel.signature import FormatSignature
+
+_MAX_SCOPES = 16
+_MAX_SELECTORS = 4096
+
+
+class Selector:
+    """A request prepared once, for code that selects on every call.
+
+    `get()` gives what `select_kernel` would give at that moment on `device`'s platform (by default the current
+    platform). `prepare` is called before each answer that is not remembered, for instance to load kernels.
+    """
+
+    __slots__ = ("_answers", "_device", "_expected", "_platform", "_prepare", "_request", "_variable")
+
+    def __init__(
+        self,
+        family: str,
+        mode: str,
+        format_signature: FormatSignature,
+        *,
+        device: Any = None,
+        platform: PlatformInfo | None = None,
+        features: Iterable[str] | None = None,
+        objective: SelectionObjective | str = SelectionObjective.DEFAULT,
+        traits: Mapping[str, Any] | None = None,
+        solution: str | None = None,
+        override: str | None = None,
+        expected_kernel_name: str | None = None,
+        prepare: Callable[[], object] | None = None,
+    ) -> None:
+        if device is not None and platform is not None:
+            raise ValueError("Give a device or a platform, not both")
+        self._request = Request(family, mode, format_signature, features, objective, traits, solution, override)
+        self._device = device
+        self._platform = checked_platform(platform)
+        self._expected = optional_name(expected_kernel_name)
+        self._prepare = prepare
+        name = self._request.override_variable
+        self._variable = os.fsencode(name) if os.supports_bytes_environ else name
+        # Per scope: the two generations and the variable's value that an answer holds for, and the answer.
+        self._answers: dict[Scope, tuple[int, int, str | bytes | None, SelectedKernel]] = {}
+
+    def get(self) -> SelectedKernel:
+        """The kernel for this request now: the identical object for as long as nothing changes."""
+        try:
+            # os.environ.get costs several times this whole method, so look into the dict behind it.
+            value = os.environ._data.get(self._variable)  # type: ignore[attr-defined]
+        except AttributeError:
+            value = os.environ.get(self._request.override_variable)
+        answer = self._answers.get(current_scope())
+        if answer is not None:
+            generation, platform_generation, old_value, kernel = answer
+            if (
+                generation == KernelRegistry.generation
+                and platform_generation == Platform.generation
+                and old_value == value
+            ):
+                return kernel
+        return self._refresh(value)
+
+    def _refresh(self, value: str | bytes | None) -> SelectedKernel:
+        if self._prepare is not None:
+            self._prepare()
+        load_config_if_unread()
+        generation, platform_generation, scope = KernelRegistry.generation, Platform.generation, current_scope()
+        platform = self._platform or (current_platform() if self._device is None else platform_for_device(self._device))
+        resolution = resolve(self._request, platform, scope, None if value is None else os.fsdecode(value))
+        kernel, explanation = resolution.kernel, resolution.explanation
+        if kernel is None:
+            raise NoKernelFoundError(explanation.error)
+        if self._expected not in (None, kernel.name):
+            override = explanation.override
+            cause = f" (override from {override.source})" if override else ""
+            warn_once(
+                f"{explanation.family}.{explanation.mode} selected {kernel.name!r}{cause} on {platform.device_name}, "
+                f"but {self._expected!r} was expected. explain_selection() says why."
+            )
+        # A plain "cuda" means whichever device is current, which can change without notice.
+        if str(self._device) != "cuda":
+            if len(self._answers) >= _MAX_SCOPES and scope not in self._answers:
+                self._answers.clear()
+            self._answers[scope] = (generation, platform_generation, value, kernel)
+        return kernel
+
+    def __repr__(self) -> str:
+        return f"Selector({self._request.family}.{self._request.mode}, {self._request.format_signature})"
+
+
+def checked_platform(platform: PlatformInfo | None) -> PlatformInfo | None:
+    if platform is not None and not isinstance(platform, PlatformInfo):
+        raise TypeError(
+            "platform must be a PlatformInfo, such as builtin_platform('h100') or platform_for_device(device); "
+            f"got {platform!r}"
+        )
+    return platform
+
+
+# Keyed by the arguments as the caller spelt them, which is far cheaper than putting them in canonical form.
+# Two spellings of one request get two selectors, and these share one answer through the registry's cache.
+_selectors: dict[tuple[Any, ...], Selector] = {}
+
+
+def select_kernel(
+    family: str,
+    mode: str,
+    format_signature: FormatSignature,
+    *,
+    features: Iterable[str] | None = None,
+    platform: PlatformInfo | None = None,
+    objective: SelectionObjective | str = SelectionObjective.DEFAULT,
+    traits: Mapping[str, Any] | None = None,
+    solution: str | None = None,
+    override: str | None = None,
+    expected_kernel_name: str | None = None,
+) -> SelectedKernel:
+    """The best registered kernel that fits the request. A repeat call returns the identical object.
+
+    Raises NoKernelFoundError, with every kernel's reason, when none fits or when an override names one that does
+    not. A winner other than `expected_kernel_name` is logged once as a warning.
+    """
+    key: tuple[Any, ...] | None
+    try:
+        if features is not None and not isinstance(features, str):
+            features = frozenset(features)
+        where = None if platform is None else platform.fingerprint
+        key = (family, mode, format_signature, features, where, objective, solution, override, expected_kernel_name)
+        if traits is not None:
+            key = (key, *traits, *traits.values())
+        selector = _selectors.get(key)
+    except (AttributeError, TypeError):
+        # Either a trait holds a list or a set, or an argument is wrong and Selector says which.
+        key = selector = None
+    if selector is None:
+        selector = Selector(
+            family,
+            mode,
+            format_signature,
+            platform=platform,
+            features=features,
+            objective=objective,
+            traits=traits,
+            solution=solution,
+            override=override,
+            expected_kernel_name=expected_kernel_name,
+        )
+        if key is not None:
+            if len(_selectors) >= _MAX_SELECTORS:
+                _selectors.clear()
+            _selectors[key] = selector
+    return selector.get()
