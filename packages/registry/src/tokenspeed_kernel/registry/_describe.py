@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 
-from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry._fit import show_values
 from tokenspeed_kernel.registry._registration import callable_name
 from tokenspeed_kernel.registry._registry import KernelRegistry
@@ -24,7 +23,7 @@ def describe_kernel(name: str) -> str:
         "Solution": spec.solution,
         "Priority": f"{spec.priority} ({_band(spec.priority)})",
         "Format signatures": "; ".join(map(str, SignatureSet(spec.format_signatures))),
-        "Platform": _requirement(spec.capability),
+        "Platform": str(spec.capability),
         "Features": ", ".join(sorted(spec.features)),
         "Traits": ", ".join(f"{trait}={show_values(spec.traits[trait])}" for trait in sorted(spec.traits)),
         "Tags": ", ".join(sorted(spec.tags)),
@@ -38,12 +37,3 @@ def _band(priority: int) -> str:
         return f"outside 0-{PRIORITIES[-1]}"
     band = max(band for band in Priority if band <= priority)
     return band.name if priority == band else f"{band.name}+{priority - band}"
-
-
-def _requirement(capability: CapabilityRequirement) -> str:
-    parts = [" or ".join(sorted(capability.vendors))] if capability.vendors else []
-    if capability.min_arch_version is not None:
-        parts.append(f"arch >= {capability.min_arch_version}")
-    if capability.max_arch_version is not None:
-        parts.append(f"arch <= {capability.max_arch_version}")
-    return ", ".join([*parts, *sorted(capability.required_features)]) or "any"

@@ -42,6 +42,12 @@ class Change:
     before: Entry | None
     after: Entry | None
 
+    def undo(self) -> None:
+        """Put back what was there, or the built-in that has since been kept out. A later change by others stands."""
+        with LOCK:
+            if self.registry._entries.get(self.name) is self.after:
+                self.registry._store(self.name, self.before or self.registry._shadowed.pop(self.name, None))
+
 
 @attrs.frozen
 class Journal:
