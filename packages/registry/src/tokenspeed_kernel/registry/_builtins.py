@@ -22,7 +22,7 @@ def load_builtin_kernels() -> None:
 
     A provider or kernel module that cannot be imported is skipped with a warning.
     """
-    if _is_loaded(KernelRegistry.get()) or being_loaded.get():
+    if KernelRegistry.get().builtins_loaded or being_loaded.get():
         return
     # No lock is held while importing: a thread that is importing a kernel module needs it to register.
     modules, failures = kernel_modules()
@@ -39,10 +39,11 @@ def load_builtin_kernels() -> None:
     with LOCK:
         registry = KernelRegistry.get()
         builtins = _in_stable_order(modules, failures)
-        was_loaded = _is_loaded(registry)
+        was_loaded = registry.builtins_loaded
         # Another thread may have finished first. It has seen less only if an import cycle handed it a partial module.
         if was_loaded and registry._builtins == builtins:
             return
+        _remove_leftovers(registry, modules, failures)
         problems = _install(registry, builtins, modules)
     if not was_loaded:
         problems += [
@@ -51,11 +52,6 @@ def load_builtin_kernels() -> None:
         ]
         for problem in problems:
             warnings.warn(problem, stacklevel=2)
-
-
-def _is_loaded(registry: KernelRegistry) -> bool:
-    builtins = registry._builtins
-    return builtins is not None and (bool(registry._entries) or not builtins)
 
 
 def _in_stable_order(modules: list[str], failures: dict[str, Exception]) -> list[Registration]:
@@ -67,6 +63,14 @@ def _in_stable_order(modules: list[str], failures: dict[str, Exception]) -> list
         if (listed := listed_as(module, modules)) is not None and listed not in failures
     ]
     return [registration for _, module in sorted(placed) for registration in records[module]]
+
+
+def _remove_leftovers(registry: KernelRegistry, modules: list[str], failures: dict[str, Exception]) -> None:
+    """A built-in module that someone imported directly may have registered a few kernels and then failed."""
+    for name, entry in list(registry._entries.items()):
+        origin = entry.registration.origin
+        if origin and (listed := listed_as(origin.module, modules)) and (listed in failures or not origin.is_live()):
+            registry._store(name, None)
 
 
 def _install(registry: KernelRegistry, builtins: list[Registration], modules: list[str]) -> list[str]:
@@ -84,10 +88,5 @@ def _install(registry: KernelRegistry, builtins: list[Registration], modules: li
             registry._store(name, Entry(registration))
         else:
             registry._shadowed[name] = Entry(registration)
-    # A module that someone imported directly may have registered a few kernels and then failed.
-    for name, entry in list(registry._entries.items()):
-        origin = entry.registration.origin
-        if name not in chosen and origin is not None and listed_as(origin.module, modules) and not origin.is_live():
-            registry._store(name, None)
     registry._builtins = builtins
     return clashes

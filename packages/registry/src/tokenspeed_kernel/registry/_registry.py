@@ -95,6 +95,11 @@ class KernelRegistry:
                 old._cache.clear()
             KernelRegistry.generation += 1
 
+    @property
+    def builtins_loaded(self) -> bool:
+        """Whether ``load_builtin_kernels`` has finished on this registry, and it has not been emptied since."""
+        return self._builtins is not None and (bool(self._entries) or not self._builtins)
+
     def register(self, spec: KernelSpec, impl: Callable[..., Any]) -> None:
         """Add a kernel. One of the same name is replaced, with a warning unless it is the same kernel again."""
         self._add(Registration(spec, impl, Origin.of_caller()))
