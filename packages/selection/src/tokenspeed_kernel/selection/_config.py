@@ -11,10 +11,10 @@ from pathlib import Path
 import attrs
 
 from tokenspeed_kernel.registry import KernelRegistry
-from tokenspeed_kernel.selection._config_parser import ConfigEntry, ConfigParser
+from tokenspeed_kernel.selection._config_parser import ConfigEntry, parse_file
 from tokenspeed_kernel.selection._log import logger
 from tokenspeed_kernel.selection._names import did_you_mean, near_names
-from tokenspeed_kernel.selection._yaml import UnreadableError, read_documents
+from tokenspeed_kernel.selection._slips import is_slip
 
 _DEFAULT_PATH = "~/.config/tokenspeed-kernel/overrides.yaml"
 _MAX_REPORTED = 20
@@ -24,12 +24,13 @@ class OverridesFileError(ValueError):
     """In strict mode, a problem with the overrides file. The message has one line per problem."""
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class _Config:
     entries: Mapping[tuple[str, str], ConfigEntry] = attrs.field(factory=dict)
     strict: bool = False
     # The entries whose operator has neither been seen in the registry nor been reported.
     unmatched: set[tuple[str, str]] = attrs.Factory(lambda self: set(self.entries), takes_self=True)
+    checked_generation: int | None = None
 
 
 _lock = threading.RLock()
@@ -87,13 +88,7 @@ def _read(named: str) -> tuple[dict[tuple[str, str], ConfigEntry], list[str]]:
         if os.path.lexists(other := path.with_suffix(".yml")):
             return {}, [f"{other}: is not read; rename it to {path.name}."]
         return {}, []
-    parser = ConfigParser(str(path))
-    try:
-        parser.add_documents(read_documents(path))
-    except UnreadableError as error:
-        where = f"{path}:{error.line}" if error.line else str(path)
-        return {}, [f"{where}: the overrides file is ignored: {error}."]
-    return parser.entries, list(dict.fromkeys(parser.problems))
+    return parse_file(path)
 
 
 def _install(config: _Config) -> None:
@@ -119,14 +114,15 @@ def _abridged(problems: list[str]) -> list[str]:
 
 def report_misspelt_operators() -> None:
     """Called for each selection that is not remembered, and so soon after every change to the registry."""
-    config = _config
-    if config is None or not config.unmatched:
+    config, generation = _config, KernelRegistry.generation
+    if config is None or not config.unmatched or config.checked_generation == generation:
         return
     with _lock:
         misspelt = _misspelt(config)
         if config.strict and misspelt:
             raise OverridesFileError("\n".join(_abridged(list(misspelt.values()))))
         config.unmatched.difference_update(misspelt)
+        config.checked_generation = generation
     for problem in _abridged(list(misspelt.values())):
         logger.warning("%s", problem)
 
@@ -156,38 +152,16 @@ def _report_unmatched_at_exit() -> None:
 
 
 def _misspelt(config: _Config) -> dict[tuple[str, str], str]:
+    # In this order, because another thread may be loading the built-in kernels.
+    loaded = KernelRegistry.get()._builtins is not None
     known = _registered_operators()
     config.unmatched.difference_update(known)
-    complete = KernelRegistry.get()._builtins is not None
     return {
         operator: _unknown_operator(operator, entry, known)
         for operator, entry in config.entries.items()
-        if operator in config.unmatched and any(_is_slip(operator, other, complete) for other in known)
+        if operator in config.unmatched
+        and any(is_slip(".".join(operator), ".".join(other), builtins_loaded=loaded) for other in known)
     }
-
-
-def _is_slip(typed: tuple[str, str], known: tuple[str, str], builtins_loaded: bool) -> bool:
-    """Whether `typed` is `known` mistyped, rather than a sibling of it such as gemm.bmm beside gemm.mm."""
-    typed_name, known_name = ".".join(typed), ".".join(known)
-    if not near_names(typed_name, [known_name], cutoff=0.7):
-        return False
-    # Letters swapped, doubled or undoubled, or other separators: siblings never differ in only that way.
-    if _letters(typed_name) == _letters(known_name) and abs(len(typed_name) - len(known_name)) <= 2:
-        return True
-    if typed[1] == known[1] and near_names(typed[0], [known[0]], cutoff=0.75):
-        return True
-    # Siblings come with the built-in kernels, and a plugin that adds one later rarely differs by a single letter.
-    return builtins_loaded and _one_edit_apart(typed_name, known_name)
-
-
-def _letters(name: str) -> set[str]:
-    return set(filter(str.isalnum, name))
-
-
-def _one_edit_apart(first: str, second: str) -> bool:
-    start = len(os.path.commonprefix([first, second]))  # noqa: RUF071
-    end = len(os.path.commonprefix([first[start:][::-1], second[start:][::-1]]))  # noqa: RUF071
-    return max(len(first), len(second)) - start - end <= 1
 
 
 def _registered_operators() -> set[tuple[str, str]]:

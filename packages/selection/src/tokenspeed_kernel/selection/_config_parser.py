@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import attrs
@@ -13,8 +14,10 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from tokenspeed_kernel.selection._log import logger
 from tokenspeed_kernel.selection._names import did_you_mean, near_names
 from tokenspeed_kernel.selection._policy import to_objective
+from tokenspeed_kernel.selection._yaml import LimitError, UnreadableError, compose_documents, read_text, tab_widths
 
 _FIELDS = {"name": "name", "kernel": "name", "kernel_name": "name", "solution": "solution", "objective": "objective"}
+_SECTION = ("overrides", "override")
 _OPERATOR_KEYS = ("op", "operator", "family", "mode")
 _EXAMPLE = "write 'family.mode: kernel_name', such as 'gemm.mm: triton'"
 
@@ -56,15 +59,19 @@ class ConfigParser:
             pairs = list(self._pairs(section))
             if any(pair.key in _OPERATOR_KEYS and isinstance(pair.value, ScalarNode) for pair in pairs):
                 self._add_listed_entry(section, pairs)
-            else:
-                for pair in pairs:
+                return
+            has_section = top_level and any(pair.key in _SECTION and not _is_blank(pair.value) for pair in pairs)
+            for pair in pairs:
+                if not has_section or pair.key in _SECTION or "." in pair.key:
                     self._add_pair(pair, top_level=top_level)
+                elif not _defines_anchor(pair):
+                    self._report(pair.key_node, f"{_show(pair.key)} is outside 'overrides' and is ignored.")
         elif not _is_blank(section):
             self._report(section, f"{_show(section.value)} is ignored; {_EXAMPLE}, with a space after the colon.")
 
     def _add_pair(self, pair: _Pair, *, top_level: bool) -> None:
         key, key_node, value = pair
-        if top_level and key in ("overrides", "override"):
+        if top_level and key in _SECTION:
             self._add_section(value, top_level=False)
         elif "." in key:
             self._add_entry(key, key_node, value)
@@ -75,7 +82,7 @@ class ConfigParser:
         elif modes := self._modes(value):
             for mode in modes:
                 self._add_entry(f"{key}.{mode.key}", mode.key_node, mode.value)
-        elif not (top_level and _is_template(value)):
+        else:
             self._report(key_node, f"{_show(key)} is not an operator and is ignored; {_EXAMPLE}.")
 
     def _modes(self, node: Node) -> list[_Pair]:
@@ -134,17 +141,19 @@ class ConfigParser:
             return None
         if _is_blank(node):
             return None
-        word: str = node.value.strip().rstrip(",;").strip("`")
-        if re.search(r"[\s=]|^\w+:\w", word):
+        word: str = node.value.strip().rstrip(",;.").strip("`")
+        if not 0 < len(word) <= 200 or re.search(r"[\s=]|^\w+:\w", word):
             # Typically `solution:triton`, or a line that continues the one above because it is indented too far.
-            self._report(node, f"{_show(word)} is not a name and is ignored; write one 'key: value' on each line.")
+            self._report(
+                node, f"{_show(word)} is not a name and is ignored; write 'key: value', with a one-word value."
+            )
             return None
         return word
 
     def _objective(self, node: Node) -> str | None:
         word = self._word("objective", node)
         try:
-            return to_objective(word[:80]).value if word else None
+            return to_objective(word).value if word else None
         except ValueError as error:
             self._report(node, f"{error} It is ignored.")
             return None
@@ -175,17 +184,44 @@ class ConfigParser:
 
 
 def _is_blank(node: Node) -> bool:
-    return node.tag == "tag:yaml.org,2002:null" or not node.value.strip()
+    return node.tag == "tag:yaml.org,2002:null" or (isinstance(node, ScalarNode) and not node.value.strip())
 
 
-def _is_template(value: Node) -> bool:
+def _defines_anchor(pair: _Pair) -> bool:
     """Whether a key exists to hold an anchor, as in `defaults: &fast {...}`."""
-    mark = value.start_mark
-    return mark is not None and mark.buffer is not None and mark.buffer[mark.pointer] == "&"
+    mark = pair.value.start_mark
+    return bool(
+        mark and mark.buffer and mark.index > pair.key_node.start_mark.index and mark.buffer[mark.pointer] == "&"
+    )
 
 
 def _show(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+
+def parse_file(path: Path) -> tuple[dict[tuple[str, str], ConfigEntry], list[str]]:
+    """The file's entries and problems, at the tab width that makes the most sense of it."""
+    readings = []
+    try:
+        text = read_text(path)
+        for width in tab_widths(text):
+            parser = ConfigParser(str(path))
+            try:
+                parser.add_documents(compose_documents(text.expandtabs(width)))
+            except LimitError:
+                raise
+            except UnreadableError as error:
+                parser.problems.append(_refusal(path, error))
+            readings.append((parser.entries, list(dict.fromkeys(parser.problems))))
+            if not parser.problems:
+                break
+    except UnreadableError as error:
+        return {}, [_refusal(path, error)]
+    return min(readings, key=lambda reading: (bool(reading[1]), -len(reading[0]), len(reading[1])))
+
+
+def _refusal(path: Path, error: UnreadableError) -> str:
+    return f"{path}{f':{error.line}' if error.line else ''}: the overrides file is ignored because it {error}."
 
 
 def _parse_overrides(raw: object) -> dict[tuple[str, str], ConfigEntry]:

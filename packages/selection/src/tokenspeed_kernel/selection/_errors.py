@@ -8,6 +8,7 @@ from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 from tokenspeed_kernel.selection._explanation import Rejection, format_traits
 from tokenspeed_kernel.selection._names import did_you_mean
+from tokenspeed_kernel.selection._policy import SelectionObjective
 from tokenspeed_kernel.selection._request import Override, Request
 
 
@@ -40,6 +41,8 @@ def override_unknown(
     lines = [f"Override {override.target!r} not found for {request.family}.{request.mode} (from {override.source})."]
     if elsewhere := registry.get_by_name(override.target):
         lines.append(f"It is a kernel of another operator, {elsewhere.family}.{elsewhere.mode}.")
+    elif override.target.lower() in [objective.value for objective in SelectionObjective]:
+        lines.append(f"It is an objective: use kernel_objective(), or 'objective: {override.target}' in the file.")
     if specs:
         names, solutions = [spec.name for spec in specs], sorted({spec.solution for spec in specs if spec.solution})
         lines.append(f"Use a kernel ({', '.join(names)}) or a solution ({', '.join(solutions)}).")

@@ -12,7 +12,7 @@ import yaml
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
-MAX_NODES = 20_000
+MAX_NODES = 5000
 
 # What word processors, chat programs and input methods put in place of ASCII.
 _LOOKALIKES = str.maketrans(
@@ -21,8 +21,10 @@ _LOOKALIKES = str.maketrans(
     | dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000", " ")
     | dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-")
     | dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff\x1a", "")
+    | {chr(code + 0xFEE0): chr(code) for code in range(ord("!"), ord("~") + 1)}  # Full-width forms.
     | {"\uff1a": ": "}
 )
+_CODE_FENCE = re.compile(r"^[ \t]*```\w*[ \t]*$", re.MULTILINE)
 
 
 class UnreadableError(Exception):
@@ -33,9 +35,22 @@ class UnreadableError(Exception):
         self.line = line
 
 
-def read_documents(path: Path) -> list[yaml.Node]:
-    text = _decode(_read(path))
-    text = re.sub(r"\r+\n|\r", "\n", text).translate(_LOOKALIKES).expandtabs(8)
+class LimitError(UnreadableError):
+    """The file is too much work to read."""
+
+
+def read_text(path: Path) -> str:
+    """The file's text without what editors and copying add to it. Every line keeps its number."""
+    text = _decode(_read(path)).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return _CODE_FENCE.sub("", text.translate(_LOOKALIKES))
+
+
+def tab_widths(text: str) -> tuple[int, ...]:
+    """YAML forbids indenting with tabs. Their width matters only beside lines that are indented with spaces."""
+    return (4, 8, 2) if "\t" in text and "\n " in text else (4,)
+
+
+def compose_documents(text: str) -> list[yaml.Node]:
     try:
         return list(yaml.compose_all(text, Loader=_BoundedLoader))
     except yaml.MarkedYAMLError as error:
@@ -44,12 +59,14 @@ def read_documents(path: Path) -> list[yaml.Node]:
         mark = opened or error.problem_mark
         problem = ", ".join(part for part in (error.context, error.problem) if part)
         line = mark.line + 1 if mark else None
-        raise UnreadableError(f"not valid YAML ({problem}); check the indentation, colons and quotes", line) from None
+        raise UnreadableError(
+            f"is not valid YAML ({problem}); check the indentation, colons and quotes", line
+        ) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UnreadableError(f"holds the control character {error.character:#04x}; save it as text", line) from None
     except (ValueError, OverflowError) as error:  # PyYAML lets these out for an escape such as "\UFFFFFFFF".
-        raise UnreadableError(f"not valid YAML ({error})") from None
+        raise UnreadableError(f"is not valid YAML ({error})") from None
 
 
 def _read(path: Path) -> bytes:
@@ -66,7 +83,7 @@ def _read(path: Path) -> bytes:
     except (OSError, ValueError) as error:
         raise UnreadableError(f"cannot be read ({getattr(error, 'strerror', None) or error})") from None
     if len(data) > MAX_BYTES:
-        raise UnreadableError("is larger than the limit of 1 MB")
+        raise LimitError("is larger than the limit of 1 MB")
     return data
 
 
@@ -110,7 +127,7 @@ class _BoundedLoader(yaml.SafeLoader):
         if isinstance(event, yaml.AliasEvent):
             node = super().compose_node(parent, index)
             if node not in self._extents:
-                raise UnreadableError(f"the alias *{event.anchor} refers to itself", line)
+                raise UnreadableError(f"has an alias, *{event.anchor}, that refers to itself", line)
             nodes, levels = self._extents[node]
             self._count += nodes
             self._deepest = max(self._deepest, self._depth + levels)
@@ -128,6 +145,6 @@ class _BoundedLoader(yaml.SafeLoader):
 
     def _check(self, depth: int, line: int) -> None:
         if depth > MAX_DEPTH:
-            raise UnreadableError(f"is nested more than {MAX_DEPTH} levels deep", line)
+            raise LimitError(f"is nested more than {MAX_DEPTH} levels deep", line)
         if self._count > MAX_NODES:
-            raise UnreadableError(f"holds more than {MAX_NODES} values once its aliases are expanded", line)
+            raise LimitError(f"holds more than {MAX_NODES} values once its aliases are expanded", line)
