@@ -165,6 +165,16 @@ def test_plugins_load_again_after_a_registry_reset(site, names, imported_before)
     assert (discover_plugins(), sorted(names())) == (loaded, ["called", "eager", "lazy"])
 
 
+def test_a_package_that_discovers_while_it_is_imported_does_not_inherit_other_plugins_kernels(site, names):
+    site.module("fake_engine/__init__", "import tokenspeed_kernel.plugins as p; p.discover_plugins()")
+    site.module("fake_engine/own", "def register(): kernel('own')")
+    site.distribution("engine", engine="fake_engine.own:register")
+    site.plugin("bad", "kernel('half')\nraise OSError")
+    with pytest.warns(UserWarning, match="'bad'"):
+        importlib.import_module("fake_engine")
+    assert names() == ["own"]
+
+
 def test_two_packages_with_one_entry_point_name_warn(site, names):
     site.plugin("p", "kernel('k')")
     site.distribution("rival", p="fake_rival:register")

@@ -10,8 +10,8 @@ from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry._builtins import being_loaded
 from tokenspeed_kernel.registry._providers import listed_as
 from tokenspeed_kernel.registry._records import record
-from tokenspeed_kernel.registry._registration import Origin, Registration
-from tokenspeed_kernel.registry._registry import KernelRegistry
+from tokenspeed_kernel.registry._registration import Registration
+from tokenspeed_kernel.registry._registry import KernelRegistry, registering_origin
 from tokenspeed_kernel.registry._spec import PRIORITIES, KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -53,7 +53,7 @@ def register_kernel(
         raise ValueError(f"priority must be in [0, {PRIORITIES[-1]}], such as Priority.PERFORMANT + 1; got {priority}")
 
     def decorate(impl: _Kernel) -> _Kernel:
-        registration = Registration(spec, impl, Origin.of_caller())
+        registration = Registration(spec, impl, registering_origin())
         earlier = record(registration)
         if not listed_as(registration.module, being_loaded.get()):
             KernelRegistry.get()._add(registration)

@@ -56,9 +56,19 @@ class Journal:
     changes: list[Change] = attrs.field(factory=list)
     # Registrations that are expected to be made afresh, so that replacing them gives no warning.
     renewable: set[Registration] = attrs.field(factory=set)
+    # The module being imported when the journal was opened. It only set the changes off, and they are not its own.
+    opener: Origin | None = attrs.field(factory=Origin.of_caller)
 
 
 active_journal: ContextVar[Journal | None] = ContextVar("kernel_registry_journal", default=None)
+
+
+def registering_origin() -> Origin | None:
+    """The module to which a registration made now belongs."""
+    origin, journal = Origin.of_caller(), active_journal.get()
+    if origin and journal and journal.opener and origin.execution is journal.opener.execution:
+        return None
+    return origin
 
 
 class KernelRegistry:
@@ -102,7 +112,7 @@ class KernelRegistry:
 
     def register(self, spec: KernelSpec, impl: Callable[..., Any]) -> None:
         """Add a kernel. One of the same name is replaced, with a warning unless it is the same kernel again."""
-        self._add(Registration(spec, impl, Origin.of_caller()))
+        self._add(Registration(spec, impl, registering_origin()))
 
     def _add(self, new: Registration) -> None:
         name = new.spec.name
