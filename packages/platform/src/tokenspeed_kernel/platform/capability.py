@@ -68,8 +68,8 @@ class CapabilityRequirement:
 
     def _stays_within_gfx9(self) -> bool:
         """AMD's gfx10 and above are another line, not successors, so an open range from gfx9 ends with gfx9."""
-        low = self.min_arch_version
-        return self.vendors == {"amd"} and self.max_arch_version is None and low is not None and low.major == 9
+        low, amd_only = self.min_arch_version, self.vendors == frozenset({"amd"})
+        return amd_only and self.max_arch_version is None and low is not None and low.major == 9
 
     def _allows_arch(self, arch: ArchVersion) -> bool:
         low, high = self.min_arch_version, self.max_arch_version

@@ -131,10 +131,9 @@ def _flashinfer_moe_is_built(arch: ArchVersion | None) -> bool:
         patterns = ["fused_moe_*"]
     elif arch.major == 10:
         patterns = [f"fused_moe_10{arch.minor}", "fused_moe_trtllm_sm100"]
-    elif arch.major == 12:
-        patterns = ["fused_moe_120"]
     else:
-        patterns = [f"fused_moe_{arch.major}{arch.minor}"]
+        shared_build = {11: "100", 12: "120"}.get(arch.major)
+        patterns = [f"fused_moe_{shared_build or f'{arch.major}{arch.minor}'}"]
     base = Path(os.environ.get("FLASHINFER_WORKSPACE_BASE") or os.path.expanduser("~"))
     try:
         folders = [folder / "jit_cache" for folder in _package_folders("flashinfer_jit_cache")]

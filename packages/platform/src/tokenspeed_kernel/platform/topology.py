@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 _SYSFS = Path("/sys")
 _KFD_LINK_XGMI = 11
+# NVML numbers the versions 1.0, 2.0, 2.2, 3.0, 3.1, 4.0, 5.0 and 6.0 from one.
+_NVLINK_GENERATIONS = dict(enumerate((1, 2, 2, 3, 3, 4, 5, 6), start=1))
 
 
 def pci_address(properties: Any) -> str | None:
@@ -98,8 +100,7 @@ def _describe_nvlink(nvml: Any, handle: object) -> tuple[int | None, bool]:
     with suppress(nvml.NVMLError):  # Raised past the last link, and by virtual machines that hide the far end.
         for link in range(nvml.NVML_NVLINK_MAX_LINKS):
             if nvml.nvmlDeviceGetNvLinkState(handle, link):
-                # NVML counts 1.0, 2.0, 2.2, 3.0, 3.1, 4.0, 5.0 from one.
-                version = {1: 1, 2: 2, 3: 2, 4: 3, 5: 3, 6: 4, 7: 5}.get(nvml.nvmlDeviceGetNvLinkVersion(handle, link))
+                version = _NVLINK_GENERATIONS.get(nvml.nvmlDeviceGetNvLinkVersion(handle, link))
                 far_end = nvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link)
                 switched = far_end == nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
                 break
