@@ -104,7 +104,7 @@ def stop_profiling() -> Path | None:
         finally:
             if session.file is not None:
                 outputs.settle(session.file)
-        return session.file
+        return session.file if session.file is not None and session.file.exists() else None
 
 
 @contextmanager
@@ -168,6 +168,8 @@ def _start(config: ProfilingConfig, *, replace_earlier_run: bool) -> Session | N
     except ImportError as error:
         warnings.warn(f"Proton not installed, so nothing is profiled. It comes with Triton ({error}).", stacklevel=2)
         return None
+    if extension == "hatchet_msgpack" and importlib.import_module("triton").__version__.startswith("3.6."):
+        raise ValueError("Triton 3.6 cannot write 'hatchet_msgpack': use 'hatchet', or a later Triton")
 
     file, output = None, config.output
     if output != "-":  # Proton's name for stdout.
