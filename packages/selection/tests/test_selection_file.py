@@ -128,6 +128,7 @@ def _doubling(opening, closing):
 
 REFUSED = {
     "large": (PLAIN + "#" * 1_000_000, "1 MB"),
+    "tabs": ("\t" * 900_000, "1 MB"),
     "runaway aliases": (_doubling("[", "]"), "aliases"),
     "runaway merges": (_doubling("{<<: [", "]}"), "aliases|nested"),
     "alias chain": ("a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(2000)), "nested"),

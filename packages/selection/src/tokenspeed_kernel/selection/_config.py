@@ -153,7 +153,7 @@ def _report_unmatched_at_exit() -> None:
 
 def _misspelt(config: _Config) -> dict[tuple[str, str], str]:
     # In this order, because another thread may be loading the built-in kernels.
-    loaded = KernelRegistry.get()._builtins is not None
+    loaded = KernelRegistry.get().builtins_loaded
     known = _registered_operators()
     config.unmatched.difference_update(known)
     return {

@@ -73,7 +73,7 @@ def override_misfits(
 def _no_kernels(registry: KernelRegistry, request: Request) -> str:
     operators = [".".join(operator) for operator in registry.list_operators()]
     hint = did_you_mean(f"{request.family}.{request.mode}", operators)
-    if registry._builtins is None:
+    if not registry.builtins_loaded:
         hint += " The built-in kernels are not loaded: call load_builtin_kernels() first."
     return f"This operator has no registered kernel.{hint}"
 

@@ -51,6 +51,8 @@ def tab_widths(text: str) -> tuple[int, ...]:
 
 
 def compose_documents(text: str) -> list[yaml.Node]:
+    if len(text) > MAX_BYTES:
+        raise LimitError("is larger than the limit of 1 MB once its tabs are expanded")
     try:
         return list(yaml.compose_all(text, Loader=_BoundedLoader))
     except yaml.MarkedYAMLError as error:
