@@ -3,3 +3,39 @@
 from pkgutil import extend_path
 
 __path__[:] = extend_path(__path__, __name__)
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tokenspeed_kernel.profiling import bootstrap_profiling_from_env
+
+if TYPE_CHECKING:
+    from tokenspeed_kernel.ops.gemm import bmm, mm
+    from tokenspeed_kernel.ops.quantization import quantize_fp8, quantize_fp8_with_scale
+    from tokenspeed_kernel.selection import NoKernelFoundError
+
+__all__ = ["NoKernelFoundError", "bmm", "mm", "quantize_fp8", "quantize_fp8_with_scale"]
+
+# Exports load on first use, so that importing a low layer does not import torch.
+_HOMES = {
+    "NoKernelFoundError": "selection",
+    "bmm": "ops.gemm",
+    "mm": "ops.gemm",
+    "quantize_fp8": "ops.quantization",
+    "quantize_fp8_with_scale": "ops.quantization",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+bootstrap_profiling_from_env()

@@ -1,0 +1,19 @@
+"""The portable FP8 products, and the quantizer that feeds them, in gfx942's own FP8 type (e4m3fnuz).
+
+They compile for gfx942 and their logic is checked in the interpreter. They have not run on an AMD GPU.
+"""
+
+import attrs
+import torch
+
+from tokenspeed_kernel.ops.gemm.triton.registration import register_fp8
+from tokenspeed_kernel.ops.quantization.triton.registration import register_with_scale
+from tokenspeed_kernel.ops.triton_support import FP8_TRITON
+from tokenspeed_kernel.platform import ArchVersion
+
+GFX942 = attrs.evolve(
+    FP8_TRITON, vendors=frozenset({"amd"}), min_arch_version=ArchVersion(9, 4), max_arch_version=ArchVersion(9, 4)
+)
+
+register_fp8(torch.float8_e4m3fnuz, GFX942, "_fnuz")
+register_with_scale(torch.float8_e4m3fnuz, GFX942, "_fnuz")

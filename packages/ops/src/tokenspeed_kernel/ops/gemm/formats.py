@@ -1,0 +1,79 @@
+"""The signatures and traits of `mm` and `bmm`."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
+from tokenspeed_kernel.signature import (
+    FormatSignature,
+    ScaleFormat,
+    TensorFormat,
+    dense_tensor_format,
+    format_signature,
+    tensor_format,
+)
+
+__all__ = [
+    "BLOCK",
+    "FLOAT_DTYPES",
+    "FP8_DTYPES",
+    "M_CLASSES",
+    "bmm_traits",
+    "dense",
+    "m_class",
+    "mm_traits",
+    "per_block",
+    "per_channel",
+    "per_tensor",
+]
+
+FP8_DTYPES = tuple(FP8_MAX)
+BLOCK = (128, 128)
+# The largest M of each size class. The best kernel changes as M grows from one matrix instruction to a full chip.
+M_CLASSES = {"tiny": 16, "small": 64, "medium": 256, "large": math.inf}
+
+
+def _both(operand: TensorFormat) -> FormatSignature:
+    return format_signature(a=operand, b=operand)
+
+
+def dense(dtype: torch.dtype) -> FormatSignature:
+    return _both(dense_tensor_format(dtype))
+
+
+def per_tensor(dtype: torch.dtype) -> FormatSignature:
+    return _both(tensor_format("scaled-fp8", dtype, scale=ScaleFormat(torch.float32, "tensor")))
+
+
+def per_channel(dtype: torch.dtype) -> FormatSignature:
+    return _both(tensor_format("scaled-fp8", dtype, scale=ScaleFormat(torch.float32, "channel")))
+
+
+def per_block(dtype: torch.dtype, block: tuple[int, int] = BLOCK) -> FormatSignature:
+    """B has a scale per block. A has one per row and per `block[1]` columns."""
+    return _both(tensor_format("mxfp8", dtype, scale=ScaleFormat(torch.float32, "block", block)))
+
+
+def m_class(M: int) -> str:
+    return next(name for name, largest in M_CLASSES.items() if largest >= M)
+
+
+def mm_traits(M: int, N: int, K: int, out_dtype: torch.dtype, *, has_alpha: bool = False) -> dict[str, object]:
+    """What `mm` asks of a kernel."""
+    return {
+        **{f"n_align_{step}": N % step == 0 for step in (16, 64, 128)},
+        **{f"k_align_{step}": K % step == 0 for step in (16, 32, 64, 128)},
+        "n_min_128": N >= 128,
+        "k_min_128": K >= 128,
+        "m_class": m_class(M),
+        "out_dtype": out_dtype,
+        "has_alpha": has_alpha,
+    }
+
+
+def bmm_traits(B: int, M: int, N: int, K: int, out_dtype: torch.dtype, *, has_alpha: bool = False) -> dict[str, object]:
+    """What `bmm` asks of a kernel, apart from the traits that describe strides."""
+    return mm_traits(M, N, K, out_dtype, has_alpha=has_alpha) | {"batch": B, "m": M, "n": N, "k": K}

@@ -1,0 +1,63 @@
+"""Shorthands for preparing the FP8 operands of `mm`. Each returns (FP8 values, scales)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from tokenspeed_kernel.ops.gemm.formats import BLOCK
+from tokenspeed_kernel.ops.quantization import quantize_fp8, quantize_fp8_with_scale
+from tokenspeed_kernel.ops.tensors import ceil_div
+
+__all__ = ["per_block_quant_fp8", "per_token_group_quant_fp8", "per_token_quant_fp8", "static_quant_fp8"]
+
+
+def per_token_quant_fp8(x: torch.Tensor, dtype: torch.dtype | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """One scale for each row, as [M, 1]. `dtype` defaults to the platform's FP8 type."""
+    return quantize_fp8_with_scale(x, "token", dtype=dtype)
+
+
+def static_quant_fp8(
+    x: torch.Tensor, x_s: torch.Tensor, repeat_scale: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantize with the one-element scale `x_s`, which `repeat_scale` returns as [M, 1]."""
+    values = quantize_fp8(x, x_s)
+    return values, x_s.reshape(1, 1).repeat(math.prod(x.shape[:-1]), 1) if repeat_scale else x_s
+
+
+def per_token_group_quant_fp8(
+    x: torch.Tensor,
+    group_size: int,
+    column_major_scales: bool = False,
+    scale_tma_aligned: bool = False,
+    scale_ue8m0: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One scale for each `group_size` columns of a row. `scale_ue8m0` packs four exponents into each int32."""
+    if scale_tma_aligned and not column_major_scales:
+        raise ValueError("per_token_group_quant_fp8: scale_tma_aligned needs column_major_scales=True")
+    encoding = "packed_ue8m0" if scale_ue8m0 else "float32"
+    values, scales = quantize_fp8_with_scale(
+        x, "token_group", group_size, encoding, column_major_scales=column_major_scales
+    )
+    if column_major_scales and not scale_tma_aligned:
+        scales = scales.T.contiguous().T
+    return values, scales
+
+
+def per_block_quant_fp8(
+    weight: torch.Tensor, block_size: Sequence[int] = BLOCK, dtype: torch.dtype | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantize a weight of [..., N, K] with one scale for each block, as `quant="mxfp8"` takes it."""
+    if weight.ndim < 2:
+        raise ValueError(f"per_block_quant_fp8: weight must be [..., N, K], got {list(weight.shape)}")
+    if len(block_size) != 2 or min(block_size) <= 0:
+        raise ValueError(f"per_block_quant_fp8: block_size must be two positive integers, got {block_size!r}")
+    (*batch, N, K), (height, width) = weight.shape, block_size
+    rows, columns = ceil_div(N, height), ceil_div(K, width)
+    padded = torch.nn.functional.pad(weight, (0, columns * width - K, 0, rows * height - N))
+    blocks = padded.reshape(*batch, rows, height, columns, width).transpose(-3, -2)
+    values, scales = quantize_fp8_with_scale(blocks.flatten(-2), "token", dtype=dtype)
+    values = values.view(blocks.shape).transpose(-3, -2).reshape(padded.shape)
+    return values[..., :N, :K].contiguous(), scales.view(*batch, rows, columns)

@@ -1,0 +1,161 @@
+"""Running a checked `mm` or `bmm`: the caller's tensors in the forms that the selected kernel declares."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.ops.dispatch import Dispatcher
+from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel.ops.gemm.problem import Arguments, describe
+from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale
+from tokenspeed_kernel.ops.tensors import as_factor, may_overlap
+from tokenspeed_kernel.selection import SelectedKernel
+
+_KM, _KN = frozenset({"KM"}), frozenset({"KN"})
+
+
+class Plan:
+    """All that calls with the same shapes, dtypes and options have in common."""
+
+    __slots__ = ("_dispatcher", "_flatten", "_problem")
+
+    def __init__(self, op: str, args: Arguments, override: str | None, expected_kernel_name: str | None) -> None:
+        p = self._problem = describe(op, args)
+        self._flatten = op == "mm" and args.A.ndim != 2
+        shape = {"M": p.M, "N": p.N, "K": p.K}
+        if op == "mm":
+            traits = formats.mm_traits(p.M, p.N, p.K, p.out_dtype, has_alpha=args.alpha is not None)
+        else:
+            shape = {"B": p.batch[0], **shape}
+            traits = formats.bmm_traits(p.batch[0], p.M, p.N, p.K, p.out_dtype, has_alpha=args.alpha is not None)
+            traits |= stride_traits(args.A, args.B, args.out)
+        self._dispatcher = None
+        if all(shape.values()):
+            self._dispatcher = Dispatcher(
+                "gemm",
+                op,
+                p.signature,
+                device=args.A.device,
+                dtype=args.B.dtype,
+                shape=shape,
+                traits=traits,
+                override=override,
+                expected_kernel_name=expected_kernel_name,
+            )
+
+    def run(
+        self,
+        A: torch.Tensor,
+        B: torch.Tensor,
+        A_scales: torch.Tensor | None,
+        B_scales: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        out: torch.Tensor | None,
+        alpha: torch.Tensor | float | None,
+        enable_pdl: bool,
+    ) -> torch.Tensor:
+        p = self._problem
+        if bias is not None and p.batch:
+            bias = bias.expand(*p.batch, p.N)
+        target = None if out is None else self._target(out, (A, B, A_scales, B_scales, bias))
+        if self._dispatcher is None:  # no rows, no columns, or a sum of nothing
+            result = add_bias(A.new_zeros((*p.batch, p.M, p.N), dtype=p.out_dtype), bias)
+        else:
+            if self._flatten:
+                A = A.reshape(p.M, p.K)
+            result = self._dispatcher.run(self._invoke, A, B, A_scales, B_scales, bias, target, alpha, enable_pdl)
+        if out is not None:
+            return out if result is target else out.copy_(result.reshape(p.out_shape))
+        return result.reshape(p.out_shape) if self._flatten else result
+
+    def _target(self, out: torch.Tensor, inputs: tuple[torch.Tensor | None, ...]) -> torch.Tensor | None:
+        """`out` as a kernel can write it, or None if the result has to be copied there."""
+        if self._dispatcher is None or any(x is not None and may_overlap(out, x) for x in inputs):
+            return None
+        if out.is_contiguous():
+            return out.view(-1, out.shape[-1]) if self._flatten else out
+        if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
+            raise ValueError("out is an expanded view, so its elements share memory; pass a tensor of its own")
+        return out if not self._flatten and out.stride(-1) == 1 and out.stride(-2) >= out.shape[-1] else None
+
+    def _invoke(
+        self,
+        kernel: SelectedKernel,
+        A: torch.Tensor,
+        B: torch.Tensor,
+        A_scales: torch.Tensor | None,
+        B_scales: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        out: torch.Tensor | None,
+        alpha: torch.Tensor | float | None,
+        enable_pdl: bool,
+    ) -> torch.Tensor:
+        p, features, traits = self._problem, kernel.spec.features, kernel.spec.traits
+        if B_scales is not None:
+            if A_scales is None:
+                A, A_scales = self._quantize(A, B.dtype, "column_major_scales" in features, enable_pdl)
+            A_scales, B_scales = self._shape_scales(A_scales, B_scales)
+        if traits.get("a_layout") == _KM:
+            A = A.mT
+        if (traits.get("b_layout") == _KN) != p.b_is_kn:
+            B = B.mT
+        if alpha is not None:
+            alpha = as_factor(alpha, A.device)
+
+        declared: dict[str, Any] = {}
+        if bias is not None and "bias" in features:
+            declared["bias"], bias = bias, None
+        if out is not None and "out" in features:
+            declared["out"] = out
+        if enable_pdl and "pdl" in features:
+            declared["enable_pdl"] = True
+        block_size = p.block and list(p.block)
+        result: torch.Tensor = kernel.impl(
+            A, B, A_scales, B_scales, p.out_dtype, alpha=alpha, block_size=block_size, **declared
+        )
+        return result if bias is None else add_bias(result, bias)
+
+    def _quantize(
+        self, A: torch.Tensor, dtype: torch.dtype, column_major: bool, enable_pdl: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        block = self._problem.block
+        if block is None:
+            return quantize_fp8_with_scale(A, "token", enable_pdl=enable_pdl, dtype=dtype)
+        return quantize_fp8_with_scale(
+            A, "token_group", block[1], enable_pdl=enable_pdl, dtype=dtype, column_major_scales=column_major
+        )
+
+    def _shape_scales(self, A_scales: torch.Tensor, B_scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Views of the scales in the one shape that kernels take for each granularity."""
+        p = self._problem
+        if p.scaling == "tensor":
+            return A_scales.reshape(1), B_scales.reshape(1)
+        if p.scaling == "channel":
+            return self._per_channel(A_scales, p.M), self._per_channel(B_scales, p.N)
+        if A_scales.ndim != B_scales.ndim:
+            A_scales = A_scales.reshape(*p.batch, p.M, -1)
+        return A_scales, B_scales.mT if p.b_is_kn else B_scales
+
+    def _per_channel(self, scales: torch.Tensor, channels: int) -> torch.Tensor:
+        shape = (*self._problem.batch, channels)
+        if scales.shape == shape:
+            return scales
+        if scales.numel() == 1:
+            return scales.reshape(1).expand(shape)
+        scales = scales.reshape(*shape[:-1], -1)
+        return scales if scales.shape == shape else scales.expand(shape)
+
+
+def add_bias(result: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Add a bias of [N] to [M, N], or of [batch, N] to [batch, M, N], in place."""
+    return result if bias is None else result.add_(bias.detach().unsqueeze(-2))
+
+
+def stride_traits(A: torch.Tensor, B: torch.Tensor, out: torch.Tensor | None) -> dict[str, object]:
+    return {
+        "a_inner_stride_one": A.stride(-1) == 1,
+        "b_n_stride_one": B.stride(-2) == 1,
+        "out_inner_stride_one": out is None or out.stride(-1) == 1,
+    }

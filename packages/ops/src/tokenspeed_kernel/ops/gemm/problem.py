@@ -1,0 +1,218 @@
+"""Argument checks for `mm` and `bmm`: from what the caller passed to the problem that it describes.
+
+Only shapes, dtypes and devices are read, so this also runs on the fake tensors of `torch.compile`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+import torch
+
+from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel.ops.tensors import ceil_div, check_tensors
+from tokenspeed_kernel.selection import NoKernelFoundError
+from tokenspeed_kernel.signature import FormatSignature
+
+Shape = tuple[int, ...]
+
+_QUANTS = ("none", "fp8", "mxfp8")
+
+
+class Arguments(NamedTuple):
+    """The arguments of one call that determine its result."""
+
+    A: torch.Tensor
+    B: torch.Tensor
+    A_scales: torch.Tensor | None
+    B_scales: torch.Tensor | None
+    bias: torch.Tensor | None
+    out: torch.Tensor | None
+    out_dtype: torch.dtype | None
+    alpha: torch.Tensor | float | None
+    block_size: Sequence[int] | None
+    quant: str | None
+    b_layout: str | None
+
+
+@attrs.frozen
+class Problem:
+    batch: Shape  # () for mm, (batch,) for bmm
+    M: int  # for mm, the product of A's leading axes
+    N: int
+    K: int
+    b_is_kn: bool
+    scaling: str | None  # None, "tensor", "channel" or "block"
+    block: tuple[int, int] | None
+    signature: FormatSignature
+    out_shape: Shape
+    out_dtype: torch.dtype
+
+
+def describe(op: str, args: Arguments) -> Problem:
+    """Check the arguments of `op` ("mm" or "bmm")."""
+    A, B = args.A, args.B
+    optional: dict[str, object] = {name: getattr(args, name) for name in ("A_scales", "B_scales", "bias", "out")}
+    if not isinstance(args.alpha, int | float):
+        optional["alpha"] = args.alpha
+    check_tensors(op, {"A": A, "B": B}, optional)
+    batch = _batch(op, A, B)
+    quant = _quant(op, args)
+    _check_dtypes(op, args, quant)
+
+    b_is_kn = _b_is_kn(op, args, quant)
+    M, N, K = math.prod(A.shape[len(batch) : -1]), B.shape[-1 if b_is_kn else -2], A.shape[-1]
+    block = _block(op, args) if quant == "mxfp8" else None
+    if block is not None:
+        _check_block_scales(op, args, batch, (M, N, K), block)
+        scaling, signature = "block", formats.per_block(B.dtype, block)
+    elif quant == "none":
+        scaling, signature = None, formats.dense(B.dtype)
+    elif _has_channel_scales(op, args, batch, M, N):
+        scaling, signature = "channel", formats.per_channel(B.dtype)
+    else:
+        scaling, signature = "tensor", formats.per_tensor(B.dtype)
+
+    if args.bias is not None:
+        _check_shape(op, "bias", args.bias, [(N,), (*batch, N)])
+        if args.bias.dtype not in formats.FLOAT_DTYPES:
+            raise ValueError(f"{op}: bias must be bfloat16, float16 or float32, got {args.bias.dtype}")
+    if isinstance(args.alpha, torch.Tensor) and args.alpha.numel() != 1:
+        raise ValueError(f"{op}: alpha must be a number or have one element, got shape {list(args.alpha.shape)}")
+    out_shape = (*A.shape[:-1], N)
+    if args.out is not None:
+        _check_shape(op, "out", args.out, [out_shape])
+    return Problem(batch, M, N, K, b_is_kn, scaling, block, signature, out_shape, _out_dtype(op, args))
+
+
+def _batch(op: str, A: torch.Tensor, B: torch.Tensor) -> Shape:
+    if op == "mm":
+        if A.ndim < 1 or B.ndim != 2:
+            hint = "; use bmm for a batch of B" if B.ndim == 3 else ""
+            raise ValueError(f"mm: A must be [..., K] and B a matrix, got {list(A.shape)} and {list(B.shape)}{hint}")
+        return ()
+    if A.ndim != 3 or B.ndim != 3 or A.shape[0] != B.shape[0]:
+        raise ValueError(f"bmm: A must be [batch, M, K] and B [batch, N, K], got {list(A.shape)} and {list(B.shape)}")
+    return (A.shape[0],)
+
+
+def _quant(op: str, args: Arguments) -> str:
+    """The caller's `quant`, or the one that the scales imply."""
+    if args.quant in ("mxfp4", "nvfp4"):
+        raise NoKernelFoundError(f"No kernel found for gemm.{op} with quant={args.quant!r}; supported: {_QUANTS}")
+    if args.quant is not None:
+        if args.quant not in _QUANTS:
+            raise ValueError(f"{op}: unknown quant {args.quant!r}; use one of {_QUANTS}, or None to infer it")
+        if args.block_size is not None and args.quant != "mxfp8":
+            raise ValueError(f"{op}: block_size needs quant='mxfp8', got quant={args.quant!r}")
+        return args.quant
+    if args.block_size is not None:
+        return "mxfp8"
+    if args.B_scales is None:
+        return "none" if args.A_scales is None else "fp8"
+    # A row or column of scales goes with channels. A grid of them goes with blocks, whose size `_block` asks for.
+    grid = args.B_scales.shape[-2:]
+    is_grid = args.B_scales.ndim == args.B.ndim and math.prod(grid) not in (1, *args.B.shape[-2:])
+    return "mxfp8" if is_grid else "fp8"
+
+
+def _check_dtypes(op: str, args: Arguments, quant: str) -> None:
+    a, b = args.A.dtype, args.B.dtype
+    if quant == "none":
+        if args.A_scales is not None or args.B_scales is not None:
+            raise ValueError(f"{op}: quant='none' takes no scales; drop them, or drop quant to have it inferred")
+        if a in formats.FP8_DTYPES or b in formats.FP8_DTYPES:
+            raise ValueError(f"{op}: FP8 operands need their scales; pass B_scales, and A_scales if A is FP8")
+        if a != b:
+            raise ValueError(f"{op}: A is {a} but B is {b}; convert one of them")
+        return
+    if b not in formats.FP8_DTYPES:
+        raise ValueError(f"{op}: a scaled product needs B in float8_e4m3fn or float8_e4m3fnuz, got {b}")
+    if args.B_scales is None:
+        raise ValueError(f"{op}: B is {b}, so B_scales is required")
+    if a in formats.FLOAT_DTYPES:
+        if args.A_scales is not None:
+            raise ValueError(f"{op}: A is {a} but has A_scales; drop them to have A quantized, or pass A in FP8")
+    elif a != b:
+        raise ValueError(f"{op}: A is {a} but B is {b}; quantize both to one FP8 type, or pass A unquantized")
+    elif args.A_scales is None:
+        raise ValueError(f"{op}: A is {a}, so A_scales is required")
+    for name, scales in ("A_scales", args.A_scales), ("B_scales", args.B_scales):
+        if scales is not None and scales.dtype != torch.float32:
+            raise ValueError(f"{op}: {name} must be float32, got {scales.dtype}; convert it once with .float()")
+
+
+def _b_is_kn(op: str, args: Arguments, quant: str) -> bool:
+    """B's orientation is stated, never guessed from its shape: a square B would fit both."""
+    layout = args.b_layout
+    if layout is None:
+        layout = "KN" if op == "mm" and quant == "fp8" else "NK"
+    if layout not in ("NK", "KN"):
+        raise ValueError(f"{op}: b_layout must be 'NK' or 'KN', got {layout!r}")
+    K, (b_k, b_n) = args.A.shape[-1], args.B.shape[-2:] if layout == "KN" else args.B.shape[:-3:-1]
+    if b_k != K:
+        fix = f"; pass B.mT{f' or b_layout={layout[::-1]!r}' if op == 'mm' else ''}" if b_n == K else ""
+        raise ValueError(
+            f"{op}: A {list(args.A.shape)} has K={K}, but B {list(args.B.shape)}, read as "
+            f"[{', '.join(layout)}] for quant={quant!r}, has K={b_k}{fix}"
+        )
+    return layout == "KN"
+
+
+def _block(op: str, args: Arguments) -> tuple[int, int]:
+    size = args.block_size
+    if size is None:
+        cause = "quant='mxfp8'" if args.quant else "B_scales has neither one element nor one per channel; block FP8"
+        raise ValueError(f"{op}: {cause} requires block_size, normally [128, 128]")
+    if not isinstance(size, Sequence) or len(size) != 2 or not all(isinstance(n, int) and n > 0 for n in size):
+        raise ValueError(f"{op}: block_size must be two positive integers [block_n, block_k], got {size!r}")
+    return size[0], size[1]
+
+
+def _check_block_scales(op: str, args: Arguments, batch: Shape, sizes: Shape, block: tuple[int, int]) -> None:
+    M, N, K = sizes
+    blocks = ceil_div(N, block[0]), ceil_div(K, block[1])
+    if args.A_scales is not None:
+        _check_shape(op, "A_scales", args.A_scales, _row_shapes(args.A, batch, M, blocks[1]))
+    if args.B_scales is not None:  # they lie as B does
+        _check_shape(op, "B_scales", args.B_scales, [(*batch, *(blocks[::-1] if args.b_layout == "KN" else blocks))])
+
+
+def _has_channel_scales(op: str, args: Arguments, batch: Shape, M: int, N: int) -> bool:
+    """Check scales per tensor or channel. An A that the op quantizes gets a scale per token."""
+    per_batch = [(*batch, 1, 1)] if batch else []
+    a_shapes = [*_row_shapes(args.A, batch, M, 1), (*batch, M), tuple(args.A.shape[:-1]), *per_batch]
+    b_shapes = [(*batch, N), (*batch, 1, N), (*batch, N, 1), *per_batch]
+    per_channel = args.A_scales is None
+    for name, scales, shapes in ("A_scales", args.A_scales, a_shapes), ("B_scales", args.B_scales, b_shapes):
+        if scales is not None and scales.numel() != 1:
+            _check_shape(op, name, scales, shapes, ", or one element (block scales need block_size)")
+            per_channel = True
+    return per_channel
+
+
+def _row_shapes(A: torch.Tensor, batch: Shape, M: int, groups: int) -> list[Shape]:
+    """Scales follow A's leading axes, or are flat as `quantize_fp8_with_scale` returns them."""
+    return [(*A.shape[:-1], groups), (math.prod(batch) * M, groups)]
+
+
+def _check_shape(op: str, name: str, tensor: torch.Tensor, shapes: list[Shape], note: str = "") -> None:
+    if tuple(tensor.shape) not in shapes:
+        wanted = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+        raise ValueError(f"{op}: {name} must have shape {wanted}{note}, got {list(tensor.shape)}")
+
+
+def _out_dtype(op: str, args: Arguments) -> torch.dtype:
+    dtype = args.out_dtype
+    if args.out is not None:
+        if dtype not in (None, args.out.dtype):
+            raise ValueError(f"{op}: out is {args.out.dtype} but out_dtype is {dtype}; drop out_dtype")
+        dtype = args.out.dtype
+    if dtype is None:
+        dtype = torch.bfloat16 if args.A.dtype in formats.FP8_DTYPES else args.A.dtype
+    if dtype not in formats.FLOAT_DTYPES:
+        raise ValueError(f"{op}: the result must be bfloat16, float16 or float32, not {dtype}; convert A and B or out")
+    return dtype

@@ -1,0 +1,66 @@
+"""The launcher of the Triton products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, epilogue, sum_splits
+from tokenspeed_kernel.ops.gemm.triton.skinny import skinny_kernel
+from tokenspeed_kernel.ops.gemm.triton.tiled import tiled_kernel
+from tokenspeed_kernel.ops.gemm.triton.tiling import Problem, Tiling
+from tokenspeed_kernel.ops.tensors import ceil_div, has_aligned_rows
+from tokenspeed_kernel.ops.triton_support import has_pdl, launching, view
+from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
+
+
+def triton_gemm(
+    A: torch.Tensor,
+    B: torch.Tensor,
+    A_scales: torch.Tensor | None,
+    B_scales: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    *,
+    choose: Callable[[Problem, PlatformInfo], Tiling],
+    alpha: torch.Tensor | None = None,
+    block_size: list[int] | None = None,
+    bias: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    enable_pdl: bool = False,
+) -> torch.Tensor:
+    """`mm` or `bmm` with the tiles that `choose` gives. Only `mm` may split K or fold."""
+    (M, K), N = A.shape[-2:], B.shape[-2]
+    batch = A.shape[0] if A.ndim == 3 else 1
+    platform = platform_for_device(A.device)
+    vectorized = K % 16 == 0 and has_aligned_rows(A) and has_aligned_rows(B)
+    t = choose(Problem(batch, M, N, K, A.itemsize, block_size is not None, vectorized), platform)
+
+    if out is None:
+        out = A.new_empty((*A.shape[:-1], N), dtype=out_dtype)
+    if block_size is not None and A_scales is not None and B_scales is not None:
+        blocks, last = (view(A_scales), view(B_scales)), epilogue(out, None, None, alpha, bias)
+    else:
+        blocks, last = (None, None), epilogue(out, A_scales, B_scales, alpha, bias)
+    parts = A.new_empty((t.splits, M, N), dtype=torch.float32) if t.splits > 1 else None
+
+    k_step = t.block_k * max(t.fold, 1)
+    k_per_split = ceil_div(K, k_step * t.splits) * k_step
+    pdl = has_pdl(platform) and (enable_pdl or parts is not None)
+    options = {"launch_pdl": True} if pdl and enable_pdl else {}
+    kernel, fold = (skinny_kernel, (t.fold,)) if t.fold else (tiled_kernel, ())
+    with launching(A):
+        kernel[batch * ceil_div(M, t.block_m) * ceil_div(N, t.block_n), t.splits](
+            view(A),
+            view(B),
+            *blocks,
+            *(last if parts is None else Epilogue(view(parts))),
+            *(M, N, K, k_per_split),
+            *(t.block_m, t.block_n, t.block_k, t.stages, pdl, *fold),
+            num_warps=t.warps,
+            num_stages=t.stages,
+            **options,
+        )
+        if parts is not None:
+            sum_splits(parts, last, pdl)
+    return out

@@ -1,0 +1,10 @@
+"""Quantization to FP8, with a given scale or with scales taken from the data."""
+
+from pkgutil import extend_path
+
+__path__[:] = extend_path(__path__, __name__)
+
+from tokenspeed_kernel.ops.quantization.api import quantize_fp8, quantize_fp8_with_scale
+from tokenspeed_kernel.profiling import kernel_scope
+
+__all__ = ["kernel_scope", "quantize_fp8", "quantize_fp8_with_scale"]

@@ -1,0 +1,205 @@
+"""`quantize_fp8` and `quantize_fp8_with_scale`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.quantization import formats
+from tokenspeed_kernel.ops.tensors import as_factor, check_tensors
+from tokenspeed_kernel.platform import platform_for_device
+from tokenspeed_kernel.selection import SelectedKernel
+
+_dispatchers: PlanCache[Dispatcher] = PlanCache()
+
+
+def quantize_fp8(
+    x: torch.Tensor,
+    scale: torch.Tensor | float | None = None,
+    enable_pdl: bool = False,
+    override: str | None = None,
+    solution: str | None = None,
+) -> torch.Tensor:
+    """Return `x / scale` as float8_e4m3fn, rounded to nearest even. Overflow saturates and NaN stays NaN."""
+    _check_input("quantize_fp8", x)
+    if isinstance(scale, int | float):
+        if not 0 < scale < math.inf:
+            raise ValueError(f"quantize_fp8: scale must be positive and finite, got {scale}")
+    elif scale is not None:
+        check_tensors("quantize_fp8", {"x": x, "scale": scale}, {})
+        if scale.numel() != 1:
+            raise ValueError(
+                f"quantize_fp8: scale must have one element, got shape {list(scale.shape)}; "
+                "use quantize_fp8_with_scale for a scale per token or group"
+            )
+    factor = None if scale is None else as_factor(scale, x.device).detach()
+    run = _traced_static if is_compiling() else _static
+    return run(x.detach(), factor, enable_pdl, override, solution)
+
+
+def quantize_fp8_with_scale(
+    x: torch.Tensor,
+    granularity: str = "tensor",
+    group_size: int | None = None,
+    scale_encoding: str = "float32",
+    enable_pdl: bool = False,
+    override: str | None = None,
+    solution: str | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    column_major_scales: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantize `x` with scales taken from its largest finite magnitudes, and return (FP8 values, scales).
+
+    With M the product of the leading axes and K the last, the scales are [1] for `granularity="tensor"`, [M, 1] for
+    "token" and [M, ceil(K / group_size)] for "token_group". They multiply the stored values. `dtype` defaults to the
+    platform's FP8 type. `column_major_scales` changes the scales' strides, not their shape.
+    """
+    _check_input("quantize_fp8_with_scale", x)
+    _check_dynamic_options(granularity, group_size, scale_encoding, dtype)
+    run = _traced_dynamic if is_compiling() else _dynamic
+    return run(
+        x.detach(), granularity, group_size, scale_encoding, dtype, column_major_scales, enable_pdl, override, solution
+    )
+
+
+def _check_input(op: str, x: torch.Tensor) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{op}: x must be a torch.Tensor, not {type(x).__name__}")
+    if x.dtype not in formats.FLOAT_DTYPES:
+        raise ValueError(f"{op}: x must be bfloat16, float16 or float32, got {x.dtype}")
+    if x.ndim == 0:
+        raise ValueError(f"{op}: x must have at least one axis; use x.reshape(1)")
+
+
+def _check_dynamic_options(
+    granularity: str, group_size: int | None, scale_encoding: str, dtype: torch.dtype | None
+) -> None:
+    op = "quantize_fp8_with_scale"
+    if granularity not in formats.GRANULARITIES:
+        raise ValueError(f"{op}: unknown granularity {granularity!r}; use one of {formats.GRANULARITIES}")
+    if scale_encoding not in formats.SCALE_ENCODINGS:
+        known = tuple(formats.SCALE_ENCODINGS)
+        raise ValueError(f"{op}: unknown scale_encoding {scale_encoding!r}; use one of {known}")
+    if granularity != "token_group":
+        if group_size is not None:
+            raise ValueError(f"{op}: group_size needs granularity='token_group', got {granularity!r}")
+    elif not isinstance(group_size, int) or isinstance(group_size, bool) or group_size <= 0:
+        raise ValueError(f"{op}: granularity='token_group' needs a positive integer group_size, got {group_size!r}")
+    if dtype is not None and dtype not in formats.FP8_MAX:
+        raise ValueError(f"{op}: dtype must be torch.float8_e4m3fn or torch.float8_e4m3fnuz, got {dtype}")
+
+
+def _dispatcher(
+    mode: str, rows: torch.Tensor, traits: dict[str, object], override: str | None, solution: str | None
+) -> Dispatcher:
+    key = (mode, rows.shape, rows.dtype, rows.device, *traits.values(), override, solution)
+    return _dispatchers.get(key) or _dispatchers.keep(
+        key,
+        Dispatcher(
+            "quantization",
+            mode,
+            formats.signature(rows.dtype),
+            device=rows.device,
+            dtype=rows.dtype,
+            shape={"M": rows.shape[0], "K": rows.shape[1]},
+            traits=traits,
+            solution=solution,
+            override=override,
+        ),
+    )
+
+
+def _as_rows(x: torch.Tensor) -> torch.Tensor:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _invoke(
+    kernel: SelectedKernel, args: tuple[object, ...], options: dict[str, object], pdl: bool, column_major: bool
+) -> Any:
+    """Call the kernel, adding the hints that are set and that it declares."""
+    if pdl and "pdl" in kernel.spec.features:
+        options = options | {"enable_pdl": True}
+    if column_major and "column_major_scales" in kernel.spec.features:
+        options = options | {"column_major_scales": True}
+    return kernel.impl(*args, **options)
+
+
+def _static(
+    x: torch.Tensor, scale: torch.Tensor | None, enable_pdl: bool, override: str | None, solution: str | None
+) -> torch.Tensor:
+    if x.numel() == 0:
+        return _fake_static(x)
+    rows = _as_rows(x)
+    dispatcher = _dispatcher("fp8", rows, formats.static_traits(scale is not None), override, solution)
+    values: torch.Tensor = dispatcher.run(_invoke, (rows, scale), {}, enable_pdl, False)
+    return values.reshape(x.shape).contiguous()
+
+
+def _dynamic(
+    x: torch.Tensor,
+    granularity: str,
+    group_size: int | None,
+    scale_encoding: str,
+    dtype: torch.dtype | None,
+    column_major_scales: bool,
+    enable_pdl: bool,
+    override: str | None,
+    solution: str | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if x.numel() == 0:
+        values, scales = _fake_dynamic(x, granularity, group_size, scale_encoding, dtype, column_major_scales)
+        return values, scales.fill_(1.0 if scale_encoding == "float32" else 127)
+    rows, dtype = _as_rows(x), dtype or _platform_fp8(x)
+    encoding = scale_encoding.removeprefix("packed_")
+    options = {"granularity": granularity, "group_size": group_size, "scale_encoding": encoding, "dtype": dtype}
+    traits = formats.dynamic_traits(granularity, group_size, encoding, dtype)
+    dispatcher = _dispatcher("fp8_with_scale", rows, traits, override, solution)
+    values, scales = dispatcher.run(_invoke, (rows,), options, enable_pdl, column_major_scales)
+    return values.reshape(x.shape).contiguous(), _lay_out(scales, scale_encoding, column_major_scales)
+
+
+def _platform_fp8(x: torch.Tensor) -> torch.dtype:
+    dtype: torch.dtype = platform_for_device(x.device).fp8e4m3fn.dtype
+    return dtype
+
+
+def _lay_out(scales: torch.Tensor, scale_encoding: str, column_major: bool) -> torch.Tensor:
+    if scale_encoding == "packed_ue8m0":
+        scales = formats.pack_ue8m0(scales)
+    return formats.to_column_major(scales) if column_major and scales.ndim == 2 else scales.contiguous()
+
+
+# torch.compile sees each op as one opaque call, whose results the `_fake` functions describe.
+_traced_static = torch.library.custom_op("tskernel::quantize_fp8", _static, mutates_args=())
+_traced_dynamic = torch.library.custom_op("tskernel::quantize_fp8_with_scale", _dynamic, mutates_args=())
+
+
+@_traced_static.register_fake
+def _fake_static(x: torch.Tensor, *_: object) -> torch.Tensor:
+    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+
+
+@_traced_dynamic.register_fake
+def _fake_dynamic(
+    x: torch.Tensor,
+    granularity: str,
+    group_size: int | None,
+    scale_encoding: str,
+    dtype: torch.dtype | None,
+    column_major_scales: bool,
+    *_: object,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    shape = formats.scale_shape(math.prod(x.shape[:-1]), x.shape[-1], granularity, group_size)
+    if scale_encoding == "packed_ue8m0":
+        shape = (*shape[:-1], (shape[-1] + 3) // 4)
+    scale_dtype = formats.SCALE_ENCODINGS[scale_encoding]
+    if column_major_scales and len(shape) == 2:
+        scales = formats.empty_column_major(shape[0], shape[1], scale_dtype, x.device)
+    else:
+        scales = x.new_empty(shape, dtype=scale_dtype)
+    return x.new_empty(x.shape, dtype=dtype or _platform_fp8(x)), scales

@@ -1,0 +1,60 @@
+"""The signatures, traits and scale layouts of the quantization ops."""
+
+from __future__ import annotations
+
+import torch
+
+from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.signature import FormatSignature, dense_tensor_format, format_signature
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# e4m3fnuz reaches 240. Its working limit is half of e4m3fn's, so that one set of bytes serves both.
+FP8_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
+GRANULARITIES = ("tensor", "token", "token_group")
+SCALE_ENCODINGS = {"float32": torch.float32, "ue8m0": torch.uint8, "packed_ue8m0": torch.int32}
+
+
+def signature(dtype: torch.dtype) -> FormatSignature:
+    return format_signature(x=dense_tensor_format(dtype))
+
+
+def static_traits(has_scale: bool) -> dict[str, object]:
+    """What `quantize_fp8` asks of a kernel."""
+    return {"has_scale": has_scale}
+
+
+def dynamic_traits(
+    granularity: str, group_size: int | None, scale_encoding: str, dtype: torch.dtype
+) -> dict[str, object]:
+    """What `quantize_fp8_with_scale` asks of a kernel."""
+    if granularity == "token_group":
+        granularity = f"token_group_{group_size}"
+    return {"granularity": granularity, "scale_encoding": scale_encoding, "dtype": dtype}
+
+
+def scale_shape(rows: int, columns: int, granularity: str, group_size: int | None) -> tuple[int, ...]:
+    if granularity == "tensor":
+        return (1,)
+    return (rows, 1 if group_size is None else ceil_div(columns, group_size))
+
+
+def empty_column_major(rows: int, groups: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """[rows, groups] scales stored group by group. Rows are padded to 4, so a float32 group starts on 16 bytes."""
+    return torch.empty((groups, ceil_div(rows, 4) * 4), dtype=dtype, device=device).T[:rows]
+
+
+def to_column_major(scales: torch.Tensor) -> torch.Tensor:
+    """The same [rows, groups] scales in the layout of `empty_column_major`, copied only if they are not in it."""
+    rows, groups = scales.shape
+    if scales.stride() == (1, ceil_div(rows, 4) * 4) and scales.data_ptr() % 16 == 0:
+        return scales
+    return empty_column_major(rows, groups, scales.dtype, scales.device).copy_(scales)
+
+
+def pack_ue8m0(scales: torch.Tensor) -> torch.Tensor:
+    """Four exponent bytes to an int32 along the last axis, first group lowest, padded with zeros."""
+    *rows, groups = scales.shape
+    packed = scales.new_zeros((*rows, ceil_div(groups, 4)), dtype=torch.int32)
+    if scales.numel():
+        packed.view(torch.uint8)[..., :groups] = scales
+    return packed

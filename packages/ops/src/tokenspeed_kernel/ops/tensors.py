@@ -1,0 +1,75 @@
+"""Checks and layout helpers that ops and kernel wrappers share."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+_ALREADY_THERE = nullcontext()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def check_tensors(op: str, required: dict[str, object], optional: dict[str, object]) -> None:
+    """Raise unless the named arguments are tensors on one device. Optional ones may be None."""
+    devices = {}
+    for name, value in (required | optional).items():
+        if isinstance(value, torch.Tensor):
+            devices[name] = value.device
+        elif value is not None or name in required:
+            raise TypeError(f"{op}: {name} must be a torch.Tensor, not {type(value).__name__}")
+    (first, device), *others = devices.items()
+    for name, other in others:
+        if other != device:
+            raise ValueError(f"{op}: {name} is on {other} but {first} is on {device}; move them to one device")
+
+
+def as_factor(value: torch.Tensor | float, device: torch.device) -> torch.Tensor:
+    """A number or a one-element tensor as the float32 tensor of shape (1,) that kernels take."""
+    if isinstance(value, torch.Tensor):
+        return value.reshape(1).float()
+    return torch.full((1,), value, dtype=torch.float32, device=device)
+
+
+def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """Make the tensor's GPU the current one. Triton and vendor libraries launch on the current device."""
+    if tensor.is_cuda and tensor.get_device() != torch.cuda.current_device():
+        return torch.cuda.device(tensor.device)
+    return _ALREADY_THERE
+
+
+def has_aligned_rows(tensor: torch.Tensor) -> bool:
+    """Whether each row of a matrix is contiguous and starts on 16 bytes, as TMA and vector loads need."""
+    row_stride = tensor.stride(-2)
+    return (
+        tensor.stride(-1) == 1
+        and tensor.shape[-1] <= row_stride < 2**31
+        and (row_stride * tensor.itemsize | tensor.data_ptr()) % 16 == 0
+    )
+
+
+def fresh_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the default strides. `contiguous()` would keep a misaligned start and the stride of a lone row."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """The matrix itself if `has_aligned_rows`, else a copy. Its rows must be a multiple of 16 bytes long."""
+    return tensor if has_aligned_rows(tensor) else fresh_copy(tensor)
+
+
+def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the address ranges of two non-empty tensors meet."""
+    low, high = (a, b) if a.data_ptr() <= b.data_ptr() else (b, a)
+    if low.is_contiguous():
+        span = low.numel()
+    else:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(low.shape, low.stride(), strict=True))
+    return high.data_ptr() < low.data_ptr() + span * low.itemsize

@@ -1,0 +1,94 @@
+"""Corrections that make Triton 3.6's CPU interpreter (`TRITON_INTERPRET=1`) give the GPU's answers.
+
+The interpreter holds bfloat16 and FP8 values as unsigned integers. Left alone, it does arithmetic on those bits,
+truncates to bfloat16, loses the carry when it rounds to FP8 and rejects e4m3fnuz. With numpy 2.4 it also cannot loop
+to a bound known only at run time. Reductions and atomics on these types stay uncorrected: convert to float32 first.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+Handle = Any  # interpreter.TensorHandle: a numpy array and its Triton dtype
+
+_HELD_AS_BITS = {
+    "bf16": (torch.bfloat16, torch.uint16),
+    "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
+    "fp8e4b8": (torch.float8_e4m3fnuz, torch.uint8),
+    "fp8e5": (torch.float8_e5m2, torch.uint8),
+}
+# The interpreter keeps the running program's id in one global builder, and patches `tl` during a launch.
+_one_launch = threading.RLock()
+_patch_language = interpreter._patch_lang
+
+
+def _decode(handle: Handle) -> Handle:
+    types = _HELD_AS_BITS.get(handle.dtype.scalar.name)
+    if types is None:
+        return handle
+    values = torch.from_numpy(handle.data.copy()).view(types[0]).float()
+    return interpreter.TensorHandle(values.numpy(), tl.float32)
+
+
+def _encode(values: Any, dtype: tl.dtype) -> Handle:
+    types = _HELD_AS_BITS.get(dtype.name)
+    if types is None:
+        return interpreter.TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype)
+    if dtype.is_fp8():  # the GPU's conversion saturates
+        limit = torch.finfo(types[0]).max
+        values = values.clip(-limit, limit)
+    rounded = torch.tensor(values.astype(np.float32)).to(types[0])
+    return interpreter.TensorHandle(rounded.view(types[1]).numpy(), dtype)
+
+
+class _ValueBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
+    """Computes on the values that narrow floats stand for."""
+
+    def get_bf16(self, value: float) -> Handle:
+        return _encode(np.array([value]), tl.bfloat16)
+
+    def cast_impl(self, source: Handle, target: tl.dtype) -> Handle:
+        return _encode(_decode(source).data, target.scalar)
+
+    def create_fp_to_fp(self, source: Handle, target: tl.dtype, rounding: object) -> Handle:
+        if rounding == interpreter._ir.ROUNDING_MODE.RTZ:
+            return super().create_fp_to_fp(source, target, rounding)
+        return self.cast_impl(source, target)
+
+    def create_dot(self, a: Handle, b: Handle, *rest: object) -> Handle:
+        return super().create_dot(_decode(a), _decode(b), *rest)
+
+    def binary_op(self, a: Handle, b: Handle, op: Callable[..., Any]) -> Handle:
+        if a.dtype.scalar.name not in _HELD_AS_BITS:
+            return super().binary_op(a, b, op)
+        result = op(_decode(a).data, _decode(b).data)
+        return _encode(result, tl.int1 if result.dtype == np.bool_ else a.dtype.scalar)
+
+
+def _patch_language_further(function: Callable[..., Any]) -> Any:
+    scope = _patch_language(function)
+    to_ir = tl.dtype.to_ir
+    scope.set_attr(tl.dtype, "to_ir", lambda dtype, builder: dtype if dtype.is_fp8e4b8() else to_ir(dtype, builder))
+    scope.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())
+    return scope
+
+
+@contextmanager
+def corrected() -> Iterator[None]:
+    """Correct the launches made inside. Other kernels in the process keep the interpreter as Triton ships it."""
+    builder = interpreter.interpreter_builder
+    with _one_launch, np.errstate(all="ignore"):
+        before = builder.__class__, interpreter._patch_lang
+        builder.__class__, interpreter._patch_lang = _ValueBuilder, _patch_language_further
+        try:
+            yield
+        finally:
+            builder.__class__, interpreter._patch_lang = before

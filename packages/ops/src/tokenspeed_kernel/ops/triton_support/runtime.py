@@ -1,0 +1,35 @@
+"""Where Triton kernels can run, and how they start."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+
+import torch
+
+from tokenspeed_kernel.ops.tensors import on_device_of
+from tokenspeed_kernel.ops.triton_support.library import INTERPRETED, jit, tl
+from tokenspeed_kernel.platform import CapabilityRequirement, PlatformInfo
+
+TRITON = CapabilityRequirement(required_features=frozenset({"lib:triton"}))
+FP8_TRITON = CapabilityRequirement(required_features=frozenset({"lib:triton", "tensor_core:f8"}))
+
+
+def launching(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """The context in which to launch a kernel on this tensor."""
+    if INTERPRETED:
+        from tokenspeed_kernel.ops.triton_support.interpreter import corrected
+
+        return corrected()
+    return on_device_of(tensor)
+
+
+def has_pdl(platform: PlatformInfo) -> bool:
+    """Whether a kernel can be launched while the one before it still runs (programmatic dependent launch)."""
+    return platform.is_hopper_plus and not INTERPRETED
+
+
+@jit()
+def pdl_start() -> None:
+    """Wait until the previous kernel's writes are visible, then let the next launch begin. Call it before any load."""
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
