@@ -1,0 +1,268 @@
+"""Check one kernel on one signature and one case."""
+
+import contextlib
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+
+from tokenspeed_kernel.numerics.comparison import ComparisonResult, compare_outputs
+from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, find_definition
+from tokenspeed_kernel.numerics.inputs import Device, default_device, get_input_generator
+from tokenspeed_kernel.numerics.memory import PoisonedAllocations, Snapshot
+from tokenspeed_kernel.numerics.results import CheckResult, Status
+from tokenspeed_kernel.numerics.runners import KernelFault, SkipCase, outputs_of, tensors
+from tokenspeed_kernel.numerics.tolerance import Tolerance, ToleranceFn, ToleranceOverride
+from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
+from tokenspeed_kernel.registry import (
+    KernelRegistry,
+    KernelSpec,
+    misfits,
+    ref_compatible_with_spec,
+    spec_matches_shape_traits,
+)
+from tokenspeed_kernel.signature import FormatSignature
+
+__all__ = ["CheckResult", "Status", "case_misfits", "check_kernel", "make_inputs"]
+
+
+def definition_of(spec: KernelSpec) -> OpDefinition:
+    """The definition of a kernel's op, or an empty one."""
+    return find_definition(spec.family, spec.mode) or OpDefinition(family=spec.family, mode=spec.mode)
+
+
+def as_tolerance_fn(override: ToleranceOverride | None) -> ToleranceFn | None:
+    if isinstance(override, Tolerance):
+        return lambda *_, **__: override
+    if override is None or callable(override):
+        return override
+    raise TypeError(f"tolerance override must be a Tolerance or a function giving one, got {type(override).__name__}")
+
+
+def find_reference(
+    registry: KernelRegistry, spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo | None = None
+) -> KernelSpec | None:
+    """A registered reference, other than the kernel itself. One with the kernel's own layout comes first."""
+    bridged = definition_of(spec).layout_traits
+
+    def compatible(reference: KernelSpec) -> bool:
+        traits = {name: values for name, values in reference.traits.items() if name not in bridged}
+        return reference.name != spec.name and ref_compatible_with_spec(attrs.evolve(reference, traits=traits), spec)
+
+    references = registry.get_for_operator(
+        spec.family, spec.mode, platform=platform, format_signature=signature, solution="reference"
+    )
+    return min(
+        filter(compatible, references),
+        key=lambda reference: any(reference.traits.get(name) != spec.traits.get(name) for name in bridged),
+        default=None,
+    )
+
+
+def case_misfits(
+    spec: KernelSpec, signature: FormatSignature, case: Case, platform: PlatformInfo | None = None
+) -> list[str]:
+    """Why the op would never hand this call to this kernel. Empty if it might."""
+    traits = definition_of(spec).traits(signature, case.params)
+    found = misfits(spec, platform=platform, format_signature=signature, features=case.features, traits=traits)
+    if not found and not spec_matches_shape_traits(spec, case.params):
+        return ["the shape does not have the alignment that the kernel declares"]
+    return [misfit.message for misfit in found]
+
+
+def _main_dtype(signature: FormatSignature) -> Any:
+    return signature.roles[0][1].storage_dtype if signature.roles else None
+
+
+def make_inputs(
+    spec: KernelSpec,
+    signature: FormatSignature,
+    case: Case,
+    *,
+    device: Device = None,
+    seed: int = 42,
+    dtype: torch.dtype | None = None,
+) -> Inputs:
+    """A case's keyword arguments, laid out as this kernel likes best unless the case says otherwise.
+
+    `dtype` is what the generator is told; the default is that of the signature's first role.
+    """
+    generator = get_input_generator(
+        spec.family,
+        spec.mode,
+        dtype or _main_dtype(signature),
+        spec.traits,
+        format_signature=signature,
+        device=device,
+        seed=seed,
+    )
+    inputs = definition_of(spec).adapt(generator.generate(**case.params), spec, spec)
+    placed = {name: case.layouts[name](tensor) for name, tensor in tensors(inputs).items() if name in case.layouts}
+    return inputs | placed
+
+
+def _copy(inputs: Inputs) -> Inputs:
+    return inputs | {name: tensor.clone() for name, tensor in tensors(inputs).items()}
+
+
+def _impl(spec: KernelSpec) -> Callable[..., Any]:
+    impl = KernelRegistry.get().get_impl(spec.name)
+    if impl is None:
+        raise ValueError(f"The implementation of kernel {spec.name!r} is missing from the registry")
+    return impl
+
+
+def _run(spec: KernelSpec, case: Case, inputs: Inputs, device: torch.device) -> Any:
+    impl = _impl(spec)
+
+    def kernel(**arguments: Any) -> Any:
+        with PoisonedAllocations():
+            return impl(**arguments)
+
+    result = case.run(kernel, inputs) if case.run else kernel(**inputs)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return result
+
+
+def _truth(
+    definition: OpDefinition, spec: KernelSpec, reference: KernelSpec | None, inputs: Inputs
+) -> tuple[list[torch.Tensor], dict[str, torch.Tensor]]:
+    """The right outputs, and the right contents of the arguments that the op updates in place."""
+    arguments = _copy(definition.for_reference(definition.adapt(inputs, spec, reference)))
+    before = {name: Snapshot(tensor) for name, tensor in tensors(arguments).items()}
+    if reference is None:
+        assert definition.evaluate is not None
+        result = definition.evaluate(arguments)
+    else:
+        result = _impl(reference)(**arguments)
+    updated = {name: arguments[name] for name in before if name in definition.writes or before[name].changed()}
+    try:
+        return outputs_of(result), updated
+    except TypeError as error:
+        raise SkipCase(str(error)) from error
+
+
+def _fault(
+    inputs: Inputs,
+    before: dict[str, Snapshot],
+    writable: frozenset[str],
+    outputs: list[torch.Tensor],
+    dtypes: tuple[torch.dtype, ...],
+) -> str:
+    """What a call did wrong, apart from its values."""
+    for name, snapshot in before.items():
+        if name not in writable and snapshot.changed():
+            return f"overwrote its input {name}"
+        if snapshot.changed_around():
+            return f"wrote outside the bounds of {name}"
+    if tuple(output.dtype for output in outputs) != dtypes:
+        got, wanted = (", ".join(map(str, side)) for side in ([output.dtype for output in outputs], dtypes))
+        return f"returned {got} instead of {wanted}"
+    if "out" in before and outputs and not outputs[0].is_set_to(inputs["out"]):
+        return "did not return the `out` tensor that it was given"
+    return ""
+
+
+def _compare(
+    spec: KernelSpec,
+    reference: KernelSpec | None,
+    case: Case,
+    inputs: Inputs,
+    bound: Callable[[Inputs], Any],
+    device: torch.device,
+) -> ComparisonResult:
+    definition = definition_of(spec)
+    original = _copy(inputs)
+    before = {name: Snapshot(tensor) for name, tensor in tensors(inputs).items()}
+    # The kernel goes first, so that no freed memory holds the right answer yet.
+    result = _run(spec, case, inputs, device)
+    expected, updated = _truth(definition, spec, reference, original)
+    outputs = outputs_of(result)
+
+    got, wanted = ([tuple(output.shape) for output in side] for side in (outputs, expected))
+    if got != wanted:
+        raise KernelFault(f"returned outputs of shapes {got} instead of {wanted}")
+    comparison = compare_outputs(
+        [*outputs, *(inputs[name] for name in updated)],
+        [*expected, *updated.values()],
+        tolerance=bound(definition.adapt(original, spec, None)),
+    )
+    dtypes = definition.output_dtypes(original) if definition.output_dtypes else tuple(e.dtype for e in expected)
+    fault = _fault(inputs, before, definition.writes | updated.keys(), outputs, dtypes)
+    if not fault and not comparison.total_elements:
+        raise SkipCase("the op gave no values to compare")
+    return attrs.evolve(comparison, passed=False, fault=fault) if fault else comparison
+
+
+def _describe(comparison: ComparisonResult) -> str:
+    if comparison.fault or comparison.passed:
+        return comparison.fault
+    actual, expected = comparison.worst_values[0]
+    return (
+        f"{comparison.num_mismatches} of {comparison.total_elements} values are outside their bound; "
+        f"at {comparison.worst_indices[0]} it gave {actual:.9g} for {expected:.9g}"
+    )
+
+
+def check_kernel(
+    spec: KernelSpec,
+    signature: FormatSignature,
+    case: Case,
+    *,
+    device: Device = None,
+    seed: int = 42,
+    tolerance: ToleranceOverride | None = None,
+    dtype: torch.dtype | None = None,
+) -> CheckResult:
+    """Run a registered kernel on a case and judge it. Whatever the kernel does, this returns a record.
+
+    The truth comes from the registered reference. A reference is itself judged by the definition's float64 evaluation.
+    """
+    definition = definition_of(spec)
+    tolerance_fn = as_tolerance_fn(tolerance) or definition.tolerance
+    target = torch.device(default_device(device))
+    platform = platform_for_device(target)
+    skipped = CheckResult(
+        kernel=spec.name,
+        op=definition.name,
+        signature=signature,
+        format=definition.format_name(signature),
+        case=case,
+        status=Status.SKIPPED,
+    )
+    try:
+        if reasons := case_misfits(spec, signature, case, platform):
+            raise SkipCase("; ".join(reasons))
+        if definition.generator is None:
+            raise SkipCase(f"No input generator registered for {definition.name}")
+        if tolerance_fn is None:
+            raise SkipCase(f"No tolerance function registered for {definition.name}")
+        reference = None
+        if spec.solution != "reference" or definition.evaluate is None:
+            reference = find_reference(KernelRegistry.get(), spec, signature, platform)
+            if reference is None and spec.solution == "reference":
+                raise SkipCase("it is the reference, and there is nothing independent to check it against")
+            if reference is None:
+                raise SkipCase(f"No compatible reference kernel found for {definition.name} on {signature}")
+        skipped = attrs.evolve(skipped, judge=reference.name if reference else "float64")
+
+        def bound(inputs: Inputs) -> Any:
+            return tolerance_fn(dtype or _main_dtype(signature), **{**case.shape, "inputs": inputs})
+
+        with torch.cuda.device(target) if target.type == "cuda" else contextlib.nullcontext():
+            inputs = make_inputs(spec, signature, case, device=target, seed=seed, dtype=dtype)
+            comparison = _compare(spec, reference, case, inputs, bound, target)
+    except KernelFault as fault:
+        comparison = ComparisonResult(False, 0.0, 0.0, 0.0, 0, 0, 0.0, fault=str(fault))
+    except SkipCase as skip:
+        cause = skip.__cause__ if isinstance(skip.__cause__, Exception) else None
+        return attrs.evolve(skipped, reason=str(skip), judge=None, exception=cause)
+    except Exception as error:
+        # The frames hold the case's tensors, which may be gigabytes.
+        traceback.clear_frames(error.__traceback__)
+        return attrs.evolve(skipped, status=Status.ERROR, reason=f"{type(error).__name__}: {error}", exception=error)
+    status = Status.PASSED if comparison.passed else Status.FAILED
+    return attrs.evolve(skipped, status=status, reason=_describe(comparison), comparison=comparison)

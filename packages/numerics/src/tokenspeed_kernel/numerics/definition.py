@@ -1,0 +1,248 @@
+"""One definition per op: its inputs, error bound, cost, formats and cases. Verification and benchmarks both read it."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import torch
+
+from tokenspeed_kernel.platform import PlatformInfo, builtin_platform
+
+if TYPE_CHECKING:
+    from tokenspeed_kernel.numerics.inputs import InputGenerator
+    from tokenspeed_kernel.numerics.layouts import Layout
+    from tokenspeed_kernel.numerics.tolerance import ToleranceFn
+    from tokenspeed_kernel.registry import KernelSpec
+    from tokenspeed_kernel.signature import FormatSignature
+
+__all__ = [
+    "Case",
+    "Cost",
+    "Inputs",
+    "OpDefinition",
+    "Params",
+    "Runner",
+    "Shapes",
+    "dtype_name",
+    "dtype_option",
+    "find_definition",
+    "get_definition",
+    "list_definitions",
+    "register_definition",
+    "sized",
+    "sizes",
+]
+
+Inputs = dict[str, Any]
+"""A kernel's keyword arguments."""
+Params = Mapping[str, Any]
+"""The sizes of a call, and any options."""
+Shapes = Callable[[PlatformInfo | None], list[dict[str, Any]]]
+"""Shapes sized for a platform. None asks for the full sizes."""
+Runner = Callable[[Callable[..., Any], Inputs], Any]
+"""Calls a kernel on its inputs in some particular way, and returns its result."""
+
+
+@attrs.frozen
+class Case:
+    """One call of a kernel. The input generator receives `shape` and `options` as keywords."""
+
+    shape: Params
+    options: Params = attrs.field(factory=dict)
+    name: str = attrs.field(default="", kw_only=True)
+    features: frozenset[str] = attrs.field(default=frozenset(), kw_only=True)
+    """What a kernel must declare to take this case."""
+    layouts: Mapping[str, Layout] = attrs.field(factory=dict, kw_only=True)
+    """Argument name to its place in memory. Absent arguments are ignored."""
+    run: Runner | None = attrs.field(default=None, kw_only=True)
+    """How to call the kernel, if not plainly."""
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {**self.shape, **self.options}
+
+    @property
+    def label(self) -> str:
+        return " ".join([*(f"{key}={value}" for key, value in self.shape.items()), self.name]).strip()
+
+
+@attrs.frozen
+class Cost:
+    """The least work a call needs. `math` names the card's ceiling for `flops`, as `PlatformInfo.peak_tflops` does."""
+
+    flops: int
+    operand_bytes: Mapping[str, int]
+    math: str | None = None
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.operand_bytes.values())
+
+
+def sized(gpu: list[dict[str, Any]], cpu: list[Any] | None = None, interpreter: list[Any] | None = None) -> Shapes:
+    """Pick a list of shapes by platform. Each list defaults to the one before it."""
+    cpu = cpu or gpu
+    full, small, smallest = ([dict(shape) for shape in shapes] for shapes in (gpu, cpu, interpreter or cpu))
+
+    def shapes_for(platform: PlatformInfo | None) -> list[dict[str, Any]]:
+        chosen = full
+        if platform is not None and platform.is_cpu:
+            chosen = smallest if "runtime:triton_interpreter" in platform.features else small
+        return [dict(shape) for shape in chosen]
+
+    return shapes_for
+
+
+def sizes(params: Params, *keys: str, options: Collection[str] | None = None) -> tuple[int, ...]:
+    """The named entries of a shape, which must be positive integers. `options` are the only other keys allowed."""
+    if options is not None and (unknown := params.keys() - {*keys, *options}):
+        raise ValueError(f"unknown shape keys {sorted(unknown)}; the keys are {', '.join([*keys, *sorted(options)])}")
+    for key in keys:
+        if key not in params:
+            raise ValueError(f"shape {dict(params)} is missing {key!r}; give {', '.join(keys)}")
+        if isinstance(params[key], bool) or not isinstance(params[key], int) or params[key] <= 0:
+            raise ValueError(f"shape entry {key!r} must be a positive integer, got {params[key]!r}")
+    return tuple(params[key] for key in keys)
+
+
+_DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp8": torch.float8_e4m3fn,
+    "fp8-fnuz": torch.float8_e4m3fnuz,
+}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return next((name for name, known in _DTYPES.items() if known == dtype), str(dtype))
+
+
+def dtype_option(value: object) -> torch.dtype:
+    """A dtype, or its short name: shapes given as JSON cannot hold the former."""
+    if isinstance(value, torch.dtype):
+        return value
+    if not isinstance(value, str) or value not in _DTYPES:
+        raise ValueError(f"{value!r} is not a dtype; use one of {', '.join(_DTYPES)}")
+    return _DTYPES[value]
+
+
+@attrs.frozen(kw_only=True)
+class OpDefinition:
+    """What every kernel of an op is held to. Verifying needs `generator`, `tolerance` and `standard_shapes`."""
+
+    family: str
+    mode: str
+
+    generator: Callable[..., InputGenerator] | None = None
+    """Takes the arguments of `InputGenerator`."""
+    tolerance: ToleranceFn | None = None
+    """The error bound of one call, given its inputs in the op's own layout."""
+    standard_shapes: Shapes = lambda platform: []
+    timing_shapes: Shapes = lambda platform: []
+    hazards: Callable[[KernelSpec, FormatSignature, PlatformInfo], list[Case]] = lambda spec, signature, platform: []
+    """The cases beyond the standard shapes, at sizes that this kernel accepts."""
+
+    formats: Callable[[PlatformInfo], dict[str, FormatSignature]] = lambda platform: {}
+    """Short names for the op's signatures on a platform."""
+    headline: tuple[str, ...] = ()
+    """The formats that a benchmark shows by default."""
+    traits: Callable[[FormatSignature, Params], dict[str, Any]] = lambda signature, params: {}
+    """What the op requests from selection for such a call."""
+    cost: Callable[[FormatSignature, Params], Cost | None] = lambda signature, params: None
+
+    writes: frozenset[str] = frozenset()
+    """The arguments that a kernel may write. Those that the reference also receives are compared as outputs."""
+    layout_traits: frozenset[str] = frozenset()
+    """The traits that `adapt` bridges, so that they need not agree between a kernel and its reference."""
+    adapt: Callable[[Inputs, KernelSpec, KernelSpec | None], Inputs] = lambda inputs, source, target: inputs
+    """Lays out the inputs of one kernel as another wants them; None stands for the op's own layout."""
+    for_reference: Callable[[Inputs], Inputs] = lambda inputs: inputs
+    """Rewrites a call so that the reference gives an unrounded result, and drops hints that change no value."""
+    output_dtypes: Callable[[Inputs], tuple[torch.dtype, ...]] | None = None
+    """Needed when `for_reference` widens the result. The default is the reference's dtypes."""
+    evaluate: Callable[[Inputs], Any] | None = None
+    """The op in float64, sharing no code with the reference kernels. It is what checks them."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}.{self.mode}"
+
+    def benchmark_shapes(self, platform: PlatformInfo | None) -> list[dict[str, Any]]:
+        return self.timing_shapes(platform) or self.standard_shapes(platform)
+
+    def cases(self, spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+        return [*(Case(shape) for shape in self.standard_shapes(platform)), *self.hazards(spec, signature, platform)]
+
+    def format_name(self, signature: FormatSignature) -> str:
+        for platform, suffix in (("h100", ""), ("mi300x", "-fnuz")):
+            for name, candidate in self.formats(builtin_platform(platform)).items():
+                if candidate == signature:
+                    return name + suffix
+        return str(signature)
+
+
+# Each is a module of this package, which registers its family's definitions when it is imported.
+_BUILTIN_FAMILIES = ("gemm", "moe", "quantization", "quantize")
+
+_definitions: dict[tuple[str, str], OpDefinition] = {}
+# A tolerance can be set for a whole family, even before any of its ops is known.
+_family_tolerances: dict[str, ToleranceFn] = {}
+
+
+def _load(*families: str) -> None:
+    for family in families:
+        if family in _BUILTIN_FAMILIES:
+            importlib.import_module(f"{__package__}.{family}")
+
+
+def register_definition(definition: OpDefinition) -> None:
+    """Add a definition, or replace that of the same op."""
+    _load(definition.family)
+    if definition.tolerance is None:
+        definition = attrs.evolve(definition, tolerance=_family_tolerances.get(definition.family))
+    _definitions[definition.family, definition.mode] = definition
+
+
+def find_definition(family: str, mode: str) -> OpDefinition | None:
+    _load(family)
+    return _definitions.get((family, mode))
+
+
+def get_definition(family: str, mode: str) -> OpDefinition:
+    definition = find_definition(family, mode)
+    if definition is None:
+        known = [known.name for known in list_definitions()]
+        near = difflib.get_close_matches(f"{family}.{mode}", known) or known
+        raise KeyError(f"No definition registered for {family}.{mode}; try {', '.join(near)}")
+    return definition
+
+
+def list_definitions() -> list[OpDefinition]:
+    """Every definition that has a generator and shapes, by name."""
+    _load(*_BUILTIN_FAMILIES)
+    return [entry for _, entry in sorted(_definitions.items()) if entry.generator and entry.benchmark_shapes(None)]
+
+
+def amend_definition(family: str, mode: str, **fields: Any) -> None:
+    """Set some fields of an op's definition, starting an empty one if there is none."""
+    register_definition(attrs.evolve(find_definition(family, mode) or OpDefinition(family=family, mode=mode), **fields))
+
+
+def amend_family_tolerance(family: str, tolerance: ToleranceFn) -> None:
+    _load(family)
+    _family_tolerances[family] = tolerance
+    for key in [key for key in _definitions if key[0] == family]:
+        amend_definition(*key, tolerance=tolerance)
+
+
+def family_tolerances() -> dict[str, ToleranceFn]:
+    """Each family's tolerance: the one set for it, or else that of its first op."""
+    _load(*_BUILTIN_FAMILIES)
+    return {entry.family: entry.tolerance for entry in reversed(_definitions.values()) if entry.tolerance} | (
+        _family_tolerances
+    )

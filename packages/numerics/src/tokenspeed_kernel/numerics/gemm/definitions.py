@@ -1,0 +1,104 @@
+"""Registers `gemm.mm` and `gemm.bmm`."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.numerics.definition import Inputs, OpDefinition, Shapes, dtype_name, register_definition, sized
+from tokenspeed_kernel.numerics.gemm import problem
+from tokenspeed_kernel.numerics.gemm.bound import evaluate, tolerance
+from tokenspeed_kernel.numerics.gemm.generator import GemmInputGenerator, swapped_operands
+from tokenspeed_kernel.numerics.gemm.hazards import hazards
+from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, dense, per_block, per_channel, per_tensor
+from tokenspeed_kernel.ops.quantization.formats import to_column_major
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.registry import KernelSpec
+from tokenspeed_kernel.signature import FormatSignature
+
+
+def _shapes(rows: Iterable[tuple[int, ...]]) -> list[dict[str, Any]]:
+    return [dict(zip("BMNK"[-len(row) :], row, strict=True)) for row in rows]
+
+
+GEMM_MM_STANDARD_SHAPES = _shapes(
+    [
+        *[(16, 16, 64), (64, 128, 128), (128, 128, 256), (256, 256, 512)],
+        *[(M, N, 7168) for M in (1, 8, 16, 64) for N in (256, 2112)],
+        *[(1, 1, 1), (3, 131, 1031), (333, 259, 393)],
+    ]
+)
+GEMM_MM_BENCHMARK_SHAPES = _shapes((M, 4096, 4096) for M in (1, 16, 128, 512, 4096))
+
+
+def _formats(platform: PlatformInfo) -> dict[str, FormatSignature]:
+    fp8 = platform.fp8e4m3fn.dtype
+    scaled = {"fp8-tensor": per_tensor(fp8), "fp8-channel": per_channel(fp8), "fp8-block": per_block(fp8)}
+    return {dtype_name(dtype): dense(dtype) for dtype in FLOAT_DTYPES} | scaled
+
+
+def _adapt(inputs: Inputs, source: KernelSpec, target: KernelSpec | None) -> Inputs:
+    swap = swapped_operands(source.traits) ^ swapped_operands(target.traits if target else {})
+    inputs = inputs | {name: inputs[name].mT for name in swap}
+    scales = inputs.get("A_scales")
+    if (
+        target
+        and "column_major_scales" in target.features
+        and scales is not None
+        and inputs["A"].ndim == 2 == scales.ndim
+    ):
+        inputs["A_scales"] = to_column_major(scales)
+    return inputs
+
+
+def _for_reference(inputs: Inputs) -> Inputs:
+    kept = {name: value for name, value in inputs.items() if name not in ("out", "enable_pdl")}
+    return kept | {"out_dtype": torch.float64}
+
+
+def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None:
+    register_definition(
+        OpDefinition(
+            family="gemm",
+            mode=mode,
+            generator=GemmInputGenerator,
+            tolerance=tolerance,
+            standard_shapes=standard_shapes,
+            timing_shapes=timing_shapes,
+            hazards=hazards,
+            formats=_formats,
+            headline=("bf16", "fp8-channel", "fp8-block"),
+            traits=partial(problem.traits, mode),
+            cost=partial(problem.cost, mode),
+            writes=frozenset({"out"}),
+            layout_traits=frozenset({"a_layout", "b_layout"}),
+            adapt=_adapt,
+            for_reference=_for_reference,
+            output_dtypes=lambda inputs: (inputs["out_dtype"],),
+            evaluate=evaluate,
+        )
+    )
+
+
+_register(
+    "mm",
+    sized(GEMM_MM_STANDARD_SHAPES, cpu=_shapes([(16, 16, 64), (64, 128, 128), (1, 1, 1), (3, 131, 1031)])),
+    sized(
+        GEMM_MM_BENCHMARK_SHAPES,
+        cpu=_shapes((M, 512, 512) for M in (1, 16, 128, 512)),
+        interpreter=_shapes((M, 128, 256) for M in (1, 16, 128)),
+    ),
+)
+_register(
+    "bmm",
+    sized(
+        _shapes([(1, 1, 1, 1), (2, 3, 131, 1031), (16, 8, 512, 128), (16, 64, 128, 512), (5, 333, 259, 393)]),
+        cpu=_shapes([(1, 1, 1, 1), (2, 16, 128, 128), (2, 3, 131, 261)]),
+    ),
+    sized(
+        _shapes((32, M, 512, 512) for M in (1, 16, 128, 1024)),
+        cpu=_shapes((4, M, 256, 256) for M in (1, 16, 128)),
+        interpreter=_shapes((2, M, 128, 128) for M in (1, 16)),
+    ),
+)

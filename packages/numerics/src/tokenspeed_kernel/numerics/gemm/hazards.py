@@ -1,0 +1,152 @@
+"""The options and hazards that every GEMM kernel meets, at the nearest sizes that it accepts."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+
+from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.definition import Case, dtype_name
+from tokenspeed_kernel.numerics.gemm.generator import swapped_operands
+from tokenspeed_kernel.numerics.gemm.problem import operand_formats, output_dtype, traits
+from tokenspeed_kernel.numerics.runners import batch_invariant, in_cuda_graph, on_side_stream
+from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, M_CLASSES
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.registry import KernelSpec, misfits
+from tokenspeed_kernel.signature import FormatSignature
+
+_BATCH = 3
+_ALPHA = -0.7
+_INPUTS = ("A", "B", "A_scales", "B_scales", "alpha", "bias")
+_FEATURES = {"bias": "bias", "out": "out", "enable_pdl": "pdl"}
+
+
+def _features(options: dict[str, Any]) -> frozenset[str]:
+    return frozenset(_FEATURES[name] for name in options.keys() & _FEATURES.keys())
+
+
+@attrs.frozen
+class _Kernel:
+    """Builds the cases that one kernel accepts."""
+
+    spec: KernelSpec
+    signature: FormatSignature
+
+    def takes(self, case: Case) -> bool:
+        wanted = traits(self.spec.mode, self.signature, case.params)
+        return not misfits(self.spec, features=case.features, traits=wanted)
+
+    def nearest(self, M: int, N: int, K: int) -> Case | None:
+        """A plain call with M rows, and N and K rounded up no further than the kernel needs."""
+        batch = {"B": _BATCH} if self.spec.mode == "bmm" else {}
+        plain = [{}, *({"out_dtype": dtype} for dtype in FLOAT_DTYPES)]
+        for options, n, k in itertools.product(plain, (1, 16, 64, 128), (1, 16, 32, 64, 128)):
+            case = Case({**batch, "M": M, "N": -(-N // n) * n, "K": -(-K // k) * k}, options)
+            if self.takes(case):
+                return case
+        return None
+
+    def vary(self, case: Case, name: str, **options: Any) -> Case:
+        return Case(case.shape, {**case.options, **options}, name=name, features=case.features | _features(options))
+
+    def with_every_option(self, case: Case, name: str) -> Case:
+        bias = output_dtype(operand_formats(self.signature)[0], case.params)
+        for options in ({"alpha": _ALPHA}, {"bias": bias}, {"out": True}):
+            if self.takes(varied := self.vary(case, name, **options)):
+                case = varied
+        return attrs.evolve(case, name=name)
+
+
+def _class_sizes() -> Iterator[tuple[int, int]]:
+    """The least M of each size class, and an odd one in its middle."""
+    limits = [int(largest) for largest in M_CLASSES.values() if math.isfinite(largest)]
+    for below, largest in itertools.pairwise([0, *limits, limits[-1] + 88]):
+        yield below + 1, (below + largest) // 2 | 1
+
+
+def _options(kernel: _Kernel, base: Case) -> Iterator[Case]:
+    yield kernel.vary(base, "alpha", alpha=_ALPHA)
+    for dtype in FLOAT_DTYPES:
+        yield kernel.vary(base, f"bias={dtype_name(dtype)}", bias=dtype)
+        yield kernel.vary(base, f"out_dtype={dtype_name(dtype)}", out_dtype=dtype)
+    yield kernel.vary(base, "out", out=True)
+    yield kernel.vary(base, "pdl", enable_pdl=True)
+    yield kernel.vary(base, "NaN row", nan_row=True)
+
+
+def _layouts(kernel: _Kernel, base: Case) -> Iterator[Case]:
+    def laid_out(name: str, layout: layouts.Layout, *operands: str) -> Case:
+        placed = {"out": layouts.padded} | dict.fromkeys(operands, layout)
+        return attrs.evolve(kernel.with_every_option(base, name), layouts=placed)
+
+    yield laid_out("padded rows", layouts.padded, *_INPUTS)
+    yield laid_out("misaligned", layouts.misaligned, *_INPUTS, "out")
+    yield laid_out("odd row stride", layouts.odd_pitch, *_INPUTS, "out")
+    yield laid_out("strided", layouts.strided, *_INPUTS)
+    yield laid_out("transposed", layouts.transposed, *_INPUTS)
+    yield laid_out("stride 0 in A", layouts.broadcast, "A", "B_scales")
+    yield laid_out("stride 0 in B", layouts.broadcast, "B", "A_scales", "bias")
+
+
+def _far_offsets(kernel: _Kernel, base: Case) -> Iterator[Case]:
+    """One operand at a time, since each takes gigabytes of address space."""
+    full = kernel.with_every_option(base, "")
+    batch = int(kernel.spec.mode == "bmm")
+    axes = {"A": batch + 2, "B": batch + 2, "out": batch + 1, "bias": batch + 1}
+    for name, operand in zip(("A_scales", "B_scales"), operand_formats(kernel.signature), strict=True):
+        if operand.scale and operand.scale.granularity != "tensor":
+            axes[name] = batch + (2 if operand.scale.granularity == "block" else 1)
+    for name, count in axes.items():
+        if name not in _FEATURES or name in full.options:
+            for axis in range(count):
+                yield attrs.evolve(full, name=f"past 2^31 in {name} axis {axis}", layouts={name: layouts.far(axis)})
+
+
+def _batch_invariance(kernel: _Kernel, N: int, K: int) -> Iterator[Case]:
+    """In fp32 where the kernel can give it: rounding to 16 bits hides nearly every change in the order of a sum."""
+    counts = [M for M in (1, 64, 300) if kernel.nearest(M, N, K)]
+    if len(counts) < 3:
+        counts = sorted({*counts, *(M for M in itertools.chain(*_class_sizes()) if kernel.nearest(M, N, K))})
+    if len(counts) < 2 or not (case := kernel.nearest(counts[-1], N, K)):
+        return
+    if kernel.takes(exact := kernel.vary(case, "", out_dtype=torch.float32)):
+        case = exact
+    rows = {"A": -1 if "A" in swapped_operands(kernel.spec.traits) else -2}
+    scale = operand_formats(kernel.signature)[0].scale
+    if scale and scale.granularity != "tensor":
+        rows["A_scales"] = -2 if scale.granularity == "block" else -1
+    yield attrs.evolve(case, name="batch invariance", run=batch_invariant(rows, counts[:-1]))
+
+
+def _cases(kernel: _Kernel, platform: PlatformInfo) -> Iterator[Case]:
+    # N and K span several scale blocks. They are multiples of 16 so that a kernel's fast path meets each layout.
+    N, K = (144, 144) if platform.is_cpu else (272, 400)
+    bases = [case for _, M in _class_sizes() if (case := kernel.nearest(M, N, K))]
+    if not bases:
+        return
+    base = bases[0]
+    yield from _options(kernel, base)
+    yield from _layouts(kernel, base)
+
+    # Tiles and splits change with M and K, and the code that applies the options changes with them.
+    long_k = (base.shape["M"], 5, 4199 if platform.is_cpu else 32763)
+    for M, n, k in [*((max(M, 2), N - 13, K - 7) for M, _ in _class_sizes()), long_k]:
+        if case := kernel.nearest(M, n, k):
+            yield attrs.evolve(kernel.with_every_option(case, "every option"), layouts={"out": layouts.padded})
+    if "determinism" in kernel.spec.tags:
+        yield from _batch_invariance(kernel, *((5, 1100) if platform.is_cpu else (N, 4112)))
+
+    if not platform.is_cpu:
+        yield from _far_offsets(kernel, base)
+        if split := kernel.nearest(*long_k):
+            yield attrs.evolve(kernel.with_every_option(split, "side stream"), run=on_side_stream)
+            yield attrs.evolve(kernel.with_every_option(split, "CUDA graph"), run=in_cuda_graph)
+        yield attrs.evolve(bases[-1], name="CUDA graph", run=in_cuda_graph)
+
+
+def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+    kernel = _Kernel(spec, signature)
+    return [case for case in _cases(kernel, platform) if kernel.takes(case)]

@@ -1,0 +1,73 @@
+"""What a GEMM's shape and options mean: its sizes, the traits it requests and its cost."""
+
+import math
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.numerics.definition import Cost, Params, dtype_option, sizes
+from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, bmm_traits, mm_traits
+from tokenspeed_kernel.signature import FormatSignature, TensorFormat
+
+_OPTIONS = ("out_dtype", "alpha", "bias", "out", "enable_pdl", "nan_row")
+_MATH = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+def dimensions(mode: str, params: Params) -> tuple[tuple[int, ...], int, int, int]:
+    """The batch axes (none for `mm`), M, N and K."""
+    *batch, M, N, K = sizes(params, *("BMNK" if mode == "bmm" else "MNK"), options=_OPTIONS)
+    return tuple(batch), M, N, K
+
+
+def operand_formats(signature: FormatSignature) -> tuple[TensorFormat, TensorFormat]:
+    a, b = signature.format_for("a"), signature.format_for("b")
+    if a is None or b is None:
+        raise ValueError(f"a GEMM's signature has the roles a and b, but this one is {signature}")
+    return a, b
+
+
+def output_dtype(a: TensorFormat, params: Params) -> torch.dtype:
+    """The one asked for, or else the op's default: A's dtype, and bf16 for FP8."""
+    default = a.storage_dtype if a.storage_dtype in FLOAT_DTYPES else torch.bfloat16
+    return dtype_option(params.get("out_dtype") or default)
+
+
+def block_size(operand: TensorFormat) -> tuple[int, int] | None:
+    scale = operand.scale
+    if scale is None or scale.granularity != "block":
+        return None
+    if scale.block_shape is None:
+        raise ValueError(f"generating {operand.format} inputs requires concrete block_shape, not a dynamic one")
+    return (1, *scale.block_shape)[-2], scale.block_shape[-1]
+
+
+def scale_shape(role: str, operand: TensorFormat, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """As a kernel receives the scales. A's blocks are one row high."""
+    if operand.scale is None:
+        return None
+    if block := block_size(operand):
+        *batch, rows, K = shape
+        return *batch, rows if role == "a" else -(-rows // block[0]), -(-K // block[1])
+    return (1,) if operand.scale.granularity == "tensor" else shape[:-1]
+
+
+def traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
+    batch, M, N, K = dimensions(mode, params)
+    out_dtype, has_alpha = output_dtype(operand_formats(signature)[0], params), params.get("alpha") is not None
+    if batch:
+        return bmm_traits(batch[0], M, N, K, out_dtype, has_alpha=has_alpha)
+    return mm_traits(M, N, K, out_dtype, has_alpha=has_alpha)
+
+
+def cost(mode: str, signature: FormatSignature, params: Params) -> Cost:
+    batch, M, N, K = dimensions(mode, params)
+    a, b = operand_formats(signature)
+    count, moved = math.prod(batch), {}
+    for role, operand, shape in (("a", a, (*batch, M, K)), ("b", b, (*batch, N, K))):
+        moved[role.upper()] = math.prod(operand.packed_shape(shape)) * operand.storage_dtype.itemsize
+        if operand.scale and (scales := scale_shape(role, operand, shape)):
+            moved[f"{role.upper()}_scales"] = math.prod(scales) * operand.scale.storage_dtype.itemsize
+    if params.get("bias"):
+        moved["bias"] = count * N * dtype_option(params["bias"]).itemsize
+    moved["out"] = count * M * N * output_dtype(a, params).itemsize
+    return Cost(2 * count * M * N * K, moved, _MATH.get(a.storage_dtype, "fp8"))

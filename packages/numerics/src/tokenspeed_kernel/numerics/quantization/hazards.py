@@ -1,0 +1,120 @@
+"""The options and hazards that every FP8 quantizer meets."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.definition import Case, Inputs, Params, dtype_name
+from tokenspeed_kernel.numerics.memory import bits
+from tokenspeed_kernel.numerics.quantization.generator import dimensions, dynamic_options
+from tokenspeed_kernel.numerics.runners import (
+    KernelFault,
+    batch_invariant,
+    in_cuda_graph,
+    on_side_stream,
+    outputs_of,
+    require_memory,
+)
+from tokenspeed_kernel.ops.quantization.formats import FP8_MAX, dynamic_traits, static_traits
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.registry import KernelSpec, misfits
+from tokenspeed_kernel.signature import FormatSignature
+
+# Seven rows hold every special pattern and one ordinary row.
+_ALIGNED, _RAGGED = {"M": 7, "K": 384}, {"M": 7, "K": 333}
+
+
+def traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
+    dimensions(mode, params)
+    return (
+        static_traits(params.get("scale") is not None) if mode == "fp8" else dynamic_traits(**dynamic_options(params))
+    )
+
+
+def _with_far_output(kernel: Callable[..., Any], inputs: Inputs) -> Any:
+    """Repeat the one row until the output passes 2^31 elements, and give the results of the last row."""
+    x = inputs["x"]
+    rows = 2**31 // x.shape[1] + 2
+    # The output, and room for a kernel that makes its input contiguous.
+    require_memory(rows * x.shape[1] * (1 + x.element_size()), x.device)
+    outputs = outputs_of(kernel(**inputs | {"x": x.expand(rows, -1)}))
+    if not all(torch.equal(bits(output[0]), bits(output[-1])) for output in outputs):
+        raise KernelFault("gave equal rows different results before and past 2^31 output elements")
+    return tuple(output[-1:].clone() for output in outputs)
+
+
+def _memory_hazards(spec: KernelSpec, platform: PlatformInfo, name: str, options: dict[str, Any]) -> Iterator[Case]:
+    def case(what: str, shape: Params = _ALIGNED, **how: Any) -> Case:
+        return Case(shape, options, name=f"{name} {what}", **how)
+
+    for layout in (
+        layouts.padded,
+        layouts.misaligned,
+        layouts.odd_pitch,
+        layouts.strided,
+        layouts.transposed,
+        layouts.broadcast,
+    ):
+        yield case(layout.__name__.replace("_", " "), layouts={"x": layout, "scale": layout})
+    # A tensor's scale depends on every row, by definition.
+    if "determinism" in spec.tags and options.get("granularity") != "tensor":
+        counts = (1, 16) if platform.is_cpu else (1, 64)
+        yield case(
+            "batch invariance", {"M": 33 if platform.is_cpu else 300, "K": 384}, run=batch_invariant({"x": 0}, counts)
+        )
+    if not platform.is_cpu:
+        for axis in (0, 1):
+            yield case(f"past 2^31 in x axis {axis}", layouts={"x": layouts.far(axis)})
+        # A reference indexes nothing itself, and its temporaries would take tens of gigabytes.
+        if spec.solution != "reference":
+            yield case("past 2^31 in the output", {"M": 1, "K": 7168}, run=_with_far_output)
+        yield case("side stream", run=on_side_stream)
+        yield case("CUDA graph", {"M": 128, "K": 7168}, run=in_cuda_graph)
+
+
+def _static(spec: KernelSpec, platform: PlatformInfo) -> Iterator[Case]:
+    # Dividing by 3/128 saturates some values, and differs from multiplying by its reciprocal.
+    variants: dict[str, dict[str, Any]] = {"scaled": {"scale": 3 / 128}, "unscaled": {}}
+    for name, options in variants.items():
+        for values in ("normal", "special", "huge"):
+            yield Case(_RAGGED, options | {"values": values}, name=f"{name} {values} values")
+    name = "scaled" if not misfits(spec, traits=static_traits(True)) else "unscaled"
+    yield from _memory_hazards(spec, platform, name, variants[name])
+
+
+def _dynamic(spec: KernelSpec, platform: PlatformInfo, takes: Callable[[Case], bool]) -> Iterator[Case]:
+    declared = {name for name in spec.traits.get("granularity", ()) if name.startswith("token_group_")}
+    groups = sorted(int(name.rpartition("_")[2]) for name in declared) or [128, 48, 1, 1000]
+    granularities = {"tensor": {"granularity": "tensor"}, "token": {"granularity": "token"}} | {
+        f"groups of {size}": {"granularity": "token_group", "group_size": size} for size in groups
+    }
+    encodings = [{"scale_encoding": name, "dtype": dtype} for dtype in FP8_MAX for name in ("float32", "ue8m0")]
+    wide = {"M": 2, "K": 9001 if platform.is_cpu else 70001}
+    for position, (name, granularity) in enumerate(granularities.items()):
+        accepted = [granularity | entry for entry in encodings if takes(Case(_RAGGED, granularity | entry))]
+        if not accepted:
+            continue
+        base = accepted[0]
+        yield Case(_RAGGED, base, name=name)
+        if position > 2:  # Further group sizes differ only in their indexing.
+            continue
+        for options in accepted[:3]:
+            what = f"{name} {options['scale_encoding']} {dtype_name(options['dtype'])} special values"
+            yield Case(_RAGGED, options | {"values": "special"}, name=what)
+        for options in accepted[:2]:
+            yield Case(_RAGGED, options | {"values": "huge"}, name=f"{name} {options['scale_encoding']} huge values")
+        yield Case(_RAGGED, base | {"values": "zeros"}, name=f"{name} zeros")
+        yield Case(wide, base, name=name)
+        if base["granularity"] == "token_group":
+            features = frozenset({"column_major_scales"})
+            yield Case(_RAGGED, base | {"column_major_scales": True}, name=f"{name} column-major", features=features)
+        yield from _memory_hazards(spec, platform, name, base)
+
+
+def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+    def takes(case: Case) -> bool:
+        return not misfits(spec, features=case.features, traits=traits(spec.mode, signature, case.params))
+
+    return list(filter(takes, _static(spec, platform) if spec.mode == "fp8" else _dynamic(spec, platform, takes)))

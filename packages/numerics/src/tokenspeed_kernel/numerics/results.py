@@ -1,0 +1,71 @@
+"""The record of one check."""
+
+import enum
+import math
+from typing import Any
+
+import attrs
+
+from tokenspeed_kernel.numerics.comparison import ComparisonResult
+from tokenspeed_kernel.numerics.definition import Case
+from tokenspeed_kernel.signature import FormatSignature
+
+__all__ = ["CheckResult", "Status"]
+
+
+class Status(enum.StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    """The kernel ran and is wrong."""
+    SKIPPED = "skipped"
+    """Nothing was checked."""
+    ERROR = "error"
+    """The kernel, or the check itself, raised."""
+
+
+@attrs.frozen(kw_only=True)
+class CheckResult:
+    """One kernel, on one signature and one case."""
+
+    kernel: str
+    op: str
+    signature: FormatSignature
+    format: str
+    case: Case
+    status: Status
+    reason: str = ""
+    comparison: ComparisonResult | None = None
+    judge: str | None = None
+    """The reference kernel that gave the truth, or "float64" for the definition's own evaluation."""
+    exception: Exception | None = attrs.field(default=None, eq=False, repr=False)
+
+    @property
+    def error_share(self) -> float | None:
+        """The largest error over its bound, or None if no values were compared."""
+        return self.comparison.error_share if self.comparison and self.comparison.total_elements else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON, which has no infinity: such an error share is None."""
+        share, comparison = self.error_share, self.comparison
+        return {
+            "kernel": self.kernel,
+            "op": self.op,
+            "signature": str(self.signature),
+            "format": self.format,
+            "case": self.case.label,
+            "shape": {key: _plain(value) for key, value in self.case.shape.items()},
+            "status": self.status.value,
+            "reason": self.reason,
+            "judge": self.judge,
+            "error_share": share if share is not None and math.isfinite(share) else None,
+            "max_abs_diff": comparison and comparison.max_abs_diff,
+            "max_rel_diff": comparison and comparison.max_rel_diff,
+            "num_mismatches": comparison and comparison.num_mismatches,
+            "total_elements": comparison and comparison.total_elements,
+        }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_plain(entry) for entry in value]
+    return value if value is None or isinstance(value, int | float | str) else str(value)

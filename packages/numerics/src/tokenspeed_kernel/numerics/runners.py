@@ -1,0 +1,113 @@
+"""Ways to call a kernel other than plainly. Each is a `Case.run`: it takes the kernel and its inputs."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.numerics.definition import Inputs, Runner
+from tokenspeed_kernel.numerics.memory import bits, poison
+
+__all__ = ["KernelFault", "SkipCase", "batch_invariant", "in_cuda_graph", "on_side_stream", "require_memory"]
+
+# About 20 ms: long enough for a launch on the wrong stream to overtake the inputs.
+_DELAY_CYCLES = 30_000_000
+
+
+class KernelFault(Exception):
+    """The kernel broke a rule that comparing its result would not show."""
+
+
+class SkipCase(Exception):
+    """This machine cannot run the case."""
+
+
+def require_memory(nbytes: int, device: torch.device) -> None:
+    """Skip the case unless it leaves half of the GPU's free memory to other processes."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info(device)
+        if 2 * nbytes > free:
+            raise SkipCase(f"needs {2 * nbytes / 2**30:.0f} GiB of free GPU memory, and {free / 2**30:.0f} GiB is free")
+
+
+def tensors(inputs: Inputs) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+
+
+def outputs_of(result: Any) -> list[torch.Tensor]:
+    """A kernel's result as a list of tensors. None, alone or in a tuple, stands for no output."""
+    outputs = [entry for entry in (result if isinstance(result, tuple | list) else [result]) if entry is not None]
+    if not all(isinstance(output, torch.Tensor) for output in outputs):
+        raise TypeError(f"verification expects tensor outputs, and got {type(result).__name__}")
+    return outputs
+
+
+def _restorer(inputs: Inputs) -> Callable[[], None]:
+    saved = [(bits(tensor), bits(tensor).clone()) for tensor in tensors(inputs).values()]
+
+    def restore() -> None:
+        for tensor, values in saved:
+            tensor.copy_(values)
+
+    return restore
+
+
+def on_side_stream(kernel: Callable[..., Any], inputs: Inputs) -> Any:
+    """The float inputs arrive late on a side stream, so a launch on any other stream reads zeros."""
+    restore, stream = _restorer(inputs), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        kernel(**inputs)  # Compiling would outlast the delay.
+        torch.cuda.synchronize()
+        for tensor in tensors(inputs).values():
+            if tensor.is_floating_point():
+                bits(tensor).zero_()
+        torch.cuda.synchronize()
+        torch.cuda._sleep(_DELAY_CYCLES)
+        restore()
+        result = kernel(**inputs)
+    torch.cuda.synchronize()
+    return result
+
+
+def in_cuda_graph(kernel: Callable[..., Any], inputs: Inputs) -> Any:
+    """Capture, then replay twice into poisoned outputs: the second replay meets the scratch that the first left."""
+    restore, stream, graph = _restorer(inputs), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        kernel(**inputs)
+        with torch.cuda.graph(graph, stream=stream):
+            result = kernel(**inputs)
+        for _ in range(2):
+            for output in outputs_of(result):
+                poison(output)
+            restore()
+            graph.replay()
+    torch.cuda.synchronize()
+    return result
+
+
+def batch_invariant(row_axes: dict[str, int], counts: Collection[int]) -> Runner:
+    """The last rows, run in batches of each size in `counts`, must give the bits that they give in the whole batch.
+
+    `row_axes` names the arguments that have an entry per row, and that axis. Outputs have it second to last.
+    """
+
+    def last_rows(inputs: Inputs, count: int) -> Iterable[tuple[str, torch.Tensor]]:
+        for name, axis in row_axes.items():
+            yield name, inputs[name].narrow(axis, -count, count).clone(memory_format=torch.contiguous_format)
+
+    def run(kernel: Callable[..., Any], inputs: Inputs) -> Any:
+        result = kernel(**inputs)
+        for count in counts:
+            alone = outputs_of(kernel(**inputs | dict(last_rows(inputs, count))))
+            for whole, part in zip(outputs_of(result), alone, strict=True):
+                if not torch.equal(bits(whole[..., -count:, :]), bits(part)):
+                    raise KernelFault(
+                        f"is tagged determinism, but a row's bits differ between batches of {count} "
+                        f"and {whole.shape[-2]}"
+                    )
+        return result
+
+    return run

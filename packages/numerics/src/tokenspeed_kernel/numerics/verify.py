@@ -1,0 +1,181 @@
+"""Hold kernels to their ops' definitions."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from tokenspeed_kernel.numerics.check import as_tolerance_fn as _as_tolerance_fn
+from tokenspeed_kernel.numerics.check import check_kernel, definition_of
+from tokenspeed_kernel.numerics.check import find_reference as _compatible_reference_for_signature
+from tokenspeed_kernel.numerics.comparison import ComparisonResult, format_comparison
+from tokenspeed_kernel.numerics.definition import Case, Params
+from tokenspeed_kernel.numerics.inputs import Device, default_device, get_input_generator, get_standard_shapes
+from tokenspeed_kernel.numerics.results import CheckResult, Status
+from tokenspeed_kernel.numerics.tolerance import ToleranceOverride, get_family_tolerance
+from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
+from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels, misfits
+from tokenspeed_kernel.signature import FormatSignature
+
+__all__ = ["verdict", "verify_kernel", "verify_kernels"]
+
+Role = str | Iterable[str]
+
+
+def _plan(
+    spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo, shapes: Sequence[Params] | None
+) -> Sequence[Case | CheckResult]:
+    """The cases to run, or one record that says why there are none."""
+    definition = definition_of(spec)
+    reason = "; ".join(misfit.message for misfit in misfits(spec, platform=platform))
+    if not reason:
+        cases = [Case(shape) for shape in shapes] if shapes else definition.cases(spec, signature, platform)
+        if cases:
+            return cases
+        reason = f"No standard shapes registered for {definition.name}"
+    name = definition.format_name(signature)
+    return [
+        CheckResult(
+            kernel=spec.name,
+            op=definition.name,
+            signature=signature,
+            format=name,
+            case=Case({}),
+            status=Status.SKIPPED,
+            reason=reason,
+        )
+    ]
+
+
+def verify_kernels(
+    specs: Iterable[KernelSpec],
+    *,
+    signatures: Callable[[KernelSpec, FormatSignature], bool] | None = None,
+    shapes: Sequence[Params] | None = None,
+    device: Device = None,
+    seed: int = 42,
+    tolerance: ToleranceOverride | None = None,
+    progress: Callable[[int, int, CheckResult], object] | None = None,
+) -> list[CheckResult]:
+    """Check registered kernels on each of their signatures, or on those that `signatures` accepts.
+
+    The cases are `shapes`, or else all of the definition's. `progress(done, total, result)` follows each check.
+    """
+    platform = platform_for_device(default_device(device))
+    plan = [
+        (spec, signature, step)
+        for spec in specs
+        for signature in sorted(spec.format_signatures, key=str)
+        if signatures is None or signatures(spec, signature)
+        for step in _plan(spec, signature, platform, shapes)
+    ]
+    results: list[CheckResult] = []
+    for spec, signature, step in plan:
+        if isinstance(step, Case):
+            step = check_kernel(spec, signature, step, device=device, seed=seed, tolerance=tolerance)
+        results.append(step)
+        if progress:
+            progress(len(results), len(plan), step)
+    return results
+
+
+def verdict(results: Iterable[CheckResult]) -> list[str]:
+    """Why a run is not a pass: its failures and errors, or that it checked nothing. Empty for a pass."""
+    results = list(results)
+    if all(result.status is Status.SKIPPED for result in results):
+        reasons = list(dict.fromkeys(result.reason for result in results))[:3]
+        return ["nothing was checked: " + ("; ".join(reasons) or "no kernel matched")]
+    return [
+        f"{result.kernel} {result.format} {result.case.label}: {result.status}: {result.reason}"
+        for result in results
+        if result.status in (Status.FAILED, Status.ERROR)
+    ]
+
+
+def signatures_with_dtype(spec: KernelSpec, dtype: torch.dtype, role: Role | None) -> list[FormatSignature]:
+    """The kernel's signatures that store `dtype` in one of the roles, or in any role."""
+    roles = role or {name for signature in spec.format_signatures for name, _ in signature.roles}
+    return list(spec.format_signatures_for_storage_dtype(dtype, roles)) if roles else []
+
+
+def _verification_signature_and_reference(
+    registry: KernelRegistry, spec: KernelSpec, dtype: torch.dtype, dtype_role: Role | None
+) -> tuple[FormatSignature | None, KernelSpec | None]:
+    signatures = signatures_with_dtype(spec, dtype, dtype_role)
+    for signature in signatures:
+        if reference := _compatible_reference_for_signature(registry, spec, signature):
+            return signature, reference
+    return (signatures[0] if signatures else None), None
+
+
+def _verifiable_signatures(
+    spec: KernelSpec, dtype: torch.dtype, role: Role | None, platform: PlatformInfo
+) -> list[FormatSignature]:
+    signatures = signatures_with_dtype(spec, dtype, role)
+    if not signatures:
+        supported = "; ".join(sorted(map(str, spec.format_signatures)))
+        where = f" for role {role!r}" if role else ""
+        raise ValueError(f"Kernel {spec.name!r} does not support storage dtype {dtype}{where}; it has {supported}")
+    if unmet := misfits(spec, platform=platform):
+        reasons = "; ".join(misfit.message for misfit in unmet)
+        raise ValueError(f"Kernel {spec.name!r} is not compatible with platform {platform.device_name}: {reasons}")
+    if spec.solution == "reference" and definition_of(spec).evaluate:
+        return signatures
+    registry = KernelRegistry.get()
+    judged = [entry for entry in signatures if _compatible_reference_for_signature(registry, spec, entry, platform)]
+    if len(judged) < len(signatures):
+        others = "; ".join(str(signature) for signature in signatures if signature not in judged)
+        message = f"No compatible reference kernel found for {spec.name!r} on {others}"
+        if not judged:
+            raise ValueError(f"{message}; register one with solution='reference'")
+        warnings.warn(f"{message}, which is left unverified", stacklevel=3)
+    return judged
+
+
+def verify_kernel(
+    kernel_name: str,
+    *,
+    shapes: Sequence[Params] | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    dtype_role: Role | None = None,
+    tolerance: ToleranceOverride | None = None,
+    verbose: bool = False,
+    device: Device = None,
+    seed: int = 42,
+) -> list[ComparisonResult]:
+    """One comparison for each signature with that dtype and each case that fits. What the kernel raises is raised.
+
+    If no case fits, this warns and the list is empty: `verify_kernels` and `verdict` count that as a failure.
+    """
+    load_builtin_kernels()
+    registry = KernelRegistry.get()
+    spec = registry.get_by_name(kernel_name)
+    if spec is None:
+        raise ValueError(f"Kernel {kernel_name!r} is not registered; `tskernel list` shows those that are")
+    if registry.get_impl(kernel_name) is None:
+        raise ValueError(f"The implementation of kernel {kernel_name!r} is missing from the registry")
+    platform = platform_for_device(default_device(device))
+    signatures = _verifiable_signatures(spec, dtype, dtype_role, platform)
+    # Each of these raises a KeyError that names the part of the definition that is absent.
+    definition = definition_of(spec)
+    tolerance = _as_tolerance_fn(tolerance) or definition.tolerance or get_family_tolerance(spec.family)
+    get_input_generator(spec.family, spec.mode, dtype, spec.traits, format_signature=signatures[0], device=device)
+    if not shapes:
+        get_standard_shapes(spec.family, spec.mode)
+
+    comparisons = []
+    for signature in signatures:
+        for case in [Case(shape) for shape in shapes] if shapes else definition.cases(spec, signature, platform):
+            result = check_kernel(spec, signature, case, device=device, seed=seed, tolerance=tolerance, dtype=dtype)
+            if result.exception:
+                raise result.exception
+            label = f"{kernel_name} {result.format} {case.label}"
+            if result.comparison:
+                comparisons.append(result.comparison)
+            if verbose and result.comparison:
+                print(format_comparison(result.comparison, label))
+            elif verbose:
+                print(f"[SKIP] {label}: {result.reason}")
+    if not comparisons:
+        warnings.warn(f"Nothing was checked: no shape fits kernel {kernel_name!r}", stacklevel=2)
+    return comparisons
