@@ -29,6 +29,8 @@ Call = Callable[[], object]
 # writes. It also leaves nothing of a copy in the cache by the time that copy comes round again.
 _L2_MULTIPLE = 8
 _UNKNOWN_L2_BYTES = 64 << 20
+# What AMD reports as L2 is one die's. The Infinity Cache behind it has to be emptied too.
+_AMD_CACHE_BYTES = 256 << 20
 _MAX_COPIES = 64
 # A replay has a fixed cost of a few microseconds, which this many calls share.
 _MIN_CALLS = 16
@@ -73,7 +75,7 @@ def cold_calls(build: Callable[[], Call], bytes_moved: float, platform: Platform
 
 
 def _rotation_bytes(platform: PlatformInfo) -> int:
-    return _L2_MULTIPLE * (platform.l2_cache_size or _UNKNOWN_L2_BYTES)
+    return _L2_MULTIPLE * (_AMD_CACHE_BYTES if platform.is_amd else platform.l2_cache_size or _UNKNOWN_L2_BYTES)
 
 
 def _affordable(nbytes: float, platform: PlatformInfo) -> int:
@@ -172,7 +174,9 @@ def _flush_buffer(device: torch.device) -> torch.Tensor:
     buffer = _flush_buffers.get(device)
     if buffer is None:
         properties = torch.cuda.get_device_properties(device)
-        l2_bytes = max(getattr(properties, "L2_cache_size", 0), _UNKNOWN_L2_BYTES)
+        l2_bytes = max(
+            getattr(properties, "L2_cache_size", 0), _AMD_CACHE_BYTES if torch.version.hip else _UNKNOWN_L2_BYTES
+        )
         nbytes = min(_L2_MULTIPLE * l2_bytes, properties.total_memory // 16)
         buffer = _flush_buffers[device] = torch.ones(nbytes // 4, dtype=torch.float32, device=device)
     return buffer
@@ -192,12 +196,11 @@ def _capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, list[object]]
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             outputs = [call() for call in calls]
-        finally:
-            try:
-                graph.capture_end()
-            except RuntimeError:
-                _recover(graph, pool)
-                raise
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # The call's own error says more.
+                _end_capture(graph, pool)
+            raise
+        _end_capture(graph, pool)
     if any("Graph is empty" in str(warning.message) for warning in caught):
         raise RuntimeError("nothing was launched on the current stream")
     return graph, outputs
@@ -214,13 +217,17 @@ def _synchronizing_raises() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(previous)
 
 
-def _recover(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
-    """A broken capture leaves PyTorch's allocator and random generator believing that it is still going on."""
-    _broken_graphs.append(graph)
-    with contextlib.suppress(RuntimeError):
-        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-    # Only the end of a successful capture resets the generator.
-    trivial = torch.cuda.CUDAGraph()
-    trivial.capture_begin(capture_error_mode="thread_local")
-    torch.zeros(1, device="cuda")
-    trivial.capture_end()
+def _end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # A broken capture leaves PyTorch's allocator and random generator believing that it is still going on.
+        _broken_graphs.append(graph)
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        # Only the end of a successful capture resets the generator.
+        trivial = torch.cuda.CUDAGraph()
+        trivial.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device="cuda")
+        trivial.capture_end()
+        raise

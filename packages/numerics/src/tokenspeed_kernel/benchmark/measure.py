@@ -1,0 +1,152 @@
+"""Checking and timing one kernel on one format and shape."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import attrs
+import torch
+
+from tokenspeed_kernel.benchmark.config import BenchmarkConfig
+from tokenspeed_kernel.benchmark.result import BenchmarkResult
+from tokenspeed_kernel.benchmark.throughput import ThroughputCalculator, call_cost, ceiling_share
+from tokenspeed_kernel.benchmark.timing import Call, GraphTimer, Timer, WallTimer, cold_calls
+from tokenspeed_kernel.numerics.check import Status, check_kernel, make_inputs
+from tokenspeed_kernel.numerics.definition import Case, OpDefinition
+from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
+from tokenspeed_kernel.profiling import kernel_scope
+from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
+from tokenspeed_kernel.signature import FormatSignature
+
+__all__ = ["Workload", "measure"]
+
+
+@attrs.frozen
+class Workload:
+    """A call of an op, whichever kernel takes it. `dtype` is the storage dtype that its results are filed under."""
+
+    definition: OpDefinition
+    signature: FormatSignature
+    shape: Mapping[str, Any]
+    dtype: torch.dtype = attrs.field(default=attrs.Factory(lambda self: _first_dtype(self.signature), takes_self=True))
+
+    @property
+    def case(self) -> Case:
+        return Case(self.shape)
+
+    @property
+    def label(self) -> str:
+        return f"{self.definition.name} {self.definition.format_name(self.signature)} {self.case.label}"
+
+    def blank_result(self, spec: KernelSpec | None, platform: PlatformInfo) -> BenchmarkResult:
+        """A result with no check and no time yet."""
+        return BenchmarkResult(
+            kernel_name=spec.name if spec else "",
+            op_family=self.definition.family,
+            op_mode=self.definition.mode,
+            solution=spec.solution if spec else "",
+            dtype=str(self.dtype),
+            platform_arch=f"{platform.vendor}:{platform.arch}",
+            shape_params=dict(self.shape),
+            median_latency_us=math.inf,
+            p90_latency_us=math.inf,
+            p99_latency_us=math.inf,
+            min_latency_us=math.inf,
+            max_latency_us=math.inf,
+            timestamp=datetime.now(UTC).isoformat(),
+            signature=str(self.signature),
+            format_name=self.definition.format_name(self.signature),
+            device_name=platform.device_name,
+        )
+
+
+def _first_dtype(signature: FormatSignature) -> Any:
+    return signature.roles[0][1].storage_dtype if signature.roles else torch.bfloat16
+
+
+def measure(
+    spec: KernelSpec, workload: Workload, config: BenchmarkConfig, device: torch.device, *, check: bool
+) -> BenchmarkResult:
+    """An exception from the kernel goes into the result. A wrong answer is marked, and still timed."""
+    result = workload.blank_result(spec, platform_for_device(device))
+    try:
+        if check:
+            _check(result, spec, workload, config, device)
+        if result.error is None:
+            _time(result, spec, workload, config, device)
+    except Exception as error:
+        result.error = f"{type(error).__name__}: {error}"
+    return result
+
+
+def _check(
+    result: BenchmarkResult, spec: KernelSpec, workload: Workload, config: BenchmarkConfig, device: torch.device
+) -> None:
+    checked = check_kernel(
+        spec, workload.signature, workload.case, device=device, seed=config.seed, dtype=workload.dtype
+    )
+    if checked.status is Status.ERROR:
+        result.error = checked.reason
+        return
+    result.note = checked.reason
+    if checked.status is not Status.SKIPPED:
+        result.numerics_passed = checked.status is Status.PASSED
+    if checked.comparison is not None:
+        result.max_abs_diff, result.max_rel_diff = checked.comparison.max_abs_diff, checked.comparison.max_rel_diff
+
+
+def _time(
+    result: BenchmarkResult, spec: KernelSpec, workload: Workload, config: BenchmarkConfig, device: torch.device
+) -> None:
+    platform = platform_for_device(device)
+    impl = KernelRegistry.get().get_impl(spec.name)
+    if impl is None:
+        raise LookupError(f"{spec.name} was unregistered while it was being measured")
+    inputs = functools.partial(
+        make_inputs, spec, workload.signature, workload.case, device=device, seed=config.seed, dtype=workload.dtype
+    )
+    cost = call_cost(spec.family, spec.mode, workload.shape, workload.dtype, workload.signature)
+    moved = cost.bytes if cost else sum(value.nbytes for value in inputs().values() if isinstance(value, torch.Tensor))
+    calls: list[Call] = cold_calls(lambda: functools.partial(impl, **inputs()), moved, platform)
+
+    metrics = {key: size for key, size in workload.shape.items() if isinstance(size, int)}
+    with kernel_scope(spec.family, spec.mode, workload.dtype, kernel_name=spec.name, **metrics):
+        timer: Timer
+        if device.type == "cuda" and config.use_cuda_events:
+            timer = GraphTimer(calls, device)
+            if timer.fallback_reason is not None:
+                result.note = "; ".join(filter(None, (result.note, f"not captured: {timer.fallback_reason}")))
+        else:
+            timer = WallTimer(calls, device)
+        samples = _sample(timer, config)
+
+    wanted = [50, 90, 99, *config.percentiles]
+    quantiles = torch.tensor(samples, dtype=torch.float64).quantile(torch.tensor(wanted, dtype=torch.float64) / 100)
+    median, result.p90_latency_us, result.p99_latency_us, *chosen = quantiles.tolist()
+    result.percentiles_us = {f"{rank:g}": value for rank, value in zip(config.percentiles, chosen, strict=True)}
+    result.median_latency_us, result.min_latency_us, result.max_latency_us = median, min(samples), max(samples)
+    result.num_iters, result.timing = len(samples), timer.method
+    result.tflops, result.bandwidth_gb_s = ThroughputCalculator.compute(
+        spec.family, spec.mode, workload.shape, median, dtype=workload.dtype, signature=workload.signature
+    )
+    result.ceiling_share = ceiling_share(cost, median, platform) if cost else None
+
+
+def _sample(timer: Timer, config: BenchmarkConfig) -> list[float]:
+    """Warm-up may take a quarter of `max_seconds`, and sampling the rest."""
+    budget = config.max_seconds or math.inf
+    _repeat(timer, config.warmup_iters, budget / 4)
+    return _repeat(timer, config.bench_iters, budget * 3 / 4)
+
+
+def _repeat(timer: Timer, count: int, seconds: float) -> list[float]:
+    deadline = time.monotonic() + seconds
+    samples: list[float] = []
+    while len(samples) < count and not (samples and time.monotonic() > deadline):
+        samples.append(timer.sample())
+    return samples

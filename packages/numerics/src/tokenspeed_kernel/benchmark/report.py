@@ -1,0 +1,95 @@
+"""Benchmark results as text."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from tokenspeed_kernel.benchmark.result import BenchmarkResult
+from tokenspeed_kernel.benchmark.tables import format_table
+
+__all__ = ["format_report"]
+
+_TIMING = {
+    "cuda_graph": "CUDA-graph replay, cold L2",
+    "cuda_events": "CUDA events with launch gaps, cold L2",
+    "wall_clock": "wall clock",
+}
+
+
+def format_report(results: Iterable[BenchmarkResult], *, group_by: str = "shape") -> str:
+    """A section per op, format and platform, and in it a table per shape: fastest first, failed kernels last."""
+    if group_by != "shape":
+        raise ValueError(f"Unsupported group_by {group_by!r}: only 'shape' is supported")
+    blocks = []
+    for section in grouped(results, _heading):
+        blocks.append(f"{_heading(section[0])}\n{timing_line(section)}".strip())
+        for same_shape in grouped(section, shape_key):
+            blocks.append("\n".join([f"Shape: {shape_label(same_shape[0])}", _table(same_shape), *remarks(same_shape)]))
+    return "\n\n".join(blocks) or "No benchmark results."
+
+
+def _heading(result: BenchmarkResult) -> str:
+    device = f" ({result.device_name})" if result.device_name else ""
+    return (
+        f"Op: {result.op_family}.{result.op_mode}  Format: {result.format_name or result.signature or result.dtype}  "
+        f"Platform: {result.platform_arch}{device}"
+    )
+
+
+def _table(results: Sequence[BenchmarkResult]) -> str:
+    extra = list(dict.fromkeys(rank for r in results for rank in r.percentiles_us if rank not in ("50", "90", "99")))
+    numeric = [*(f"p{rank} (us)" for rank in ("50", "90", "99", *extra)), "TFLOPs", "GB/s", "Peak"]
+    rows = []
+    for result in fastest_first(results):
+        latencies = [result.median_latency_us, result.p90_latency_us, result.p99_latency_us]
+        latencies += [result.percentiles_us.get(rank, math.inf) for rank in extra]
+        rates = number(result.tflops, ".2f"), number(result.bandwidth_gb_s, ".1f"), number(result.ceiling_share, ".0%")
+        rows.append([result.kernel_name, *(number(us, ".2f") for us in latencies), *rates, check_mark(result)])
+    return format_table(["Kernel", *numeric, "Check"], rows, right=numeric)
+
+
+def grouped(
+    results: Iterable[BenchmarkResult], key: Callable[[BenchmarkResult], Hashable]
+) -> list[list[BenchmarkResult]]:
+    """Groups in order of first appearance."""
+    groups: dict[Hashable, list[BenchmarkResult]] = {}
+    for result in results:
+        groups.setdefault(key(result), []).append(result)
+    return list(groups.values())
+
+
+def fastest_first(results: Iterable[BenchmarkResult]) -> list[BenchmarkResult]:
+    return sorted(results, key=lambda result: (result.failed, result.median_latency_us))
+
+
+def shape_key(result: BenchmarkResult) -> str:
+    return json.dumps(result.to_dict()["shape_params"], sort_keys=True)
+
+
+def shape_label(result: BenchmarkResult) -> str:
+    return " ".join(f"{key}={value}" for key, value in result.shape_params.items())
+
+
+def number(value: float | None, spec: str) -> str:
+    return "-" if value is None or not math.isfinite(value) else format(value, spec)
+
+
+def check_mark(result: BenchmarkResult) -> str:
+    return "ERROR" if result.error is not None else {True: "ok", False: "WRONG", None: "-"}[result.numerics_passed]
+
+
+def timing_line(results: Iterable[BenchmarkResult]) -> str:
+    methods = dict.fromkeys(_TIMING.get(result.timing, result.timing) for result in results if result.timing)
+    return f"Timing: {'; '.join(methods)}" if methods else ""
+
+
+def remarks(results: Iterable[BenchmarkResult]) -> list[str]:
+    """Why each kernel raised, was wrong, went unchecked or was not captured. Repeats are left out."""
+    lines = (
+        f"  {result.kernel_name or 'selection'}: {remark}"
+        for result in results
+        if (remark := result.error or result.note)
+    )
+    return list(dict.fromkeys(lines))

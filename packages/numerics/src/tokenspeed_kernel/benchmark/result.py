@@ -1,0 +1,150 @@
+"""The result of one benchmark case, and the results file."""
+
+from __future__ import annotations
+
+import json
+import math
+import numbers
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+from attrs.validators import deep_mapping, instance_of, optional
+
+__all__ = ["BenchmarkResult", "export_results", "import_results"]
+
+_TEXT = instance_of(str)
+_NUMBER = instance_of((int, float))
+_FLAG = instance_of(bool)
+
+
+def _latency(value: float | None) -> float:
+    """JSON has no infinity, so the latency of a case that raised is stored as null."""
+    return math.inf if value is None else value
+
+
+@attrs.define(on_setattr=attrs.setters.NO_OP)
+class BenchmarkResult:
+    """One kernel on one format and shape. If the kernel raised, `error` says what and the latencies are infinite."""
+
+    kernel_name: str = attrs.field(validator=_TEXT)
+    op_family: str = attrs.field(validator=_TEXT)
+    op_mode: str = attrs.field(validator=_TEXT)
+    solution: str = attrs.field(validator=_TEXT)
+    dtype: str = attrs.field(validator=_TEXT)
+    platform_arch: str = attrs.field(validator=_TEXT)
+    shape_params: dict[str, Any] = attrs.field(validator=instance_of(dict))
+    median_latency_us: float = attrs.field(converter=_latency, validator=_NUMBER)
+    p90_latency_us: float = attrs.field(converter=_latency, validator=_NUMBER)
+    p99_latency_us: float = attrs.field(converter=_latency, validator=_NUMBER)
+    min_latency_us: float = attrs.field(converter=_latency, validator=_NUMBER)
+    max_latency_us: float = attrs.field(converter=_latency, validator=_NUMBER)
+    tflops: float | None = attrs.field(default=None, validator=optional(_NUMBER))
+    bandwidth_gb_s: float | None = attrs.field(default=None, validator=optional(_NUMBER))
+    numerics_passed: bool | None = attrs.field(default=None, validator=optional(_FLAG))
+    max_abs_diff: float | None = attrs.field(default=None, validator=optional(_NUMBER))
+    max_rel_diff: float | None = attrs.field(default=None, validator=optional(_NUMBER))
+    timestamp: str = attrs.field(default="", validator=_TEXT)
+    num_iters: int = attrs.field(default=0, validator=instance_of(int))
+    # A field added from here on needs a default, which is what older files are read with.
+    signature: str = attrs.field(default="", validator=_TEXT)
+    format_name: str = attrs.field(default="", validator=_TEXT)
+    device_name: str = attrs.field(default="", validator=_TEXT)
+    timing: str = attrs.field(default="", validator=_TEXT)
+    percentiles_us: dict[str, float] = attrs.field(
+        factory=dict, validator=deep_mapping(_TEXT, _NUMBER, instance_of(dict))
+    )
+    ceiling_share: float | None = attrs.field(default=None, validator=optional(_NUMBER))
+    selected: bool | None = attrs.field(default=None, validator=optional(_FLAG))
+    note: str = attrs.field(default="", validator=_TEXT)
+    error: str | None = attrs.field(default=None, validator=optional(_TEXT))
+
+    @property
+    def failed(self) -> bool:
+        """Whether the kernel raised or gave a wrong answer."""
+        return self.error is not None or self.numerics_passed is False
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON values: NaN and infinities become None, tuples lists, and dtypes and the like their text."""
+        return {name: _plain(value) for name, value in attrs.asdict(self, recurse=False).items()}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> BenchmarkResult:
+        """Unknown fields, which a later release may have written, are ignored."""
+        if not isinstance(data, Mapping):
+            raise ValueError(f"Expected an object, got {type(data).__name__}")
+        fields = attrs.fields_dict(cls)
+        if missing := [name for name, field in fields.items() if field.default is attrs.NOTHING and name not in data]:
+            raise ValueError(f"Missing {', '.join(missing)}")
+        try:
+            return cls(**{name: value for name, value in data.items() if name in fields})
+        except TypeError as error:
+            raise ValueError(error.args[0]) from None
+
+
+def _plain(value: object) -> Any:
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value)
+
+
+def check_exportable(path: str | os.PathLike[str]) -> None:
+    """Lets a command refuse a path before the run instead of losing the results after it."""
+    target = Path(path).expanduser().absolute()
+    if target.is_dir():
+        raise ValueError(f"Cannot export to {path}: it is a folder; give a file name")
+    folder = next(parent for parent in target.parents if parent.exists())
+    if not _is_stream(target) and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise ValueError(f"Cannot export to {path}: {folder} is not a writable folder")
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
+def export_results(results: Iterable[BenchmarkResult], path: str | os.PathLike[str]) -> None:
+    """Writes a JSON array. A reader sees the old file or the new one, never a part of either."""
+    text = json.dumps([result.to_dict() for result in results], indent=2, sort_keys=True, allow_nan=False) + "\n"
+    target = Path(path).expanduser()
+    if _is_stream(target):  # A pipe or a device has to be written to, not replaced.
+        target.write_text(text, encoding="utf-8")
+        return
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        with partial.open("x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def import_results(path: str | os.PathLike[str]) -> list[BenchmarkResult]:
+    """Reads what `export_results` or `tskernel bench --json` wrote, in this release or another."""
+    try:
+        records = json.loads(Path(path).expanduser().read_bytes())  # Bytes, so that a BOM and UTF-16 are detected.
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a JSON results file: {error}") from None
+    if not isinstance(records, list):
+        raise ValueError(f"Expected a list of results in {path}, got {type(records).__name__}")
+    results = []
+    for number, record in enumerate(records, 1):
+        try:
+            results.append(BenchmarkResult.from_dict(record))
+        except ValueError as error:
+            raise ValueError(f"{path}, result {number}: {error}") from None
+    return results
