@@ -1,0 +1,5 @@
+"""The `tskernel` command."""
+
+from tokenspeed_kernel.cli._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,160 @@
+"""Say which kernel an op would run, and why."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from typing import Any
+
+from tokenspeed_kernel.benchmark.runner import did_you_mean
+from tokenspeed_kernel.cli._options import (
+    add_case_options,
+    add_target,
+    by_op,
+    chosen_formats,
+    chosen_kernels,
+    chosen_platform,
+    chosen_shapes,
+    named_kernel,
+    op_names,
+    platform_label,
+)
+from tokenspeed_kernel.cli._output import Outcome, counted, wrap
+from tokenspeed_kernel.numerics.definition import OpDefinition
+from tokenspeed_kernel.selection import Explanation, SelectionObjective, explain
+from tokenspeed_kernel.signature import FormatSignature
+
+Shape = dict[str, Any]
+# A score's parts, most significant first.
+_CRITERIA = {"oracle": "the oracle's score", "objective": "the objective's score", "priority": "priority"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser, "an op, such as gemm.mm", metavar="OP")
+    add_case_options(parser)
+    objectives = [objective.value for objective in SelectionObjective]
+    parser.add_argument("--objective", type=str.lower, choices=objectives, default="default", help="what to favour")
+    parser.add_argument("--solution", metavar="NAME", help="only kernels of this solution, such as triton")
+    parser.add_argument("--verbose", action="store_true", help="every score and rejection, for each format and shape")
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    platform = chosen_platform(args)
+    op = _chosen_op(args)
+    signatures = chosen_formats(args, [op], platform)[op.name]
+    shapes = chosen_shapes(args, [op])
+    blocks, data = [], []
+    in_full = args.verbose or len(signatures) == len(shapes or ()) == 1
+    for signature in signatures:
+        decisions = []
+        for shape in shapes or _size_classes(op, signature):
+            traits = op.traits(signature, shape)
+            decision = explain(
+                op.family,
+                op.mode,
+                signature,
+                platform=platform,
+                objective=args.objective,
+                traits=traits,
+                solution=args.solution,
+            )
+            decisions.append((shape, decision))
+            data.append({"format": op.format_name(signature), "shape": shape, **decision.to_dict()})
+        name = op.format_name(signature)
+        if in_full:
+            blocks += [wrap(f"{name} {_label(shape)}\n{decision}", hanging=6) for shape, decision in decisions]
+        else:
+            blocks.append(_summary(name, decisions))
+    if not in_full:
+        blocks.insert(0, f"Op: {op.name}\nPlatform: {platform_label(args)}")
+        blocks.append("Kernels for other formats are left out; --verbose shows every kernel and score.")
+    misses = sum(record["selected"] is None for record in data)
+    failure = f"no kernel fits {misses} of {counted(len(data), 'case')}" if misses or not data else None
+    return Outcome("\n\n".join(blocks), data, failure)
+
+
+def _chosen_op(args: argparse.Namespace) -> OpDefinition:
+    if kernel := named_kernel(args):
+        raise ValueError(f"{kernel.name} is a kernel; ask about its op, {kernel.family}.{kernel.mode}")
+    groups = by_op(chosen_kernels(args))
+    if len(groups) != 1:
+        raise ValueError(f"name one op: {', '.join([op.name for op, _ in groups] or op_names())}")
+    op, kernels = groups[0]
+    solutions = sorted({spec.solution for spec in kernels})
+    if args.solution is not None and args.solution not in solutions:
+        hint = did_you_mean(args.solution, solutions) or f"; it has {', '.join(solutions)}"
+        raise ValueError(f"{op.name} has no solution {args.solution!r}{hint}")
+    return op
+
+
+def _size_classes(op: OpDefinition, signature: FormatSignature) -> list[Shape]:
+    """The full-size benchmark shapes and, if they sweep one size, a shape for each class that the sweep steps over."""
+    shapes = op.benchmark_shapes(None) or [{}]
+    swept = _varying(shapes)
+    if len(swept) != 1 or not all(isinstance(shape.get(swept[0]), int) for shape in shapes):
+        return shapes
+    key = swept[0]
+    seen = [op.traits(signature, shape) for shape in shapes]
+    smallest, largest = min(shape[key] for shape in shapes), max(shape[key] for shape in shapes)
+    for power in reversed(range(smallest.bit_length(), largest.bit_length())):
+        between = shapes[0] | {key: 2**power}
+        if (traits := op.traits(signature, between)) not in seen:
+            seen.append(traits)
+            shapes.append(between)
+    return sorted(shapes, key=lambda shape: shape[key])
+
+
+def _varying(shapes: list[Shape]) -> list[str]:
+    keys = dict.fromkeys(key for shape in shapes for key in shape)
+    return [key for key in keys if any(shape.get(key) != shapes[0].get(key) for shape in shapes)]
+
+
+def _label(shape: Shape) -> str:
+    return " ".join(f"{key}={value}" for key, value in shape.items())
+
+
+def _summary(format_name: str, decisions: list[tuple[Shape, Explanation]]) -> str:
+    """Neighbouring shapes that are decided alike share an entry, and what holds for every shape is said once."""
+    varying = _varying([shape for shape, _ in decisions])
+    fixed = _label({key: value for key, value in decisions[0][0].items() if key not in varying})
+    exclusions = [_exclusions(decision) for _, decision in decisions]
+    always = [line for line in exclusions[0] if all(line in lines for lines in exclusions)]
+
+    def entry(pair: tuple[Shape, Explanation]) -> tuple[str | None, list[str]]:
+        return pair[1].selected, [*_reasons(pair[1]), *(line for line in _exclusions(pair[1]) if line not in always)]
+
+    lines = [f"{format_name}, {fixed}" if fixed else format_name]
+    for (selected, reasons), group in itertools.groupby(decisions, entry):
+        sizes = ", ".join(_label({key: shape[key] for key in varying if key in shape}) for shape, _ in group)
+        lines.append(wrap(f"{sizes} -> {selected or 'no kernel'}".strip(), 2))
+        lines += [wrap(reason, 6) for reason in reasons]
+    return "\n".join([*lines, *(wrap(line, 2, hanging=6) for line in always)])
+
+
+def _reasons(decision: Explanation) -> list[str]:
+    notes = list(decision.notes)
+    if decision.selected is None:
+        return [*(decision.error or "").splitlines()[:1], *notes]
+    winner, *others = decision.candidates
+    if decision.decided_by == "override" and decision.override:
+        return [f"override {decision.override.target!r} from {decision.override.source}", *notes]
+    if decision.decided_by == "tuner":
+        return ["the fastest when measured", *notes]
+    if not others:
+        return ["the only kernel that fits", *notes]
+    for part, words in _CRITERIA.items():
+        ours, theirs = getattr(winner.score, part), getattr(others[0].score, part)
+        if ours != theirs:
+            return [f"{words} {ours}, over {theirs} for {others[0].name}", *notes]
+    return notes or [f"registered before {others[0].name}, which scores the same"]
+
+
+def _exclusions(decision: Explanation) -> list[str]:
+    """Why each kernel of this format is out. For one that cannot run on the device, that is reason enough."""
+    lines = []
+    for rejection in decision.rejected:
+        kinds = {misfit.kind for misfit in rejection.misfits}
+        if not kinds & {"signature", "solution"}:
+            shown = [misfit for misfit in rejection.misfits if misfit.kind == "platform" or "platform" not in kinds]
+            lines.append(f"not {rejection.name}: {'; '.join(map(str, shown))}")
+    return lines

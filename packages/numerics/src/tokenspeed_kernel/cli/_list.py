@@ -1,0 +1,61 @@
+"""List the kernels, and whether each can run on the device."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from tokenspeed_kernel.benchmark.tables import format_table
+from tokenspeed_kernel.cli._options import (
+    add_target,
+    by_op,
+    chosen_kernels,
+    chosen_platform,
+    named_kernel,
+    platform_label,
+)
+from tokenspeed_kernel.cli._output import Outcome, width, wrap
+from tokenspeed_kernel.numerics.definition import OpDefinition
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.registry import KernelSpec, describe_kernel, misfits
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser, "only this op or family; a kernel's name shows all that it declares")
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    platform = chosen_platform(args)
+    blocks, data = [f"Platform: {platform_label(args)}"], []
+    for op, kernels in by_op(chosen_kernels(args)):
+        records = [_record(spec, op, platform) for spec in kernels]
+        data += records
+        rows = [
+            [r["name"], str(r["priority"]), "yes" if r["eligible"] else "no", " ".join(r["formats"])] for r in records
+        ]
+        table = format_table(
+            ["Kernel", "Priority", "Runs", "Formats"], rows, right=["Priority"], prose=["Formats"], width=width()
+        )
+        reasons = [wrap(f"{r['name']}: {'; '.join(r['unmet'])}", 2) for r in records if r["unmet"]]
+        blocks.append("\n".join([op.name, table, *reasons]))
+    if kernel := named_kernel(args):
+        blocks.append(wrap(describe_kernel(kernel.name), hanging=4))
+    return Outcome("\n\n".join(blocks), data)
+
+
+def _record(spec: KernelSpec, op: OpDefinition, platform: PlatformInfo) -> dict[str, Any]:
+    unmet = [misfit.message for misfit in misfits(spec, platform=platform)]
+    return {
+        "name": spec.name,
+        "op": op.name,
+        "solution": spec.solution,
+        "priority": int(spec.priority),
+        "formats": sorted(map(op.format_name, spec.format_signatures)),
+        "signatures": sorted(map(str, spec.format_signatures)),
+        "features": sorted(spec.features),
+        "tags": sorted(spec.tags),
+        "traits": {name: sorted(map(str, values)) for name, values in sorted(spec.traits.items())},
+        "requires": str(spec.capability),
+        "eligible": not unmet,
+        "unmet": unmet,
+    }

@@ -1,0 +1,66 @@
+"""Parses the command line, runs one command, and prints its outcome."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from tokenspeed_kernel.benchmark.runner import did_you_mean
+from tokenspeed_kernel.cli import _bench, _explain, _info, _list, _verify
+from tokenspeed_kernel.cli._output import Outcome, chatter_to_stderr
+from tokenspeed_kernel.platform import builtin_platform_names
+from tokenspeed_kernel.plugins import discover_plugins
+from tokenspeed_kernel.registry import load_builtin_kernels
+
+# Each module has `add_arguments(parser)` and `run(args) -> Outcome`. Its docstring is the command's help.
+_COMMANDS = {"info": _info, "list": _list, "explain": _explain, "verify": _verify, "bench": _bench}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tskernel",
+        description="Which kernel runs for an op, why, whether it is right, and how fast it is.",
+        epilog="Exit status: 0 on success, 1 on a failure or when nothing was checked, 2 on bad input.",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        names = ", ".join(builtin_platform_names())
+        command.add_argument("--platform", metavar="NAME", help=f"one of {names}; verify and bench take only cpu")
+        command.add_argument("--json", action="store_true", help="print JSON, and nothing else, on stdout")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `tskernel` and gives its exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = _parser()
+    if arguments and arguments[0] not in _COMMANDS and (hint := did_you_mean(arguments[0], _COMMANDS)):
+        parser.error(f"unknown command {arguments[0]!r}{hint}")
+    args = parser.parse_args(arguments)
+    if args.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    try:
+        with chatter_to_stderr():
+            load_builtin_kernels()
+            discover_plugins()
+            outcome: Outcome = _COMMANDS[args.command].run(args)
+    except (ValueError, OSError) as error:
+        print(f"tskernel {args.command}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"tskernel {args.command}: interrupted", file=sys.stderr)
+        return 130
+
+    try:
+        print(json.dumps(outcome.data, indent=2, allow_nan=False) if args.json else outcome.text, flush=True)
+    except BrokenPipeError:  # The reader, say `head`, has seen enough. This keeps the flush at exit quiet too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if outcome.failure:
+        print(f"tskernel {args.command}: {outcome.failure}", file=sys.stderr)
+    return 1 if outcome.failure else 0

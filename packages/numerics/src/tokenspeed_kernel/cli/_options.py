@@ -1,0 +1,157 @@
+"""The options that several commands share, and what they name."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import re
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.benchmark.runner import did_you_mean
+from tokenspeed_kernel.numerics.cli import parse_shapes
+from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition
+from tokenspeed_kernel.platform import PlatformInfo, builtin_platform, current_platform, platform_for_device
+from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
+from tokenspeed_kernel.signature import FormatSignature, parse_signature
+
+
+def add_target(parser: argparse.ArgumentParser, help_text: str, metavar: str = "OP|KERNEL") -> None:
+    target = parser.add_mutually_exclusive_group()
+    target.add_argument("target", nargs="?", metavar=metavar, help=help_text)
+    target.add_argument("--op", metavar="OP", help="the same, as a flag")
+
+
+def add_case_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format", action="append", metavar="NAME", help="such as bf16 or fp8-block, or all; may be repeated"
+    )
+    parser.add_argument(
+        "--shape",
+        "--shapes",
+        action="append",
+        dest="shapes",
+        metavar="SHAPE",
+        help="M=1,N=4096,K=4096, or JSON: an object or an array of objects; may be repeated",
+    )
+
+
+def chosen_platform(args: argparse.Namespace) -> PlatformInfo:
+    """`--platform cpu` is this machine's CPU. Any other name is a simulation."""
+    if args.platform is None:
+        return current_platform()
+    platform = builtin_platform(args.platform)
+    return platform_for_device("cpu") if platform.is_cpu else platform
+
+
+def is_simulated(args: argparse.Namespace) -> bool:
+    return args.platform is not None and not builtin_platform(args.platform).is_cpu
+
+
+def platform_label(args: argparse.Namespace) -> str:
+    return chosen_platform(args).device_name + (" (simulated)" if is_simulated(args) else "")
+
+
+def running_device(args: argparse.Namespace) -> torch.device:
+    """For the commands that run kernels."""
+    if is_simulated(args):
+        raise ValueError(
+            f"{args.command} runs kernels, which a simulated {args.platform} cannot. Leave --platform out to use this "
+            f"machine's device, or see what would run with `tskernel explain OP --platform {args.platform}`"
+        )
+    return torch.device("cpu" if chosen_platform(args).is_cpu else "cuda")
+
+
+def op_names() -> list[str]:
+    return sorted(".".join(operator) for operator in KernelRegistry.get().list_operators())
+
+
+def named_kernel(args: argparse.Namespace) -> KernelSpec | None:
+    return KernelRegistry.get().get_by_name(args.target.strip()) if args.target else None
+
+
+def chosen_kernels(args: argparse.Namespace) -> list[KernelSpec]:
+    """The named kernel, or those of the named op or family, or all: by op, then strongest first."""
+    if kernel := named_kernel(args):
+        return [kernel]
+    kernels = sorted(KernelRegistry.get().list_kernels(), key=lambda spec: (spec.family, spec.mode, -spec.priority))
+    name = args.op if args.target is None else args.target
+    if name is None:
+        return kernels
+    if chosen := [spec for spec in kernels if name.strip() in (spec.family, f"{spec.family}.{spec.mode}")]:
+        return chosen
+    by_mode = [op for op in op_names() if op.partition(".")[2] == name]
+    known = by_mode or op_names() + ([spec.name for spec in kernels] if args.target else [])
+    hint = did_you_mean(by_mode[0] if by_mode else name.lower(), known) or f"; the ops are {', '.join(op_names())}"
+    raise ValueError(f"no op{' or kernel' if args.target else ''} is named {name!r}{hint}")
+
+
+def by_op(kernels: list[KernelSpec]) -> list[tuple[OpDefinition, list[KernelSpec]]]:
+    """An op that has no definition, as a plugin's may not, gets an empty one."""
+    groups: dict[tuple[str, str], list[KernelSpec]] = {}
+    for spec in kernels:
+        groups.setdefault((spec.family, spec.mode), []).append(spec)
+    return [
+        (find_definition(family, mode) or OpDefinition(family=family, mode=mode), specs)
+        for (family, mode), specs in groups.items()
+    ]
+
+
+def _registered_formats(op: OpDefinition) -> dict[str, FormatSignature]:
+    kernels = KernelRegistry.get().list_kernels(op.family, op.mode)
+    signatures = {signature for spec in kernels for signature in spec.format_signatures}
+    return {op.format_name(signature): signature for signature in sorted(signatures, key=str)}
+
+
+def chosen_formats(
+    args: argparse.Namespace, ops: list[OpDefinition], platform: PlatformInfo
+) -> dict[str, list[FormatSignature]]:
+    """By op name: the formats that `--format` names, or else the headline ones. A name must suit at least one op."""
+    # A signature written in full has commas of its own.
+    wanted = [
+        name.strip() for text in args.format or () for name in ([text] if "=" in text else text.lower().split(","))
+    ]
+    chosen: dict[str, list[FormatSignature]] = {}
+    known: dict[str, FormatSignature] = {}
+    for op in ops:
+        native = op.formats(platform) or _registered_formats(op)
+        formats = native | {name: found for name, found in _registered_formats(op).items() if name not in native}
+        known |= formats
+        if not wanted:
+            signatures = [native[name] for name in op.headline if name in native] or list(native.values())
+        elif "all" in wanted:
+            signatures = list(formats.values())
+        else:
+            signatures = [formats[name] for name in wanted if name in formats]
+            signatures += [parse_signature(text) for text in wanted if "=" in text]
+        chosen[op.name] = list(dict.fromkeys(signatures))
+    for name in wanted:
+        if name not in known and name != "all" and "=" not in name:
+            raise ValueError(
+                f"--format {name!r} is unknown{did_you_mean(name, known) or '.'} Choose from {', '.join(known)}"
+            )
+    return chosen
+
+
+def chosen_shapes(args: argparse.Namespace, ops: list[OpDefinition]) -> list[dict[str, Any]] | None:
+    if not args.shapes:
+        return None
+    if len(ops) > 1:
+        raise ValueError(f"--shapes needs one op or kernel, as each op has its own sizes: try --op {ops[0].name}")
+    return [shape for text in args.shapes for shape in _parse_shapes(text)]
+
+
+def _parse_shapes(text: str) -> list[dict[str, Any]]:
+    if text.lstrip().startswith(("{", "[")):
+        return parse_shapes(text)
+    shape: dict[str, Any] = {}
+    for entry in re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", text).strip(", ")):
+        key, _, value = entry.partition("=")
+        if not key or not value or key in shape:
+            raise ValueError(f"--shapes {text!r} is neither JSON nor distinct NAME=VALUE pairs like M=1,N=4096,K=4096")
+        shape[key] = value
+        with contextlib.suppress(ValueError):
+            shape[key] = json.loads(value)
+    return [shape]

@@ -1,0 +1,57 @@
+"""What a command hands back, and how its text is laid out."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import shutil
+import sys
+import textwrap
+import warnings
+from collections.abc import Iterator
+
+import attrs
+
+
+@attrs.frozen
+class Outcome:
+    """The same answer as text and as JSON data. A `failure` is printed on stderr and makes the exit status 1."""
+
+    text: str
+    data: object
+    failure: str | None = None
+
+
+def width() -> int:
+    """The terminal's width, or 80 in a pipe."""
+    return shutil.get_terminal_size().columns
+
+
+def wrap(text: str, indent: int = 0, hanging: int = 2) -> str:
+    """Breaks each line between words only, so that names stay whole."""
+    wrapper = textwrap.TextWrapper(
+        width(), " " * indent, " " * (indent + hanging), break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(map(wrapper.fill, text.splitlines()))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+@contextlib.contextmanager
+def chatter_to_stderr() -> Iterator[None]:
+    """Keeps what plugins, compilers and C libraries print out of stdout, and gives warnings one line each."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            yield
+    finally:
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,98 @@
+"""Check kernels against their op's reference, on ordinary and awkward inputs."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+
+from tokenspeed_kernel.benchmark.progress import progress
+from tokenspeed_kernel.benchmark.report import number
+from tokenspeed_kernel.benchmark.tables import format_table
+from tokenspeed_kernel.cli._options import (
+    add_case_options,
+    add_target,
+    by_op,
+    chosen_formats,
+    chosen_kernels,
+    chosen_platform,
+    chosen_shapes,
+    running_device,
+)
+from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
+from tokenspeed_kernel.numerics.check import CheckResult, Status
+from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
+from tokenspeed_kernel.registry import KernelSpec
+from tokenspeed_kernel.signature import FormatSignature
+
+_FAILURES_SHOWN = 5
+_COLUMNS = "Kernel", "Passed", "Failed", "Skipped", "Error/bound"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser, "an op, a family or a kernel (default: every kernel)")
+    add_case_options(parser)
+    parser.add_argument("--verbose", action="store_true", help="a line for every case")
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    device, platform = running_device(args), chosen_platform(args)
+    kernels = chosen_kernels(args)
+    ops = [op for op, _ in by_op(kernels)]
+    formats, shapes = chosen_formats(args, ops, platform), chosen_shapes(args, ops)
+    for shape in shapes or ():
+        for signature in formats[ops[0].name]:
+            ops[0].traits(signature, shape)  # A bad shape is the user's error, not each kernel's.
+
+    def wanted(spec: KernelSpec, signature: FormatSignature) -> bool:
+        return not args.format or signature in formats[f"{spec.family}.{spec.mode}"]
+
+    with progress() as update:
+        results = verify_kernels(
+            kernels,
+            signatures=wanted,
+            shapes=shapes,
+            device=device,
+            progress=lambda done, total, result: update(done, total, f"{result.kernel} {result.format}"),
+        )
+
+    grouped: dict[str, dict[str, list[CheckResult]]] = {}
+    for result in results:
+        grouped.setdefault(result.op, {}).setdefault(result.kernel, []).append(result)
+    blocks = [f"Platform: {platform.device_name}"]
+    for op, by_kernel in grouped.items():
+        rows = [[kernel, *_tally(checks)] for kernel, checks in by_kernel.items()]
+        details = [wrap(line, 2) for checks in by_kernel.values() for line in _details(checks, args.verbose)]
+        blocks.append("\n".join([op, format_table(_COLUMNS, rows, right=_COLUMNS[1:], width=width()), *details]))
+    passed, failed, skipped, _ = _tally(results)
+    blocks.append(f"{passed} passed, {failed} failed, {skipped} skipped")
+
+    problems = verdict(results)
+    failure = f"{counted(int(failed), 'case')} failed" if int(failed) else "; ".join(problems) or None
+    return Outcome("\n\n".join(blocks), [result.to_dict() for result in results], failure)
+
+
+def _tally(checks: list[CheckResult]) -> list[str]:
+    counts = collections.Counter(check.status for check in checks)
+    worst = max((check.error_share for check in checks if check.error_share is not None), default=None)
+    failed = counts[Status.FAILED] + counts[Status.ERROR]
+    return [str(counts[Status.PASSED]), str(failed), str(counts[Status.SKIPPED]), number(worst, ".2f")]
+
+
+def _details(checks: list[CheckResult], verbose: bool) -> list[str]:
+    """One kernel's failures, and the formats in which nothing of it was checked."""
+    if verbose:
+        return list(map(_line, checks))
+    failures = [check for check in checks if check.status in (Status.FAILED, Status.ERROR)]
+    lines = list(map(_line, failures[:_FAILURES_SHOWN]))
+    if len(failures) > _FAILURES_SHOWN:
+        lines.append(f"and {len(failures) - _FAILURES_SHOWN} more; --verbose shows them")
+    checked = {check.format for check in checks if check.status is not Status.SKIPPED}
+    unchecked = {check.format: check.reason for check in reversed(checks) if check.format not in checked}
+    for reason in dict.fromkeys(unchecked.values()):
+        where = f" in {', '.join(name for name in unchecked if unchecked[name] == reason)}" if checked else ""
+        lines.append(f"{checks[0].kernel} was not checked{where}: {reason}")
+    return lines
+
+
+def _line(check: CheckResult) -> str:
+    return f"{check.status.upper()} {check.kernel} {check.format} {check.case.label}: {check.reason}".removesuffix(": ")
