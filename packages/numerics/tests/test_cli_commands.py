@@ -145,7 +145,7 @@ def test_explain_narrows_by_format_shape_objective_and_solution(tskernel):
     assert selected() == "strongest"
     assert selected("--objective", "LATENCY") == "quickest"
     assert selected("--solution", "reference") == "torch_mm"
-    assert "[SELECTED]" in tskernel("explain", "gemm.mm", *CASE).out
+    assert "[SELECTED]" in tskernel("explain", "gemm.mm", *CASE, "--verbose").out
     assert tskernel("explain", "gemm.mm", "--format", BF16, "--json").data[0]["format"] == "bf16"
     assert tskernel("explain", "gemm.mm", "--format", "fp8-block", "--solution", "planted").status == 1
 
@@ -174,6 +174,27 @@ def test_a_kernel_that_was_never_run_is_not_a_pass(tskernel, command):
     run = tskernel(command, "right", *CASE)
     assert run.status == 1
     assert "nothing was checked" in run.err or "fits none" in run.err
+
+
+def test_verify_counts_the_kernels_of_other_devices_as_not_checked(tskernel):
+    plant(right, "foreign", capability=CapabilityRequirement(vendors={"amd"}))
+    run = tskernel("verify", "gemm.mm", *CASE, "--platform", "cpu")
+    assert run.status == 0
+    assert "that cannot run here" in run.out
+    run = tskernel("verify", "foreign", "--platform", "cpu")
+    assert run.status == 1
+    assert "foreign was not checked: vendor mismatch" in run.out
+
+
+def test_bench_gives_each_variant_of_an_op_its_own_table(tskernel):
+    shapes = [{"M": m, "K": 8, "granularity": granularity} for granularity in ("tensor", "token") for m in (1, 2)]
+    run = tskernel("bench", "quantization.fp8_with_scale", "--shapes", json.dumps(shapes), "--platform", "cpu")
+    assert run.status == 0
+    assert [line.split()[-1] for line in run.out.splitlines() if "K=8" in line] == [
+        "granularity=tensor",
+        "granularity=token",
+    ]
+    assert max(map(len, run.out.splitlines())) <= 80
 
 
 def test_verify_reports_each_case_as_json(tskernel):
@@ -210,11 +231,22 @@ def test_bench_can_time_every_fitting_kernel(tskernel):
     assert "misfit" not in selected
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-verify"]], ids=["checked", "unchecked"])
-def test_bench_follows_selection_when_a_library_fails_on_first_use(tskernel, flags):
+def plant_kernel_of_a_broken_library():
     Platform.override(attrs.evolve(platform_for_device("cpu"), runtime_features={"lib:absent_vendor_library"}))
     needs = CapabilityRequirement(required_features={"lib:absent_vendor_library"})
     plant(lambda **inputs: load_library("absent_vendor_library"), "vendor", capability=needs)
+
+
+def test_verify_shows_a_library_that_fails_on_first_use(tskernel):
+    plant_kernel_of_a_broken_library()
+    run = tskernel("verify", "gemm.mm", *CASE)
+    assert run.status == 1
+    assert "ERROR vendor" in run.out
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-verify"]], ids=["checked", "unchecked"])
+def test_bench_follows_selection_when_a_library_fails_on_first_use(tskernel, flags):
+    plant_kernel_of_a_broken_library()
     plant(right, priority=18)
     run = tskernel("bench", "gemm.mm", *CASE, *flags, "--json")
     assert (run.status, [record["kernel_name"] for record in run.data]) == (0, ["right"])

@@ -14,6 +14,7 @@ from tokenspeed_kernel.benchmark.report import format_report
 from tokenspeed_kernel.benchmark.result import check_exportable, export_results
 from tokenspeed_kernel.benchmark.runner import BenchmarkRunner
 from tokenspeed_kernel.numerics.cli import DTYPES, parse_op, parse_shapes
+from tokenspeed_kernel.platform import current_platform
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.profiling import ProfilingConfig
 from tokenspeed_kernel.registry import load_builtin_kernels
@@ -77,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     skipped: list[str] = []
     runner.on_skip = skipped.append
-    dtype, role = DTYPES[args.dtype], args.dtype_role
+    dtype, role = current_platform().fp8e4m3fn.dtype if args.dtype == "fp8" else DTYPES[args.dtype], args.dtype_role
     with progress() as runner.on_progress:
         if args.kernel:
             results = runner.benchmark_kernel(args.kernel, shapes=shapes, dtype=dtype, dtype_role=role)

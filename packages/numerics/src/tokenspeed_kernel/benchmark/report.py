@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
 from tokenspeed_kernel.benchmark.tables import format_table
@@ -26,7 +26,11 @@ def format_report(results: Iterable[BenchmarkResult], *, group_by: str = "shape"
     for section in grouped(results, _heading):
         blocks.append(f"{_heading(section[0])}\n{timing_line(section)}".strip())
         for same_shape in grouped(section, shape_key):
-            blocks.append("\n".join([f"Shape: {shape_label(same_shape[0])}", _table(same_shape), *remarks(same_shape)]))
+            blocks.append(
+                "\n".join(
+                    [f"Shape: {shape_label(same_shape[0].shape_params)}", _table(same_shape), *remarks(same_shape)]
+                )
+            )
     return "\n\n".join(blocks) or "No benchmark results."
 
 
@@ -68,8 +72,8 @@ def shape_key(result: BenchmarkResult) -> str:
     return json.dumps(result.to_dict()["shape_params"], sort_keys=True)
 
 
-def shape_label(result: BenchmarkResult) -> str:
-    return " ".join(f"{key}={value}" for key, value in result.shape_params.items())
+def shape_label(shape: Mapping[str, object]) -> str:
+    return " ".join(f"{key}={value}" for key, value in shape.items())
 
 
 def number(value: float | None, spec: str) -> str:

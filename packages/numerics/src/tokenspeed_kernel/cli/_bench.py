@@ -14,7 +14,6 @@ from tokenspeed_kernel.benchmark.report import (
     number,
     remarks,
     shape_key,
-    shape_label,
     timing_line,
 )
 from tokenspeed_kernel.benchmark.result import BenchmarkResult, check_exportable, export_results
@@ -31,7 +30,7 @@ from tokenspeed_kernel.cli._options import (
     named_kernel,
     running_device,
 )
-from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
+from tokenspeed_kernel.cli._output import Outcome, counted, split_shapes, width, wrap
 
 _SECONDS_PER_CASE = 0.4
 
@@ -58,7 +57,7 @@ def run(args: argparse.Namespace) -> Outcome:
         export_results(results, args.export)
 
     blocks = [f"Platform: {chosen_platform(args).device_name}\n{timing_line(results)}".strip()]
-    blocks += [_section(section, bool(rivals)) for section in grouped(results, _heading)]
+    blocks += [_section(section, bool(rivals)) for section in grouped(results, _section_key)]
     if rivals and results:
         blocks.append("* the selected kernel")
 
@@ -94,29 +93,27 @@ def _workloads(args: argparse.Namespace) -> list[Workload]:
     return workloads
 
 
-def _heading(result: BenchmarkResult) -> str:
-    return f"{result.op_family}.{result.op_mode}, {result.format_name}"
+def _section_key(result: BenchmarkResult) -> tuple[str, ...]:
+    """Shapes share a table if they differ only in their integer sizes."""
+    entries = (key if isinstance(value, int) else f"{key}={value}" for key, value in result.shape_params.items())
+    return result.op_family, result.op_mode, result.signature, *sorted(entries)
 
 
 def _section(results: list[BenchmarkResult], mark_selected: bool) -> str:
-    """Sizes that the whole section shares go into its heading, which leaves the table room for long names."""
-    first = results[0].shape_params
-    uniform = all(list(result.shape_params) == list(first) for result in results)
-    varying = [key for key in first if any(result.shape_params.get(key) != first[key] for result in results)]
-    fixed = " ".join(f"{key}={value}" for key, value in first.items() if uniform and key not in varying)
-
+    """What the whole section shares goes into its heading, which leaves the table room for long names."""
+    first = results[0]
+    varying, fixed = split_shapes([result.shape_params for result in results])
     rows = []
     for same_shape in grouped(results, shape_key):
         for result in fastest_first(same_shape):
-            sizes = [str(result.shape_params[key]) for key in varying] if uniform else [shape_label(result)]
+            sizes = [str(result.shape_params[key]) for key in varying]
             name = (result.kernel_name or "none") + (" *" if mark_selected and result.selected else "")
             figures = map(_figure, (result.median_latency_us, result.tflops, result.bandwidth_gb_s))
             rows.append([*sizes, name, check_mark(result), *figures, number(result.ceiling_share, ".0%")])
     numeric = ["us", "TFLOP/s", "GB/s", "Peak"]
-    headers = [*(varying if uniform else ["Shape"]), "Kernel", "Check", *numeric]
-    table = format_table(headers, rows, right=[*varying, *numeric], width=width())
-    heading = ", ".join(filter(None, (_heading(results[0]), fixed)))
-    return "\n".join([heading, table, *(wrap(line, hanging=4) for line in remarks(results))])
+    table = format_table([*varying, "Kernel", "Check", *numeric], rows, right=[*varying, *numeric], width=width())
+    heading = ", ".join(filter(None, (f"{first.op_family}.{first.op_mode}", first.format_name, fixed)))
+    return "\n".join([wrap(heading), table, *(wrap(line, hanging=4) for line in remarks(results))])
 
 
 def _figure(value: float | None) -> str:

@@ -6,6 +6,7 @@ import argparse
 import itertools
 from typing import Any
 
+from tokenspeed_kernel.benchmark.report import shape_label
 from tokenspeed_kernel.benchmark.runner import did_you_mean
 from tokenspeed_kernel.cli._options import (
     add_case_options,
@@ -19,7 +20,7 @@ from tokenspeed_kernel.cli._options import (
     op_names,
     platform_label,
 )
-from tokenspeed_kernel.cli._output import Outcome, counted, wrap
+from tokenspeed_kernel.cli._output import Outcome, counted, split_shapes, wrap
 from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.selection import Explanation, SelectionObjective, explain
 from tokenspeed_kernel.signature import FormatSignature
@@ -44,9 +45,8 @@ def run(args: argparse.Namespace) -> Outcome:
     signatures = chosen_formats(args, [op], platform)[op.name]
     shapes = chosen_shapes(args, [op])
     blocks, data = [], []
-    in_full = args.verbose or len(signatures) == len(shapes or ()) == 1
     for signature in signatures:
-        decisions = []
+        name, decisions = op.format_name(signature), []
         for shape in shapes or _size_classes(op, signature):
             traits = op.traits(signature, shape)
             decision = explain(
@@ -59,13 +59,12 @@ def run(args: argparse.Namespace) -> Outcome:
                 solution=args.solution,
             )
             decisions.append((shape, decision))
-            data.append({"format": op.format_name(signature), "shape": shape, **decision.to_dict()})
-        name = op.format_name(signature)
-        if in_full:
-            blocks += [wrap(f"{name} {_label(shape)}\n{decision}", hanging=6) for shape, decision in decisions]
+            data.append({"format": name, "shape": shape, **decision.to_dict()})
+        if args.verbose:
+            blocks += [wrap(f"{name} {shape_label(shape)}\n{decision}", hanging=6) for shape, decision in decisions]
         else:
             blocks.append(_summary(name, decisions))
-    if not in_full:
+    if not args.verbose:
         blocks.insert(0, f"Op: {op.name}\nPlatform: {platform_label(args)}")
         blocks.append("Kernels for other formats are left out; --verbose shows every kernel and score.")
     misses = sum(record["selected"] is None for record in data)
@@ -90,7 +89,7 @@ def _chosen_op(args: argparse.Namespace) -> OpDefinition:
 def _size_classes(op: OpDefinition, signature: FormatSignature) -> list[Shape]:
     """The full-size benchmark shapes and, if they sweep one size, a shape for each class that the sweep steps over."""
     shapes = op.benchmark_shapes(None) or [{}]
-    swept = _varying(shapes)
+    swept, _ = split_shapes(shapes)
     if len(swept) != 1 or not all(isinstance(shape.get(swept[0]), int) for shape in shapes):
         return shapes
     key = swept[0]
@@ -104,19 +103,9 @@ def _size_classes(op: OpDefinition, signature: FormatSignature) -> list[Shape]:
     return sorted(shapes, key=lambda shape: shape[key])
 
 
-def _varying(shapes: list[Shape]) -> list[str]:
-    keys = dict.fromkeys(key for shape in shapes for key in shape)
-    return [key for key in keys if any(shape.get(key) != shapes[0].get(key) for shape in shapes)]
-
-
-def _label(shape: Shape) -> str:
-    return " ".join(f"{key}={value}" for key, value in shape.items())
-
-
 def _summary(format_name: str, decisions: list[tuple[Shape, Explanation]]) -> str:
     """Neighbouring shapes that are decided alike share an entry, and what holds for every shape is said once."""
-    varying = _varying([shape for shape, _ in decisions])
-    fixed = _label({key: value for key, value in decisions[0][0].items() if key not in varying})
+    varying, fixed = split_shapes([shape for shape, _ in decisions])
     exclusions = [_exclusions(decision) for _, decision in decisions]
     always = [line for line in exclusions[0] if all(line in lines for lines in exclusions)]
 
@@ -125,10 +114,11 @@ def _summary(format_name: str, decisions: list[tuple[Shape, Explanation]]) -> st
 
     lines = [f"{format_name}, {fixed}" if fixed else format_name]
     for (selected, reasons), group in itertools.groupby(decisions, entry):
-        sizes = ", ".join(_label({key: shape[key] for key in varying if key in shape}) for shape, _ in group)
+        labels = [shape_label({key: shape[key] for key in varying if key in shape}) for shape, _ in group]
+        sizes = f"all {len(labels)} shapes" if len(varying) > 1 and len(labels) == len(decisions) else ", ".join(labels)
         lines.append(wrap(f"{sizes} -> {selected or 'no kernel'}".strip(), 2))
         lines += [wrap(reason, 6) for reason in reasons]
-    return "\n".join([*lines, *(wrap(line, 2, hanging=6) for line in always)])
+    return "\n".join([*lines, *(wrap(line, 2, hanging=2) for line in always)])
 
 
 def _reasons(decision: Explanation) -> list[str]:

@@ -9,9 +9,11 @@ import shutil
 import sys
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
+
+from tokenspeed_kernel.benchmark.report import shape_label
 
 
 @attrs.frozen
@@ -34,6 +36,13 @@ def wrap(text: str, indent: int = 0, hanging: int = 2) -> str:
         width(), " " * indent, " " * (indent + hanging), break_long_words=False, break_on_hyphens=False
     )
     return "\n".join(map(wrapper.fill, text.splitlines()))
+
+
+def split_shapes(shapes: Sequence[Mapping[str, object]]) -> tuple[list[str], str]:
+    """The keys in which `shapes` differ, and a label for what they have in common."""
+    keys = dict.fromkeys(key for shape in shapes for key in shape)
+    varying = [key for key in keys if any(shape.get(key) != shapes[0].get(key) for shape in shapes)]
+    return varying, shape_label({key: value for key, value in shapes[0].items() if key not in varying})
 
 
 def counted(count: int, noun: str) -> str:

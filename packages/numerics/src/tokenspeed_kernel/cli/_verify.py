@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import collections
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from tokenspeed_kernel.benchmark.progress import progress
-from tokenspeed_kernel.benchmark.report import number
 from tokenspeed_kernel.benchmark.tables import format_table
 from tokenspeed_kernel.cli._options import (
     add_case_options,
@@ -16,12 +17,14 @@ from tokenspeed_kernel.cli._options import (
     chosen_kernels,
     chosen_platform,
     chosen_shapes,
+    named_kernel,
     running_device,
 )
 from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
 from tokenspeed_kernel.numerics.check import CheckResult, Status
 from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
-from tokenspeed_kernel.registry import KernelSpec
+from tokenspeed_kernel.platform import installed_libraries
+from tokenspeed_kernel.registry import KernelSpec, misfits
 from tokenspeed_kernel.signature import FormatSignature
 
 _FAILURES_SHOWN = 5
@@ -46,6 +49,8 @@ def run(args: argparse.Namespace) -> Outcome:
     def wanted(spec: KernelSpec, signature: FormatSignature) -> bool:
         return not args.format or signature in formats[f"{spec.family}.{spec.mode}"]
 
+    # Taken before the run, so that a kernel whose library fails to load during it is shown as failed.
+    foreign = {spec.name for spec in kernels if misfits(spec, platform=platform)}
     with progress() as update:
         results = verify_kernels(
             kernels,
@@ -55,27 +60,43 @@ def run(args: argparse.Namespace) -> Outcome:
             progress=lambda done, total, result: update(done, total, f"{result.kernel} {result.format}"),
         )
 
-    grouped: dict[str, dict[str, list[CheckResult]]] = {}
-    for result in results:
-        grouped.setdefault(result.op, {}).setdefault(result.kernel, []).append(result)
-    blocks = [f"Platform: {platform.device_name}"]
-    for op, by_kernel in grouped.items():
-        rows = [[kernel, *_tally(checks)] for kernel, checks in by_kernel.items()]
-        details = [wrap(line, 2) for checks in by_kernel.values() for line in _details(checks, args.verbose)]
-        blocks.append("\n".join([op, format_table(_COLUMNS, rows, right=_COLUMNS[1:], width=width()), *details]))
-    passed, failed, skipped, _ = _tally(results)
-    blocks.append(f"{passed} passed, {failed} failed, {skipped} skipped")
+    # A kernel that was asked for by name is always shown, with the reason why it cannot run.
+    hidden = set() if args.verbose or named_kernel(args) else foreign
+    shown = [result for result in results if result.kernel not in hidden]
+    counts = _Tally.of(shown)
+    closing = [f"{counts.passed} passed, {counts.failed} failed, {counts.skipped} skipped."]
+    if hidden:
+        closing.append(f"Not checked: {counted(len(hidden), 'kernel')} that cannot run here; `tskernel list` says why.")
+    if foreign and platform.is_cpu and "triton" in installed_libraries() and "lib:triton" not in platform.features:
+        closing.append("With TRITON_INTERPRET=1 the portable Triton kernels are checked on the CPU.")
+    blocks = [f"Platform: {platform.device_name}", *_sections(shown, args.verbose), "\n".join(closing)]
 
-    problems = verdict(results)
-    failure = f"{counted(int(failed), 'case')} failed" if int(failed) else "; ".join(problems) or None
+    failure = f"{counted(counts.failed, 'case')} failed" if counts.failed else "; ".join(verdict(results)) or None
     return Outcome("\n\n".join(blocks), [result.to_dict() for result in results], failure)
 
 
-def _tally(checks: list[CheckResult]) -> list[str]:
-    counts = collections.Counter(check.status for check in checks)
-    worst = max((check.error_share for check in checks if check.error_share is not None), default=None)
-    failed = counts[Status.FAILED] + counts[Status.ERROR]
-    return [str(counts[Status.PASSED]), str(failed), str(counts[Status.SKIPPED]), number(worst, ".2f")]
+class _Tally(NamedTuple):
+    passed: int
+    failed: int
+    skipped: int
+    worst: str
+
+    @classmethod
+    def of(cls, checks: list[CheckResult]) -> _Tally:
+        counts = collections.Counter(check.status for check in checks)
+        worst = max((check.error_share for check in checks if check.error_share is not None), default=None)
+        failed = counts[Status.FAILED] + counts[Status.ERROR]
+        return cls(counts[Status.PASSED], failed, counts[Status.SKIPPED], "-" if worst is None else f"{worst:.2f}")
+
+
+def _sections(results: list[CheckResult], verbose: bool) -> Iterator[str]:
+    grouped: dict[str, dict[str, list[CheckResult]]] = {}
+    for result in results:
+        grouped.setdefault(result.op, {}).setdefault(result.kernel, []).append(result)
+    for op, by_kernel in grouped.items():
+        rows = [[kernel, *map(str, _Tally.of(checks))] for kernel, checks in by_kernel.items()]
+        details = [wrap(line, 2) for checks in by_kernel.values() for line in _details(checks, verbose)]
+        yield "\n".join([op, format_table(_COLUMNS, rows, right=_COLUMNS[1:], width=width()), *details])
 
 
 def _details(checks: list[CheckResult], verbose: bool) -> list[str]:
