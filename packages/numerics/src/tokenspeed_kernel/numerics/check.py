@@ -255,6 +255,10 @@ def check_kernel(
         with torch.cuda.device(target) if target.type == "cuda" else contextlib.nullcontext():
             inputs = make_inputs(spec, signature, case, device=target, seed=seed, dtype=dtype)
             comparison = _compare(spec, reference, case, inputs, bound, target)
+            del inputs
+            # The cases with huge offsets leave gigabytes in the allocator's cache, which other processes may need.
+            if target.type == "cuda" and (case.layouts or case.run):
+                torch.cuda.empty_cache()
     except KernelFault as fault:
         comparison = ComparisonResult(False, 0.0, 0.0, 0.0, 0, 0, 0.0, fault=str(fault))
     except SkipCase as skip:

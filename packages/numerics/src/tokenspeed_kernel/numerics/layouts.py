@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from tokenspeed_kernel.numerics.memory import bits, poison
-from tokenspeed_kernel.numerics.runners import require_memory
+from tokenspeed_kernel.numerics.runners import SkipCase, require_memory
 
 __all__ = ["Layout", "broadcast", "far", "misaligned", "odd_pitch", "padded", "strided", "transposed"]
 
@@ -28,7 +28,8 @@ def _view(buffer: torch.Tensor, tensor: torch.Tensor, strides: list[int], offset
 
 def _place(tensor: torch.Tensor, *, step: int = 1, gap: int = 16, shift: int = 0) -> torch.Tensor:
     """Elements `step` apart, rows `gap` past a multiple of 16 apart, the first `shift` past an aligned address."""
-    strides, span = [], step
+    strides: list[int] = []
+    span = step
     for size in reversed(tensor.shape):
         strides.insert(0, span)
         span = _round_up(span * size, 16) + gap
@@ -82,7 +83,11 @@ def far(axis: int) -> Layout:
         # GPU context into a failed case.
         size = 2**31 + stride * (len(front) - 1) + front[0].numel()
         require_memory(size * tensor.element_size(), tensor.device)
+        try:
+            buffer = tensor.new_empty(size)
+        except torch.OutOfMemoryError:
+            raise SkipCase("another process took the GPU memory that this case needs") from None
         inner = [math.prod(front.shape[later:]) for later in range(2, front.ndim + 1)]
-        return _view(tensor.new_empty(size), front, [stride, *inner], 2**31).movedim(0, axis)
+        return _view(buffer, front, [stride, *inner], 2**31).movedim(0, axis)
 
     return place

@@ -1,6 +1,6 @@
 """Ways to call a kernel other than plainly. Each is a `Case.run`: it takes the kernel and its inputs."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -88,26 +88,24 @@ def in_cuda_graph(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     return result
 
 
-def batch_invariant(row_axes: dict[str, int], counts: Collection[int]) -> Runner:
-    """The last rows, run in batches of each size in `counts`, must give the bits that they give in the whole batch.
+def batch_invariant(row_axes: dict[str, int], counts: Collection[int], *, move: bool = True) -> Runner:
+    """Some rows, run in batches of each size in `counts`, must give the bits that they give in the whole batch.
 
     `row_axes` names the arguments that have an entry per row, and that axis. Outputs have it second to last.
+    With `move` they are the last rows, so their position changes too; without, the first.
     """
 
-    def last_rows(inputs: Inputs, count: int) -> Iterable[tuple[str, torch.Tensor]]:
-        for name, axis in row_axes.items():
-            yield name, inputs[name].narrow(axis, -count, count).clone(memory_format=torch.contiguous_format)
+    def rows(tensor: torch.Tensor, axis: int, count: int) -> torch.Tensor:
+        return tensor.narrow(axis, -count if move else 0, count).clone(memory_format=torch.contiguous_format)
 
     def run(kernel: Callable[..., Any], inputs: Inputs) -> Any:
         result = kernel(**inputs)
         for count in counts:
-            alone = outputs_of(kernel(**inputs | dict(last_rows(inputs, count))))
-            for whole, part in zip(outputs_of(result), alone, strict=True):
-                if not torch.equal(bits(whole[..., -count:, :]), bits(part)):
-                    raise KernelFault(
-                        f"is tagged determinism, but a row's bits differ between batches of {count} "
-                        f"and {whole.shape[-2]}"
-                    )
+            alone = kernel(**inputs | {name: rows(inputs[name], axis, count) for name, axis in row_axes.items()})
+            for whole, part in zip(outputs_of(result), outputs_of(alone), strict=True):
+                if not torch.equal(bits(rows(whole, -2, count)), bits(part)):
+                    sizes = f"{count} and {whole.shape[-2]}"
+                    raise KernelFault(f"is tagged determinism, but a row's bits differ between batches of {sizes}")
         return result
 
     return run

@@ -1,6 +1,7 @@
 """How far a result may be from the truth."""
 
 from collections.abc import Callable
+from typing import Any
 
 import attrs
 import torch
@@ -18,7 +19,7 @@ __all__ = [
 ]
 
 
-def _finite_and_not_negative(_: object, field: "attrs.Attribute[object]", value: object) -> None:
+def _finite_and_not_negative(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float | torch.Tensor):
         raise TypeError(f"{field.name} must be a number or a tensor, got {type(value).__name__}")
     values = torch.as_tensor(value, dtype=torch.float64)

@@ -41,6 +41,8 @@ def _formats(platform: PlatformInfo) -> dict[str, FormatSignature]:
 def _adapt(inputs: Inputs, source: KernelSpec, target: KernelSpec | None) -> Inputs:
     swap = swapped_operands(source.traits) ^ swapped_operands(target.traits if target else {})
     inputs = inputs | {name: inputs[name].mT for name in swap}
+    if target and target.traits.get("b_n_stride_one") == frozenset({True}):
+        inputs["B"] = inputs["B"].mT.contiguous().mT
     scales = inputs.get("A_scales")
     if (
         target

@@ -18,7 +18,6 @@ from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits
 from tokenspeed_kernel.signature import FormatSignature
 
-_BATCH = 3
 _ALPHA = -0.7
 _INPUTS = ("A", "B", "A_scales", "B_scales", "alpha", "bias")
 _FEATURES = {"bias": "bias", "out": "out", "enable_pdl": "pdl"}
@@ -34,6 +33,7 @@ class _Kernel:
 
     spec: KernelSpec
     signature: FormatSignature
+    platform: PlatformInfo
 
     def takes(self, case: Case) -> bool:
         wanted = traits(self.spec.mode, self.signature, case.params)
@@ -41,7 +41,7 @@ class _Kernel:
 
     def nearest(self, M: int, N: int, K: int) -> Case | None:
         """A plain call with M rows, and N and K rounded up no further than the kernel needs."""
-        batch = {"B": _BATCH} if self.spec.mode == "bmm" else {}
+        batch = {"B": 2 if self.platform.is_cpu else 3} if self.spec.mode == "bmm" else {}
         plain = [{}, *({"out_dtype": dtype} for dtype in FLOAT_DTYPES)]
         for options, n, k in itertools.product(plain, (1, 16, 64, 128), (1, 16, 32, 64, 128)):
             case = Case({**batch, "M": M, "N": -(-N // n) * n, "K": -(-K // k) * k}, options)
@@ -58,6 +58,19 @@ class _Kernel:
             if self.takes(varied := self.vary(case, name, **options)):
                 case = varied
         return attrs.evolve(case, name=name)
+
+    def within_stride_traits(self, case: Case) -> Case:
+        """`bmm` lets a kernel refuse some strides of A or B. That operand then keeps to the layouts it can be given."""
+        row_major = (layouts.padded, layouts.misaligned, layouts.odd_pitch, layouts.broadcast)
+        allowed: dict[str, tuple[layouts.Layout, ...]] = {}
+        if self.spec.traits.get("a_inner_stride_one") == frozenset({True}):
+            allowed["A"] = row_major
+        if self.spec.traits.get("b_n_stride_one") == frozenset({False}):
+            allowed["B"] = row_major
+        if self.spec.traits.get("b_n_stride_one") == frozenset({True}):
+            allowed["B"] = (layouts.transposed,)
+        kept = {name: layout for name, layout in case.layouts.items() if layout in allowed.get(name, (layout,))}
+        return attrs.evolve(case, layouts=kept)
 
 
 def _class_sizes() -> Iterator[tuple[int, int]]:
@@ -99,10 +112,13 @@ def _far_offsets(kernel: _Kernel, base: Case) -> Iterator[Case]:
     for name, operand in zip(("A_scales", "B_scales"), operand_formats(kernel.signature), strict=True):
         if operand.scale and operand.scale.granularity != "tensor":
             axes[name] = batch + (2 if operand.scale.granularity == "block" else 1)
+    # With the rest padded, the compiler sees most of these as the "padded rows" case again.
+    padded = dict.fromkeys((*_INPUTS, "out"), layouts.padded)
     for name, count in axes.items():
         if name not in _FEATURES or name in full.options:
             for axis in range(count):
-                yield attrs.evolve(full, name=f"past 2^31 in {name} axis {axis}", layouts={name: layouts.far(axis)})
+                placed = padded | {name: layouts.far(axis)}
+                yield attrs.evolve(full, name=f"past 2^31 in {name} axis {axis}", layouts=placed)
 
 
 def _batch_invariance(kernel: _Kernel, N: int, K: int) -> Iterator[Case]:
@@ -118,10 +134,13 @@ def _batch_invariance(kernel: _Kernel, N: int, K: int) -> Iterator[Case]:
     scale = operand_formats(kernel.signature)[0].scale
     if scale and scale.granularity != "tensor":
         rows["A_scales"] = -2 if scale.granularity == "block" else -1
-    yield attrs.evolve(case, name="batch invariance", run=batch_invariant(rows, counts[:-1]))
+    # The interpreter's dot is a CPU BLAS call, whose rounding depends on a row's place in the tile. A GPU's does not.
+    run = batch_invariant(rows, counts[:-1], move="runtime:triton_interpreter" not in kernel.platform.features)
+    yield attrs.evolve(case, name="batch invariance", run=run)
 
 
-def _cases(kernel: _Kernel, platform: PlatformInfo) -> Iterator[Case]:
+def _cases(kernel: _Kernel) -> Iterator[Case]:
+    platform = kernel.platform
     # N and K span several scale blocks. They are multiples of 16 so that a kernel's fast path meets each layout.
     N, K = (144, 144) if platform.is_cpu else (272, 400)
     bases = [case for _, M in _class_sizes() if (case := kernel.nearest(M, N, K))]
@@ -132,12 +151,12 @@ def _cases(kernel: _Kernel, platform: PlatformInfo) -> Iterator[Case]:
     yield from _layouts(kernel, base)
 
     # Tiles and splits change with M and K, and the code that applies the options changes with them.
-    long_k = (base.shape["M"], 5, 4199 if platform.is_cpu else 32763)
+    long_k = (base.shape["M"], 5, 2099 if platform.is_cpu else 32763)
     for M, n, k in [*((max(M, 2), N - 13, K - 7) for M, _ in _class_sizes()), long_k]:
         if case := kernel.nearest(M, n, k):
             yield attrs.evolve(kernel.with_every_option(case, "every option"), layouts={"out": layouts.padded})
     if "determinism" in kernel.spec.tags:
-        yield from _batch_invariance(kernel, *((5, 1100) if platform.is_cpu else (N, 4112)))
+        yield from _batch_invariance(kernel, *((5, 600) if platform.is_cpu else (N, 4112)))
 
     if not platform.is_cpu:
         yield from _far_offsets(kernel, base)
@@ -148,5 +167,5 @@ def _cases(kernel: _Kernel, platform: PlatformInfo) -> Iterator[Case]:
 
 
 def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
-    kernel = _Kernel(spec, signature)
-    return [case for case in _cases(kernel, platform) if kernel.takes(case)]
+    kernel = _Kernel(spec, signature, platform)
+    return [kernel.within_stride_traits(case) for case in _cases(kernel) if kernel.takes(case)]

@@ -85,7 +85,7 @@ def _definition(mode: str, variants: list[dict[str, Any]]) -> OpDefinition:
 
 register_definition(
     attrs.evolve(
-        _definition("fp8", [{"scale": 0.1875}]),
+        _definition("fp8", [{"scale": 7 / 32}]),
         cost=_static_cost,
         output_dtypes=lambda inputs: (torch.float8_e4m3fn,),
         evaluate=evaluate_static,

@@ -75,8 +75,8 @@ def _memory_hazards(spec: KernelSpec, platform: PlatformInfo, name: str, options
 
 
 def _static(spec: KernelSpec, platform: PlatformInfo) -> Iterator[Case]:
-    # Dividing by 3/128 saturates some values, and differs from multiplying by its reciprocal.
-    variants: dict[str, dict[str, Any]] = {"scaled": {"scale": 3 / 128}, "unscaled": {}}
+    # Dividing by 7/256 saturates some values, and differs from multiplying by its reciprocal.
+    variants: dict[str, dict[str, Any]] = {"scaled": {"scale": 7 / 256}, "unscaled": {}}
     for name, options in variants.items():
         for values in ("normal", "special", "huge"):
             yield Case(_RAGGED, options | {"values": values}, name=f"{name} {values} values")
@@ -87,10 +87,13 @@ def _static(spec: KernelSpec, platform: PlatformInfo) -> Iterator[Case]:
 def _dynamic(spec: KernelSpec, platform: PlatformInfo, takes: Callable[[Case], bool]) -> Iterator[Case]:
     declared = {name for name in spec.traits.get("granularity", ()) if name.startswith("token_group_")}
     groups = sorted(int(name.rpartition("_")[2]) for name in declared) or [128, 48, 1, 1000]
-    granularities = {"tensor": {"granularity": "tensor"}, "token": {"granularity": "token"}} | {
-        f"groups of {size}": {"granularity": "token_group", "group_size": size} for size in groups
-    }
-    encodings = [{"scale_encoding": name, "dtype": dtype} for dtype in FP8_MAX for name in ("float32", "ue8m0")]
+    granularities: dict[str, dict[str, Any]] = {
+        "tensor": {"granularity": "tensor"},
+        "token": {"granularity": "token"},
+    } | {f"groups of {size}": {"granularity": "token_group", "group_size": size} for size in groups}
+    encodings: list[dict[str, Any]] = [
+        {"scale_encoding": name, "dtype": dtype} for dtype in FP8_MAX for name in ("float32", "ue8m0")
+    ]
     wide = {"M": 2, "K": 9001 if platform.is_cpu else 70001}
     for position, (name, granularity) in enumerate(granularities.items()):
         accepted = [granularity | entry for entry in encodings if takes(Case(_RAGGED, granularity | entry))]
