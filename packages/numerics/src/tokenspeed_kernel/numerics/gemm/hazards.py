@@ -19,7 +19,11 @@ from tokenspeed_kernel.registry import KernelSpec, misfits
 from tokenspeed_kernel.signature import FormatSignature
 
 _ALPHA = -0.7
+# Long enough that a kernel which can split K does.
+_SPLIT_K = 4112
 _INPUTS = ("A", "B", "A_scales", "B_scales", "alpha", "bias")
+# Whatever a case does not lay out otherwise is padded, so that a compiler sees most cases as one specialisation.
+_PADDED: dict[str, layouts.Layout] = dict.fromkeys((*_INPUTS, "out"), layouts.padded)
 _FEATURES = {"bias": "bias", "out": "out", "enable_pdl": "pdl"}
 
 
@@ -92,7 +96,7 @@ def _options(kernel: _Kernel, base: Case) -> Iterator[Case]:
 
 def _layouts(kernel: _Kernel, base: Case) -> Iterator[Case]:
     def laid_out(name: str, layout: layouts.Layout, *operands: str) -> Case:
-        placed = {"out": layouts.padded} | dict.fromkeys(operands, layout)
+        placed = _PADDED | dict.fromkeys(operands, layout)
         return attrs.evolve(kernel.with_every_option(base, name), layouts=placed)
 
     yield laid_out("padded rows", layouts.padded, *_INPUTS)
@@ -111,13 +115,12 @@ def _far_offsets(kernel: _Kernel, base: Case) -> Iterator[Case]:
     axes = {"A": batch + 2, "B": batch + 2, "out": batch + 1, "bias": batch + 1}
     for name, operand in zip(("A_scales", "B_scales"), operand_formats(kernel.signature), strict=True):
         if operand.scale and operand.scale.granularity != "tensor":
-            axes[name] = batch + (2 if operand.scale.granularity == "block" else 1)
-    # With the rest padded, the compiler sees most of these as the "padded rows" case again.
-    padded = dict.fromkeys((*_INPUTS, "out"), layouts.padded)
+            # Engines store A's block scales group by group, which puts the large stride on K.
+            axes[name] = batch + (2 if (name, operand.scale.granularity) == ("A_scales", "block") else 1)
     for name, count in axes.items():
         if name not in _FEATURES or name in full.options:
             for axis in range(count):
-                placed = padded | {name: layouts.far(axis)}
+                placed = _PADDED | {name: layouts.far(axis)}
                 yield attrs.evolve(full, name=f"past 2^31 in {name} axis {axis}", layouts=placed)
 
 
@@ -156,11 +159,11 @@ def _cases(kernel: _Kernel) -> Iterator[Case]:
         if case := kernel.nearest(M, n, k):
             yield attrs.evolve(kernel.with_every_option(case, "every option"), layouts={"out": layouts.padded})
     if "determinism" in kernel.spec.tags:
-        yield from _batch_invariance(kernel, *((5, 600) if platform.is_cpu else (N, 4112)))
+        yield from _batch_invariance(kernel, *((5, 600) if platform.is_cpu else (N, _SPLIT_K)))
 
     if not platform.is_cpu:
         yield from _far_offsets(kernel, base)
-        if split := kernel.nearest(*long_k):
+        if split := kernel.nearest(base.shape["M"], N, _SPLIT_K):
             yield attrs.evolve(kernel.with_every_option(split, "side stream"), run=on_side_stream)
             yield attrs.evolve(kernel.with_every_option(split, "CUDA graph"), run=in_cuda_graph)
         yield attrs.evolve(bases[-1], name="CUDA graph", run=in_cuda_graph)
