@@ -14,7 +14,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import torch
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = ["Call", "GraphTimer", "Timer", "WallTimer", "cold_calls", "cold_copies"]
 
 Call = Callable[[], object]
+Copy = TypeVar("Copy")
 
 # Up to one L2 of output is still unwritten when a sample ends, so a rotation of 8 L2s hides at most an eighth of the
 # writes. It also leaves nothing of a copy in the cache by the time that copy comes round again.
@@ -62,8 +63,8 @@ def cold_copies(bytes_moved: float, platform: PlatformInfo) -> int:
     return min(wanted, _MAX_COPIES, _affordable(bytes_moved, platform))
 
 
-def cold_calls(build: Callable[[], Call], bytes_moved: float, platform: PlatformInfo) -> list[Call]:
-    """The calls of one sample. Each `build()` must bind a call to a new copy of the operands.
+def cold_calls(build: Callable[[], Copy], bytes_moved: float, platform: PlatformInfo) -> list[Copy]:
+    """The calls of one sample. Each `build()` must give a new copy of the operands, or a call bound to one.
 
     Copies repeat, to spread the fixed cost of a replay, only if the rotation is long enough to evict them.
     """

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from tokenspeed_kernel.platform import LibraryUnavailableError
 from tokenspeed_kernel.profiling import ShapeCapture, instrumentation, kernel_scope
 from tokenspeed_kernel.registry import load_builtin_kernels
-from tokenspeed_kernel.selection import Selector
+from tokenspeed_kernel.selection import SelectedKernel, Selector
 from tokenspeed_kernel.signature import FormatSignature
 
+Args = TypeVar("Args")
 Plan = TypeVar("Plan")
 Result = TypeVar("Result")
 
@@ -68,19 +69,19 @@ class Dispatcher:
             prepare=load_builtin_kernels,
         )
 
-    def run(self, invoke: Callable[..., Result], *args: Any) -> Result:
-        """Return `invoke(kernel, *args)` for the selected kernel."""
+    def run(self, invoke: Callable[[SelectedKernel, Args], Result], args: Args) -> Result:
+        """Return `invoke(kernel, args)` for the selected kernel."""
         kernel = self._selector.get()
         scope = self._package.kernel_scope
         try:
             if scope is kernel_scope and not instrumentation.active:
-                return invoke(kernel, *args)
+                return invoke(kernel, args)
             with scope(self._family, self._mode, self._dtype, kernel_name=kernel.name, **self._shape):
-                result = invoke(kernel, *args)
+                result = invoke(kernel, args)
             ShapeCapture.get().record(self._family, self._mode, kernel.name, self._dtype, self._shape)
             return result
         except LibraryUnavailableError:
             # The failure has taken that library's kernels out of the running.
             if self._selector.get().name == kernel.name:
                 raise
-            return self.run(invoke, *args)
+            return self.run(invoke, args)

@@ -19,6 +19,7 @@ _FP8 = torch.float8_e4m3fn
 
 for _name, _signatures, _m_classes in (
     ("hopper_mm_splitk", [formats.dense(torch.bfloat16), formats.dense(torch.float16)], ["tiny"]),
+    ("hopper_mm_fp8_tensor_splitk", [formats.per_tensor(_FP8)], ["tiny"]),
     ("hopper_mm_fp8_channel_splitk", [formats.per_channel(_FP8)], ["tiny", "small"]),
     ("hopper_mm_fp8_blockscale_splitk", [formats.per_block(_FP8)], ["tiny"]),
 ):

@@ -9,9 +9,12 @@ import torch
 from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.dispatch import PlanCache
-from tokenspeed_kernel.ops.gemm.plan import Plan
+from tokenspeed_kernel.ops.gemm.plan import Operands, Plan, stride_traits
 from tokenspeed_kernel.ops.gemm.problem import Arguments, describe
 from tokenspeed_kernel.ops.tensors import as_factor
+
+# op, out_dtype, quant, b_layout, override, expected_kernel_name
+Options = tuple[str, torch.dtype | None, str | None, str | None, str | None, str | None]
 
 _plans: PlanCache[Plan] = PlanCache()
 
@@ -48,8 +51,9 @@ def mm(
     """
     if prepacked_scales:
         raise ValueError("mm: no kernel takes prepacked scales; pass plain scales, with any strides")
-    args = (A, B, A_scales, B_scales, bias, out, out_dtype, alpha, block_size, quant, b_layout)
-    return (_trace if is_compiling() else _run)("mm", args, enable_pdl, override, expected_kernel_name)
+    operands = (out, A, B, A_scales, B_scales, bias, alpha, enable_pdl)
+    options = ("mm", out_dtype, quant, b_layout, override, expected_kernel_name)
+    return (_trace if is_compiling() else _run)(operands, block_size, options)
 
 
 def bmm(
@@ -71,59 +75,52 @@ def bmm(
 
     Scales per channel or block have a leading batch axis. `bias` is [N] or [batch, N].
     """
-    args = (A, B, A_scales, B_scales, bias, out, out_dtype, alpha, block_size, quant, None)
-    return (_trace if is_compiling() else _run)("bmm", args, enable_pdl, override, None)
+    operands = (out, A, B, A_scales, B_scales, bias, alpha, enable_pdl)
+    return (_trace if is_compiling() else _run)(operands, block_size, ("bmm", out_dtype, quant, None, override, None))
 
 
-def _run(
-    op: str, args: tuple[Any, ...], enable_pdl: bool, override: str | None, expected_kernel_name: str | None
-) -> torch.Tensor:
-    """`args` holds the fields of `Arguments`. Building that record would cost a tenth of a repeat call."""
-    A, B, A_scales, B_scales, bias, out, out_dtype, alpha, block_size, quant, b_layout = args
+def _run(operands: Operands, block_size: Sequence[int] | None, options: Options) -> torch.Tensor:
+    out, A, B, A_scales, B_scales, bias, alpha, _ = operands
     try:
-        # Everything that `Plan` reads, spelt out because a helper call per tensor would double the cost.
-        key = (
-            op,
-            A.shape,
-            A.dtype,
-            A.device,
-            B.shape,
-            B.dtype,
-            B.device,
-            A_scales is None or (A_scales.shape, A_scales.dtype, A_scales.device),
-            B_scales is None or (B_scales.shape, B_scales.dtype, B_scales.device),
-            bias is None or (bias.shape, bias.dtype, bias.device),
-            out is None or (out.shape, out.dtype, out.device),
-            alpha is None or (float if isinstance(alpha, int | float) else (alpha.shape, alpha.device)),
-            block_size is None or tuple(block_size),
-            op == "mm" or (A.stride(-1) == 1, B.stride(-2) == 1, out is None or out.stride(-1) == 1),
-            out_dtype,
-            quant,
-            b_layout,
-            override,
-            expected_kernel_name,
-        )
+        # Everything that `Plan` reads, spelt out because a helper call for each tensor would double the cost.
+        key: tuple[object, ...] = (A.shape, A.dtype, A.device, B.shape, B.dtype, B.device, options)
+        if not (A_scales is B_scales is bias is out is alpha is block_size is None):
+            key += (
+                A_scales is None or (A_scales.shape, A_scales.dtype, A_scales.device),
+                B_scales is None or (B_scales.shape, B_scales.dtype, B_scales.device),
+                bias is None or (bias.shape, bias.dtype, bias.device),
+                out is None or (out.shape, out.dtype, out.device),
+                alpha is None or (float if isinstance(alpha, int | float) else (alpha.shape, alpha.device)),
+                block_size is None or tuple(block_size),
+            )
+        if options[0] == "bmm":
+            key += tuple(stride_traits(A, B, out).values())
         plan = _plans.get(key)
     except (AttributeError, IndexError, TypeError):
-        describe(op, Arguments(*args))  # names the argument at fault
+        describe(_arguments(operands, block_size, options))  # names the argument at fault
         raise
     if plan is None:
-        plan = _plans.keep(key, Plan(op, Arguments(*args), override, expected_kernel_name))
-    return plan.run(A, B, A_scales, B_scales, bias, out, alpha, enable_pdl)
+        plan = _plans.keep(key, Plan(_arguments(operands, block_size, options), options[4], options[5]))
+    return plan.run(operands)
 
 
-def _trace(
-    op: str, args: tuple[Any, ...], enable_pdl: bool, override: str | None, expected_kernel_name: str | None
-) -> torch.Tensor:
+def _arguments(operands: Operands, block_size: Sequence[int] | None, options: Options) -> Arguments:
+    out, A, B, A_scales, B_scales, bias, alpha, _ = operands
+    op, out_dtype, quant, b_layout, _, _ = options
+    return Arguments(op, A, B, A_scales, B_scales, bias, out, out_dtype, alpha, block_size, quant, b_layout)
+
+
+def _trace(operands: Operands, block_size: Sequence[int] | None, options: Options) -> torch.Tensor:
     """Under `torch.compile`, the whole op is one opaque call."""
-    A, B, A_scales, B_scales, bias, out, out_dtype, alpha, *options = args
+    out, A, B, A_scales, B_scales, bias, alpha, enable_pdl = operands
+    op, out_dtype, *rest = options
     if out is not None:
         if out_dtype is not None and out_dtype != out.dtype:
             raise ValueError(f"{op}: out is {out.dtype} but out_dtype is {out_dtype}; drop out_dtype")
         out_dtype = out.dtype
     alpha = None if alpha is None else as_factor(alpha, A.device)
     tensors = [None if x is None else x.detach() for x in (A, B, A_scales, B_scales, bias, alpha)]
-    result: torch.Tensor = _traced(op, *tensors, out_dtype, *options, enable_pdl, override, expected_kernel_name)
+    result: torch.Tensor = _traced(*tensors, enable_pdl, block_size, op, out_dtype, *rest)
     if out is not None and out.shape != result.shape:
         raise ValueError(f"{op}: out must have shape {list(result.shape)}, got {list(out.shape)}")
     return result if out is None else out.copy_(result)
@@ -131,27 +128,27 @@ def _trace(
 
 @torch.library.custom_op("tskernel::gemm", mutates_args=())
 def _traced(
-    op: str,
     A: torch.Tensor,
     B: torch.Tensor,
     A_scales: torch.Tensor | None,
     B_scales: torch.Tensor | None,
     bias: torch.Tensor | None,
     alpha: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
+    enable_pdl: bool,
     block_size: Sequence[int] | None,
+    op: str,
+    out_dtype: torch.dtype | None,
     quant: str | None,
     b_layout: str | None,
-    enable_pdl: bool,
     override: str | None,
     expected_kernel_name: str | None,
 ) -> torch.Tensor:
-    args = (A, B, A_scales, B_scales, bias, None, out_dtype, alpha, block_size, quant, b_layout)
-    return _run(op, args, enable_pdl, override, expected_kernel_name).contiguous()
+    operands = (None, A, B, A_scales, B_scales, bias, alpha, enable_pdl)
+    return _run(operands, block_size, (op, out_dtype, quant, b_layout, override, expected_kernel_name)).contiguous()
 
 
 @_traced.register_fake
-def _(op: str, *args: Any) -> torch.Tensor:
-    A, B, A_scales, B_scales, bias, alpha, out_dtype, block_size, quant, b_layout, *_ = args
-    p = describe(op, Arguments(A, B, A_scales, B_scales, bias, None, out_dtype, alpha, block_size, quant, b_layout))
-    return torch.empty(p.out_shape, dtype=p.out_dtype, device=A.device)
+def _(*args: Any) -> torch.Tensor:
+    arguments = _arguments((None, *args[:7]), args[7], args[8:])
+    problem = describe(arguments)
+    return arguments.A.new_empty(problem.out_shape, dtype=problem.out_dtype)

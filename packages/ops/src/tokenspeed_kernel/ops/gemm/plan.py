@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import attrs
 import torch
 
 from tokenspeed_kernel.ops.dispatch import Dispatcher
@@ -13,16 +14,30 @@ from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale
 from tokenspeed_kernel.ops.tensors import as_factor, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
 
+# out, A, B, A_scales, B_scales, bias, alpha, enable_pdl. A plain tuple, because a record costs 0.3 us to build.
+Operands = tuple[Any, ...]
+
 _KM, _KN = frozenset({"KM"}), frozenset({"KN"})
+
+
+@attrs.frozen
+class _Calling:
+    """How one kernel wants to be called, read from its spec."""
+
+    kernel: SelectedKernel | None
+    transpose_a: bool
+    transpose_b: bool
+    features: frozenset[str]
 
 
 class Plan:
     """All that calls with the same shapes, dtypes and options have in common."""
 
-    __slots__ = ("_dispatcher", "_flatten", "_problem")
+    __slots__ = ("_calling", "_direct", "_dispatcher", "_empty", "_flatten", "_problem")
 
-    def __init__(self, op: str, args: Arguments, override: str | None, expected_kernel_name: str | None) -> None:
-        p = self._problem = describe(op, args)
+    def __init__(self, args: Arguments, override: str | None, expected_kernel_name: str | None) -> None:
+        op = args.op
+        p = self._problem = describe(args)
         self._flatten = op == "mm" and args.A.ndim != 2
         shape = {"M": p.M, "N": p.N, "K": p.K}
         if op == "mm":
@@ -31,48 +46,49 @@ class Plan:
             shape = {"B": p.batch[0], **shape}
             traits = formats.bmm_traits(p.batch[0], p.M, p.N, p.K, p.out_dtype, has_alpha=args.alpha is not None)
             traits |= stride_traits(args.A, args.B, args.out)
-        self._dispatcher = None
-        if all(shape.values()):
-            self._dispatcher = Dispatcher(
-                "gemm",
-                op,
-                p.signature,
-                device=args.A.device,
-                dtype=args.B.dtype,
-                shape=shape,
-                traits=traits,
-                override=override,
-                expected_kernel_name=expected_kernel_name,
-            )
+        self._empty = not all(shape.values())
+        self._direct = op == "mm" and args.out is None and not self._flatten and not self._empty
+        self._calling = _Calling(None, False, False, frozenset())
+        self._dispatcher = Dispatcher(
+            "gemm",
+            op,
+            p.signature,
+            device=args.A.device,
+            dtype=args.B.dtype,
+            shape=shape,
+            traits=traits,
+            override=override,
+            expected_kernel_name=expected_kernel_name,
+        )
 
-    def run(
-        self,
-        A: torch.Tensor,
-        B: torch.Tensor,
-        A_scales: torch.Tensor | None,
-        B_scales: torch.Tensor | None,
-        bias: torch.Tensor | None,
-        out: torch.Tensor | None,
-        alpha: torch.Tensor | float | None,
-        enable_pdl: bool,
-    ) -> torch.Tensor:
+    def run(self, operands: Operands) -> torch.Tensor:
+        if self._direct:
+            return self._dispatcher.run(self._invoke, operands)
         p = self._problem
+        out, A, B, A_scales, B_scales, bias, alpha, enable_pdl = operands
         if bias is not None and p.batch:
             bias = bias.expand(*p.batch, p.N)
-        target = None if out is None else self._target(out, (A, B, A_scales, B_scales, bias))
-        if self._dispatcher is None:  # no rows, no columns, or a sum of nothing
+        result: torch.Tensor
+        target = None
+        if self._empty:  # no rows, no columns, or a sum of nothing
             result = add_bias(A.new_zeros((*p.batch, p.M, p.N), dtype=p.out_dtype), bias)
         else:
+            if out is not None:
+                target = self._target(out, (A, B, A_scales, B_scales, bias, alpha))
             if self._flatten:
                 A = A.reshape(p.M, p.K)
-            result = self._dispatcher.run(self._invoke, A, B, A_scales, B_scales, bias, target, alpha, enable_pdl)
+            result = self._dispatcher.run(self._invoke, (target, A, B, A_scales, B_scales, bias, alpha, enable_pdl))
         if out is not None:
-            return out if result is target else out.copy_(result.reshape(p.out_shape))
-        return result.reshape(p.out_shape) if self._flatten else result
+            if result is not target:
+                out.detach().copy_(result.reshape(p.out_shape))
+            result = out
+        elif self._flatten:
+            result = result.reshape(p.out_shape)
+        return result
 
-    def _target(self, out: torch.Tensor, inputs: tuple[torch.Tensor | None, ...]) -> torch.Tensor | None:
+    def _target(self, out: torch.Tensor, inputs: tuple[object, ...]) -> torch.Tensor | None:
         """`out` as a kernel can write it, or None if the result has to be copied there."""
-        if self._dispatcher is None or any(x is not None and may_overlap(out, x) for x in inputs):
+        if any(isinstance(x, torch.Tensor) and may_overlap(out, x) for x in inputs):
             return None
         if out.is_contiguous():
             return out.view(-1, out.shape[-1]) if self._flatten else out
@@ -80,30 +96,31 @@ class Plan:
             raise ValueError("out is an expanded view, so its elements share memory; pass a tensor of its own")
         return out if not self._flatten and out.stride(-1) == 1 and out.stride(-2) >= out.shape[-1] else None
 
-    def _invoke(
-        self,
-        kernel: SelectedKernel,
-        A: torch.Tensor,
-        B: torch.Tensor,
-        A_scales: torch.Tensor | None,
-        B_scales: torch.Tensor | None,
-        bias: torch.Tensor | None,
-        out: torch.Tensor | None,
-        alpha: torch.Tensor | float | None,
-        enable_pdl: bool,
-    ) -> torch.Tensor:
-        p, features, traits = self._problem, kernel.spec.features, kernel.spec.traits
+    def _invoke(self, kernel: SelectedKernel, operands: Operands) -> torch.Tensor:
+        out, A, B, A_scales, B_scales, bias, alpha, enable_pdl = operands
+        p, calling = self._problem, self._calling
+        if calling.kernel is not kernel:
+            traits = kernel.spec.traits
+            wants_km, wants_kn = traits.get("a_layout") == _KM, traits.get("b_layout") == _KN
+            calling = self._calling = _Calling(kernel, wants_km, wants_kn != p.b_is_kn, kernel.spec.features)
+        features = calling.features
         if B_scales is not None:
             if A_scales is None:
                 A, A_scales = self._quantize(A, B.dtype, "column_major_scales" in features, enable_pdl)
             A_scales, B_scales = self._shape_scales(A_scales, B_scales)
-        if traits.get("a_layout") == _KM:
+        if calling.transpose_a:
             A = A.mT
-        if (traits.get("b_layout") == _KN) != p.b_is_kn:
+        if calling.transpose_b:
             B = B.mT
         if alpha is not None:
             alpha = as_factor(alpha, A.device)
 
+        block_size = None if p.block is None else list(p.block)
+        if bias is None and out is None and not enable_pdl:
+            result: torch.Tensor = kernel.impl(
+                A, B, A_scales, B_scales, p.out_dtype, alpha=alpha, block_size=block_size
+            )
+            return result
         declared: dict[str, Any] = {}
         if bias is not None and "bias" in features:
             declared["bias"], bias = bias, None
@@ -111,11 +128,8 @@ class Plan:
             declared["out"] = out
         if enable_pdl and "pdl" in features:
             declared["enable_pdl"] = True
-        block_size = p.block and list(p.block)
-        result: torch.Tensor = kernel.impl(
-            A, B, A_scales, B_scales, p.out_dtype, alpha=alpha, block_size=block_size, **declared
-        )
-        return result if bias is None else add_bias(result, bias)
+        result = kernel.impl(A, B, A_scales, B_scales, p.out_dtype, alpha=alpha, block_size=block_size, **declared)
+        return add_bias(result, bias)
 
     def _quantize(
         self, A: torch.Tensor, dtype: torch.dtype, column_major: bool, enable_pdl: bool
@@ -134,7 +148,7 @@ class Plan:
             return A_scales.reshape(1), B_scales.reshape(1)
         if p.scaling == "channel":
             return self._per_channel(A_scales, p.M), self._per_channel(B_scales, p.N)
-        if A_scales.ndim != B_scales.ndim:
+        if A_scales.shape[:-1] != (*p.batch, p.M):
             A_scales = A_scales.reshape(*p.batch, p.M, -1)
         return A_scales, B_scales.mT if p.b_is_kn else B_scales
 

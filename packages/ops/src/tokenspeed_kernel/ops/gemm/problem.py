@@ -25,6 +25,7 @@ _QUANTS = ("none", "fp8", "mxfp8")
 class Arguments(NamedTuple):
     """The arguments of one call that determine its result."""
 
+    op: str  # "mm" or "bmm"
     A: torch.Tensor
     B: torch.Tensor
     A_scales: torch.Tensor | None
@@ -52,9 +53,9 @@ class Problem:
     out_dtype: torch.dtype
 
 
-def describe(op: str, args: Arguments) -> Problem:
-    """Check the arguments of `op` ("mm" or "bmm")."""
-    A, B = args.A, args.B
+def describe(args: Arguments) -> Problem:
+    """Check the arguments. An error names the one at fault and how to mend it."""
+    op, A, B = args.op, args.A, args.B
     optional: dict[str, object] = {name: getattr(args, name) for name in ("A_scales", "B_scales", "bias", "out")}
     if not isinstance(args.alpha, int | float):
         optional["alpha"] = args.alpha

@@ -118,10 +118,9 @@ def _as_rows(x: torch.Tensor) -> torch.Tensor:
     return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _invoke(
-    kernel: SelectedKernel, args: tuple[object, ...], options: dict[str, object], pdl: bool, column_major: bool
-) -> Any:
+def _invoke(kernel: SelectedKernel, call: tuple[tuple[object, ...], dict[str, Any], bool, bool]) -> Any:
     """Call the kernel, adding the hints that are set and that it declares."""
+    args, options, pdl, column_major = call
     if pdl and "pdl" in kernel.spec.features:
         options = options | {"enable_pdl": True}
     if column_major and "column_major_scales" in kernel.spec.features:
@@ -133,10 +132,10 @@ def _static(
     x: torch.Tensor, scale: torch.Tensor | None, enable_pdl: bool, override: str | None, solution: str | None
 ) -> torch.Tensor:
     if x.numel() == 0:
-        return _fake_static(x)
+        return x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     rows = _as_rows(x)
     dispatcher = _dispatcher("fp8", rows, formats.static_traits(scale is not None), override, solution)
-    values: torch.Tensor = dispatcher.run(_invoke, (rows, scale), {}, enable_pdl, False)
+    values: torch.Tensor = dispatcher.run(_invoke, ((rows, scale), {}, enable_pdl, False))
     return values.reshape(x.shape).contiguous()
 
 
@@ -156,10 +155,15 @@ def _dynamic(
         return values, scales.fill_(1.0 if scale_encoding == "float32" else 127)
     rows, dtype = _as_rows(x), dtype or _platform_fp8(x)
     encoding = scale_encoding.removeprefix("packed_")
-    options = {"granularity": granularity, "group_size": group_size, "scale_encoding": encoding, "dtype": dtype}
+    options: dict[str, Any] = {
+        "granularity": granularity,
+        "group_size": group_size,
+        "scale_encoding": encoding,
+        "dtype": dtype,
+    }
     traits = formats.dynamic_traits(granularity, group_size, encoding, dtype)
     dispatcher = _dispatcher("fp8_with_scale", rows, traits, override, solution)
-    values, scales = dispatcher.run(_invoke, (rows,), options, enable_pdl, column_major_scales)
+    values, scales = dispatcher.run(_invoke, ((rows,), options, enable_pdl, column_major_scales))
     return values.reshape(x.shape).contiguous(), _lay_out(scales, scale_encoding, column_major_scales)
 
 

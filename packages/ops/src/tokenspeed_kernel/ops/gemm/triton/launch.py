@@ -9,9 +9,9 @@ import torch
 from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, epilogue, sum_splits
 from tokenspeed_kernel.ops.gemm.triton.skinny import skinny_kernel
 from tokenspeed_kernel.ops.gemm.triton.tiled import tiled_kernel
-from tokenspeed_kernel.ops.gemm.triton.tiling import Problem, Tiling
+from tokenspeed_kernel.ops.gemm.triton.tiling import Tiling, Workload
 from tokenspeed_kernel.ops.tensors import ceil_div, has_aligned_rows
-from tokenspeed_kernel.ops.triton_support import has_pdl, launching, view
+from tokenspeed_kernel.ops.triton_support import View, has_pdl, launching, view
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 
 
@@ -22,7 +22,7 @@ def triton_gemm(
     B_scales: torch.Tensor | None,
     out_dtype: torch.dtype,
     *,
-    choose: Callable[[Problem, PlatformInfo], Tiling],
+    choose: Callable[[Workload, PlatformInfo], Tiling],
     alpha: torch.Tensor | None = None,
     block_size: list[int] | None = None,
     bias: torch.Tensor | None = None,
@@ -34,10 +34,11 @@ def triton_gemm(
     batch = A.shape[0] if A.ndim == 3 else 1
     platform = platform_for_device(A.device)
     vectorized = K % 16 == 0 and has_aligned_rows(A) and has_aligned_rows(B)
-    t = choose(Problem(batch, M, N, K, A.itemsize, block_size is not None, vectorized), platform)
+    t = choose(Workload(batch, M, N, K, A.itemsize, block_size is not None, vectorized), platform)
 
     if out is None:
         out = A.new_empty((*A.shape[:-1], N), dtype=out_dtype)
+    blocks: tuple[View | None, View | None]
     if block_size is not None and A_scales is not None and B_scales is not None:
         blocks, last = (view(A_scales), view(B_scales)), epilogue(out, None, None, alpha, bias)
     else:

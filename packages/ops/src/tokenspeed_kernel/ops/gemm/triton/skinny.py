@@ -59,7 +59,7 @@ def skinny_kernel(
         step, left = tl.cast(k, tl.int64), k_end - k
         w = tl.load(b_tile + step * b.column_stride, mask=(n[:, None] < N) & (b_ks < left), other=0.0)
         x = tl.load(a_tile + step * a.column_stride, mask=(m[None, :] < M) & (a_ks < left), other=0.0)
-        if a_blocks is not None:
+        if a_blocks is not None and b_blocks is not None:
             a_inside = (m < M) & (a_slice * 128 < left)
             x_scales = tl.load(a_scales + step // 128 * a_blocks.column_stride, mask=a_inside, other=0.0)
             w_scales = b_scales + step // 128 * b_blocks.column_stride

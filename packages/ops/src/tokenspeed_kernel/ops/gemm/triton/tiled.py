@@ -53,7 +53,7 @@ def tiled_kernel(
         step, inside = tl.cast(k, tl.int64), ks < k_end - k
         x = tl.load(a_tile + step * a.column_stride, mask=(m[:, None] < M) & inside[None, :], other=0.0)
         w = tl.load(b_tile + step * b.column_stride, mask=(n[None, :] < N) & inside[:, None], other=0.0)
-        if a_blocks is not None:
+        if a_blocks is not None and b_blocks is not None:
             scales = tl.load(a_scales + step // 128 * a_blocks.column_stride, mask=m < M, other=0.0)
             scales *= tl.load(b_scales + step // 128 * b_blocks.column_stride)
             sums += tl.dot(x, w) * scales[:, None]

@@ -50,10 +50,7 @@ def _group_kernel(
 
     for k in range(0, COLUMNS if ONE_PASS else group_size, COLUMNS):
         inside = k + ks < length
-        if ONE_PASS:
-            part = values
-        else:
-            part = tl.load(address(x, 0, m, first + k + ks), mask=inside, other=0.0).to(tl.float32)
+        part = values if ONE_PASS else tl.load(address(x, 0, m, first + k + ks), mask=inside).to(tl.float32)
         quantized = saturate(tl.math.div_rn(part, scale[:, None]), FP8_MAX)
         tl.store(address(out, 0, m, first + k + ks), quantized, mask=inside)
 

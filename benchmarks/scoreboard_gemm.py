@@ -1,0 +1,91 @@
+"""The scoreboard's `mm` rows: layers of Llama-3-8B (dense, per channel) and of DeepSeek-V3 (per block)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from scoreboard_row import Operands, Row
+from tokenspeed_kernel import mm
+from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel.ops.quantization.formats import to_column_major
+from tokenspeed_kernel.platform import load_library
+
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+BATCHES = (1, 16, 128, 4096)
+Peers = dict[str, Callable[[Operands], object]]
+
+
+def _normal(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.randn(rows, columns, device="cuda", dtype=BF16).to(dtype)
+
+
+def _scales(rows: int, columns: int) -> torch.Tensor:
+    return torch.rand(rows, columns, device="cuda")
+
+
+def dense(M: int, N: int, K: int) -> Operands:
+    return {"A": _normal(M, K, BF16), "B": _normal(N, K, BF16)}
+
+
+def per_channel(M: int, N: int, K: int) -> Operands:
+    return {"A": _normal(M, K, FP8), "B": _normal(N, K, FP8).T, "A_scales": _scales(M, 1), "B_scales": _scales(1, N)}
+
+
+def per_block(M: int, N: int, K: int) -> Operands:
+    """A's scales lie as DeepGEMM wants them, which is also how `mm` lays them out when it quantizes A."""
+    return {
+        "A": _normal(M, K, FP8),
+        "B": _normal(N, K, FP8),
+        "A_scales": to_column_major(_scales(M, K // 128)),
+        "B_scales": _scales(N // 128, K // 128),
+        "block_size": [128, 128],
+    }
+
+
+def cublas(x: Operands) -> torch.Tensor:
+    return torch.nn.functional.linear(x["A"], x["B"])
+
+
+def scaled_mm(x: Operands) -> torch.Tensor:
+    return torch._scaled_mm(x["A"], x["B"], x["A_scales"], x["B_scales"], out_dtype=BF16)
+
+
+def deep_gemm(x: Operands, compiled_dims: str) -> torch.Tensor:
+    out: torch.Tensor = x["A"].new_empty((len(x["A"]), len(x["B"])), dtype=BF16)
+    a, b = (x["A"], x["A_scales"]), (x["B"], x["B_scales"])
+    load_library("deep_gemm").fp8_gemm_nt(a, b, out, compiled_dims=compiled_dims)
+    return out
+
+
+def rows() -> list[Row]:
+    llama, deepseek = ((6144, 4096), (4096, 14336)), ((4096, 7168), (7168, 2048))
+    dense_peers: Peers = {"cuBLAS": cublas}
+    channel_peers: Peers = {"torch": scaled_mm}
+    # DeepGEMM's own builds fix N and K at compile time and SGLang's do not. The faster of the two counts.
+    block_peers: Peers = {
+        "DeepGEMM": partial(deep_gemm, compiled_dims="nk"),
+        "DeepGEMM-dyn": partial(deep_gemm, compiled_dims=""),
+    }
+    return [
+        Row(
+            name=f"mm {name} {M}x{N}x{K}",
+            op="gemm.mm",
+            signature=signature,
+            shape={"M": M, "N": N, "K": K},
+            operands=partial(operands, M, N, K),
+            ours=mm,
+            peers=peers,
+            selected_target=0.95,
+            own_target=decode_target if M <= 16 else None,
+        )
+        for name, signature, operands, weights, peers, decode_target in (
+            ("bf16", formats.dense(BF16), dense, llama, dense_peers, None),
+            ("fp8-channel", formats.per_channel(FP8), per_channel, llama, channel_peers, 1.5),
+            ("fp8-block", formats.per_block(FP8), per_block, deepseek, block_peers, 0.9),
+        )
+        for N, K in weights
+        for M in BATCHES
+    ]

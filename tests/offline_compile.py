@@ -1,0 +1,114 @@
+"""Compile the real launches of the Triton kernels for a simulated GPU, and print what came out as JSON.
+
+    python tests/offline_compile.py h100
+
+It needs a process of its own: the interpreter must be off, and a failed compile can abort Python.
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import tokenspeed_kernel as tk
+from tokenspeed_kernel.platform import Platform, builtin_platform
+
+MATRIX = re.compile(r"(?:wgmma\.mma|mma\.sync|tcgen05\.mma|v_mfma)\S*")
+
+
+class RecordingDriver:
+    """Takes the place of Triton's GPU driver. Kernels are compiled and loaded, and their launches do nothing."""
+
+    def __init__(self, platform):
+        major, minor = platform.arch_version.major, platform.arch_version.minor
+        self.target = GPUTarget("cuda", 10 * major + minor, 32)
+        if platform.is_amd:
+            self.target = GPUTarget("hip", {4: "gfx942", 5: "gfx950"}[minor], 64)
+        self.shared_memory = platform.max_shared_memory_per_block
+        self.utils = self
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, _device):
+        return 0
+
+    def get_device_properties(self, _device):
+        return {"max_shared_mem": self.shared_memory}
+
+    def load_binary(self, name, *_):
+        return name, name, 0, 0, 1024
+
+    def launcher_cls(self, *_):
+        return lambda *_: None
+
+
+def operands(form, M, N, K, fp8, batch=()):
+    def empty(*shape, dtype=torch.float32):
+        return torch.empty((*batch, *shape), dtype=dtype, device="meta")
+
+    if form in ("bf16", "fp32"):
+        dtype = torch.bfloat16 if form == "bf16" else torch.float32
+        return {"A": empty(M, K, dtype=dtype), "B": empty(N, K, dtype=dtype), "bias": empty(N), "alpha": 2.0}
+    A, B = empty(M, K, dtype=torch.bfloat16), empty(N, K, dtype=fp8)
+    if form == "block":
+        return {"A": A, "B": B, "B_scales": empty(-(-N // 128), -(-K // 128)), "block_size": [128, 128]}
+    return {"A": A, "B": B if batch else B.T, "B_scales": empty(N)}
+
+
+def calls(platform, thorough):
+    """Yields a label after each group of calls."""
+    fp8 = platform.fp8e4m3fn.dtype
+    has_fp8 = "tensor_core:f8" in platform.features
+    for form in ["bf16", "fp32"] + ["channel", "block"] * has_fp8:
+        for M in (1, 4096) if form != "fp32" else (1,):
+            tk.mm(**operands(form, M, 4096, 4096, fp8), override="triton")
+        if thorough:
+            tk.bmm(**operands(form, 100, 512, 512, fp8, (3,)), override="triton", enable_pdl=True)
+            tk.mm(**operands(form, 5, 77, 333, fp8), override="triton")
+        yield form
+    if has_fp8:
+        x = torch.empty(7, 20000, dtype=torch.bfloat16, device="meta")
+        tk.quantize_fp8(x, 2.0, solution="triton")
+        tk.quantize_fp8_with_scale(x, "tensor", scale_encoding="ue8m0", solution="triton")
+        tk.quantize_fp8_with_scale(x, "token", solution="triton")
+        yield "quantize"
+    if thorough:
+        for label, batches in ("batch 1 to 64", range(1, 65)), ("batch 1 to 64 again", range(64, 0, -1)):
+            for M in batches:
+                tk.mm(**operands("block", M, 2048, 4096, fp8), override="triton")
+            yield label
+
+
+def main(name):
+    platform, compiled, report = builtin_platform(name), [], {}
+    Platform.override(platform)
+    triton.runtime.driver.set_active(RecordingDriver(platform))
+    compile_kernel = triton.compiler.compile
+
+    def recording_compile(*args, **kwargs):
+        compiled.append(compile_kernel(*args, **kwargs))
+        return compiled[-1]
+
+    triton.compiler.compile = recording_compile
+    for label in calls(platform, thorough=platform.is_hopper):
+        report[label] = [
+            {
+                "name": kernel.name,
+                "shared": kernel.metadata.shared,
+                "matrix": MATRIX.findall(kernel.asm["amdgcn" if platform.is_amd else "ptx"])[:1],
+            }
+            for kernel in compiled
+        ]
+        compiled.clear()
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

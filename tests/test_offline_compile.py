@@ -1,0 +1,45 @@
+"""The Triton kernels compile for each GPU, fit its shared memory and use its matrix instruction. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tokenspeed_kernel.platform import builtin_platform
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize(
+    ("name", "bf16", "fp8"),
+    [
+        ("h100", "wgmma.mma", "e4m3"),
+        ("a100", "mma.sync", None),
+        ("l40s", "mma.sync", "e4m3"),
+        ("b200", "tcgen05.mma", "f8f6f4"),
+        ("rtx5090", "mma.sync", "e4m3"),
+        ("mi300x", "v_mfma", "fp8_fp8"),
+        ("mi355x", "v_mfma", "f8f6f4"),
+    ],
+)
+def test_real_launches_compile(name, bf16, fp8):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("offline_compile.py"), name]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr[-4000:]
+    report = json.loads(child.stdout)
+
+    limit = builtin_platform(name).max_shared_memory_per_block
+    assert all(kernel["shared"] <= limit for kernels in report.values() for kernel in kernels)
+    for form, instruction in [("bf16", bf16)] + [("channel", fp8), ("block", fp8)] * bool(fp8):
+        products = [kernel for kernel in report[form] if kernel["name"] in ("skinny_kernel", "tiled_kernel")]
+        assert len(products) >= 2
+        assert all(instruction in "".join(kernel["matrix"]) for kernel in products), products
+    # Only AMD has a matrix instruction for full float32. Any other would drop to TF32.
+    assert all(used.endswith("_f32") for kernel in report["fp32"] for used in kernel["matrix"]), report["fp32"]
+    if name == "h100":
+        assert 0 < len(report["batch 1 to 64"]) <= 12
+        assert report["batch 1 to 64 again"] == []
