@@ -6,6 +6,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 PACKAGES = Path(__file__).parents[1] / "packages"
 CHECK_MM = """
 import torch, tokenspeed_kernel as tk
@@ -74,3 +76,9 @@ def test_a_triton_that_fails_to_import_is_reported_once(tmp_path):
     (tmp_path / "triton" / "__init__.py").write_text("raise ImportError('built for another libc')")
     child = run(CHECK_MM, "check_mm(DEVICE); check_mm(DEVICE)", first_on_path=tmp_path, TRITON_INTERPRET="1")
     assert child.stderr.count("built for another libc") == 1
+
+
+@pytest.mark.gpu
+def test_without_a_c_compiler_triton_steps_aside(tmp_path):
+    child = run(CHECK_MM, "check_mm(DEVICE); check_mm(DEVICE)", CC="/bin/false", TRITON_CACHE_DIR=str(tmp_path))
+    assert child.stderr.count("its driver did not start") == 1

@@ -204,6 +204,20 @@ def test_a_graph_survives_other_calls_between_replays(randn):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("M", [7, 100])
+def test_a_shape_first_seen_during_capture(randn, M):
+    def layer(x, B, b):
+        return tk.mm(x, B, B_scales=b, block_size=BLOCK)
+
+    layer(randn(M, 256), *per_block_quant_fp8(randn(256, 256)))
+    operands, graph = (randn(M, 1664), *per_block_quant_fp8(randn(1168, 1664))), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = layer(*operands)
+    graph.replay()
+    assert torch.equal(result, layer(*operands))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("enable_pdl", [False, True])
 def test_a_chain_of_overlapping_launches_sees_each_result(randn, enable_pdl):
     x, (B, b) = randn(4, 2048), per_block_quant_fp8(randn(2048, 2048) / 45)

@@ -8,7 +8,7 @@ from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.fp8_utils import per_block_quant_fp8
 from tokenspeed_kernel.platform import Platform, builtin_platform
 from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, register_kernel
-from tokenspeed_kernel.selection import kernel_override, select_kernel
+from tokenspeed_kernel.selection import kernel_objective, kernel_override, select_kernel
 
 FP8 = torch.float8_e4m3fn
 A, B = torch.randn(5, 256), torch.randn(24, 256)
@@ -93,3 +93,18 @@ def test_a_plain_cpu_runs_the_references(simulate):
     weight, scales = per_block_quant_fp8(B)
     error = tk.mm(A, weight, B_scales=scales, block_size=[128, 128]) - A @ B.T
     assert error.norm() < 0.05 * (A @ B.T).norm()
+
+
+def test_a_plain_cpu_keeps_float32_under_autocast(simulate):
+    simulate("cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        result = tk.mm(A, torch.nn.Parameter(B))
+    assert not result.requires_grad
+    torch.testing.assert_close(result, A @ B.T, atol=1e-4, rtol=1e-4)
+
+
+def test_a_plain_cpu_honours_the_determinism_objective(simulate):
+    simulate("cpu")
+    x, weight = torch.randn(64, 1001), torch.randn(77, 1001)
+    with kernel_objective("determinism"):
+        assert torch.equal(tk.mm(x, weight), torch.cat([tk.mm(row[None], weight) for row in x]))

@@ -56,7 +56,7 @@ class Dispatcher:
     ) -> None:
         self._family, self._mode, self._dtype, self._shape = family, mode, dtype, dict(shape)
         # Tracing tools replace `kernel_scope` on the family's package, so it is looked up there on every call.
-        self._package = sys.modules[f"{__package__}.{family}"]
+        self._package = sys.modules[f"tokenspeed_kernel.ops.{family}"]
         self._selector = Selector(
             family,
             mode,

@@ -73,3 +73,8 @@ def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     else:
         span = 1 + sum((size - 1) * stride for size, stride in zip(low.shape, low.stride(), strict=True))
     return high.data_ptr() < low.data_ptr() + span * low.itemsize
+
+
+def add_bias(result: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Add a bias of [N] to [M, N], or of [batch, N] to [batch, M, N], in place."""
+    return result if bias is None else result.add_(bias.detach().unsqueeze(-2))

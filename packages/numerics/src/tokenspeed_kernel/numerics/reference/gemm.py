@@ -1,14 +1,16 @@
 """Reference GEMMs. They compute in fp32 and round once, or in float64 when that is the output dtype.
 
-None is tagged determinism: a BLAS library picks its summation order by the problem's size.
+BLAS picks its order of summation by the problem's size, so only the two that multiply row by row are tagged determinism.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, FP8_DTYPES, dense, per_block, per_channel, per_tensor
+from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry import Priority, register_kernel
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -32,6 +34,20 @@ def _per_element(scales: torch.Tensor, rows: int, columns: int, like: torch.Tens
     return spread[..., : like.shape[-2], : like.shape[-1]]
 
 
+def _at_once(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    # Autocast would lower the precision of a product that has no `out`.
+    return torch.matmul(a, b.mT, out=a.new_empty((*a.shape[:-1], b.shape[-2])))
+
+
+def _by_row(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Every row makes the same BLAS call on freshly aligned memory, whatever else is in the batch."""
+    if a.ndim == 3:
+        return torch.stack([_by_row(left, right) for left, right in zip(a, b, strict=True)])
+    b = b.clone(memory_format=torch.contiguous_format)
+    return torch.cat([_at_once(row.clone()[None], b) for row in a])
+
+
+@torch.no_grad()
 def _gemm(
     A: torch.Tensor,
     B: torch.Tensor,
@@ -42,17 +58,18 @@ def _gemm(
     alpha: torch.Tensor | None = None,
     block_size: list[int] | None = None,
     bias: torch.Tensor | None = None,
+    product: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _at_once,
 ) -> torch.Tensor:
     """alpha * dequant(A) @ dequant(B).T + bias, with or without a batch axis."""
     wide = torch.float64 if out_dtype == torch.float64 else torch.float32
     a, b = A.to(wide), B.to(wide)
     if A_scales is None or B_scales is None:
-        result = a @ b.mT
+        result = product(a, b)
     elif block_size is None:
-        result = (a @ b.mT) * A_scales.unsqueeze(-1) * B_scales.unsqueeze(-2)
+        result = product(a, b) * A_scales.unsqueeze(-1) * B_scales.unsqueeze(-2)
     else:
         block_n, block_k = block_size
-        result = (a * _per_element(A_scales, 1, block_k, a)) @ (b * _per_element(B_scales, block_n, block_k, b)).mT
+        result = product(a * _per_element(A_scales, 1, block_k, a), b * _per_element(B_scales, block_n, block_k, b))
     if alpha is not None:
         result = result * alpha
     if bias is not None:
@@ -91,3 +108,17 @@ torch_mm_fp8_scaled_nkm = _register("torch_mm_fp8_scaled_nkm", "mm", _SCALED, _g
 torch_bmm = _register("torch_bmm", "bmm", _DENSE)
 torch_bmm_fp8_blockscale = _register("torch_bmm_fp8_blockscale", "bmm", _BLOCK)
 torch_bmm_fp8_scaled = _register("torch_bmm_fp8_scaled", "bmm", _SCALED)
+
+# These lose every tie to the ones above, so only the determinism objective picks them. GPUs have Triton for that.
+for _mode in "mm", "bmm":
+    register_kernel(
+        "gemm",
+        _mode,
+        name=f"torch_{_mode}_by_row",
+        solution="reference",
+        capability=CapabilityRequirement(vendors=frozenset({"cpu"})),
+        signatures=[*_DENSE, *_SCALED, *_BLOCK],
+        features={"bias"},
+        priority=Priority.REFERENCE,
+        tags={"determinism"},
+    )(partial(_gemm, product=_by_row))

@@ -11,7 +11,7 @@ from tokenspeed_kernel.ops.dispatch import Dispatcher
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.problem import Arguments, describe
 from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale
-from tokenspeed_kernel.ops.tensors import as_factor, may_overlap
+from tokenspeed_kernel.ops.tensors import add_bias, as_factor, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
 
 # out, A, B, A_scales, B_scales, bias, alpha, enable_pdl. A plain tuple, because a record costs 0.3 us to build.
@@ -160,11 +160,6 @@ class Plan:
             return scales.reshape(1).expand(shape)
         scales = scales.reshape(*shape[:-1], -1)
         return scales if scales.shape == shape else scales.expand(shape)
-
-
-def add_bias(result: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """Add a bias of [N] to [M, N], or of [batch, N] to [batch, M, N], in place."""
-    return result if bias is None else result.add_(bias.detach().unsqueeze(-2))
 
 
 def stride_traits(A: torch.Tensor, B: torch.Tensor, out: torch.Tensor | None) -> dict[str, object]:

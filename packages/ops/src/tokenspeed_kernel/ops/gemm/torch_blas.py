@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.gemm.plan import add_bias
+from tokenspeed_kernel.ops.tensors import add_bias
 from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry import Priority, register_kernel
 

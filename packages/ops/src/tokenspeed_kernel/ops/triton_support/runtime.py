@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import AbstractContextManager
 
 import torch
 
 from tokenspeed_kernel.ops.tensors import on_device_of
-from tokenspeed_kernel.ops.triton_support.library import INTERPRETED, jit, tl
-from tokenspeed_kernel.platform import CapabilityRequirement, PlatformInfo
+from tokenspeed_kernel.ops.triton_support.library import INTERPRETED, jit, tl, triton
+from tokenspeed_kernel.platform import CapabilityRequirement, LibraryUnavailableError, PlatformInfo, mark_library_failed
 
 TRITON = CapabilityRequirement(required_features=frozenset({"lib:triton"}))
 FP8_TRITON = CapabilityRequirement(required_features=frozenset({"lib:triton", "tensor_core:f8"}))
@@ -20,7 +21,19 @@ def launching(tensor: torch.Tensor) -> AbstractContextManager[object]:
         from tokenspeed_kernel.ops.triton_support.interpreter import corrected
 
         return corrected()
+    _start_driver()
     return on_device_of(tensor)
+
+
+@functools.cache
+def _start_driver() -> None:
+    """Triton imports anywhere, but builds its driver with the host's C compiler, which slim images leave out."""
+    try:
+        triton.runtime.driver.active  # noqa: B018
+    except Exception as error:
+        reason = f"its driver did not start: {error}"
+        mark_library_failed("triton", reason)
+        raise LibraryUnavailableError("triton", reason) from error
 
 
 def has_pdl(platform: PlatformInfo) -> bool:
