@@ -147,3 +147,11 @@ def test_a_failure_is_recorded_even_when_warnings_are_errors():
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
         mark_library_failed("aiter", "broken")
     assert library_failures() == {"aiter": "broken"}
+
+
+def test_a_library_may_be_named_by_its_feature_and_its_failure_by_an_exception():
+    assert load_library("lib:json") is sys.modules["json"]
+    with pytest.warns(UserWarning, match="no nvcc"):
+        mark_library_failed("lib:deep_gemm", OSError("no nvcc"))
+    needs = CapabilityRequirement(required_features={"lib:deep_gemm"})
+    assert needs.unmet(builtin_platform("h100")) == ["missing features: lib:deep_gemm (failed to load: no nvcc)"]

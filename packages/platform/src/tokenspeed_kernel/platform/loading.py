@@ -24,6 +24,7 @@ class LibraryUnavailableError(RuntimeError):
 
 def load_library(name: str) -> ModuleType:
     """Import the library behind ``lib:<name>``. A failed import is recorded and is not tried again."""
+    name = name.removeprefix("lib:")
     if (reason := failure_reason(name)) is not None:
         raise LibraryUnavailableError(name, reason)
     try:
@@ -34,13 +35,14 @@ def load_library(name: str) -> ModuleType:
         raise LibraryUnavailableError(name, reason) from error
 
 
-def mark_library_failed(name: str, reason: str) -> None:
+def mark_library_failed(name: str, reason: str | BaseException) -> None:
     """Make ``lib:<name>`` count as missing on every platform until ``Platform.reset()``, and warn once."""
+    name = name.removeprefix("lib:")
     if name in failures:
         return
     with changing_platforms():
         first = name not in failures
-        failures.setdefault(name, reason)
+        failures.setdefault(name, str(reason))
     if first:
         message = f"The library {name!r} failed to load, so its kernels will not be selected: {reason}"
         warnings.warn(message, stacklevel=2)
