@@ -1,5 +1,6 @@
 """Ranking, the cache, errors, explanations and warm-up."""
 
+import copy
 import json
 import logging
 import os
@@ -91,6 +92,13 @@ def test_an_unrelated_registration_keeps_the_identical_answer(add, select, bf16)
     assert select(traits={"b": 2, "a": 1}) is first
     assert Selector("gemm", "mm", bf16, traits={"a": 1, "b": 2}).get() is first
     assert first.spec is KernelRegistry.get().get_by_name("only")
+
+
+def test_an_equal_signature_shares_the_answer_but_its_text_is_no_signature(add, select, bf16):
+    add("only")
+    assert select() is select_kernel("gemm", "mm", copy.deepcopy(bf16))
+    with pytest.raises(TypeError, match="parse_signature"):
+        select_kernel("gemm", "mm", bf16.text)
 
 
 def test_traits_are_told_apart_by_name_and_copied(add, select, bf16):

@@ -141,7 +141,8 @@ def select_kernel(
         if features is not None and not isinstance(features, str):
             features = frozenset(features)
         where = None if platform is None else platform.fingerprint
-        key = (family, mode, format_signature, features, where, objective, solution, override, expected_kernel_name)
+        text = format_signature.text  # Hashing and comparing the signature itself would each be a Python call.
+        key = (family, mode, text, features, where, objective, solution, override, expected_kernel_name)
         if traits is not None:
             key = (key, *traits, *traits.values())
         selector = _selectors.get(key)

@@ -41,12 +41,12 @@ class FormatSignature:
 
     roles: tuple[tuple[str, TensorFormat], ...] = attrs.field(converter=_sorted_roles)
     # A signature is part of every selection cache key, so comparing and hashing must not walk the roles.
-    _text: str = attrs.field(init=False, repr=False)
+    text: str = attrs.field(init=False, repr=False)
     _hash: int = attrs.field(init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         text = ", ".join(f"{name}={fmt}" for name, fmt in self.roles) or "none"
-        object.__setattr__(self, "_text", text)
+        object.__setattr__(self, "text", text)
         object.__setattr__(self, "_hash", hash(text))
 
     def format_for(self, role: str) -> TensorFormat | None:
@@ -65,14 +65,14 @@ class FormatSignature:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self._text == other._text if isinstance(other, FormatSignature) else NotImplemented
+        return self.text == other.text if isinstance(other, FormatSignature) else NotImplemented
 
     def __reduce__(self) -> tuple[object, ...]:
         # String hashes differ between processes, so the hash is never stored.
         return type(self), (self.roles,)
 
     def __str__(self) -> str:
-        return self._text
+        return self.text
 
 
 def format_signature(**roles: TensorFormat) -> FormatSignature:
