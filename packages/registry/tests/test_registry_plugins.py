@@ -247,3 +247,9 @@ def test_the_module_command_finds_an_installed_plugin(site):
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("p (p_pkg 1.2)\n  k  f.m")
+
+
+def test_the_command_warns_of_a_replaced_builtin(site, builtins, capsys):
+    site.plugin("p", "kernel('first', abs, priority=16)")
+    assert main(["list"]) == 0
+    assert "warning: Kernel name 'first' was already registered" in capsys.readouterr().err

@@ -35,6 +35,11 @@ def test_lone_values_and_lists_are_normalised():
     assert spec(format_signatures=SignatureSet([BF16])) == spec(format_signatures=[BF16])
 
 
+@pytest.mark.parametrize("values", [range(1, 3), iter([1, 2]), {1: 0, 2: 0}.keys(), {"a": 1, "b": 2}.values()])
+def test_ranges_iterators_and_dict_views_give_a_trait_each_of_their_items(values):
+    assert spec(traits={"g": values}).traits == {"g": {1, 2}}
+
+
 def test_traits_cannot_change_after_the_spec_is_made():
     traits = {"hd": {128}}
     made = spec(traits=traits)

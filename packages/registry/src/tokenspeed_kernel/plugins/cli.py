@@ -16,7 +16,7 @@ from tokenspeed_kernel.plugins._discovery import (
     list_plugin_failures,
     list_plugins,
 )
-from tokenspeed_kernel.registry import KernelRegistry
+from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 
 __all__ = ["main"]
 
@@ -31,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
+        load_builtin_kernels()  # First, so that a plugin that replaces one, or ties with one, is warned about.
         discover_plugins()
     for warning in caught:
         print(f"warning: {warning.message}", file=sys.stderr)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -40,7 +40,7 @@ def name_set(values: str | Iterable[str] | None, what: str) -> frozenset[str]:
 
 def _accepted_values(trait: str, values: object) -> frozenset[Any]:
     try:
-        accepted = frozenset(values if isinstance(values, Set | list | range | Iterator) else [values])
+        accepted = frozenset(values if isinstance(values, Set | list | range | Iterator | ValuesView) else [values])
     except TypeError:
         raise TypeError(f"trait {trait!r} must be a set of hashable values; got {values!r}") from None
     # (128, 128) could be a block shape and (64, 128) two head sizes, and a wrong guess would hide the kernel.
