@@ -1,6 +1,6 @@
 """Reference GEMMs. They compute in fp32 and round once, or in float64 when that is the output dtype.
 
-BLAS picks its order of summation by the problem's size, so only the two that multiply row by row are tagged determinism.
+BLAS picks its order of summation by the problem's size, so only those that go row by row are tagged determinism.
 """
 
 from collections.abc import Callable, Iterable
