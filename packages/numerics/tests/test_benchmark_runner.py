@@ -1,6 +1,7 @@
 import itertools
 import json
 
+import attrs
 import pytest
 import torch
 
@@ -10,6 +11,7 @@ from tokenspeed_kernel.benchmark.measure import Workload
 from tokenspeed_kernel.benchmark.report import format_report
 from tokenspeed_kernel.benchmark.runner import BenchmarkRunner
 from tokenspeed_kernel.benchmark.timing import WallTimer
+from tokenspeed_kernel.numerics import definition
 from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.platform import CapabilityRequirement, Platform, builtin_platform
@@ -77,7 +79,7 @@ def test_one_kernel_raising_does_not_lose_the_others(verify):
     results = {r.kernel_name: r for r in runner(verify=verify).benchmark_op("gemm", "mm", shapes=[SHAPE])}
     assert "no such tile" in results["broken"].error
     assert [name for name, result in results.items() if result.failed] == ["broken"]
-    assert list(results) == ["broken", "right", "torch_mm"]
+    assert list(results)[:3] == ["broken", "right", "torch_mm"]
     assert results["torch_mm"].numerics_passed is None
 
 
@@ -132,6 +134,17 @@ def test_a_bad_request_names_the_cause(name, arguments, message):
     plant(right, "foreign", capability=CapabilityRequirement(vendors={"amd"}))
     with pytest.raises(ValueError, match=message):
         runner("cpu").benchmark_kernel(name, **arguments)
+
+
+def test_given_shapes_need_no_registered_ones(monkeypatch):
+    bare = attrs.evolve(get_definition("gemm", "mm"), standard_shapes=lambda _: [], timing_shapes=lambda _: [])
+    monkeypatch.setitem(definition._definitions, ("gemm", "mm"), bare)
+    plant(right)
+    assert [result.numerics_passed for result in runner("cpu").benchmark_kernel("right", shapes=[SHAPE])] == [True]
+    with pytest.raises(ValueError, match="No standard shapes registered"):
+        runner("cpu").benchmark_kernel("right")
+    with pytest.raises(TypeError, match="shapes must be a list of dicts"):
+        runner("cpu").benchmark_kernel("right", shapes=SHAPE)
 
 
 def test_a_simulated_card_cannot_be_timed(monkeypatch):

@@ -176,6 +176,26 @@ def test_a_kernel_that_was_never_run_is_not_a_pass(tskernel, command):
     assert "nothing was checked" in run.err or "fits none" in run.err
 
 
+@pytest.mark.parametrize("option", ["out=true", "bias=fp32", "enable_pdl=true"])
+def test_an_option_that_a_kernel_does_not_declare_is_skipped_not_failed(tskernel, option):
+    plant(right)
+    (record,) = tskernel("verify", "right", "--shape", f"M=4,N=24,K=40,{option}", "--json").data
+    assert record["status"] == "skipped"
+    assert "features" in record["reason"]
+
+
+def test_bench_says_at_once_why_a_named_kernel_cannot_run(tskernel):
+    plant(right, "foreign", capability=CapabilityRequirement(vendors={"amd"}))
+    run = tskernel("bench", "foreign", "--platform", "cpu", "--json")
+    assert (run.status, run.data) == (1, [])
+    assert "foreign cannot run here: vendor mismatch" in run.err
+
+
+def test_bench_shows_a_slow_devices_rate_as_more_than_zero(tskernel, monkeypatch):
+    monkeypatch.setattr("tokenspeed_kernel.benchmark.timing.WallTimer.sample", lambda self: 20.0)
+    assert "0.00038" in tskernel("bench", "gemm.mm", *CASE, "--platform", "cpu").out
+
+
 def test_verify_counts_the_kernels_of_other_devices_as_not_checked(tskernel):
     plant(right, "foreign", capability=CapabilityRequirement(vendors={"amd"}))
     run = tskernel("verify", "gemm.mm", *CASE, "--platform", "cpu")
@@ -271,6 +291,13 @@ def test_bench_follows_selection_when_a_library_fails_on_first_use(tskernel, fla
         ("explain gemm.mm --shape M=1,M=2", "distinct"),
         ("bench gemm.mm --shapes M=1,N=8", "missing 'K'"),
         ("verify gemm.mm --shapes M=0,N=8,K=8", "positive integer"),
+        ("verify gemm.mm --shape M=1,N=8,K=8,bias=true", "not a dtype"),
+        ("verify gemm.mm --shape M=1,N=8,K=8,alpha=NaN", "'alpha' must be a finite number"),
+        ("verify gemm.mm --shape M=1,N=8,K=8,out_dtype=fp8", "'out_dtype' must be one of"),
+        ("verify gemm.mm --shape M=1,N=8,K=8,out=no", "'out' must be true or false"),
+        ("bench quantization.fp8 --shape M=1,K=8,values=odd", "'values' must be one of"),
+        ("bench quantization.fp8 --shape M=1,K=8,scale=big", "'scale' must be a finite number"),
+        ("bench quantize.fp8_token --shape M=1", "missing 'K'"),
         ("bench gemm.mm --shapes {M:1}", "--shapes"),
         ("bench --shapes M=1,N=8,K=8", "needs one op"),
         ("bench gemm.mm --export .", "is a folder"),

@@ -105,7 +105,7 @@ def test_the_setters_change_a_built_in_definition():
 @pytest.mark.parametrize(
     ("lookup", "message"),
     [
-        (lambda: get_definition("gemm", "mmm"), "try gemm.mm"),
+        (lambda: get_definition("gemm", "mmm"), "did you mean gemm.mm"),
         (lambda: get_family_tolerance("nothing"), "No tolerance function registered"),
         (lambda: inputs.get_input_generator("no", "op", BF16, {}), "No input generator registered"),
         (lambda: inputs.get_benchmark_shapes("no", "op"), "No standard shapes registered"),
@@ -200,6 +200,7 @@ def test_a_kernel_for_another_platform_is_never_called():
         ("words", {"dtype": torch.float16}, ValueError, "does not support storage dtype"),
         ("words", {"dtype_role": "A"}, ValueError, "does not support storage dtype"),
         ("words", {"tolerance": 0.1}, TypeError, "tolerance override must be"),
+        ("words", {"shapes": SHAPE}, TypeError, "shapes must be a list of dicts"),
         ("words", {}, TypeError, "expects tensor outputs"),
     ],
 )
@@ -207,6 +208,26 @@ def test_verify_kernel_names_what_is_wrong(name, options, error, message):
     register("words", lambda **call: "done")
     with pytest.raises(error, match=message):
         passes(name, **options)
+
+
+@pytest.mark.parametrize("kernel", ["torch_mm", "torch_quantize_fp8", "torch_quantize_fp8_with_scale"])
+def test_a_callers_tolerance_does_not_fail_the_cases_that_expect_nan(kernel):
+    assert all(result.passed for result in verify_kernel(kernel, tolerance=Tolerance(0.05, 0.05), device="cpu"))
+
+
+def test_a_callers_tolerance_still_fails_a_lost_nan():
+    register("hides", lambda **call: torch_mm(**call).nan_to_num())
+    results = verify_kernel("hides", tolerance=Tolerance(0.05, 0.05), device="cpu")
+    assert sum(not result.passed for result in results) == 1
+
+
+def test_a_shape_may_have_an_option_called_dtype():
+    assert passes("torch_quantize_fp8_with_scale", shapes=[{"M": 2, "K": 9, "dtype": "fp8-fnuz"}]) == [True]
+
+
+def test_the_command_verifies_a_plugins_kernel(monkeypatch):
+    monkeypatch.setattr(cli, "discover_plugins", lambda: register("from_a_plugin", torch_mm))
+    assert cli.main(["from_a_plugin", "--shapes", json.dumps(SHAPE)]) == 0
 
 
 def test_a_record_is_valid_json_even_for_nan():
@@ -230,9 +251,9 @@ def test_the_command_reports_each_case_and_its_status(capsys):
 @pytest.mark.parametrize(
     ("argv", "advice"),
     [
-        (["--op", "gemm.mmm"], "try gemm.mm"),
-        (["torch_m"], "try torch_mm"),
-        (["--op", "gemm.mm", "--dtype-role", "A"], "try a"),
+        (["--op", "gemm.mmm"], "did you mean gemm.mm"),
+        (["torch_m"], "did you mean torch_mm"),
+        (["--op", "gemm.mm", "--dtype-role", "A"], "did you mean a"),
         (["torch_mm", "--dtype", "fp8"], "nothing was checked"),
     ],
 )
@@ -241,7 +262,9 @@ def test_the_command_fails_with_advice_when_nothing_matches(argv, advice, capsys
     assert advice in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("argv", [["--op", "gemm"], ["--shapes", "{"], ["--shapes", "[1]"], ["--shapes", "[]"]])
+@pytest.mark.parametrize(
+    "argv", [["--op", "gemm"], ["--shapes", "{"], ["--shapes", "[1]"], ["--shapes", "[]"], ["--shapes", "{}"]]
+)
 def test_a_malformed_flag_is_named(argv):
     with pytest.raises(ValueError, match=argv[0]):
         cli.main(argv)

@@ -13,7 +13,7 @@ from tokenspeed_kernel.benchmark.progress import progress
 from tokenspeed_kernel.benchmark.report import format_report
 from tokenspeed_kernel.benchmark.result import check_exportable, export_results
 from tokenspeed_kernel.benchmark.runner import BenchmarkRunner
-from tokenspeed_kernel.numerics.cli import DTYPES, parse_op, parse_shapes
+from tokenspeed_kernel.numerics.cli import DTYPES, parse_scope
 from tokenspeed_kernel.platform import current_platform
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.profiling import ProfilingConfig
@@ -56,10 +56,7 @@ def _proton_config(args: argparse.Namespace) -> ProfilingConfig | None:
 def main(argv: Sequence[str] | None = None) -> int:
     """1 if a kernel raised or was wrong, or if every case was skipped. Bad input raises ValueError."""
     args = _parser().parse_args(argv)
-    op = None if args.op is None else parse_op(args.op)
-    shapes = None if args.shapes is None else parse_shapes(args.shapes)
-    if shapes is not None and not (args.kernel or op):
-        raise ValueError("--shapes needs a kernel name or --op, because each op has its own sizes")
+    op, shapes = parse_scope(args)
     if args.export:
         check_exportable(args.export)
     proton_config = _proton_config(args)

@@ -16,7 +16,7 @@ from tokenspeed_kernel.benchmark.config import BenchmarkConfig
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
 from tokenspeed_kernel.benchmark.throughput import ThroughputCalculator, call_cost, ceiling_share
 from tokenspeed_kernel.benchmark.timing import Call, GraphTimer, Timer, WallTimer, cold_calls
-from tokenspeed_kernel.numerics.check import Status, check_kernel, make_inputs
+from tokenspeed_kernel.numerics.check import Status, check_kernel, main_dtype, make_inputs
 from tokenspeed_kernel.numerics.definition import Case, OpDefinition
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.profiling import kernel_scope
@@ -33,7 +33,7 @@ class Workload:
     definition: OpDefinition
     signature: FormatSignature
     shape: Mapping[str, Any]
-    dtype: torch.dtype = attrs.field(default=attrs.Factory(lambda self: _first_dtype(self.signature), takes_self=True))
+    dtype: torch.dtype = attrs.field(default=attrs.Factory(lambda self: main_dtype(self.signature), takes_self=True))
 
     @property
     def case(self) -> Case:
@@ -63,10 +63,6 @@ class Workload:
             format_name=self.definition.format_name(self.signature),
             device_name=platform.device_name,
         )
-
-
-def _first_dtype(signature: FormatSignature) -> Any:
-    return signature.roles[0][1].storage_dtype if signature.roles else torch.bfloat16
 
 
 def measure(

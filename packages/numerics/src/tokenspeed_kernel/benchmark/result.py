@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import numbers
 import os
 import uuid
 from collections.abc import Iterable, Mapping
@@ -13,6 +12,8 @@ from typing import Any
 
 import attrs
 from attrs.validators import deep_mapping, instance_of, optional
+
+from tokenspeed_kernel.numerics.text import plain
 
 __all__ = ["BenchmarkResult", "export_results", "import_results"]
 
@@ -68,8 +69,8 @@ class BenchmarkResult:
         return self.error is not None or self.numerics_passed is False
 
     def to_dict(self) -> dict[str, Any]:
-        """Strict JSON values: NaN and infinities become None, tuples lists, and dtypes and the like their text."""
-        return {name: _plain(value) for name, value in attrs.asdict(self, recurse=False).items()}
+        """Strict JSON values, in which NaN and infinities are None."""
+        return {name: plain(value) for name, value in attrs.asdict(self, recurse=False).items()}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> BenchmarkResult:
@@ -83,20 +84,6 @@ class BenchmarkResult:
             return cls(**{name: value for name, value in data.items() if name in fields})
         except TypeError as error:
             raise ValueError(error.args[0]) from None
-
-
-def _plain(value: object) -> Any:
-    if value is None or isinstance(value, bool | str):
-        return value
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real):
-        return float(value) if math.isfinite(value) else None
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return str(value)
 
 
 def check_exportable(path: str | os.PathLike[str]) -> None:

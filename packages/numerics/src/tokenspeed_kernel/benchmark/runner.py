@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,9 @@ from tokenspeed_kernel.benchmark.config import BenchmarkConfig
 from tokenspeed_kernel.benchmark.measure import Workload, measure
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
 from tokenspeed_kernel.numerics.check import case_misfits
-from tokenspeed_kernel.numerics.definition import OpDefinition, list_definitions
+from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition, list_definitions
+from tokenspeed_kernel.numerics.options import shape_list
+from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, current_platform, platform_for_device
 from tokenspeed_kernel.profiling import ProfilingConfig, profiling
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits
@@ -71,9 +72,10 @@ class BenchmarkRunner:
             raise ValueError(
                 f"Kernel {spec.name!r} is not compatible with platform {self._platform.device_name}: {reasons}"
             )
-        workloads = self._workloads(spec, _definition(spec.family, spec.mode), shapes, dtype, _roles(dtype_role))
+        shapes, roles = shape_list(shapes), _roles(dtype_role)
+        workloads = self._workloads(spec, _definition(spec.family, spec.mode, shapes), shapes, dtype, roles)
         if not workloads:
-            raise ValueError(_unsupported(spec, dtype, _roles(dtype_role)))
+            raise ValueError(_unsupported(spec, dtype, roles))
         return self._run(f"bench_{kernel_name}", [(spec, workload) for workload in workloads])
 
     def benchmark_op(
@@ -89,7 +91,8 @@ class BenchmarkRunner:
         operators = [".".join(operator) for operator in KernelRegistry.get().list_operators()]
         if (name := f"{op_family}.{op_mode}") not in operators:
             raise ValueError(f"No kernel is registered for the op {name!r}{did_you_mean(name, operators)}")
-        jobs = self._jobs(_definition(op_family, op_mode), shapes, dtype, _roles(dtype_role))
+        shapes = shape_list(shapes)
+        jobs = self._jobs(_definition(op_family, op_mode, shapes), shapes, dtype, _roles(dtype_role))
         return self._run(f"bench_{op_family}_{op_mode}", jobs)
 
     def benchmark_all(
@@ -187,17 +190,13 @@ class BenchmarkRunner:
         return workloads
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """The end of an error message: the names nearest to `name`, or nothing if none is near."""
-    near = difflib.get_close_matches(name, list(known))
-    return f"; did you mean {' or '.join(near)}?" if near else ""
-
-
-def _definition(family: str, mode: str) -> OpDefinition:
-    for definition in list_definitions():
-        if (definition.family, definition.mode) == (family, mode):
-            return definition
-    raise ValueError(f"{family}.{mode} has no input generator and shapes to time it with; register its definition")
+def _definition(family: str, mode: str, shapes: Shapes) -> OpDefinition:
+    definition = find_definition(family, mode)
+    if definition is None or definition.generator is None:
+        raise ValueError(f"No input generator registered for {family}.{mode}; register its definition")
+    if not shapes and not definition.benchmark_shapes(None):
+        raise ValueError(f"No standard shapes registered for {family}.{mode}; give shapes, or call set_standard_shapes")
+    return definition
 
 
 def _kernels(op: OpDefinition) -> list[KernelSpec]:

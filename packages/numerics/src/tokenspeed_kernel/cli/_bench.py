@@ -31,6 +31,7 @@ from tokenspeed_kernel.cli._options import (
     running_device,
 )
 from tokenspeed_kernel.cli._output import Outcome, counted, split_shapes, width, wrap
+from tokenspeed_kernel.registry import misfits
 
 _SECONDS_PER_CASE = 0.4
 
@@ -48,6 +49,11 @@ def run(args: argparse.Namespace) -> Outcome:
         BenchmarkConfig(verify=args.verify, max_seconds=_SECONDS_PER_CASE), device=running_device(args)
     )
     kernel, workloads = named_kernel(args), _workloads(args)
+    if kernel and (unmet := misfits(kernel, platform=chosen_platform(args))):
+        reasons = "; ".join(misfit.message for misfit in unmet)
+        return Outcome(
+            f"Platform: {chosen_platform(args).device_name}", [], f"{kernel.name} cannot run here: {reasons}"
+        )
     if args.export:
         check_exportable(args.export)
     rivals = [kernel] if kernel else chosen_kernels(args) if args.all_kernels else []
@@ -117,6 +123,6 @@ def _section(results: list[BenchmarkResult], mark_selected: bool) -> str:
 
 
 def _figure(value: float | None) -> str:
-    """About three significant digits, with no exponent, whether the device is a laptop or a B200."""
-    size = value or 0
-    return number(value, ".0f" if size >= 100 else ".1f" if size >= 10 else ".2f" if size >= 1 else ".3f")
+    """Three significant digits where five decimals allow, and no exponent, whether on a laptop or a B200."""
+    decimals = sum((value or 0) < 10.0**power for power in range(-2, 3))
+    return number(value, f".{decimals}f")

@@ -7,7 +7,6 @@ import itertools
 from typing import Any
 
 from tokenspeed_kernel.benchmark.report import shape_label
-from tokenspeed_kernel.benchmark.runner import did_you_mean
 from tokenspeed_kernel.cli._options import (
     add_case_options,
     add_target,
@@ -22,6 +21,7 @@ from tokenspeed_kernel.cli._options import (
 )
 from tokenspeed_kernel.cli._output import Outcome, counted, split_shapes, wrap
 from tokenspeed_kernel.numerics.definition import OpDefinition
+from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.selection import Explanation, SelectionObjective, explain
 from tokenspeed_kernel.signature import FormatSignature
 

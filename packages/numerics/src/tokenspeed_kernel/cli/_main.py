@@ -8,9 +8,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tokenspeed_kernel.benchmark.runner import did_you_mean
 from tokenspeed_kernel.cli import _bench, _explain, _info, _list, _verify
 from tokenspeed_kernel.cli._output import Outcome, chatter_to_stderr
+from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.platform import builtin_platform_names
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import load_builtin_kernels

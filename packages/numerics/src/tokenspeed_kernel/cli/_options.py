@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.benchmark.runner import did_you_mean
 from tokenspeed_kernel.numerics.cli import parse_shapes
 from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition
+from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform, current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 from tokenspeed_kernel.signature import FormatSignature, parse_signature
@@ -84,7 +84,7 @@ def chosen_kernels(args: argparse.Namespace) -> list[KernelSpec]:
         return chosen
     by_mode = [op for op in op_names() if op.partition(".")[2] == name]
     known = by_mode or op_names() + ([spec.name for spec in kernels] if args.target else [])
-    hint = did_you_mean(by_mode[0] if by_mode else name.lower(), known) or f"; the ops are {', '.join(op_names())}"
+    hint = did_you_mean(by_mode[0] if by_mode else name, known) or f"; the ops are {', '.join(op_names())}"
     raise ValueError(f"no op{' or kernel' if args.target else ''} is named {name!r}{hint}")
 
 

@@ -1,6 +1,7 @@
 """Check one kernel on one signature and one case."""
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -65,15 +66,17 @@ def case_misfits(
     spec: KernelSpec, signature: FormatSignature, case: Case, platform: PlatformInfo | None = None
 ) -> list[str]:
     """Why the op would never hand this call to this kernel. Empty if it might."""
-    traits = definition_of(spec).traits(signature, case.params)
-    found = misfits(spec, platform=platform, format_signature=signature, features=case.features, traits=traits)
+    definition = definition_of(spec)
+    traits, features = definition.traits(signature, case.params), definition.features(case.params)
+    found = misfits(spec, platform=platform, format_signature=signature, features=features, traits=traits)
     if not found and not spec_matches_shape_traits(spec, case.params):
         return ["the shape does not have the alignment that the kernel declares"]
     return [misfit.message for misfit in found]
 
 
-def _main_dtype(signature: FormatSignature) -> Any:
-    return signature.roles[0][1].storage_dtype if signature.roles else None
+def main_dtype(signature: FormatSignature) -> Any:
+    """The storage dtype of the first role."""
+    return signature.roles[0][1].storage_dtype if signature.roles else torch.bfloat16
 
 
 def make_inputs(
@@ -92,7 +95,7 @@ def make_inputs(
     generator = get_input_generator(
         spec.family,
         spec.mode,
-        dtype or _main_dtype(signature),
+        dtype or main_dtype(signature),
         spec.traits,
         format_signature=signature,
         device=device,
@@ -164,6 +167,17 @@ def _fault(
     if "out" in before and outputs and not outputs[0].is_set_to(inputs["out"]):
         return "did not return the `out` tensor that it was given"
     return ""
+
+
+def _bound(tolerance_fn: ToleranceFn, dtype: torch.dtype, case: Case, inputs: Inputs) -> Any:
+    # An option called `dtype` would collide with the first argument. The function finds it in `inputs`.
+    keywords = {key: value for key, value in case.shape.items() if key != "dtype"} | {"inputs": inputs}
+    bound = tolerance_fn(dtype, **keywords)
+    if not case.match_nonfinite:
+        return bound
+    if isinstance(bound, Tolerance):
+        return attrs.evolve(bound, match_nonfinite=True)
+    return tuple(attrs.evolve(entry, match_nonfinite=True) for entry in bound)
 
 
 def _compare(
@@ -249,9 +263,7 @@ def check_kernel(
                 raise SkipCase(f"No compatible reference kernel found for {definition.name} on {signature}")
         skipped = attrs.evolve(skipped, judge=reference.name if reference else "float64")
 
-        def bound(inputs: Inputs) -> Any:
-            return tolerance_fn(dtype or _main_dtype(signature), **{**case.shape, "inputs": inputs})
-
+        bound = functools.partial(_bound, tolerance_fn, dtype or main_dtype(signature), case)
         with torch.cuda.device(target) if target.type == "cuda" else contextlib.nullcontext():
             inputs = make_inputs(spec, signature, case, device=target, seed=seed, dtype=dtype)
             comparison = _compare(spec, reference, case, inputs, bound, target)

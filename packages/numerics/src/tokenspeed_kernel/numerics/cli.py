@@ -1,7 +1,6 @@
 """`python -m tokenspeed_kernel.numerics`: verify kernels against their ops' definitions."""
 
 import argparse
-import difflib
 import json
 import sys
 from collections.abc import Collection, Sequence
@@ -12,12 +11,14 @@ import torch
 from tokenspeed_kernel.numerics.comparison import format_comparison
 from tokenspeed_kernel.numerics.inputs import default_device
 from tokenspeed_kernel.numerics.results import CheckResult, Status
+from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
 from tokenspeed_kernel.platform import platform_for_device
+from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels, misfits
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["DTYPES", "main", "parse_op", "parse_shapes"]
+__all__ = ["DTYPES", "main", "parse_scope", "parse_shapes"]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
 
@@ -26,7 +27,7 @@ class _UsageError(ValueError):
     """The command line is wrong, as opposed to a kernel."""
 
 
-def parse_op(text: str) -> tuple[str, str]:
+def _parse_op(text: str) -> tuple[str, str]:
     family, _, mode = text.strip().partition(".")
     if not family or not mode:
         raise _UsageError(f"--op must be family.mode, such as gemm.mm; got {text!r}")
@@ -45,6 +46,15 @@ def parse_shapes(text: str) -> list[dict[str, Any]]:
     return shapes
 
 
+def parse_scope(args: argparse.Namespace) -> tuple[tuple[str, str] | None, list[dict[str, Any]] | None]:
+    """The values of `--op` and `--shapes`."""
+    op = None if args.op is None else _parse_op(args.op)
+    shapes = None if args.shapes is None else parse_shapes(args.shapes)
+    if shapes is not None and not (args.kernel or op):
+        raise _UsageError("--shapes needs a kernel name or --op, because each op has its own sizes")
+    return op, shapes
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m tokenspeed_kernel.numerics", description="Verify kernels against their ops' definitions."
@@ -60,8 +70,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _require(kind: str, name: str, known: Collection[str]) -> None:
     if name not in known:
-        near = difflib.get_close_matches(name.lower(), known) or sorted(known)
-        raise LookupError(f"{kind} {name!r} is not registered; try {', '.join(near)}")
+        hint = did_you_mean(name, known) or f"; there are {', '.join(sorted(known))}"
+        raise LookupError(f"{kind} {name!r} is not registered{hint}")
 
 
 def _kernels(name: str | None, op: tuple[str, str] | None, role: str | None) -> list[KernelSpec]:
@@ -94,9 +104,9 @@ def _describe(result: CheckResult, label: str, verbose: bool) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     """0 if every kernel passed, else 1. A malformed `--op` or `--shapes` raises ValueError."""
     args = _parser().parse_args(argv)
-    op = None if args.op is None else parse_op(args.op)
-    shapes = None if args.shapes is None else parse_shapes(args.shapes)
+    op, shapes = parse_scope(args)
     load_builtin_kernels()
+    discover_plugins()
     try:
         specs = _kernels(args.kernel, op, args.dtype_role)
     except LookupError as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import importlib
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import torch
 
+from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform
 
 if TYPE_CHECKING:
@@ -54,8 +54,8 @@ class Case:
     shape: Params
     options: Params = attrs.field(factory=dict)
     name: str = attrs.field(default="", kw_only=True)
-    features: frozenset[str] = attrs.field(default=frozenset(), kw_only=True)
-    """What a kernel must declare to take this case."""
+    match_nonfinite: bool = attrs.field(default=False, kw_only=True)
+    """The right answer holds NaN or infinity on purpose, so the same value passes there under any tolerance."""
     layouts: Mapping[str, Layout] = attrs.field(factory=dict, kw_only=True)
     """Argument name to its place in memory. Absent arguments are ignored."""
     run: Runner | None = attrs.field(default=None, kw_only=True)
@@ -152,7 +152,9 @@ class OpDefinition:
     headline: tuple[str, ...] = ()
     """The formats that a benchmark shows by default."""
     traits: Callable[[FormatSignature, Params], dict[str, Any]] = lambda signature, params: {}
-    """What the op requests from selection for such a call."""
+    """What the op requests from selection for such a call. Raises ValueError for a bad size or option."""
+    features: Callable[[Params], frozenset[str]] = lambda params: frozenset()
+    """What a kernel must declare to be given such a call's options."""
     cost: Callable[[FormatSignature, Params], Cost | None] = lambda signature, params: None
 
     writes: frozenset[str] = frozenset()
@@ -217,8 +219,8 @@ def get_definition(family: str, mode: str) -> OpDefinition:
     definition = find_definition(family, mode)
     if definition is None:
         known = [known.name for known in list_definitions()]
-        near = difflib.get_close_matches(f"{family}.{mode}", known) or known
-        raise KeyError(f"No definition registered for {family}.{mode}; try {', '.join(near)}")
+        hint = did_you_mean(f"{family}.{mode}", known) or f"; there are {', '.join(known)}"
+        raise KeyError(f"No definition registered for {family}.{mode}{hint}")
     return definition
 
 

@@ -50,6 +50,11 @@ def tolerance(dtype: torch.dtype, *, inputs: Inputs | None = None, mode: str | N
     return Tolerance(fp8_step(quotients, fp8) * (low != high), 0.0)
 
 
+def _traits(signature: FormatSignature, params: Params) -> dict[str, Any]:
+    sizes(params, "M", "K", options=())
+    return {}
+
+
 def _cost(signature: FormatSignature, params: Params) -> Cost:
     base = cost(signature, params, 0)
     return Cost(base.flops, {"x": base.operand_bytes["x"], "out": 4 * base.operand_bytes["out"]})
@@ -67,6 +72,7 @@ for _mode in _MODES:
             ),
             formats=formats,
             headline=("bf16",),
+            traits=_traits,
             cost=_cost,
             output_dtypes=lambda inputs: (torch.float32,),
             evaluate=partial(_evaluate, _mode),

@@ -1,13 +1,13 @@
 """The record of one check."""
 
 import enum
-import math
 from typing import Any
 
 import attrs
 
 from tokenspeed_kernel.numerics.comparison import ComparisonResult
 from tokenspeed_kernel.numerics.definition import Case
+from tokenspeed_kernel.numerics.text import plain
 from tokenspeed_kernel.signature import FormatSignature
 
 __all__ = ["CheckResult", "Status"]
@@ -46,26 +46,20 @@ class CheckResult:
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, which has no infinity: such an error share is None."""
-        share, comparison = self.error_share, self.comparison
+        comparison = self.comparison
         return {
             "kernel": self.kernel,
             "op": self.op,
             "signature": str(self.signature),
             "format": self.format,
             "case": self.case.label,
-            "shape": {key: _plain(value) for key, value in self.case.shape.items()},
+            "shape": plain(self.case.shape),
             "status": self.status.value,
             "reason": self.reason,
             "judge": self.judge,
-            "error_share": share if share is not None and math.isfinite(share) else None,
+            "error_share": plain(self.error_share),
             "max_abs_diff": comparison and comparison.max_abs_diff,
             "max_rel_diff": comparison and comparison.max_rel_diff,
             "num_mismatches": comparison and comparison.num_mismatches,
             "total_elements": comparison and comparison.total_elements,
         }
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return [_plain(entry) for entry in value]
-    return value if value is None or isinstance(value, int | float | str) else str(value)

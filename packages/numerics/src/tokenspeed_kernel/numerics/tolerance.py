@@ -1,5 +1,6 @@
 """How far a result may be from the truth."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ __all__ = [
 
 
 def _finite_and_not_negative(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float | torch.Tensor):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | torch.Tensor):
         raise TypeError(f"{field.name} must be a number or a tensor, got {type(value).__name__}")
     values = torch.as_tensor(value, dtype=torch.float64)
     if not bool((values.isfinite() & (values >= 0)).all()):

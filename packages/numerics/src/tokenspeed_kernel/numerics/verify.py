@@ -11,6 +11,7 @@ from tokenspeed_kernel.numerics.check import find_reference as _compatible_refer
 from tokenspeed_kernel.numerics.comparison import ComparisonResult, format_comparison
 from tokenspeed_kernel.numerics.definition import Case, Params
 from tokenspeed_kernel.numerics.inputs import Device, default_device, get_input_generator, get_standard_shapes
+from tokenspeed_kernel.numerics.options import shape_list
 from tokenspeed_kernel.numerics.results import CheckResult, Status
 from tokenspeed_kernel.numerics.tolerance import ToleranceOverride, get_family_tolerance
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
@@ -61,7 +62,7 @@ def verify_kernels(
 
     The cases are `shapes`, or else all of the definition's. `progress(done, total, result)` follows each check.
     """
-    platform = platform_for_device(default_device(device))
+    platform, shapes = platform_for_device(default_device(device)), shape_list(shapes)
     plan = [
         (spec, signature, step)
         for spec in specs
@@ -147,6 +148,7 @@ def verify_kernel(
 
     If no case fits, this warns and the list is empty: `verify_kernels` and `verdict` count that as a failure.
     """
+    shapes = shape_list(shapes)
     load_builtin_kernels()
     registry = KernelRegistry.get()
     spec = registry.get_by_name(kernel_name)

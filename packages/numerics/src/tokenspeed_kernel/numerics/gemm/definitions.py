@@ -72,6 +72,7 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             formats=_formats,
             headline=("bf16", "fp8-channel", "fp8-block"),
             traits=partial(problem.traits, mode),
+            features=problem.features,
             cost=partial(problem.cost, mode),
             writes=frozenset({"out"}),
             layout_traits=frozenset({"a_layout", "b_layout"}),

@@ -11,7 +11,7 @@ import torch
 from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.definition import Case, dtype_name
 from tokenspeed_kernel.numerics.gemm.generator import swapped_operands
-from tokenspeed_kernel.numerics.gemm.problem import operand_formats, output_dtype, traits
+from tokenspeed_kernel.numerics.gemm.problem import features, operand_formats, output_dtype, traits
 from tokenspeed_kernel.numerics.runners import batch_invariant, in_cuda_graph, on_side_stream
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, M_CLASSES
 from tokenspeed_kernel.platform import PlatformInfo
@@ -24,11 +24,6 @@ _SPLIT_K = 4112
 _INPUTS = ("A", "B", "A_scales", "B_scales", "alpha", "bias")
 # Whatever a case does not lay out otherwise is padded, so that a compiler sees most cases as one specialisation.
 _PADDED: dict[str, layouts.Layout] = dict.fromkeys((*_INPUTS, "out"), layouts.padded)
-_FEATURES = {"bias": "bias", "out": "out", "enable_pdl": "pdl"}
-
-
-def _features(options: dict[str, Any]) -> frozenset[str]:
-    return frozenset(_FEATURES[name] for name in options.keys() & _FEATURES.keys())
 
 
 @attrs.frozen
@@ -41,7 +36,7 @@ class _Kernel:
 
     def takes(self, case: Case) -> bool:
         wanted = traits(self.spec.mode, self.signature, case.params)
-        return not misfits(self.spec, features=case.features, traits=wanted)
+        return not misfits(self.spec, features=features(case.params), traits=wanted)
 
     def nearest(self, M: int, N: int, K: int) -> Case | None:
         """A plain call with M rows, and N and K rounded up no further than the kernel needs."""
@@ -54,7 +49,7 @@ class _Kernel:
         return None
 
     def vary(self, case: Case, name: str, **options: Any) -> Case:
-        return Case(case.shape, {**case.options, **options}, name=name, features=case.features | _features(options))
+        return Case(case.shape, {**case.options, **options}, name=name)
 
     def with_every_option(self, case: Case, name: str) -> Case:
         bias = output_dtype(operand_formats(self.signature)[0], case.params)
@@ -91,7 +86,7 @@ def _options(kernel: _Kernel, base: Case) -> Iterator[Case]:
         yield kernel.vary(base, f"out_dtype={dtype_name(dtype)}", out_dtype=dtype)
     yield kernel.vary(base, "out", out=True)
     yield kernel.vary(base, "pdl", enable_pdl=True)
-    yield kernel.vary(base, "NaN row", nan_row=True)
+    yield attrs.evolve(kernel.vary(base, "NaN row", nan_row=True), match_nonfinite=True)
 
 
 def _layouts(kernel: _Kernel, base: Case) -> Iterator[Case]:
@@ -118,7 +113,7 @@ def _far_offsets(kernel: _Kernel, base: Case) -> Iterator[Case]:
             # Engines store A's block scales group by group, which puts the large stride on K.
             axes[name] = batch + (2 if (name, operand.scale.granularity) == ("A_scales", "block") else 1)
     for name, count in axes.items():
-        if name not in _FEATURES or name in full.options:
+        if name not in ("out", "bias") or name in full.options:
             for axis in range(count):
                 placed = _PADDED | {name: layouts.far(axis)}
                 yield attrs.evolve(full, name=f"past 2^31 in {name} axis {axis}", layouts=placed)

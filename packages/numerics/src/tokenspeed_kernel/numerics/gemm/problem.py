@@ -6,16 +6,24 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Cost, Params, dtype_option, sizes
+from tokenspeed_kernel.numerics.options import choice, flag_option, number_option
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, bmm_traits, mm_traits
 from tokenspeed_kernel.signature import FormatSignature, TensorFormat
 
 _OPTIONS = ("out_dtype", "alpha", "bias", "out", "enable_pdl", "nan_row")
+_FEATURES = {"bias": "bias", "out": "out", "enable_pdl": "pdl"}
 _MATH = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
 def dimensions(mode: str, params: Params) -> tuple[tuple[int, ...], int, int, int]:
-    """The batch axes (none for `mm`), M, N and K."""
+    """The batch axes (none for `mm`), M, N and K. The options are checked too."""
     *batch, M, N, K = sizes(params, *("BMNK" if mode == "bmm" else "MNK"), options=_OPTIONS)
+    number_option(params, "alpha")
+    for key in "out", "enable_pdl", "nan_row":
+        flag_option(params, key)
+    for key in "bias", "out_dtype":
+        if params.get(key):
+            choice(key, dtype_option(params[key]), FLOAT_DTYPES)
     return tuple(batch), M, N, K
 
 
@@ -57,6 +65,10 @@ def traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, A
     if batch:
         return bmm_traits(batch[0], M, N, K, out_dtype, has_alpha=has_alpha)
     return mm_traits(M, N, K, out_dtype, has_alpha=has_alpha)
+
+
+def features(params: Params) -> frozenset[str]:
+    return frozenset(feature for key, feature in _FEATURES.items() if params.get(key))
 
 
 def cost(mode: str, signature: FormatSignature, params: Params) -> Cost:

@@ -19,7 +19,7 @@ from tokenspeed_kernel.numerics.definition import (
 )
 from tokenspeed_kernel.numerics.quantization.exact import evaluate_dynamic, evaluate_static
 from tokenspeed_kernel.numerics.quantization.generator import QuantizationInputGenerator, dynamic_options
-from tokenspeed_kernel.numerics.quantization.hazards import hazards, traits
+from tokenspeed_kernel.numerics.quantization.hazards import features, hazards, traits
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, SCALE_ENCODINGS, scale_shape, signature
 from tokenspeed_kernel.platform import PlatformInfo
@@ -79,6 +79,7 @@ def _definition(mode: str, variants: list[dict[str, Any]]) -> OpDefinition:
         formats=formats,
         headline=("bf16",),
         traits=partial(traits, mode),
+        features=features,
         for_reference=_without_layout,
     )
 

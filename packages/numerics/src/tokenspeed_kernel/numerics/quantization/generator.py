@@ -7,6 +7,7 @@ import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option, sizes
 from tokenspeed_kernel.numerics.inputs import InputGenerator
+from tokenspeed_kernel.numerics.options import choice, flag_option, number_option
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX, GRANULARITIES
 
 _VALUES = ("normal", "special", "huge", "zeros")
@@ -17,20 +18,18 @@ _OPTIONS = {
 
 
 def dimensions(mode: str, params: Params) -> tuple[int, ...]:
+    """M and K. The options are checked too."""
+    choice("values", params.get("values", "normal"), _VALUES)
+    number_option(params, "scale")
+    flag_option(params, "column_major_scales")
     return sizes(params, "M", "K", options=_OPTIONS[mode])
 
 
 def dynamic_options(params: Params) -> dict[str, Any]:
     """The keywords of an `fp8_with_scale` kernel, with the op's defaults."""
-    granularity, encoding = params.get("granularity", "tensor"), params.get("scale_encoding", "float32")
-    dtype = dtype_option(params.get("dtype", torch.float8_e4m3fn))
-    for key, value, allowed in (
-        ("granularity", granularity, GRANULARITIES),
-        ("scale_encoding", encoding, ("float32", "ue8m0")),
-        ("dtype", dtype, tuple(FP8_MAX)),
-    ):
-        if value not in allowed:
-            raise ValueError(f"shape entry {key!r} must be one of {allowed}, got {value!r}")
+    granularity = choice("granularity", params.get("granularity", "tensor"), GRANULARITIES)
+    encoding = choice("scale_encoding", params.get("scale_encoding", "float32"), ("float32", "ue8m0"))
+    dtype = choice("dtype", dtype_option(params.get("dtype", torch.float8_e4m3fn)), tuple(FP8_MAX))
     group_size = sizes(params, "group_size")[0] if granularity == "token_group" else None
     return {"granularity": granularity, "group_size": group_size, "scale_encoding": encoding, "dtype": dtype}
 
@@ -53,8 +52,6 @@ class QuantizationInputGenerator(InputGenerator):
 
     def matrix(self, M: int, K: int, values: str = "normal", fp8: torch.dtype = torch.float8_e4m3fn) -> torch.Tensor:
         """Rows and columns of unlike sizes, so that scales differ and FP8's subnormals are used."""
-        if values not in _VALUES:
-            raise ValueError(f"shape entry 'values' must be one of {_VALUES}, got {values!r}")
         x = self.normal(M, K) * torch.exp2(self.uniform(M, 1) * 6 - 3) * torch.exp2(self.uniform(K) * 10 - 9)
         # Every second row, and the tensor, has its largest value last: a maximum that misses the tail is wrong.
         x[::2, -1] = -1.5 * x[::2].abs().amax(dim=1)

@@ -33,6 +33,10 @@ def traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, A
     )
 
 
+def features(params: Params) -> frozenset[str]:
+    return frozenset({"column_major_scales"} if params.get("column_major_scales") else ())
+
+
 def _with_far_output(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     """Repeat the one row until the output passes 2^31 elements, and give the results of the last row."""
     x = inputs["x"]
@@ -79,7 +83,8 @@ def _static(spec: KernelSpec, platform: PlatformInfo) -> Iterator[Case]:
     variants: dict[str, dict[str, Any]] = {"scaled": {"scale": 7 / 256}, "unscaled": {}}
     for name, options in variants.items():
         for values in ("normal", "special", "huge"):
-            yield Case(_RAGGED, options | {"values": values}, name=f"{name} {values} values")
+            what = f"{name} {values} values"
+            yield Case(_RAGGED, options | {"values": values}, name=what, match_nonfinite=values == "special")
     name = "scaled" if not misfits(spec, traits=static_traits(True)) else "unscaled"
     yield from _memory_hazards(spec, platform, name, variants[name])
 
@@ -105,19 +110,18 @@ def _dynamic(spec: KernelSpec, platform: PlatformInfo, takes: Callable[[Case], b
             continue
         for options in accepted[:3]:
             what = f"{name} {options['scale_encoding']} {dtype_name(options['dtype'])} special values"
-            yield Case(_RAGGED, options | {"values": "special"}, name=what)
+            yield Case(_RAGGED, options | {"values": "special"}, name=what, match_nonfinite=True)
         for options in accepted[:2]:
             yield Case(_RAGGED, options | {"values": "huge"}, name=f"{name} {options['scale_encoding']} huge values")
         yield Case(_RAGGED, base | {"values": "zeros"}, name=f"{name} zeros")
         yield Case(wide, base, name=name)
         if base["granularity"] == "token_group":
-            features = frozenset({"column_major_scales"})
-            yield Case(_RAGGED, base | {"column_major_scales": True}, name=f"{name} column-major", features=features)
+            yield Case(_RAGGED, base | {"column_major_scales": True}, name=f"{name} column-major")
         yield from _memory_hazards(spec, platform, name, base)
 
 
 def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     def takes(case: Case) -> bool:
-        return not misfits(spec, features=case.features, traits=traits(spec.mode, signature, case.params))
+        return not misfits(spec, features=features(case.params), traits=traits(spec.mode, signature, case.params))
 
     return list(filter(takes, _static(spec, platform) if spec.mode == "fp8" else _dynamic(spec, platform, takes)))

@@ -1,0 +1,38 @@
+"""Checks of the shapes and options that a user gives, so that a slip is not reported as a kernel's failure."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tokenspeed_kernel.numerics.definition import Params
+
+__all__ = ["choice", "flag_option", "number_option", "shape_list"]
+
+
+def shape_list(shapes: Iterable[Params] | None) -> list[Params]:
+    """A caller's `shapes`, which may be read more than once. None gives an empty list."""
+    listed = list(shapes or ())
+    if not all(isinstance(shape, Mapping) for shape in listed):
+        raise TypeError(f"shapes must be a list of dicts, such as [{{'M': 1, 'N': 256, 'K': 512}}]; got {shapes!r}")
+    return listed
+
+
+def choice(key: str, value: Any, allowed: tuple[Any, ...]) -> Any:
+    """The value of a shape's option, which must be one of `allowed`."""
+    if value not in allowed:
+        raise ValueError(f"shape entry {key!r} must be one of {allowed}, got {value!r}")
+    return value
+
+
+def number_option(params: Params, key: str) -> float | None:
+    value = params.get(key)
+    if value is not None and (not isinstance(value, int | float) or not math.isfinite(value)):
+        raise ValueError(f"shape entry {key!r} must be a finite number, got {value!r}")
+    return value
+
+
+def flag_option(params: Params, key: str) -> bool:
+    value = params.get(key) or False
+    if value not in (True, False):
+        raise ValueError(f"shape entry {key!r} must be true or false, in lower case on a command line; got {value!r}")
+    return bool(value)
