@@ -1,6 +1,7 @@
 """Definitions of outside ops, `verify_kernel`, and the command."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -228,6 +229,15 @@ def test_a_shape_may_have_an_option_called_dtype():
 def test_the_command_verifies_a_plugins_kernel(monkeypatch):
     monkeypatch.setattr(cli, "discover_plugins", lambda: register("from_a_plugin", torch_mm))
     assert cli.main(["from_a_plugin", "--shapes", json.dumps(SHAPE)]) == 0
+
+
+def test_a_closed_pipe_ends_the_command_quietly(monkeypatch):
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    with open(write_end, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        patch.setattr(sys, "argv", ["numerics", "torch_mm", "--shapes", json.dumps(SHAPE)])
+        assert cli.run() == 1
 
 
 def test_a_record_is_valid_json_even_for_nan():

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Sequence
 
 from tokenspeed_kernel.cli import _bench, _explain, _info, _list, _verify
 from tokenspeed_kernel.cli._output import Outcome, chatter_to_stderr
+from tokenspeed_kernel.numerics.cli import discard_stdout
 from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.platform import builtin_platform_names
 from tokenspeed_kernel.plugins import discover_plugins
@@ -59,8 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         print(json.dumps(outcome.data, indent=2, allow_nan=False) if args.json else outcome.text, flush=True)
-    except BrokenPipeError:  # The reader, say `head`, has seen enough. This keeps the flush at exit quiet too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        discard_stdout()
     if outcome.failure:
         print(f"tskernel {args.command}: {outcome.failure}", file=sys.stderr)
     return 1 if outcome.failure else 0

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels, misfits
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["DTYPES", "main", "parse_scope", "parse_shapes"]
+__all__ = ["DTYPES", "discard_stdout", "main", "parse_scope", "parse_shapes"]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
 
@@ -139,9 +140,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(bool(failed))
 
 
+def discard_stdout() -> None:
+    """For when the reader, say `head`, has seen enough. This keeps the flush at exit quiet."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def run() -> int:
     """`main` for a shell, where a malformed flag is a usage error rather than a traceback."""
     try:
         return main()
     except _UsageError as error:
         _parser().error(str(error))
+    except BrokenPipeError:
+        discard_stdout()
+        return 1  # The run is unfinished, so it is not a pass.
