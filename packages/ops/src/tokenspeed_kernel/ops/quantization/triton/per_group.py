@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from tokenspeed_kernel.ops.quantization import formats
-from tokenspeed_kernel.ops.quantization.triton.rounding import finite_magnitude, saturate, scale_for
+from tokenspeed_kernel.ops.quantization.triton.rounding import divide, finite_magnitude, saturate, scale_for
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import View, address, has_pdl, jit, launching, pdl_start, tl, view
 from tokenspeed_kernel.platform import platform_for_device
@@ -51,7 +51,7 @@ def _group_kernel(
     for k in range(0, COLUMNS if ONE_PASS else group_size, COLUMNS):
         inside = k + ks < length
         part = values if ONE_PASS else tl.load(address(x, 0, m, first + k + ks), mask=inside).to(tl.float32)
-        quantized = saturate(tl.math.div_rn(part, scale[:, None]), FP8_MAX)
+        quantized = saturate(divide(part, scale[:, None], inside), FP8_MAX)
         tl.store(address(out, 0, m, first + k + ks), quantized, mask=inside)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from tokenspeed_kernel.ops.quantization import formats
-from tokenspeed_kernel.ops.quantization.triton.rounding import finite_magnitude, saturate, scale_for
+from tokenspeed_kernel.ops.quantization.triton.rounding import divide, finite_magnitude, saturate, scale_for
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import View, address, jit, launching, tl, view
 
@@ -51,9 +51,9 @@ def _cast_kernel(
             tl.load(amax).to(tl.float32, bitcast=True), FP8_MAX, scale.dtype.element_ty == tl.uint8
         )
         tl.store(scale, stored, mask=tl.program_id(0) == 0)
-        values = tl.math.div_rn(values, factor)
+        values = divide(values, factor, inside)
     elif scale is not None:
-        values = tl.math.div_rn(values, tl.load(scale))
+        values = divide(values, tl.load(scale), inside)
     tl.store(address(out, 0, m, k), saturate(values, FP8_MAX), mask=inside)
 
 

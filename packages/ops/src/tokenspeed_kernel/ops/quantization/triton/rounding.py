@@ -24,5 +24,11 @@ def scale_for(amax: tl.tensor, FP8_MAX: tl.constexpr, UE8M0: tl.constexpr) -> tu
 
 
 @jit()
+def divide(x: tl.tensor, scale: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Exact division leaves its fast path for a zero, so the lanes that are masked off divide something else."""
+    return tl.math.div_rn(tl.where(inside, x, 1.0), scale)
+
+
+@jit()
 def saturate(x: tl.tensor, FP8_MAX: tl.constexpr) -> tl.tensor:
     return tl.clamp(x, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
