@@ -51,12 +51,8 @@ def block_size(operand: TensorFormat) -> tuple[int, int] | None:
 
 def scale_shape(role: str, operand: TensorFormat, shape: tuple[int, ...]) -> tuple[int, ...] | None:
     """As a kernel receives the scales. A's blocks are one row high."""
-    if operand.scale is None:
-        return None
-    if block := block_size(operand):
-        *batch, rows, K = shape
-        return *batch, rows if role == "a" else -(-rows // block[0]), -(-K // block[1])
-    return (1,) if operand.scale.granularity == "tensor" else shape[:-1]
+    block = block_size(operand)
+    return operand.scale_shape(shape, block_shape=(1, block[1]) if block and role == "a" else block)
 
 
 def traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
