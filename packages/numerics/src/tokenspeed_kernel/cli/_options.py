@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.numerics.check import definition_of
 from tokenspeed_kernel.numerics.cli import parse_shapes
-from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition
+from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform, current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
@@ -93,10 +94,7 @@ def by_op(kernels: list[KernelSpec]) -> list[tuple[OpDefinition, list[KernelSpec
     groups: dict[tuple[str, str], list[KernelSpec]] = {}
     for spec in kernels:
         groups.setdefault((spec.family, spec.mode), []).append(spec)
-    return [
-        (find_definition(family, mode) or OpDefinition(family=family, mode=mode), specs)
-        for (family, mode), specs in groups.items()
-    ]
+    return [(definition_of(specs[0]), specs) for specs in groups.values()]
 
 
 def _registered_formats(op: OpDefinition) -> dict[str, FormatSignature]:
