@@ -9,9 +9,9 @@ import torch
 from tokenspeed_kernel.numerics.definition import Inputs, OpDefinition, Shapes, dtype_name, register_definition, sized
 from tokenspeed_kernel.numerics.gemm import problem
 from tokenspeed_kernel.numerics.gemm.bound import evaluate, tolerance
-from tokenspeed_kernel.numerics.gemm.generator import GemmInputGenerator, swapped_operands
+from tokenspeed_kernel.numerics.gemm.generator import GemmInputGenerator
 from tokenspeed_kernel.numerics.gemm.hazards import hazards
-from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, dense, per_block, per_channel, per_tensor
+from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, dense, per_block, per_channel, per_tensor, swapped_operands
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec

@@ -12,7 +12,6 @@ The last row of B follows the pattern too, so that the last output column is far
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -21,19 +20,13 @@ from tokenspeed_kernel.numerics.definition import Inputs, dtype_option
 from tokenspeed_kernel.numerics.gemm.problem import block_size, dimensions, operand_formats, output_dtype, scale_shape
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.memory import poison
-from tokenspeed_kernel.ops.gemm.formats import dense
+from tokenspeed_kernel.ops.gemm.formats import dense, swapped_operands
 from tokenspeed_kernel.signature import TensorFormat
 
 # A scaled operand stores values of about this size, and none that e4m3fnuz cannot hold.
 _STORED_TYPICAL, _STORED_LARGEST = 32.0, 224.0
 # Irrational steps along the last three axes: no two nearby scales are alike.
 _SCALE_STEPS = (math.sqrt(3) - 1, math.sqrt(2) - 1, (math.sqrt(5) - 1) / 2)
-
-
-def swapped_operands(traits: Mapping[str, Any]) -> set[str]:
-    """The operands that a kernel with these traits takes with K first."""
-    layouts = {"A": ("a_layout", "KM"), "B": ("b_layout", "KN")}
-    return {name for name, (trait, k_first) in layouts.items() if set(traits.get(trait, ())) == {k_first}}
 
 
 class GemmInputGenerator(InputGenerator):

@@ -10,10 +10,9 @@ import torch
 
 from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.definition import Case, dtype_name
-from tokenspeed_kernel.numerics.gemm.generator import swapped_operands
 from tokenspeed_kernel.numerics.gemm.problem import features, operand_formats, output_dtype, traits
 from tokenspeed_kernel.numerics.runners import batch_invariant, in_cuda_graph, on_side_stream
-from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, M_CLASSES
+from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, M_CLASSES, swapped_operands
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits
 from tokenspeed_kernel.signature import FormatSignature

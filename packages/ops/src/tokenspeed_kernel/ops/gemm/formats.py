@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -28,6 +30,7 @@ __all__ = [
     "per_block",
     "per_channel",
     "per_tensor",
+    "swapped_operands",
 ]
 
 FP8_DTYPES = tuple(FP8_MAX)
@@ -77,3 +80,9 @@ def mm_traits(M: int, N: int, K: int, out_dtype: torch.dtype, *, has_alpha: bool
 def bmm_traits(B: int, M: int, N: int, K: int, out_dtype: torch.dtype, *, has_alpha: bool = False) -> dict[str, object]:
     """What `bmm` asks of a kernel, apart from the traits that describe strides."""
     return mm_traits(M, N, K, out_dtype, has_alpha=has_alpha) | {"batch": B, "m": M, "n": N, "k": K}
+
+
+def swapped_operands(traits: Mapping[str, Any]) -> set[str]:
+    """The operands that a kernel with these traits takes with K first."""
+    layouts = {"A": ("a_layout", "KM"), "B": ("b_layout", "KN")}
+    return {name for name, (trait, k_first) in layouts.items() if set(traits.get(trait, ())) == {k_first}}

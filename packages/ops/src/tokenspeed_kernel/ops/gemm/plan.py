@@ -14,10 +14,8 @@ from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale
 from tokenspeed_kernel.ops.tensors import add_bias, as_factor, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
 
-# out, A, B, A_scales, B_scales, bias, alpha, enable_pdl. A plain tuple, because a record costs 0.3 us to build.
+# out, A, B, A_scales, B_scales, bias, alpha, enable_pdl. A plain tuple, which is quicker to build than a record.
 Operands = tuple[Any, ...]
-
-_KM, _KN = frozenset({"KM"}), frozenset({"KN"})
 
 
 @attrs.frozen
@@ -100,9 +98,10 @@ class Plan:
         out, A, B, A_scales, B_scales, bias, alpha, enable_pdl = operands
         p, calling = self._problem, self._calling
         if calling.kernel is not kernel:
-            traits = kernel.spec.traits
-            wants_km, wants_kn = traits.get("a_layout") == _KM, traits.get("b_layout") == _KN
-            calling = self._calling = _Calling(kernel, wants_km, wants_kn != p.b_is_kn, kernel.spec.features)
+            swapped = formats.swapped_operands(kernel.spec.traits)
+            calling = self._calling = _Calling(
+                kernel, "A" in swapped, ("B" in swapped) != p.b_is_kn, kernel.spec.features
+            )
         features = calling.features
         if B_scales is not None:
             if A_scales is None:
