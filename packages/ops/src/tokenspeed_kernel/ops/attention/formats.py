@@ -1,0 +1,43 @@
+"""The signatures of the attention ops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
+from tokenspeed_kernel.signature import FormatSignature, dense_tensor_format, format_signature
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+FP8_DTYPES = tuple(FP8_MAX)
+
+# The first role holds the queries, and the others share one dtype.
+ROLES = {
+    "mha_prefill": ("q", "k", "v"),
+    "mha_extend_with_kvcache": ("q", "k_cache", "v_cache"),
+    "mha_decode_with_kvcache": ("q", "k_cache", "v_cache"),
+    "mla_prefill": ("q", "k", "v"),
+    "mla_decode_with_kvcache": ("q", "kv_cache"),
+    "attn_merge_state": ("out_a", "out_b"),
+}
+
+
+def signature(mode: str, q_dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> FormatSignature:
+    first, *others = ROLES[mode]
+    rest = dict.fromkeys(others, dense_tensor_format(kv_dtype or q_dtype))
+    return format_signature(**{first: dense_tensor_format(q_dtype)}, **rest)
+
+
+def plain_signatures(mode: str, dtypes: Iterable[torch.dtype] = HALF_DTYPES) -> list[FormatSignature]:
+    return [signature(mode, dtype) for dtype in dtypes]
+
+
+def fp8_signatures(mode: str, fp8: torch.dtype) -> list[FormatSignature]:
+    """Everything in FP8 and, for the ops that read a cache, 16-bit queries on an FP8 cache."""
+    q_dtypes = (fp8, *HALF_DTYPES) if mode.endswith("_with_kvcache") else (fp8,)
+    return [signature(mode, q_dtype, fp8) for q_dtype in q_dtypes]
+
+
+def output_dtype(q_dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if q_dtype in FP8_DTYPES else q_dtype
