@@ -1,6 +1,7 @@
 """The reference kernels: the ground truth for every other kernel, and what runs on a CPU."""
 
 KERNEL_MODULES: tuple[str, ...] = (
+    "tokenspeed_kernel.numerics.reference.attention",
     "tokenspeed_kernel.numerics.reference.gemm",
     "tokenspeed_kernel.numerics.reference.quantization",
     "tokenspeed_kernel.numerics.reference.quantize",

@@ -1,1 +1,1 @@
-"""Plain torch kernels of the lowest priority. They run on any device and never read a tensor on the host."""
+"""Plain torch kernels of the lowest priority. They run on any device, and only attention's read values on the host."""
