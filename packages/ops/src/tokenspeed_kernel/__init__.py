@@ -10,16 +10,45 @@ from typing import TYPE_CHECKING
 from tokenspeed_kernel.profiling import bootstrap_profiling_from_env
 
 if TYPE_CHECKING:
+    from tokenspeed_kernel.ops.attention import (
+        attn_merge_state,
+        mha_decode_with_kvcache,
+        mha_extend_with_kvcache,
+        mha_plan,
+        mha_prefill,
+        mla_decode_with_kvcache,
+        mla_prefill,
+    )
     from tokenspeed_kernel.ops.gemm import bmm, mm
     from tokenspeed_kernel.ops.quantization import quantize_fp8, quantize_fp8_with_scale
     from tokenspeed_kernel.selection import NoKernelFoundError
 
-__all__ = ["NoKernelFoundError", "bmm", "mm", "quantize_fp8", "quantize_fp8_with_scale"]
+__all__ = [
+    "NoKernelFoundError",
+    "attn_merge_state",
+    "bmm",
+    "mha_decode_with_kvcache",
+    "mha_extend_with_kvcache",
+    "mha_plan",
+    "mha_prefill",
+    "mla_decode_with_kvcache",
+    "mla_prefill",
+    "mm",
+    "quantize_fp8",
+    "quantize_fp8_with_scale",
+]
 
 # Exports load on first use, so that importing a low layer does not import torch.
 _HOMES = {
     "NoKernelFoundError": "selection",
+    "attn_merge_state": "ops.attention",
     "bmm": "ops.gemm",
+    "mha_decode_with_kvcache": "ops.attention",
+    "mha_extend_with_kvcache": "ops.attention",
+    "mha_plan": "ops.attention",
+    "mha_prefill": "ops.attention",
+    "mla_decode_with_kvcache": "ops.attention",
+    "mla_prefill": "ops.attention",
     "mm": "ops.gemm",
     "quantize_fp8": "ops.quantization",
     "quantize_fp8_with_scale": "ops.quantization",

@@ -1,0 +1,89 @@
+"""The opt-in checks of what offsets, lengths and page tables hold. They copy these to the host, and so wait for it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+
+from tokenspeed_kernel.ops.attention.checks import Call, check_offsets
+
+_VARIABLE = "TOKENSPEED_KERNEL_DEBUG_ATTENTION"
+
+
+def _is_on_in_environment() -> bool:
+    value = os.environ.get(_VARIABLE, "").strip()
+    on = value.lower() in ("1", "true", "yes", "on")
+    if not on and value.lower() not in ("", "0", "false", "no", "off"):
+        warnings.warn(f"{_VARIABLE}={value!r} is taken as off: set it to 1", stacklevel=2)
+    return on
+
+
+switch = ContextVar("debug_attention", default=_is_on_in_environment())  # noqa: B039
+
+
+@contextmanager
+def debug_attention(enabled: bool = True) -> Iterator[None]:
+    """In this thread or task, have the attention ops check offsets, lengths and page ids, except in graph capture."""
+    token = switch.set(bool(enabled))
+    try:
+        yield
+    finally:
+        switch.reset(token)
+
+
+def lengths_between(op: str, call: Call, name: str, tensor: str, maximum: str) -> torch.Tensor:
+    """Check the offsets `name` into the rows of `tensor`, and return the requests' lengths on the host."""
+    offsets = _on_host(call[name])
+    check_offsets(op, name, offsets.tolist(), tensor, len(call[tensor]))
+    lengths = offsets.diff()
+    _check_maximum(op, call, name, lengths, maximum)
+    return lengths
+
+
+def check_copy(op: str, name: str, copy: torch.Tensor, source: str, expected: torch.Tensor) -> None:
+    copy, expected = _on_host(copy), _on_host(expected)
+    if (i := _first(copy != expected)) is not None:
+        raise ValueError(f"{op}: {name}[{i}] is {int(copy[i])}, but {source} gives {int(expected[i])}")
+
+
+def check_pages(op: str, call: Call, cache: str, q_lens: torch.Tensor | int) -> None:
+    """Check `cache_seqlens`, and the id of every page that holds a key which some query sees."""
+    table, lengths = _on_host(call["page_table"]), _on_host(call["cache_seqlens"])
+    (pages, page_size), width = call[cache].shape[:2], table.shape[1]
+    if (i := _first(lengths < 0)) is not None:
+        raise ValueError(f"{op}: cache_seqlens[{i}] is {int(lengths[i])}, which is negative")
+    if (i := _first(lengths > width * page_size)) is not None:
+        raise ValueError(
+            f"{op}: cache_seqlens[{i}] is {int(lengths[i])}, but a row of page_table holds {width * page_size} keys "
+            f"({width} pages of {page_size})"
+        )
+    _check_maximum(op, call, "cache_seqlens", lengths, "max_seqlen_k")
+
+    ends = lengths * (q_lens > 0)
+    page_starts = torch.arange(width, device="cpu") * page_size
+    in_use = page_starts < ends[:, None]
+    if call["window_left"] >= 0:
+        in_use &= page_starts + page_size > (lengths - q_lens - call["window_left"])[:, None]
+    if (i := _first((in_use & ((table < 0) | (table >= pages))).flatten())) is not None:
+        request, column = divmod(i, width)
+        raise ValueError(
+            f"{op}: page_table[{request}, {column}] is {int(table[request, column])}, but {cache} has {pages} pages"
+        )
+
+
+def _check_maximum(op: str, call: Call, name: str, lengths: torch.Tensor, maximum: str) -> None:
+    if (i := _first(lengths > min(call[maximum], 2**31))) is not None:
+        raise ValueError(f"{op}: {name} gives request {i} {int(lengths[i])} tokens, but {maximum} is {call[maximum]}")
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cpu().long()
+
+
+def _first(faults: torch.Tensor) -> int | None:
+    return int(faults.nonzero()[0]) if faults.any() else None

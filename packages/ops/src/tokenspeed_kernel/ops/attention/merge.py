@@ -1,0 +1,149 @@
+"""`attn_merge_state`."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch.compiler import is_compiling
+
+from tokenspeed_kernel.ops.attention import checks, formats, options, traits
+from tokenspeed_kernel.ops.attention.checks import Call, Layouts, Sizes
+from tokenspeed_kernel.ops.attention.route import Route
+from tokenspeed_kernel.ops.dispatch import PlanCache
+from tokenspeed_kernel.ops.tensors import check_tensors, may_overlap
+from tokenspeed_kernel.selection import SelectedKernel
+
+State = tuple[torch.Tensor, torch.Tensor]
+
+_OP = "attn_merge_state"
+_LOG2_E = math.log2(math.e)
+_OUT, _LSE = ("tokens", "num_heads", "head_dim"), ("tokens", "num_heads")
+_LAYOUTS: Layouts = {"out_a": _OUT, "lse_a": _LSE, "out_b": _OUT, "lse_b": _LSE}
+
+_routes: PlanCache[Route] = PlanCache()
+
+
+def attn_merge_state(
+    out_a: torch.Tensor,
+    lse_a: torch.Tensor,
+    out_b: torch.Tensor,
+    lse_b: torch.Tensor,
+    *,
+    lse_scale_log2: float = _LOG2_E,
+    inplace: bool = False,
+    enable_pdl: bool = False,
+    override: str | None = None,
+    solution: str | None = None,
+) -> State:
+    """Join the results of attention over two sets of keys into the (out, lse) of their union.
+
+    The outputs are [T, H, D], and the LSEs are float32 [T, H]. A side weighs `2 ** (lse * lse_scale_log2)`, so the
+    default suits natural logs and 1.0 suits base 2. `inplace` overwrites and returns `out_a` and `lse_a`.
+    """
+    if not is_compiling():
+        return _run(out_a, lse_a, out_b, lse_b, lse_scale_log2, inplace, enable_pdl, override, solution)
+    tensors = [x.detach() for x in (out_a, lse_a, out_b, lse_b)]
+    out, lse = _traced(*tensors, lse_scale_log2, enable_pdl, override, solution)
+    return (out_a.copy_(out), lse_a.copy_(lse)) if inplace else (out, lse)
+
+
+def _run(
+    out_a: torch.Tensor,
+    lse_a: torch.Tensor,
+    out_b: torch.Tensor,
+    lse_b: torch.Tensor,
+    lse_scale_log2: float,
+    inplace: bool,
+    enable_pdl: bool,
+    override: str | None,
+    solution: str | None,
+) -> State:
+    call: Call = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
+    try:
+        shape, lse_shape = out_a.shape, lse_a.shape
+        key = (
+            (shape[1:], out_a.dtype, out_a.device, override, solution),
+            (lse_shape == shape[:2], lse_a.dtype, lse_a.device),
+            (out_b.shape == shape, out_b.dtype, out_b.device),
+            (lse_b.shape == lse_shape, lse_b.dtype, lse_b.device),
+        )
+        route = _routes.get(key)
+    except (AttributeError, TypeError):
+        _check(call)  # names the argument at fault
+        raise
+    if route is None:
+        route = _routes.keep(key, _route(call, override, solution))
+    if (factor := options.finite(_OP, "lse_scale_log2", lse_scale_log2)) <= 0:
+        raise ValueError(f"{_OP}: lse_scale_log2 must be positive, got {factor}")
+
+    if 0 in shape:
+        return (out_a, lse_a) if inplace else (out_a.new_empty(shape), lse_a.new_empty(lse_shape))
+    if inplace:
+        checks.check_writable(_OP, "out_a", out_a)
+        checks.check_writable(_OP, "lse_a", lse_a)
+    # A kernel that wrote a while it still read b could overwrite its own input.
+    direct = bool(inplace) and not (may_overlap(out_a, out_b) or may_overlap(lse_a, lse_b))
+    call["lse_scale_log2"], call["inplace"], call["enable_pdl"] = factor, direct, bool(enable_pdl)
+    result: State = route.run_sized(_invoke, call, _measure)
+    if inplace and not direct:
+        out_a.detach().copy_(result[0])
+        lse_a.detach().copy_(result[1])
+    return (out_a, lse_a) if inplace else result
+
+
+def _route(call: Call, override: str | None, solution: str | None) -> Route:
+    sizes, out = _check(call), call["out_a"]
+    return Route(
+        "attention",
+        _OP,
+        formats.signature(_OP, out.dtype),
+        device=out.device,
+        dtype=out.dtype,
+        shape={},
+        traits=traits.merge(sizes["head_dim"]),
+        solution=solution,
+        override=override,
+    )
+
+
+def _check(call: Call) -> Sizes:
+    check_tensors(_OP, call, {})
+    sizes, a, b = _measure(call), call["out_a"].dtype, call["out_b"].dtype
+    if a not in checks.PLAIN_DTYPES:
+        raise ValueError(f"{_OP}: out_a must be bfloat16, float16 or float32, got {a}")
+    if a != b:
+        raise ValueError(f"{_OP}: out_a is {a} but out_b is {b}; they must have one dtype")
+    for name in ("lse_a", "lse_b"):
+        if call[name].dtype != torch.float32:
+            raise ValueError(f"{_OP}: {name} must be float32, got {call[name].dtype}")
+    return sizes
+
+
+def _measure(call: Call) -> Sizes:
+    return checks.measure(_OP, call, _LAYOUTS)
+
+
+def _invoke(kernel: SelectedKernel, call: Call) -> object:
+    return kernel.impl(**call)
+
+
+@torch.library.custom_op("tskernel::attn_merge_state", mutates_args=())
+def _traced(
+    out_a: torch.Tensor,
+    lse_a: torch.Tensor,
+    out_b: torch.Tensor,
+    lse_b: torch.Tensor,
+    lse_scale_log2: float,
+    enable_pdl: bool,
+    override: str | None,
+    solution: str | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    out, lse = _run(out_a, lse_a, out_b, lse_b, lse_scale_log2, False, enable_pdl, override, solution)
+    return out.contiguous(), lse.contiguous()
+
+
+@_traced.register_fake
+def _(out_a: torch.Tensor, lse_a: torch.Tensor, out_b: torch.Tensor, lse_b: torch.Tensor, *_: object) -> State:
+    _check({"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b})
+    return out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
