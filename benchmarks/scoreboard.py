@@ -11,8 +11,7 @@ import argparse
 import json
 import statistics
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
@@ -20,72 +19,18 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+import scoreboard_attention
 import scoreboard_gemm
-from scoreboard_row import Operands, Row
-from tokenspeed_kernel.benchmark.timing import GraphTimer, cold_calls
-from tokenspeed_kernel.numerics.check import check_kernel
-from tokenspeed_kernel.numerics.definition import Case, get_definition
-from tokenspeed_kernel.numerics.results import Status
+from scoreboard_measure import SIDES, Score, measure
 from tokenspeed_kernel.platform import current_platform, installed_libraries
 from tokenspeed_kernel.registry import load_builtin_kernels
-from tokenspeed_kernel.selection import select_kernel
 
-ROWS = scoreboard_gemm.rows()
-
-
-@attrs.define
-class Score:
-    row: str
-    kernels: dict[str, str] = attrs.Factory(dict)  # "selected" and "own"
-    us: dict[str, float] = attrs.Factory(dict)  # those two, and each peer
-    best_peer: str | None = None
-    problems: list[str] = attrs.Factory(list)
-
-    def ratio(self, side: str) -> float:
-        assert self.best_peer is not None
-        return self.us[self.best_peer] / self.us[side]
+FAMILIES = {"gemm": scoreboard_gemm.rows(), "attention": scoreboard_attention.rows()}
+ROWS = [row for rows in FAMILIES.values() for row in rows]
 
 
-def time_side_by_side(
-    row: Row, contenders: dict[str, Callable[[Operands], object]], moved: int, samples: int
-) -> dict[str, float]:
-    """Median microseconds. The contenders take turns in a rotating order, so clock and heat drift hit all alike."""
-    copies = cold_calls(row.operands, moved, current_platform())
-    timers = [(name, GraphTimer([partial(run, x) for x in copies])) for name, run in contenders.items()]
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for turn in range(samples):
-        first = turn % len(timers)
-        for name, timer in timers[first:] + timers[:first]:
-            times[name].append(timer.sample())
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
-def call_ours(row: Row, override: str | None, operands: Operands) -> object:
-    return row.ours(**operands, override=override)
-
-
-def measure(row: Row, samples: int) -> Score:
-    score = Score(row.name)
-    family, mode = row.op.split(".")
-    definition = get_definition(family, mode)
-    contenders = dict(row.peers)
-    for side, override in ("selected", None), ("own", row.own_solution):
-        traits = definition.traits(row.signature, row.shape)
-        kernel = select_kernel(family, mode, row.signature, traits=traits, override=override)
-        check = check_kernel(kernel.spec, row.signature, Case(row.shape))
-        if check.status is not Status.PASSED:
-            score.problems.append(f"{kernel.name} {check.status}: {check.reason}")
-        score.kernels[side] = kernel.name
-        contenders[side] = partial(call_ours, row, override)
-
-    cost = definition.cost(row.signature, row.shape)
-    assert cost is not None
-    score.us = time_side_by_side(row, contenders, cost.bytes, samples)
-    score.best_peer = min(row.peers, key=score.us.__getitem__)
-    for side, target in ("selected", row.selected_target), ("own", row.own_target):
-        if target is not None and score.ratio(side) < target:
-            score.problems.append(f"{side} reaches {score.ratio(side):.3f}, under its target of {target}")
-    return score
+def _cell(value: float | None, digits: int) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
 
 
 def markdown(scores: Sequence[Score]) -> str:
@@ -94,13 +39,12 @@ def markdown(scores: Sequence[Score]) -> str:
         "|---|---|--:|---|--:|--:|--:|--:|",
     ]
     for s in scores:
-        cells = ["not measured"] + ["-"] * 6
-        if s.best_peer is not None:
-            cells = [s.best_peer, f"{s.us[s.best_peer]:.1f}", f"`{s.kernels['selected']}`"]
-            for side in "selected", "own":
-                cells += [f"{s.us[side]:.1f}", f"{s.ratio(side):.2f}"]
+        cells = [s.best_peer, _cell(s.us[s.best_peer], 1)] if s.best_peer else ["not measured", "-"]
+        cells.append(f"`{s.kernels['selected']}`" if s.kernels else "-")
+        for side in SIDES:
+            cells += [_cell(s.us.get(side), 1), _cell(s.ratio(side), 2)]
         lines.append(f"| {' | '.join([s.row, *cells])} |")
-    if measured := [s.ratio("selected") for s in scores if s.best_peer is not None]:
+    if measured := [ratio for s in scores if s.in_mean and (ratio := s.ratio("selected")) is not None]:
         lines += ["", f"Geometric mean, selected, over {len(measured)} rows: {statistics.geometric_mean(measured):.2f}"]
     return "\n".join(lines)
 
@@ -108,25 +52,32 @@ def markdown(scores: Sequence[Score]) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("match", nargs="?", default="", help="only rows whose name holds this text, such as fp8-block")
+    parser.add_argument("--family", choices=FAMILIES, help="only the rows of this op family")
+    parser.add_argument("--no-verify", action="store_true", help="skip the check of our kernels against the reference")
     parser.add_argument("--samples", type=int, default=36, help="graph replays for each contender (default: 36)")
     parser.add_argument("--export", type=Path, metavar="FILE", help="also write every time as JSON")
     args = parser.parse_args(argv)
-    rows = [row for row in ROWS if args.match in row.name]
+    candidates = FAMILIES.get(args.family, ROWS)
+    rows = [row for row in candidates if args.match in row.name]
     if not rows:
-        parser.error(f"no row's name holds {args.match!r}; they look like {ROWS[0].name!r}")
+        parser.error(f"no row's name holds {args.match!r}; they look like {candidates[0].name!r}")
     if args.samples < 1:
         parser.error("--samples must be at least 1")
     platform = current_platform()
     if not platform.is_nvidia:
         parser.error(f"the peers need an NVIDIA GPU, and this is {platform.device_name}; try `tskernel bench`")
+    others = [row for row in rows if row not in FAMILIES["attention"]]
+    if "flashinfer" not in installed_libraries() and 0 < len(others) < len(rows):
+        print("Leaving out the attention rows, whose peers need the `flashinfer` extra.", file=sys.stderr)
+        rows = others
 
     load_builtin_kernels()
     torch.manual_seed(0)
     scores = []
     for row in track(rows, "Timing", console=Console(stderr=True), transient=True):
         try:
-            scores.append(measure(row, args.samples))
-        except Exception as error:  # one broken peer must not cost the other rows
+            scores.append(measure(row, args.samples, verify=not args.no_verify))
+        except Exception as error:  # one broken row must not cost the others
             scores.append(Score(row.name, problems=[f"{type(error).__name__}: {error}"]))
 
     versions = {"torch": str(torch.__version__), **installed_libraries()}

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from scoreboard_row import Operands, Row
+from scoreboard_row import Operands, Row, unplanned
 from tokenspeed_kernel import mm
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
@@ -15,7 +14,6 @@ from tokenspeed_kernel.platform import load_library
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 BATCHES = (1, 16, 128, 4096)
-Peers = dict[str, Callable[[Operands], object]]
 
 
 def _normal(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
@@ -62,12 +60,12 @@ def deep_gemm(x: Operands, compiled_dims: str) -> torch.Tensor:
 
 def rows() -> list[Row]:
     llama, deepseek = ((6144, 4096), (4096, 14336)), ((4096, 7168), (7168, 2048))
-    dense_peers: Peers = {"cuBLAS": cublas}
-    channel_peers: Peers = {"torch": scaled_mm}
+    dense_peers = {"cuBLAS": unplanned(cublas)}
+    channel_peers = {"torch": unplanned(scaled_mm)}
     # DeepGEMM's own builds fix N and K at compile time and SGLang's do not. The faster of the two counts.
-    block_peers: Peers = {
-        "DeepGEMM": partial(deep_gemm, compiled_dims="nk"),
-        "DeepGEMM-dyn": partial(deep_gemm, compiled_dims=""),
+    block_peers = {
+        "DeepGEMM": unplanned(partial(deep_gemm, compiled_dims="nk")),
+        "DeepGEMM-dyn": unplanned(partial(deep_gemm, compiled_dims="")),
     }
     return [
         Row(

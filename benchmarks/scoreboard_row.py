@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import attrs
+import torch
 
 from tokenspeed_kernel.signature import FormatSignature
 
 Operands = Mapping[str, Any]
+Call = Callable[[], torch.Tensor]
+Peer = Callable[[Operands], Call]
+"""Does a peer's planning for one copy of the operands, which is not timed, and returns the call that is."""
+
+
+def unplanned(run: Callable[[Operands], torch.Tensor]) -> Peer:
+    return lambda operands: partial(run, operands)
 
 
 @attrs.frozen
@@ -19,10 +28,12 @@ class Row:
     name: str
     op: str  # "family.mode"
     signature: FormatSignature
-    shape: Mapping[str, int]
+    shape: Mapping[str, Any]
     operands: Callable[[], Operands]  # a new copy on each call
-    ours: Callable[..., object]  # the public op: takes the operands and `override` as keywords
-    peers: Mapping[str, Callable[[Operands], object]]
-    selected_target: float
+    ours: Callable[..., Any]  # the public op: takes the operands and `override` as keywords
+    peers: Mapping[str, Peer]
+    selected_target: float | None
     own_target: float | None = None
     own_solution: str = "triton"
+    agreement: float | None = None  # the largest relative distance between an output vector of ours and a peer's
+    in_mean: bool = True  # false where the peer is one of our own kernels
