@@ -278,10 +278,10 @@ def test_bench_follows_selection_when_a_library_fails_on_first_use(tskernel, fla
     [
         ("bench --op gemm.mmm", "did you mean gemm.mm"),
         ("explain mm", "did you mean gemm.mm"),
-        ("explain", "name one op: gemm.bmm, gemm.mm"),
+        ("explain", "gemm.bmm, gemm.mm"),
         ("explain torch_mm", "its op, gemm.mm"),
         ("verify torch_mn", "did you mean torch_mm"),
-        ("list zzz", "the ops are gemm.bmm"),
+        ("list zzz", "the ops are attention."),
         ("info --platform h1000", "h100"),
         ("bench --platform b200", "simulated b200 cannot"),
         ("verify --platform h100", "simulated h100 cannot"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -73,9 +74,11 @@ def call_cost(
     family: str, mode: str, shape: Mapping[str, Any], dtype: torch.dtype, signature: FormatSignature | None
 ) -> Cost | None:
     definition = find_definition(family, mode)
+    if signature is not None and definition is not None:
+        with contextlib.suppress(ValueError):  # The models below know other names for some sizes.
+            if cost := definition.cost(signature, shape):
+                return cost
     try:
-        if signature is not None and definition is not None and (cost := definition.cost(signature, shape)):
-            return cost
         if (family, mode) == ("gemm", "mm"):
             m, n, k = sizes(shape, "M", "N", "K")
             moved = ThroughputCalculator.gemm_mm_bytes(m, n, k, dtype)

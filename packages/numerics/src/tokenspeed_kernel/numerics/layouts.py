@@ -11,7 +11,18 @@ import torch
 from tokenspeed_kernel.numerics.memory import bits, poison
 from tokenspeed_kernel.numerics.runners import SkipCase, require_memory
 
-__all__ = ["Layout", "broadcast", "far", "misaligned", "odd_pitch", "padded", "strided", "transposed"]
+__all__ = [
+    "Layout",
+    "broadcast",
+    "far",
+    "framed",
+    "heads_first",
+    "misaligned",
+    "odd_pitch",
+    "padded",
+    "strided",
+    "transposed",
+]
 
 Layout = Callable[[torch.Tensor], torch.Tensor]
 
@@ -61,6 +72,16 @@ def strided(tensor: torch.Tensor) -> torch.Tensor:
 def transposed(tensor: torch.Tensor) -> torch.Tensor:
     """The last two axes swapped in memory. A vector is strided instead."""
     return tensor.mT.contiguous().mT if tensor.ndim >= 2 else strided(tensor)
+
+
+def heads_first(tensor: torch.Tensor) -> torch.Tensor:
+    """[..., tokens, heads, channels] with each head's tokens together in memory."""
+    return tensor.transpose(-3, -2).contiguous().transpose(-3, -2)
+
+
+def framed(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous, in the middle of a larger buffer."""
+    return padded(tensor.flatten()).view(tensor.shape)
 
 
 def broadcast(tensor: torch.Tensor) -> torch.Tensor:

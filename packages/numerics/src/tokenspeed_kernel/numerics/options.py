@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenspeed_kernel.numerics.definition import Params
 
-__all__ = ["choice", "flag_option", "number_option", "shape_list"]
+__all__ = ["choice", "flag_option", "integer_option", "number_option", "shape_list"]
 
 
 def shape_list(shapes: Iterable[Params] | None) -> list[Params]:
@@ -28,6 +28,14 @@ def number_option(params: Params, key: str) -> float | None:
     value = params.get(key)
     if value is not None and (not isinstance(value, int | float) or not math.isfinite(value)):
         raise ValueError(f"shape entry {key!r} must be a finite number, got {value!r}")
+    return value
+
+
+def integer_option(params: Params, key: str, *, least: int) -> int:
+    """An integer of at least `least`, which is also the default."""
+    value = params.get(key, least)
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"shape entry {key!r} must be an integer of at least {least}, got {value!r}")
     return value
 
 

@@ -43,7 +43,8 @@ def outputs_of(result: Any) -> list[torch.Tensor]:
     return outputs
 
 
-def _restorer(inputs: Inputs) -> Callable[[], None]:
+def restorer(inputs: Inputs) -> Callable[[], None]:
+    """A function that gives the tensors back the values that they have now."""
     saved = [(bits(tensor), bits(tensor).clone()) for tensor in tensors(inputs).values()]
 
     def restore() -> None:
@@ -55,7 +56,7 @@ def _restorer(inputs: Inputs) -> Callable[[], None]:
 
 def on_side_stream(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     """The float inputs arrive late on a side stream, so a launch on any other stream reads zeros."""
-    restore, stream = _restorer(inputs), torch.cuda.Stream()
+    restore, stream = restorer(inputs), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         kernel(**inputs)  # Compiling would outlast the delay.
@@ -73,7 +74,7 @@ def on_side_stream(kernel: Callable[..., Any], inputs: Inputs) -> Any:
 
 def in_cuda_graph(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     """Capture, then replay twice into poisoned outputs: the second replay meets the scratch that the first left."""
-    restore, stream, graph = _restorer(inputs), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    restore, stream, graph = restorer(inputs), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         kernel(**inputs)

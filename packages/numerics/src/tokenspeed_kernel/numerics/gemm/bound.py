@@ -10,12 +10,18 @@ from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, FP8_DTYPES
 
 # One fp32 addition that truncates, as tensor cores do, loses up to this share of the running sum.
-_FP32_STEP = 2.0**-23
+FP32_STEP = 2.0**-23
 # Roundings outside the sum: products, scales, alpha, and the additions that join splits.
 _OTHER_FP32_STEPS = 16
 # Hopper's FP8 instruction adds 32 products and cuts each to 14 bits, losing half of the last one on average. Its
 # accumulator must move to fp32 after 128 products.
 _FP8_STEP, _FP8_INSTRUCTION, _FP8_CHUNK = 2.0**-14, 32, 128
+
+
+def accumulation_step(K: int, *, fp8: bool) -> float:
+    """The share of the running sum that a dot product of length K may lose."""
+    step = (K + _OTHER_FP32_STEPS) * FP32_STEP
+    return step + min(max(K, _FP8_INSTRUCTION), _FP8_CHUNK) * _FP8_STEP if fp8 else step
 
 
 def _dequantize(inputs: Inputs, name: str) -> torch.Tensor:
@@ -50,10 +56,7 @@ def _bound(inputs: Inputs) -> torch.Tensor:
     product = _dot(a, b)
     size, spread = product.abs(), _dot(a * a, b * b).sqrt()
 
-    step = (K + _OTHER_FP32_STEPS) * _FP32_STEP
-    if inputs["A"].element_size() == 1:
-        step += min(max(K, _FP8_INSTRUCTION), _FP8_CHUNK) * _FP8_STEP
-    accumulation = step * (size + 2 * spread)
+    accumulation = accumulation_step(K, fp8=inputs["A"].element_size() == 1) * (size + 2 * spread)
 
     # Everything that a right kernel may round to the output dtype.
     rounded = [size]

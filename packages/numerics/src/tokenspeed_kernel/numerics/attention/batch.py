@@ -1,0 +1,78 @@
+"""The requests in a kernel's keyword arguments, whichever attention op they are for."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from tokenspeed_kernel.numerics.definition import Inputs
+from tokenspeed_kernel.numerics.memory import bits
+
+OFFSETS = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_kv")
+
+
+def _spans(offsets: torch.Tensor) -> list[range]:
+    return [range(*span) for span in itertools.pairwise(offsets.tolist())]
+
+
+def _key_offsets(inputs: Inputs) -> torch.Tensor:
+    offsets: torch.Tensor = inputs["cu_seqlens" if "cu_seqlens" in inputs else "cu_seqlens_kv"]
+    return offsets
+
+
+def query_rows(inputs: Inputs) -> list[range]:
+    """Each request's rows of `q.flatten(0, -3)`."""
+    if (offsets := inputs.get("cu_seqlens", inputs.get("cu_seqlens_q"))) is not None:
+        return _spans(offsets)
+    q_len = inputs["q"].shape[1] if "kv_cache" in inputs else inputs["max_seqlen_q"]
+    return [range(request * q_len, (request + 1) * q_len) for request in range(len(inputs["cache_seqlens"]))]
+
+
+def key_rows(inputs: Inputs) -> list[range]:
+    """Each request's rows of k, or its positions in a cache."""
+    if "page_table" in inputs:
+        return [range(length) for length in inputs["cache_seqlens"].tolist()]
+    return _spans(_key_offsets(inputs))
+
+
+def keys_and_values(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
+    if "kv_cache" in inputs:
+        return inputs["kv_cache"], inputs["kv_cache"][..., : inputs["kv_lora_rank"]]
+    return (inputs["k"], inputs["v"]) if "k" in inputs else (inputs["k_cache"], inputs["v_cache"])
+
+
+def key_index(inputs: Inputs, requests: Sequence[int], positions: range) -> tuple[torch.Tensor, ...]:
+    """Indexes the stored keys or values, giving [requests, positions, Hkv, D]."""
+    device = inputs["q"].device
+    chosen, at = torch.tensor(requests, device=device), torch.arange(positions.start, positions.stop, device=device)
+    if "page_table" not in inputs:
+        return (_key_offsets(inputs)[chosen, None] + at,)
+    page_size = keys_and_values(inputs)[0].shape[1]
+    return inputs["page_table"][chosen[:, None], at // page_size].long(), at % page_size
+
+
+def _take(tensor: torch.Tensor, spans: Sequence[range]) -> torch.Tensor:
+    return torch.cat([bits(tensor[span.start : span.stop]) for span in spans]).view(tensor.dtype)
+
+
+def with_lengths(inputs: Inputs, q_lens: Sequence[int], kv_lens: Sequence[int]) -> Inputs:
+    """The same call with these lengths, and the hints that go with them."""
+    q_offsets, kv_offsets = ([0, *itertools.accumulate(lengths)] for lengths in (q_lens, kv_lens))
+    listed = dict(zip(OFFSETS, (q_offsets, q_offsets, kv_offsets), strict=True)) | {"cache_seqlens": list(kv_lens)}
+    changed: Inputs = {name: inputs[name].new_tensor(values) for name, values in listed.items() if name in inputs}
+    changed |= {"cu_seqlens_cpu": q_offsets} | dict.fromkeys(("max_seqlen", "max_seqlen_q"), max(q_lens))
+    changed |= dict.fromkeys(("max_seqlen_k", "max_seqlen_kv"), max(kv_lens))
+    return {name: changed.get(name, value) for name, value in inputs.items()}
+
+
+def select(inputs: Inputs, requests: Sequence[int]) -> Inputs:
+    """A call of only these requests, which may repeat. It shares the cache, and has no `out`."""
+    rows, keys = ([spans[request] for request in requests] for spans in (query_rows(inputs), key_rows(inputs)))
+    chosen = with_lengths(inputs, [len(span) for span in rows], [len(span) for span in keys])
+    chosen.pop("out", None)
+    q = inputs["q"]
+    chosen["q"] = _take(q.flatten(0, -3), rows).view(-1, *q.shape[1:])
+    if "page_table" in inputs:
+        width = -(-chosen["max_seqlen_k"] // keys_and_values(inputs)[0].shape[1])
+        return chosen | {"page_table": inputs["page_table"][list(requests), :width]}
+    return chosen | {name: _take(inputs[name], keys) for name in ("k", "v")}

@@ -1,0 +1,115 @@
+"""Attention in float64: a plain softmax over all of a row's keys, for a block of rows at a time."""
+
+import collections
+import math
+from collections.abc import Callable, Iterator
+
+import attrs
+import torch
+
+from tokenspeed_kernel.numerics.attention.batch import key_index, key_rows, keys_and_values, query_rows
+from tokenspeed_kernel.numerics.definition import Inputs
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+# The most elements in a block's scores. A GPU wants enough of them to outweigh the launches.
+_CPU_BLOCK, _GPU_BLOCK = 2**20, 2**24
+
+
+@attrs.frozen(kw_only=True)
+class Block:
+    """Queries of requests that have the same lengths. Each tensor is [requests, Hkv, rows or keys, columns].
+
+    A KV head's rows are its query heads for one token, then for the next. Every scale has been applied.
+    """
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    dots: torch.Tensor
+    """The scores before the cap and the mask."""
+    scores: torch.Tensor
+    sink: torch.Tensor
+    lse: torch.Tensor
+    weights: torch.Tensor
+    out: torch.Tensor
+
+
+def _factor(inputs: Inputs, *names: str) -> float:
+    return math.prod(float(inputs[name]) for name in names if inputs.get(name) is not None)
+
+
+def _sinks(inputs: Inputs) -> torch.Tensor:
+    q, sinks = inputs["q"], inputs.get("sinks")
+    wide: torch.Tensor = q.new_full(q.shape[-2:-1], -math.inf, dtype=torch.float64) if sinks is None else sinks.double()
+    return wide
+
+
+def _softmax(inputs: Inputs, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lead: int) -> Block:
+    """q is [requests, tokens, Hq, D], and its first token sits `lead` positions after the first key."""
+    tokens, (kv_heads, keys) = q.shape[1], k.shape[1:3]
+    q = q.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
+    dots = q @ k.mT
+    cap, window = inputs.get("logit_cap", 0.0), inputs.get("window_left", -1)
+
+    position = lead + torch.arange(q.shape[2], device=q.device) // (q.shape[2] // tokens)
+    age = position[:, None] - torch.arange(keys, device=q.device)
+    hidden = (age < 0) & inputs.get("is_causal", True) | (age > window) & (window >= 0)
+    scores = ((dots / cap).tanh() * cap if cap > 0 else dots).masked_fill(hidden, -math.inf)
+    sink = _sinks(inputs).view(1, kv_heads, -1, 1).repeat(1, 1, tokens, 1)
+    lse = scores.logsumexp(dim=-1, keepdim=True).logaddexp(sink)
+    weights = (scores - lse).exp_().masked_fill_(hidden, 0.0)
+    return Block(q=q, k=k, v=v, dots=dots, scores=scores, sink=sink, lse=lse, weights=weights, out=weights @ v)
+
+
+def _blocks(inputs: Inputs) -> Iterator[tuple[torch.Tensor, Block]]:
+    """Each block that sees a key, after the rows [requests, tokens] of q that it holds."""
+    q, stored, rows = inputs["q"].flatten(0, -3), keys_and_values(inputs), query_rows(inputs)
+    budget, window = _CPU_BLOCK if q.is_cpu else _GPU_BLOCK, inputs.get("window_left", -1)
+    q_factor = _factor(inputs, "softmax_scale", "q_scale", "k_scale")
+    v_factor = _factor(inputs, "k_scale" if "kv_cache" in inputs else "v_scale")
+    alike = collections.defaultdict(list)
+    for request, (own_rows, keys) in enumerate(zip(rows, key_rows(inputs), strict=True)):
+        if own_rows and keys:
+            alike[len(own_rows), len(keys)].append(request)
+
+    def first_key(position: int) -> int:
+        return max(0, position - window) if window >= 0 else 0
+
+    for (q_len, kv_len), requests in alike.items():
+        read = range(first_key(kv_len - q_len), kv_len)
+        tokens = min(q_len, max(1, budget // (q.shape[1] * max(len(read), q.shape[2]))))
+        together = max(1, budget // (len(read) * max(q.shape[1] * tokens, stored[0].shape[-2] * q.shape[2])))
+        for group in (requests[start : start + together] for start in range(0, len(requests), together)):
+            index = key_index(inputs, group, read)
+            k, v = (part[index].transpose(1, 2).contiguous().double() for part in stored)
+            v = v * v_factor
+            origins = torch.tensor([rows[request].start for request in group], device=q.device)
+            for token in range(0, q_len, tokens):
+                count, position = min(tokens, q_len - token), kv_len - q_len + token
+                first, end = first_key(position), position + count if inputs.get("is_causal", True) else kv_len
+                if first < end:
+                    held = origins[:, None] + torch.arange(token, token + count, device=q.device)
+                    seen = slice(first - read.start, end - read.start)
+                    queries = q[held].double() * q_factor
+                    yield held, _softmax(inputs, queries, k[:, :, seen], v[:, :, seen], position - first)
+
+
+@torch.no_grad()
+def gather(inputs: Inputs, of_block: Callable[[Block], Pair], lse_without_keys: Callable[..., torch.Tensor]) -> Pair:
+    """Assembles, in the shapes of the output and the LSE, what `of_block` gives for each block.
+
+    A row in no block gets zeros, and `lse_without_keys` of the sinks.
+    """
+    q, v_dim = inputs["q"], keys_and_values(inputs)[1].shape[-1]
+    out = q.new_zeros((*q.shape[:-1], v_dim), dtype=torch.float64)
+    lse = lse_without_keys(_sinks(inputs)).expand(q.shape[:-1]).clone(memory_format=torch.contiguous_format)
+    for held, block in _blocks(inputs):
+        for whole, part in zip((out, lse[..., None]), of_block(block), strict=True):
+            whole.flatten(0, -3)[held] = part.unflatten(2, (held.shape[1], -1)).transpose(1, 2).flatten(2, 3)
+    return out, lse
+
+
+def evaluate(inputs: Inputs) -> torch.Tensor | Pair:
+    out, lse = gather(inputs, lambda block: (block.out, block.lse), lambda sinks: sinks)
+    return (out, lse) if inputs.get("return_lse") else out

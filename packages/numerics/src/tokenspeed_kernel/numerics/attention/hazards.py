@@ -1,0 +1,283 @@
+"""The options and hazards that every attention kernel meets, at the nearest sizes that it accepts.
+
+Each geometry and each set of options may cost a compilation, and lengths and values do not. So nearly all cases share
+one geometry, and only one signature of a kernel gets every case.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+
+from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.attention import runners
+from tokenspeed_kernel.numerics.attention.problem import (
+    DECODES,
+    GEOMETRY,
+    MHA_DECODE,
+    MHA_EXTEND,
+    MHA_PREFILL,
+    MLA_DECODE,
+    MLA_PREFILL,
+    OPTIONS,
+    PAGED,
+    dtypes,
+    features,
+    traits,
+)
+from tokenspeed_kernel.numerics.definition import Case, Runner
+from tokenspeed_kernel.numerics.runners import on_side_stream
+from tokenspeed_kernel.ops.attention.formats import FP8_DTYPES, ROLES
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.registry import KernelSpec, misfits
+from tokenspeed_kernel.signature import FormatSignature
+
+Requests = list[tuple[int, int]]
+"""The numbers of queries and of keys. `mha_prefill` takes only the former, and a decode only the latter."""
+
+# In the order of `GEOMETRY`. The first is the one that the cases share, and the next two reach every signature.
+_MHA_GPU = [
+    (12, 3, 128, 64),
+    (4, 2, 256, 16),
+    (7, 1, 80, 3),
+    (3, 3, 32, 1),
+    (16, 2, 64, 16),
+    (71, 1, 64, 48),
+    (10, 2, 100, 256),
+    (12, 1, 192, 5),
+]
+_MHA_CPU = [(4, 2, 32, 4), (3, 1, 40, 1), (2, 2, 256, 48), (17, 1, 80, 3)]
+_GPU_GEOMETRIES: dict[str, list[tuple[int, ...]]] = {
+    **{mode: [*_MHA_GPU] for mode in (MHA_PREFILL, MHA_EXTEND, MHA_DECODE)},
+    MLA_PREFILL: [(4, 4, 192, 128), (2, 2, 256, 256), (6, 2, 96, 64), (5, 1, 40, 72), (128, 128, 192, 128)],
+    MLA_DECODE: [(16, 512, 64, 64), (128, 512, 64, 64), (5, 96, 24, 3), (40, 256, 32, 1), (20, 512, 128, 48)],
+}
+_CPU_GEOMETRIES: dict[str, list[tuple[int, ...]]] = {
+    **{mode: [*_MHA_CPU] for mode in (MHA_PREFILL, MHA_EXTEND, MHA_DECODE)},
+    MLA_PREFILL: [(2, 2, 48, 32), (3, 1, 40, 72), (1, 1, 192, 128)],
+    MLA_DECODE: [(4, 32, 16, 4), (17, 96, 24, 1), (2, 512, 64, 48)],
+}
+_SCALES = {"q_scale": 0.6, "k_scale": 0.3, "v_scale": 1.7}
+_CONTEXT_LIMIT = 131072
+
+
+@attrs.frozen
+class _Kernel:
+    """Builds the cases that one kernel accepts."""
+
+    spec: KernelSpec
+    signature: FormatSignature
+    on_gpu: bool
+
+    @property
+    def requests(self) -> Requests:
+        """Several tiles and splits, a page and a bit, and a prompt without a prefix."""
+        return [(150, 1100), (1, 65), (37, 37)] if self.on_gpu else [(9, 70), (2, 13)]
+
+    @property
+    def window(self) -> int:
+        return 127 if self.on_gpu else 6
+
+    @property
+    def geometries(self) -> list[tuple[int, ...]]:
+        return (_GPU_GEOMETRIES if self.on_gpu else _CPU_GEOMETRIES)[self.spec.mode]
+
+    def takes(self, case: Case) -> bool:
+        if not case.params.keys() <= {*GEOMETRY[self.spec.mode], *OPTIONS[self.spec.mode]}:
+            return False
+        wanted = traits(self.spec.mode, self.signature, case.params)
+        return not misfits(self.spec, features=features(case.params), traits=wanted)
+
+    def _nearest(self, trait: str, wanted: Any) -> Any:
+        return min(sorted(self.spec.traits.get(trait, [wanted])), key=lambda value: abs(value - wanted))
+
+    def _shape(self, geometry: int) -> dict[str, int]:
+        sizes = zip(GEOMETRY[self.spec.mode], self.geometries[geometry], strict=False)
+        shape = {key: self._nearest(key, size) for key, size in sizes}
+        if kv_heads := shape.get("num_kv_heads"):
+            shape["num_q_heads"] = kv_heads * self._nearest("gqa_ratio", shape["num_q_heads"] // kv_heads)
+        return shape
+
+    def case(
+        self,
+        name: str,
+        requests: Requests | None = None,
+        *,
+        geometry: int = 0,
+        run: Runner | None = None,
+        placed: dict[str, layouts.Layout] | None = None,
+        wishes: tuple[dict[str, Any], ...] = (),
+        **options: Any,
+    ) -> Case:
+        """A case with `options`, with the LSE if the kernel gives one, and with each of `wishes` that it grants."""
+        mode = self.spec.mode
+        q_lens, kv_lens = map(list, zip(*(requests or self.requests), strict=True))
+        own: dict[str, Any] = {"q_lens": q_lens, "kv_lens": kv_lens}
+        if mode == MHA_PREFILL:
+            own = {"seq_lens": q_lens}
+        elif mode in DECODES:
+            own = {"q_len": self._nearest("q_len", 1), "kv_lens": kv_lens}
+        for key, wanted in ("is_causal", True), ("qk_nope_head_dim", 128):
+            if key in OPTIONS[mode]:
+                own[key] = self._nearest(key, wanted)
+        case = Case(self._shape(geometry), own | options, name=name, run=run, layouts=placed or {})
+        for wish in ({"return_lse": True}, *wishes):
+            if self.takes(wider := attrs.evolve(case, options={**case.options, **wish})):
+                case = wider
+        return case
+
+    def with_every_option(self, name: str, requests: Requests | None = None, **options: Any) -> Case:
+        wishes: tuple[dict[str, Any], ...] = (
+            {"window_left": self.window},
+            {"logit_cap": 6.0},
+            {"sinks": "bf16"},
+            *({key: scale, "tensor_scales": True} for key, scale in _SCALES.items()),
+            {"softmax_scale": 0.11},
+            {"out": True},
+            {"q_len": 3} if self.spec.mode in DECODES else {},
+        )
+        return self.case(name, requests, wishes=wishes, **options)
+
+    def laid_out(self, name: str, layout: layouts.Layout, table: layouts.Layout = layouts.padded) -> Case:
+        placed = dict.fromkeys(ROLES[self.spec.mode], layout) | {"page_table": table, "out": layouts.framed}
+        return self.case(name, placed=placed, wishes=({"out": True},))
+
+    def far(self, axis: int, *operands: str) -> Case:
+        placed = dict.fromkeys(operands, layouts.far(axis))
+        return self.case(f"past 2^31 in {', '.join(operands)} axis {axis}", placed=placed)
+
+
+def _window_edge(kernel: _Kernel, window: int) -> Case:
+    """With q = 0 and value i at key i, the last of 200 rows is 135.5 for a window of 127, and 199 for one of 0."""
+    requests = [(200, 200), (3, 200)] if kernel.on_gpu else [(10, 40)]
+    return kernel.case(f"window edge at {window}", requests, window_left=window, values="flat")
+
+
+def _empty_requests(kernel: _Kernel) -> Requests:
+    """Without keys, without queries, without either, and with more queries than keys."""
+    return [(2, 5), (0, 9), (3, 0), (0, 0), (5, 2), (70, 300) if kernel.on_gpu else (1, 33), (1, 0)]
+
+
+def _every_signature(kernel: _Kernel) -> Iterator[Case]:
+    """What the dtypes can change: conversions, scales, NaN patterns, sizes in bytes and shared memory."""
+    mode = kernel.spec.mode
+    q_dtype, kv_dtype = dtypes(mode, kernel.signature)
+    yield kernel.with_every_option("every option", None if kernel.on_gpu else [(5, 40)])
+    if kv_dtype in FP8_DTYPES:
+        numbers = {key: scale for key, scale in _SCALES.items() if key in OPTIONS[mode]}
+        yield kernel.case("gentle scores", [(5, 5)], values="gentle", wishes=(numbers,))
+    elif kernel.on_gpu or q_dtype == torch.float16:  # In bf16 only the LSE can tell 135.5 from 135.
+        yield _window_edge(kernel, kernel.window)
+    if not kernel.on_gpu:
+        return
+    yield kernel.case("plain")
+    yield kernel.case("empty requests", _empty_requests(kernel), wishes=({"padding_rows": 3},))
+    yield kernel.case("extreme scores", values="extreme")
+    yield kernel.case("skewed", [(1, 20011), (1500, 1500), *[(2, 70)] * 30], wishes=({"max_seqlen_k": _CONTEXT_LIMIT},))
+    yield kernel.laid_out("padded rows", layouts.padded)
+    yield kernel.far(0, ROLES[mode][1])
+    for geometry in 1, 2:
+        yield kernel.case("sizes", geometry=geometry)
+    if "determinism" in kernel.spec.tags:
+        requests = [(1 + 5 * index, 1 + 97 * index) for index in range(64)]
+        requests[20], requests[41] = (3000 if mode == MHA_PREFILL else 300, 3000), (7, 9001)
+        yield kernel.case("batch invariance", requests, run=runners.each_alone(1, 20, 63))
+
+
+def _options(kernel: _Kernel) -> Iterator[Case]:
+    """One at a time."""
+    few = None if kernel.on_gpu else [(5, 37)]
+    yield kernel.case("window", window_left=kernel.window)
+    yield kernel.case("window of 0", few, window_left=0)
+    yield kernel.case("logit cap", few, logit_cap=3.0)
+    yield kernel.case("sinks", _empty_requests(kernel), sinks="fp32", wishes=({"padding_rows": 1},))
+    for scale in (-0.2, 0.0, 0.37) if kernel.on_gpu else (-0.2, 0.0):
+        yield kernel.case(f"softmax_scale={scale}", few, softmax_scale=scale)
+    scales: dict[str, Any] = {key: scale for key, scale in _SCALES.items() if key in OPTIONS[kernel.spec.mode]}
+    for varied, scale in scales.items():
+        # The others are 1 rather than absent, which a compiler would take for another kernel.
+        numbers: dict[str, Any] = dict.fromkeys(scales, 1.0) | {varied: scale}
+        yield kernel.case(varied, few, **numbers)
+    yield kernel.case("k_scale alone, as a tensor", few, k_scale=0.3, tensor_scales=True)
+    if kernel.spec.mode in DECODES:
+        # The requests of 5 and 2 keys have queries that see none.
+        yield kernel.case("several queries", [*kernel.requests, *_empty_requests(kernel)[::2]], q_len=7)
+    yield kernel.case("not causal", [*kernel.requests, (5, 2), (2, 0)], is_causal=False)
+    yield kernel.case("not causal, window", [*kernel.requests, (5, 2)], is_causal=False, window_left=kernel.window)
+    if kernel.on_gpu:
+        yield _window_edge(kernel, 0)
+        yield kernel.case("window past the start", window_left=2**30)
+        yield kernel.case("long window", [(700, 9000), (1, 4097), (1, 1000)], window_left=4095)
+
+
+def _hazards(kernel: _Kernel) -> Iterator[Case]:
+    few = None if kernel.on_gpu else [(5, 37)]
+    three = [(70, 300), (33, 190), (5, 77)] if kernel.on_gpu else [(2, 5), (3, 6), (1, 3)]
+    yield kernel.case("LSE base", [(8, 8)], values="flat")
+    yield kernel.case("extreme capped scores", few, values="extreme", logit_cap=50.0)
+    yield kernel.case("NaN query", three, run=runners.beside_nan(whole_request=False))
+    yield kernel.case("NaN request", three, run=runners.beside_nan(whole_request=True))
+    yield kernel.case("hints too small", max_seqlen_k=1, wishes=({"max_seqlen_q": 1},))
+    yield kernel.laid_out("heads first", layouts.heads_first)
+    yield kernel.laid_out("strided", layouts.strided, layouts.odd_pitch)
+    for geometry in range(3 if kernel.on_gpu else 1, len(kernel.geometries)):
+        yield kernel.case("sizes", None if kernel.on_gpu else [(3, 50)], geometry=geometry)
+    if not kernel.on_gpu:
+        yield kernel.case("empty requests", _empty_requests(kernel), wishes=({"padding_rows": 3},))
+        yield kernel.case("extreme scores", few, values="extreme")
+        if "determinism" in kernel.spec.tags:
+            yield kernel.case("batch invariance", [(3, 5), (9, 70), (1, 37)], run=runners.each_alone(1))
+
+
+def _gpu_hazards(kernel: _Kernel) -> Iterator[Case]:
+    mode, roles = kernel.spec.mode, ROLES[kernel.spec.mode]
+    many = [(index % 3, index % 3 + 67 * (index % 4)) for index in range(1100)]
+    yield kernel.case("1100 requests", many)
+    yield kernel.case("one long request", [(4100, 4100) if mode == MHA_PREFILL else (3, 32768)])
+    yield kernel.case("whole tiles and pages", [(128, 1024), (64, 64), (256, 256)])
+    yield kernel.laid_out("misaligned", layouts.misaligned)
+    yield kernel.laid_out("odd strides", layouts.odd_pitch, layouts.odd_pitch)
+    yield kernel.case("stride 0 in q", placed={"q": layouts.broadcast})
+    yield kernel.case("side stream", run=on_side_stream)
+
+    # Each operand takes gigabytes of address space. They share a case only where each would cost a compilation.
+    q_axes, kv_axes = 3 if mode == MLA_DECODE else 2, 3 if mode in (MHA_EXTEND, MHA_DECODE) else 2
+    axes = {"q": range(q_axes), roles[1]: range(1, kv_axes)} | dict.fromkeys(roles[2:], range(kv_axes))
+    yield from (kernel.far(axis, operand) for operand, own in axes.items() for axis in own)
+    yield kernel.far(-1, *roles)
+    if mode in PAGED:
+        yield kernel.far(0, "page_table")
+    if kernel.spec.solution == "reference":  # It indexes nothing itself, and reads the lengths on the host.
+        return
+    if mode not in DECODES:
+        window: dict[str, Any] = {"window_left": kernel.window} if mode == MHA_PREFILL else {}
+        yield kernel.case("past 2^31 in the output", run=runners.after_far_rows, **window)
+    replay = runners.replayed_on_other_requests
+    limit = {"max_seqlen_k": _CONTEXT_LIMIT} if mode in PAGED else {}
+    requests = [(150, 1100), (0, 0), (1, 65), (37, 37)]
+    yield kernel.case("CUDA graph", requests, run=replay, graph_capture=True, wishes=(limit,))
+    yield kernel.with_every_option("CUDA graph, every option", requests, run=replay, graph_capture=True)
+
+
+def _cases(kernel: _Kernel) -> Iterator[Case]:
+    yield from _every_signature(kernel)
+    if kernel.signature != main_signature(kernel.spec):
+        return
+    yield from _options(kernel)
+    yield from _hazards(kernel)
+    if kernel.on_gpu:
+        yield from _gpu_hazards(kernel)
+    # Last, because a kernel that follows such an id takes the process's GPU context with it.
+    yield kernel.case("wild page ids", wild_pages=True)
+    yield kernel.case("wild page ids before the window", wild_pages=True, window_left=kernel.window)
+
+
+def main_signature(spec: KernelSpec) -> FormatSignature:
+    """The one that gets every case: all bf16 if the kernel has it."""
+    return min(spec.format_signatures, key=lambda s: (dtypes(spec.mode, s) != (torch.bfloat16,) * 2, str(s)))
+
+
+def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+    kernel = _Kernel(spec, signature, not platform.is_cpu)
+    return list(filter(kernel.takes, _cases(kernel)))

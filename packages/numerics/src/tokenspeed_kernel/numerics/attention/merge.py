@@ -1,0 +1,172 @@
+"""The inputs, float64 evaluation, bound, cost and cases of `attn_merge_state`."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.attention.bound import logit_error
+from tokenspeed_kernel.numerics.attention.hazards import main_signature
+from tokenspeed_kernel.numerics.attention.problem import MERGE, dtypes
+from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, sizes
+from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
+from tokenspeed_kernel.numerics.inputs import InputGenerator
+from tokenspeed_kernel.numerics.memory import bits
+from tokenspeed_kernel.numerics.options import choice, flag_option, number_option
+from tokenspeed_kernel.numerics.runners import KernelFault, in_cuda_graph, on_side_stream, require_memory, tensors
+from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.ops.attention import traits as op_traits
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.registry import KernelSpec
+from tokenspeed_kernel.signature import FormatSignature
+
+_KEYS = ("tokens", "num_heads", "head_dim")
+_OPERANDS = ("out_a", "lse_a", "out_b", "lse_b")
+
+
+def _dimensions(params: Params) -> tuple[int, ...]:
+    found = sizes(params, *_KEYS, options=("lse_scale_log2", "inplace", "enable_pdl", "values"))
+    if (scale := number_option(params, "lse_scale_log2")) is not None and scale <= 0:
+        raise ValueError(f"shape entry 'lse_scale_log2' must be positive, got {scale}")
+    for key in "inplace", "enable_pdl":
+        flag_option(params, key)
+    choice("values", params.get("values", "normal"), ("normal", "empty", "extreme", "nan"))
+    return found
+
+
+class MergeInputGenerator(InputGenerator):
+    """Shape keys `tokens`, `num_heads` and `head_dim`. Options: `lse_scale_log2`, `inplace`, `enable_pdl`, `values`."""
+
+    def generate(self, **shape: Any) -> Inputs:
+        tokens, heads, head_dim = _dimensions(shape)
+        outs, lses = self.normal(2, tokens, heads, head_dim), 3 + 1.5 * self.normal(2, tokens, heads)
+        turn = torch.arange(tokens * heads, device=self.device).view(tokens, heads) % 4
+        if shape.get("values") == "empty":  # Neither side, a, b, both. An empty side's output must not be used.
+            empty = torch.stack([turn % 2 == 1, turn >= 2])
+            outs[empty], lses[empty] = math.nan, -math.inf
+        elif shape.get("values") == "extreme":  # Both very high, far apart each way, both very low.
+            lses += 10000 * torch.stack([1 - 2 * (turn % 2), 1 - 2 * (turn // 2)])
+        elif shape.get("values") == "nan":
+            outs[0, tokens // 2] = math.nan
+        inputs: Inputs = {}
+        for side, out, lse in zip("ab", outs, lses, strict=True):
+            inputs |= {f"out_{side}": out.to(self.dtype, copy=True), f"lse_{side}": lse.clone()}
+        flags = {key: bool(shape.get(key)) for key in ("inplace", "enable_pdl")}
+        return inputs | flags | {"lse_scale_log2": float(shape.get("lse_scale_log2") or math.log2(math.e))}
+
+
+def for_reference(inputs: Inputs) -> Inputs:
+    return inputs | {name: inputs[name].double() for name in _OPERANDS}
+
+
+def _sides(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, float]:
+    """Both sides' weights and weighted outputs, their natural LSEs, and what makes an LSE natural."""
+    to_natural = inputs.get("lse_scale_log2", math.log2(math.e)) * math.log(2)
+    lses = torch.stack([inputs["lse_a"], inputs["lse_b"]]).double() * to_natural
+    weights = lses.softmax(dim=0).masked_fill(lses == -math.inf, 0.0)
+    terms = torch.stack([inputs["out_a"], inputs["out_b"]]).double() * weights[..., None]
+    return weights, terms.masked_fill(lses[..., None] == -math.inf, 0.0), lses, to_natural
+
+
+def evaluate(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
+    _, terms, lses, to_natural = _sides(inputs)
+    out, lse = terms.sum(dim=0), lses.logsumexp(dim=0) / to_natural
+    return (inputs["out_a"].copy_(out), inputs["lse_a"].copy_(lse)) if inputs.get("inplace") else (out, lse)
+
+
+def tolerance(inputs: Inputs) -> tuple[Tolerance, ...]:
+    """For the output and the LSE, and again for `out_a` and `lse_a` if the call overwrites them."""
+    weights, terms, lses, to_natural = _sides(inputs)
+    limits, errors = torch.finfo(inputs["out_a"].dtype), logit_error(lses)
+    # An error in the difference of the LSEs moves the output along the line from one side to the other.
+    line = (terms[0] * weights[1, ..., None] - terms[1] * weights[0, ..., None]).abs()
+    arithmetic = line * errors.sum(dim=0).expm1()[..., None] + 8 * FP32_STEP * terms.abs().sum(dim=0)
+    rounding = limits.eps / 2 * terms.sum(dim=0).abs().clamp_min(limits.smallest_normal)
+    out = (arithmetic + rounding) * (1 + limits.eps / 2)
+    lse = ((weights * errors).sum(dim=0) + logit_error(lses.logsumexp(dim=0))) / to_natural
+    pair = (
+        Tolerance(out.nan_to_num(nan=0.0, posinf=0.0), 0.0),
+        Tolerance(lse.nan_to_num(nan=0.0, posinf=0.0), 0.0, match_nonfinite=True),
+    )
+    return pair * 2 if inputs.get("inplace") else pair
+
+
+def traits(signature: FormatSignature, params: Params) -> dict[str, Any]:
+    return op_traits.merge(_dimensions(params)[2])
+
+
+def cost(signature: FormatSignature, params: Params) -> Cost:
+    """Two products and a sum for each element, which is never what limits a merge."""
+    tokens, heads, head_dim = _dimensions(params)
+    rows, itemsize = tokens * heads, dtypes(MERGE, signature)[0].itemsize
+    outs = dict.fromkeys(("out_a", "out_b", "out"), rows * head_dim * itemsize)
+    return Cost(3 * rows * head_dim, outs | dict.fromkeys(("lse_a", "lse_b", "lse"), rows * 4))
+
+
+def _in_place(kernel: Callable[..., Any], inputs: Inputs) -> Any:
+    out, lse = kernel(**inputs)
+    if not (out.is_set_to(inputs["out_a"]) and lse.is_set_to(inputs["lse_a"])):
+        raise KernelFault("did not return `out_a` and `lse_a` from a merge in place")
+    return out, lse
+
+
+def _last_token_alone(kernel: Callable[..., Any], inputs: Inputs) -> Any:
+    result = kernel(**inputs)
+    alone = kernel(**inputs | {name: tensor[-1:].clone() for name, tensor in tensors(inputs).items()})
+    if not all(torch.equal(bits(whole[-1:]), bits(part)) for whole, part in zip(result, alone, strict=True)):
+        raise KernelFault("is tagged determinism, but a token gives other bits when it is alone")
+    return result
+
+
+def _with_far_output(kernel: Callable[..., Any], inputs: Inputs) -> Any:
+    """Repeat the one token until the output passes 2^31 elements, and give the results of the last."""
+    out_a = inputs["out_a"]
+    # The output, and room for a kernel that makes its inputs contiguous.
+    require_memory(3 * 2**31 * out_a.element_size(), out_a.device)
+    tokens = 2**31 // out_a.numel() + 2
+    result = kernel(**inputs | {name: inputs[name].expand(tokens, *inputs[name].shape[1:]) for name in _OPERANDS})
+    return tuple(output[-1:].clone() for output in result)
+
+
+def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+    def shape(head_dim: int, tokens: int = 3 if platform.is_cpu else 37, heads: int = 3) -> Params:
+        accepted = sorted(spec.traits.get("head_dim", [head_dim]))
+        return dict(zip(_KEYS, (tokens, heads, min(accepted, key=lambda size: abs(size - head_dim))), strict=True))
+
+    def laid_out(layout: layouts.Layout, *, inplace: bool = False) -> Case:
+        name = layout.__name__.replace("_", " ") + (", in place" if inplace else "")
+        placed, run = dict.fromkeys(_OPERANDS, layout), _in_place if inplace else None
+        return Case(base, {"inplace": inplace}, name=name, layouts=placed, run=run)
+
+    def cases() -> Iterator[Case]:
+        yield Case(base, {"values": "empty"}, name="empty states")
+        yield Case(base, {"values": "extreme"}, name="extreme LSEs")
+        yield laid_out(layouts.padded, inplace=True)
+        if signature != main_signature(spec):
+            return
+        yield Case(base, {"lse_scale_log2": 1.0}, name="base 2")
+        yield Case(base, {"enable_pdl": True}, name="pdl")
+        yield Case(base, {"values": "nan"}, name="NaN row", match_nonfinite=True)
+        yield Case(base, {"values": "empty", "inplace": True}, name="empty states, in place", run=_in_place)
+        yield from (Case(shape(head_dim), name="sizes") for head_dim in (32, 80, 100, 256, 512))
+        yield from map(laid_out, (layouts.padded, layouts.misaligned, layouts.odd_pitch, layouts.strided))
+        yield from map(laid_out, (layouts.transposed, layouts.broadcast))
+        yield laid_out(layouts.strided, inplace=True)
+        yield Case(base, name="one side strided", layouts={"out_b": layouts.heads_first, "lse_a": layouts.transposed})
+        if "determinism" in spec.tags:
+            yield Case(base, name="batch invariance", run=_last_token_alone)
+        if platform.is_cpu:
+            return
+        for name in _OPERANDS:
+            for axis in range(3 if name.startswith("out") else 2):
+                placed = dict.fromkeys(_OPERANDS, layouts.padded) | {name: layouts.far(axis)}
+                yield Case(base, name=f"past 2^31 in {name} axis {axis}", layouts=placed)
+        if spec.solution != "reference":  # Its temporaries would take tens of gigabytes.
+            yield Case(shape(128, 1, 32), name="past 2^31 in the output", run=_with_far_output)
+        yield Case(base, name="side stream", run=on_side_stream)
+        yield Case(base, name="CUDA graph", run=in_cuda_graph)
+
+    base = shape(128)
+    return list(cases())

@@ -1,0 +1,130 @@
+"""Ways to call an attention kernel that need to know its requests. Each is a `Case.run`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.numerics.attention.batch import (
+    OFFSETS,
+    key_index,
+    key_rows,
+    keys_and_values,
+    query_rows,
+    select,
+    with_lengths,
+)
+from tokenspeed_kernel.numerics.definition import Inputs, Runner
+from tokenspeed_kernel.numerics.memory import bits, poison
+from tokenspeed_kernel.numerics.runners import KernelFault, outputs_of, require_memory, restorer, tensors
+
+Kernel = Callable[..., Any]
+
+_LARGER_BATCH = 256
+# From the allocator's smallest block to more than any scratch of these small calls.
+_CANARY_BYTES = [2**power for power in range(26, 8, -1) for _ in range(2)]
+
+
+def _by_row(inputs: Inputs, result: Any) -> list[torch.Tensor]:
+    """Views of the outputs whose first axis is that of `query_rows`."""
+    return [output.flatten(0, inputs["q"].ndim - 3) for output in outputs_of(result)]
+
+
+def _fill_nan(tensor: torch.Tensor, index: Any) -> None:
+    bits(tensor)[index] = int(bits(torch.tensor(math.nan).to(tensor.dtype)))
+
+
+def beside_nan(*, whole_request: bool) -> Runner:
+    """The second request's first query is NaN, or all its queries, keys and values. No other row may notice.
+
+    What those rows themselves become is not defined, so they are taken from a call without NaN.
+    """
+
+    def run(kernel: Kernel, inputs: Inputs) -> Any:
+        spoilt = inputs | {name: tensor.clone() for name, tensor in tensors(inputs).items()}
+        span = query_rows(inputs)[1]
+        rows = slice(span.start, span.stop if whole_request else span.start + 1)
+        _fill_nan(spoilt["q"].flatten(0, -3), rows)
+        if whole_request:
+            for stored in keys_and_values(spoilt):
+                _fill_nan(stored, key_index(inputs, [1], range(len(key_rows(inputs)[1]))))
+        result = kernel(**spoilt)
+        for output, clean in zip(_by_row(inputs, result), _by_row(inputs, kernel(**inputs)), strict=True):
+            output[rows] = clean[rows]
+        return result
+
+    return run
+
+
+def each_alone(*requests: int) -> Runner:
+    """Each of these requests must give the same bits in a batch of its own, with its own hints and table width."""
+
+    def run(kernel: Kernel, inputs: Inputs) -> Any:
+        result, rows = kernel(**inputs), query_rows(inputs)
+        for request in requests:
+            alone = kernel(**select(inputs, [request]))
+            for whole, part in zip(_by_row(inputs, result), _by_row(inputs, alone), strict=True):
+                if not torch.equal(bits(whole[rows[request].start : rows[request].stop]), bits(part)):
+                    raise KernelFault(f"is tagged determinism, but request {request} gives other bits when it is alone")
+        return result
+
+    return run
+
+
+def after_far_rows(kernel: Kernel, inputs: Inputs) -> Any:
+    """A first request of so many queries that the others' outputs lie past 2^31 elements.
+
+    It has no keys, except in `mha_prefill`, where the case's window keeps its work small.
+    """
+    q, v = inputs["q"], keys_and_values(inputs)[1]
+    count = 2**31 // (q.shape[1] * v.shape[-1]) + 1
+    grown = ("q", "k", "v") if "cu_seqlens" in inputs else ("q",)
+    require_memory(2 * 2**31 + sum(count * inputs[name][0].nbytes for name in grown), q.device)
+    q_lens, kv_lens = ([len(span) for span in spans] for spans in (query_rows(inputs), key_rows(inputs)))
+    call = with_lengths(inputs, [count, *q_lens], [count if "cu_seqlens" in inputs else 0, *kv_lens])
+    for name in grown:
+        call[name] = inputs[name].new_zeros(count + len(inputs[name]), *inputs[name].shape[1:])
+        call[name][count:] = inputs[name]
+    if "page_table" in inputs:
+        call["page_table"] = torch.cat([inputs["page_table"][:1], inputs["page_table"]])
+    return tuple(output[count:].clone() for output in outputs_of(kernel(**call)))
+
+
+def reverse_requests(inputs: Inputs) -> Inputs:
+    """Overwrites the lengths and the page table: the requests come in reverse, with at most one cached key each."""
+    for name in inputs.keys() & OFFSETS:
+        inputs[name].copy_(inputs[name][-1] - inputs[name].flip(0))
+    if "page_table" in inputs:
+        inputs["page_table"].copy_(inputs["page_table"].flip(0))
+        inputs["cache_seqlens"].copy_(inputs["cache_seqlens"].flip(0).clamp_max(1))
+    return inputs | ({"cu_seqlens_cpu": inputs["cu_seqlens"].tolist()} if "cu_seqlens" in inputs else {})
+
+
+def replayed_on_other_requests(kernel: Kernel, inputs: Inputs) -> Any:
+    """Capture with other lengths and pages than those of the replays.
+
+    In between, a larger batch runs eagerly and canaries take the memory that has come free. A graph that still points
+    at outgrown scratch writes into them.
+    """
+    restore, stream, graph = restorer(inputs), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    batch = len(query_rows(inputs))
+    larger = select(inputs, [request % batch for request in range(_LARGER_BATCH)])
+    captured = reverse_requests(inputs)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        kernel(**captured)
+        with torch.cuda.graph(graph, stream=stream):
+            result = kernel(**captured)
+        graph.replay()
+        kernel(**larger)
+        canaries = [torch.full((size,), 0x5A, dtype=torch.uint8, device=inputs["q"].device) for size in _CANARY_BYTES]
+        for _ in range(2):
+            for output in outputs_of(result):
+                poison(output)
+            restore()
+            graph.replay()
+    torch.cuda.synchronize()
+    if any(bool((canary != 0x5A).any()) for canary in canaries):
+        raise KernelFault("wrote, in a graph replay, into memory that it had freed since the capture")
+    return result
