@@ -1,0 +1,74 @@
+"""The arguments that the attention kernels share."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+
+# A distance that no request reaches, and that can be added to a position without overflow.
+UNLIMITED = 2**30
+
+
+class Heads(NamedTuple):
+    """A tensor of [pages, tokens, heads, channels]. For queries, a page is a request of a uniform batch."""
+
+    data: Any
+    page_stride: int
+    token_stride: int
+    head_stride: int
+    channel_stride: int
+
+
+def heads(tensor: torch.Tensor) -> Heads:
+    """The view of a paged tensor, or of [tokens, heads, channels] as one page."""
+    strides = (0, *tensor.stride())
+    return Heads(tensor, strides[-4], strides[-3], strides[-2], strides[-1])
+
+
+def alignment(*views: Heads) -> int:
+    """How many elements every head's start is a multiple of. Triton itself only tells 16 from 1."""
+    return math.gcd(16, *(stride for view in views for stride in view[1:4]))
+
+
+@attrs.frozen(cache_hash=True)
+class Form:
+    """What a kernel is compiled for, apart from its tiles. Nothing here depends on the batch or the lengths.
+
+    Tiles have power-of-two sides, so a key is read as a `main` piece and an optional `rest`: 192 channels are 128 and
+    64, and 96 are 64 and 32. In a `latent` cache the main piece is the value too.
+    """
+
+    main: int
+    rest: int
+    v_size: int
+    latent: bool
+    page_size: int  # 0 for keys that are not paged
+    k_token_stride: int
+    v_token_stride: int
+    alignment: int
+    capped: bool
+    late_scale: bool  # the scale is known to be positive, so it can wait until after the row maximum
+
+
+@attrs.frozen(cache_hash=True)
+class Tiling:
+    """A tile is `rows` pairs of query token and head by `keys` keys. The widths are `Form`'s, padded."""
+
+    rows: int
+    keys: int
+    main: int
+    rest: int
+    v_size: int
+    warps: int = 4
+    stages: int = 2
+    per_sm: int = 1  # programs that share an SM
+    swap: bool = False
+    carry: bool = False
+    wide_sum: bool = False
+    tma: bool = False
+    overhead: int = 1
+    pdl: bool = True
+    maxnreg: int | None = None

@@ -1,0 +1,102 @@
+"""One description for every attention call, whichever op it came from."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from tokenspeed_kernel.ops.attention.formats import output_dtype
+from tokenspeed_kernel.ops.attention.triton.operands import UNLIMITED, Form, alignment, heads
+from tokenspeed_kernel.ops.tensors import next_power_of_2
+
+Scale = torch.Tensor | float | None
+_LOG2_E = math.log2(math.e)
+
+
+class Options(NamedTuple):
+    softmax_scale: float
+    is_causal: bool = True
+    window_left: int = -1
+    logit_cap: float = 0.0
+    sinks: torch.Tensor | None = None
+    return_lse: bool = False
+    q_scale: Scale = None
+    k_scale: Scale = None
+    v_scale: Scale = None
+    out: torch.Tensor | None = None
+
+
+class Problem:
+    """`q` is [tokens, heads, channels] with `q_offsets`, and [batch, tokens, heads, channels] without.
+
+    With a `table`, k and v are paged and `kv_lengths` has each request's length. Without one it has their offsets.
+    A `latent` v is the first channels of k.
+    """
+
+    def __init__(
+        self,
+        q: torch.Tensor,
+        q_offsets: torch.Tensor | None,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        kv_lengths: torch.Tensor,
+        table: torch.Tensor | None,
+        options: Options,
+        latent: bool = False,
+    ) -> None:
+        self.q, self.q_offsets, self.kv_lengths, self.table, self.sinks = q, q_offsets, kv_lengths, table, options.sinks
+        self.views = heads(q), heads(k), heads(v)
+        self.batch, self.q_len = q.shape[:2] if q_offsets is None else (len(q_offsets) - 1, 0)
+        self.tokens = self.batch * self.q_len if q_offsets is None else len(q)
+        self.q_heads, self.kv_heads, self.itemsize = q.shape[-2], k.shape[-2], k.itemsize
+        self.group = self.q_heads // self.kv_heads
+
+        size, value = q.shape[-1], v.shape[-1]
+        self.out = options.out
+        if self.out is None:
+            self.out = q.new_empty((*q.shape[:-1], value), dtype=output_dtype(q.dtype))
+        self.lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if options.return_lse else None
+
+        (q_number, q_factor), (k_number, k_factor), (v_number, v_factor) = map(
+            _number_and_tensor, (options.q_scale, options.k_scale, options.v_scale)
+        )
+        scale = options.softmax_scale * q_number * k_number * _LOG2_E
+        self.capacity = len(k) if table is None else min(table.shape[1] * k.shape[1], UNLIMITED - 1)
+        self.scalars = (
+            *(q_factor, k_factor, v_factor, scale, v_number, options.logit_cap * _LOG2_E),
+            *(self.batch, self.q_len, 0 if table is None else table.stride(0), self.capacity),
+            min(options.window_left, UNLIMITED - 1) if options.window_left >= 0 else UNLIMITED - 1,
+            0 if options.is_causal else UNLIMITED,
+            *(self.q_heads, self.group),
+        )
+        main = value if latent else _main_piece(size)
+        self.form = Form(
+            main=main,
+            rest=size - main,
+            v_size=value,
+            latent=latent,
+            page_size=0 if table is None else k.shape[1],
+            k_token_stride=k.stride(-3),
+            v_token_stride=v.stride(-3),
+            alignment=alignment(*self.views),
+            capped=options.logit_cap > 0,
+            late_scale=self.itemsize > 1
+            and scale > 1e-30
+            and q_factor is None
+            and k_factor is None
+            and not options.logit_cap,
+        )
+
+
+def _number_and_tensor(scale: Scale) -> tuple[float, torch.Tensor | None]:
+    if isinstance(scale, torch.Tensor):
+        return 1.0, scale
+    return 1.0 if scale is None else float(scale), None
+
+
+def _main_piece(size: int) -> int:
+    """The whole head, unless two padded pieces are narrower than one."""
+    half = next_power_of_2(size) // 2
+    return half if half >= 64 and size - half <= half // 2 else size

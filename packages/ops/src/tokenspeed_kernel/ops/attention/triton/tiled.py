@@ -1,0 +1,113 @@
+"""Attention with one program for each tile of rows, KV head and split of the keys.
+
+Tiles begin at a request's first row, and a tile's keys are split by its own range alone. So with the same tiling and
+number of splits, a request's bits do not depend on the rest of the batch.
+"""
+
+from __future__ import annotations
+
+from tokenspeed_kernel.ops.attention.triton.operands import Heads
+from tokenspeed_kernel.ops.attention.triton.rows import load_queries, store_final, store_part, times, visible
+from tokenspeed_kernel.ops.attention.triton.sweep import sweep
+from tokenspeed_kernel.ops.triton_support import jit, pdl_start, tl
+
+
+@jit()
+def _ragged_tile(
+    q_offsets: tl.tensor, tile: tl.tensor, batch: tl.tensor, tokens: tl.tensor, group: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's request, that request's first token and token count, and the tile's number within it.
+
+    Request b owns the tiles from `q_offsets[b] * group // ROWS + b` on. That wastes at most one program a request, and
+    needs no running sum. The tokens after the last offset are one more request.
+    """
+    request = 0
+    for first in range(1, batch + 1, 256):
+        later = first + tl.arange(0, 256)
+        offsets = tl.load(q_offsets + later, mask=later <= batch, other=0)
+        request += tl.sum(((later <= batch) & (offsets * group // ROWS + later <= tile)).to(tl.int32))
+    start = tl.load(q_offsets + request)
+    end = tl.minimum(tl.load(q_offsets + request + 1, mask=request < batch, other=tokens), tokens)
+    return request, start, end - start, tile - (start * group // ROWS + request)
+
+
+@jit(varying=("batch", "tokens", "q_len", "table_stride", "capacity", "behind", "ahead", "q_heads", "group", "abreast"))
+def tiled_attention_kernel(
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    q_offsets: tl.tensor | None,
+    kv_lengths: tl.tensor,
+    table: tl.tensor | None,
+    out: tl.tensor,
+    lse: tl.tensor | None,
+    parts: tl.tensor | None,
+    part_lse: tl.tensor | None,
+    sinks: tl.tensor | None,
+    q_factor: tl.tensor | None,
+    k_factor: tl.tensor | None,
+    v_factor: tl.tensor | None,
+    scale: tl.tensor,
+    v_scale: tl.tensor,
+    cap: tl.tensor,
+    batch: tl.tensor,
+    q_len: tl.tensor,
+    table_stride: tl.tensor,
+    capacity: tl.tensor,
+    behind: tl.tensor,
+    ahead: tl.tensor,
+    q_heads: tl.tensor,
+    group: tl.tensor,
+    tokens: tl.tensor,
+    abreast: tl.tensor,
+    F: tl.constexpr,
+    T: tl.constexpr,
+    PDL: tl.constexpr,
+    k_desc=None, v_desc=None,
+) -> None:
+    """Without `q_offsets` every request has `q_len` tokens. Without `table`, `kv_lengths` holds offsets."""
+    if PDL:
+        pdl_start()
+    # The last tiles of a causal request see the most keys, so they start first. `abreast` heads advance together.
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // abreast
+    kv_head = tl.program_id(1) * abreast + tl.program_id(0) % abreast
+    if q_offsets is None:
+        tiles = tl.cdiv(q_len * group, T.rows)
+        request, tile = tile // tiles, tile % tiles
+        q_page, q_start, first_token = request, 0, request * q_len
+    else:
+        request, q_start, q_len, tile = _ragged_tile(q_offsets, tile, batch, tokens, group, T.rows)
+        q_page, first_token = 0, q_start
+    if tile < 0 or tile * T.rows >= q_len * group:
+        return
+
+    if table is None:
+        origin = tl.load(kv_lengths + request)
+        length = tl.minimum(tl.load(kv_lengths + request + 1, mask=request < batch, other=0), capacity) - origin
+    else:
+        origin = table + request.to(tl.int64) * table_stride
+        length = tl.minimum(tl.load(kv_lengths + request, mask=request < batch, other=0), capacity)
+
+    packed = tile * T.rows + tl.arange(0, T.rows)
+    token, head, inside = packed // group, kv_head * group + packed % group, packed < q_len * group
+    queries = load_queries(q, k, q_page, q_start + token, head, inside, times(scale, q_factor, k_factor), F, T)
+
+    cached = length - q_len
+    low, shared_high = visible(cached + tile * T.rows // group, length, behind, ahead)
+    last_token = tl.minimum((tile * T.rows + T.rows - 1) // group, q_len - 1)
+    shared_low, high = visible(cached + last_token, length, behind, ahead)
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    if parts is not None:
+        # A split takes at least 256 keys: fewer would cost more to combine than to read.
+        aligned = low // T.keys * T.keys
+        share = tl.cdiv(tl.maximum(tl.cdiv(high - aligned, splits), 256), T.keys) * T.keys
+        low, high = tl.maximum(low, aligned + split * share), tl.minimum(high, aligned + (split + 1) * share)
+    own = visible(cached + token, length, behind, ahead)
+    state = sweep(queries, k, v, kv_head, origin, (low, high), (shared_low, shared_high), own, cap, F, T, k_desc, v_desc)
+
+    token = (first_token + token).to(tl.int64)
+    v_scale = times(v_scale, v_factor, None)
+    if parts is None:
+        store_final(state, out, lse, sinks, v_scale, token * q_heads + head, head, inside, F, T)
+    else:
+        store_part(state, parts, part_lse, v_scale, (token * splits + split) * q_heads + head, inside, F, T)
