@@ -1,0 +1,224 @@
+"""What the attention ops ask of selection, hand to a kernel and record, and what `mha_plan` answers."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import tokenspeed_kernel as tk
+from tokenspeed_kernel.ops import attention
+from tokenspeed_kernel.ops.attention import formats
+from tokenspeed_kernel.ops.dispatch import PlanCache
+from tokenspeed_kernel.platform import CapabilityRequirement, Platform, builtin_platform
+from tokenspeed_kernel.profiling import read_shapes, shape_capture
+from tokenspeed_kernel.registry import KernelRegistry, Priority, register_kernel
+from tokenspeed_kernel.selection import kernel_objective, kernel_override
+
+PREFILL, EXTEND, DECODE, MLA_PREFILL, MLA_DECODE, MERGE = MODES = list(formats.ROLES)
+OPTIONS = {"softmax_scale", "window_left", "logit_cap", "sinks", "return_lse", "q_scale", "k_scale", "v_scale"}
+
+
+def call(mode, batch=2, length=6, width=3, device="cpu", **options):
+    """Each request has `length` keys, and 2 queries except in `mha_prefill`. The indices are all strided."""
+
+    def ones(*shape):
+        return torch.ones(shape, device=device)
+
+    def spread(step):
+        return (torch.arange(batch + 1, dtype=torch.int32, device=device) * step).repeat_interleave(2)[::2]
+
+    q, k, cache = ones(batch * 2, 4, 16), ones(batch * length, 2, 16), ones(batch + 1, 4, 2, 16)
+    table = torch.zeros(width, batch, dtype=torch.int32, device=device).T
+    lengths, host = spread(length)[1:2].expand(batch), list(range(0, batch * length + 1, length))
+    args = {
+        PREFILL: (ones(batch * length, 4, 16), k, k, spread(length), host, length),
+        EXTEND: (q, spread(2), spread(length), cache, cache, table, lengths, 2, length),
+        DECODE: (q, cache, cache, table, lengths, 131072, 2),
+        MLA_PREFILL: (q, k, k[..., :8], spread(2), spread(length), 2, length, 0.5, lengths),
+        MLA_DECODE: (q.view(batch, 2, 4, 16), cache[:, :, 0], table, lengths, length, 8, 12, 4, 0.5),
+        MERGE: (q, q[..., 0], q, q[..., 0]),
+    }
+    return getattr(tk, mode)(*args[mode], **options)
+
+
+@pytest.fixture
+def plugin():
+    """Registers a kernel that does nothing, by default above all others, and gives the list of its calls."""
+
+    def register(mode, name="spy", priority=Priority.PLUGIN, **declared):
+        calls, signatures = [], formats.plain_signatures(mode, [torch.float32, *formats.FP8_DTYPES])
+
+        @register_kernel(
+            "attention", mode, name=name, solution=name, signatures=signatures, priority=priority, **declared
+        )
+        def spy(**keywords):
+            calls.append(keywords)
+            out = keywords.get("out", torch.zeros(()))
+            return (out, out) if keywords.get("return_lse", True) else out
+
+        return calls
+
+    yield register
+    KernelRegistry.reset()
+
+
+@pytest.fixture
+def simulate():
+    yield lambda name: Platform.override(builtin_platform(name))
+    Platform.reset()
+
+
+@pytest.mark.parametrize(
+    ("mode", "names"),
+    [
+        (PREFILL, "q k v cu_seqlens cu_seqlens_cpu max_seqlen"),
+        (EXTEND, "q cu_seqlens_q k_cache v_cache page_table cache_seqlens max_seqlen_q max_seqlen_k is_causal"),
+        (DECODE, "q k_cache v_cache page_table cache_seqlens max_seqlen_k max_seqlen_q"),
+        (MLA_PREFILL, "q k v cu_seqlens_q cu_seqlens_kv max_seqlen_q max_seqlen_kv is_causal"),
+        (MLA_DECODE, "q kv_cache page_table cache_seqlens max_seqlen_k kv_lora_rank"),
+    ],
+)
+def test_a_kernel_gets_normalised_keywords(plugin, mode, names):
+    calls = plugin(mode)
+    call(mode, sinks=torch.ones(8)[::2], logit_cap=30, q_scale=2, k_scale=torch.tensor([[0.5]]).half())
+    (got,) = calls
+    assert got.keys() == {*names.split(), *OPTIONS} - ({"v_scale"} if mode == MLA_DECODE else set())
+    assert got["softmax_scale"] == (0.5 if mode.startswith("mla") else 0.25)
+    assert [type(got[name]) for name in ("logit_cap", "q_scale")] == [float, float]
+    assert (got["k_scale"].tolist(), got["k_scale"].dtype, got["sinks"].stride()) == ([0.5], torch.float32, (1,))
+    assert all(x.stride(-1) == 1 for x in got.values() if getattr(x, "dtype", None) == torch.int32)
+    if mode == MLA_DECODE:
+        assert got["kv_cache"].shape == (3, 4, 1, 16) and not got["kv_cache"].is_contiguous()  # not a copy
+
+
+@pytest.mark.parametrize(("features", "step", "is_passed"), [({"out"}, 1, True), ({"out"}, 2, False), (None, 1, False)])
+def test_out_reaches_a_kernel_that_can_write_it(plugin, features, step, is_passed):
+    calls, out = plugin(MLA_PREFILL, features=features), torch.ones(4 * step, 4, 8)[::step]
+    assert call(MLA_PREFILL, out=out) is out
+    assert (calls[0].get("out") is out) == is_passed == bool(out.any())
+
+
+@pytest.mark.parametrize("mode", MODES[:-1])
+@pytest.mark.parametrize(
+    ("trait", "option"),
+    [
+        ("sliding_window", {"window_left": 0}),
+        ("support_logit_cap", {"logit_cap": 1.0}),
+        ("support_sinks", {"sinks": torch.ones(4)}),
+        ("support_scales", {"k_scale": 1.0}),
+        ("return_lse", {"return_lse": True}),
+    ],
+)
+def test_a_kernel_never_gets_an_option_that_it_declines(plugin, mode, trait, option):
+    calls = plugin(mode, traits={trait: {False}})
+    call(mode)
+    call(mode, **option)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("mode", "traits"),
+    [
+        (PREFILL, {"head_dim": 16, "gqa_ratio": 2, "graph_capture": False}),
+        (EXTEND, {"head_dim": 16, "gqa_ratio": 2, "page_size": 4, "is_causal": False, "graph_capture": False}),
+        (DECODE, {"head_dim": 16, "gqa_ratio": 2, "page_size": 4, "q_len": 2}),
+        (MLA_PREFILL, {"qk_head_dim": 16, "v_head_dim": 8, "gqa_ratio": 2, "is_causal": True, "graph_capture": False}),
+        (MLA_DECODE, {"num_q_heads": 4, "qk_nope_head_dim": 8, "kv_lora_rank": 12, "qk_rope_head_dim": 4, "q_len": 2}),
+        (MERGE, {"head_dim": 16}),
+    ],
+)
+def test_the_geometry_is_requested_as_traits(plugin, mode, traits):
+    others = [plugin(mode, name, Priority.PLUGIN + 1, traits={name: {99}}) for name in traits]
+    calls = plugin(mode, traits={name: {value} for name, value in traits.items()})
+    call(mode)
+    assert calls and not any(others)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [PREFILL, EXTEND, MLA_PREFILL])
+def test_a_kernel_that_reads_the_host_stays_out_of_graphs(plugin, device, mode):
+    eager, captured = plugin(mode, "eager", Priority.PLUGIN + 1, traits={"graph_capture": {False}}), plugin(mode)
+    call(mode, device=device)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        call(mode, device=device)
+    call(mode, device=device)
+    assert (len(eager), len(captured)) == (2, 1)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_repeated_call_follows_overrides_and_objectives(plugin, simulate, mode):
+    simulate("cpu")
+    calls = plugin(mode)
+    call(mode)
+    for block in kernel_override("attention", mode, "reference"), kernel_objective("determinism"):
+        with block:
+            call(mode)
+    call(mode, solution="reference")
+    call(mode, override=f"torch_{mode.removesuffix('_with_kvcache')}")
+    assert len(calls) == 1
+    call(mode)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_one_plan_serves_every_batch_length_and_table_width(plugin, monkeypatch, mode):
+    calls, keep, kept = plugin(mode), PlanCache.keep, []
+    call(mode)
+    monkeypatch.setattr(PlanCache, "keep", lambda *args: kept.append(args) or keep(*args))
+    for n in range(1, 20):
+        call(mode, batch=n, length=n + 1, width=n + 2)
+    assert len(calls) == 20 and not kept
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_shapes_are_recorded_without_reading_a_tensor(plugin, tmp_path, mode):
+    heads, paged = {"num_q_heads": 4, "num_kv_heads": 2}, {"q_len": 2, "kv_len": 6, "page_size": 4}
+    expected = {
+        PREFILL: {**heads, "seq_len": 6, "head_dim": 16},
+        EXTEND: {**heads, **paged, "head_dim": 16, "is_causal": 0},
+        DECODE: {**heads, **paged, "head_dim": 16, "kv_len": 12},  # the table's capacity, not the context limit
+        MLA_PREFILL: {**heads, "q_len": 2, "kv_len": 6, "qk_head_dim": 16, "v_head_dim": 8, "is_causal": 1},
+        MLA_DECODE: {**paged, "num_q_heads": 4, "kv_lora_rank": 12, "qk_rope_head_dim": 4},
+        MERGE: {"num_heads": 4, "head_dim": 16},
+    }[mode]
+    plugin(mode)
+    with shape_capture(tmp_path / "shapes.json"):
+        for batch in 2, 5, 2:
+            call(mode, batch, device="meta")  # a meta tensor has no values to read
+    sizes = [{"tokens": 2 * batch} if mode == MERGE else {"batch": batch} for batch in (2, 5)]
+    records = read_shapes(tmp_path / "shapes.json")
+    assert [(r.mode, r.kernel_name, r.count) for r in records] == [(mode, "spy", 2), (mode, "spy", 1)]
+    assert [r.shape_params for r in records] == [expected | size for size in sizes]
+
+
+def test_a_tracing_tool_can_replace_the_profiling_scope(plugin, monkeypatch):
+    scopes = []
+    plugin(DECODE)
+    monkeypatch.setattr(attention, "kernel_scope", lambda *args, **shape: scopes.append((args, shape)) or nullcontext())
+    call(DECODE, batch=3)
+    ((args, shape),) = scopes
+    assert args == ("attention", DECODE, torch.float32) and (shape["kernel_name"], shape["batch"]) == ("spy", 3)
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100", "b200", "mi300x"])
+def test_mha_plan_asks_for_a_fast_prefill_kernel_that_fits(plugin, simulate, gpu):
+    def plan(dtype=torch.float32, head_dim=128, **options):
+        return tk.mha_plan(dtype, head_dim, **options)["extend_mode"]
+
+    simulate(gpu)
+    plugin(PREFILL, "slow", Priority.PERFORMANT - 1)
+    assert plan() == "prewrite"
+    traits = dict.fromkeys(["sliding_window", "support_logit_cap", "support_sinks", "return_lse"], frozenset({False}))
+    nvidia = CapabilityRequirement(vendors=frozenset({"nvidia"}))
+    calls = plugin(PREFILL, "fast", Priority.PERFORMANT, capability=nvidia, traits=traits | {"head_dim": {128}})
+    assert plan() == plan(solution="fast") == ("prewrite" if gpu == "mi300x" else "postwrite")
+    misfits = [{"window_left": 0}, {"logit_cap": 30.0}, {"sinks": torch.ones(4)}, {"return_lse": True}]
+    misfits += [{"head_dim": 64}, {"solution": "slow"}, *({"dtype": dtype} for dtype in formats.FP8_DTYPES)]
+    assert {plan(**misfit) for misfit in misfits} == {"prewrite"}
+    assert not calls
+
+
+@pytest.mark.parametrize("platform", ["cpu", "h100", "mi355x"])
+def test_mha_plan_does_not_count_the_portable_kernels_as_fast(simulate, platform):
+    simulate(platform)
+    assert tk.mha_plan(torch.bfloat16, 128, solution="triton") == {"extend_mode": "prewrite"}
