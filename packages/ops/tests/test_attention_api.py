@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.platform import Platform, builtin_platform
 from tokenspeed_kernel.selection import kernel_objective
 
 HQ, HKV, D, ROPE, PAGE = 4, 2, 32, 16, 4
@@ -111,6 +112,15 @@ def strided(x):
     return torch.stack([x, x], dim=-1)[..., 1]
 
 
+@pytest.fixture
+def any_kernel(device):
+    """For tests of the op rather than its kernels: without a GPU, the references replace the slow interpreter."""
+    if device.type == "cpu":
+        Platform.override(builtin_platform("cpu"))
+    yield
+    Platform.reset()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("op", OPS)
 def test_each_op_matches_plain_torch(device, op, dtype):
@@ -132,7 +142,7 @@ def test_without_causality_a_window_limits_only_the_left(device, op):
     Batch(op, device, q_lens=[6, 3]).check(is_causal=False, window_left=2)
 
 
-def test_extend_is_not_causal_by_default_and_needs_no_kv_offsets(device):
+def test_extend_is_not_causal_by_default_and_needs_no_kv_offsets(device, any_kernel):
     batch = Batch("extend", device, q_lens=[6, 3])
     function, args = batch.call()
     args[2] = None
@@ -160,7 +170,7 @@ def test_rows_after_the_last_request_are_padding(device, op):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_results_do_not_depend_on_the_stated_maxima(device, op):
+def test_results_do_not_depend_on_the_stated_maxima(device, any_kernel, op):
     batch = Batch(op, device, kv_lens=[9, 5])
     for hint in 1, 131072:
         assert_same_state(batch.run(hint), batch.expected(**batch.defaults()))
@@ -173,7 +183,7 @@ def test_every_tensor_may_be_strided(device, op):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_under_the_determinism_objective_a_request_ignores_its_batch(device, op):
+def test_under_the_determinism_objective_a_request_ignores_its_batch(device, any_kernel, op):
     together, alone = Batch(op, device), Batch(op, device, kv_lens=[37])
     alone.q, alone.k, alone.v = together.q[: len(alone.q)], together.k[:37], together.v[:37]
     with kernel_objective("determinism"):
@@ -200,7 +210,7 @@ def test_the_lse_is_a_natural_log(device, op):
     assert batch.run()[1][-1].tolist() == pytest.approx([math.log(8)] * HQ, abs=1e-5)
 
 
-def test_the_latent_cache_may_omit_its_head_axis(device):
+def test_the_latent_cache_may_omit_its_head_axis(device, any_kernel):
     batch = Batch("mla_decode", device)
     function, args = batch.call()
     whole = function(*args, 0.125)
@@ -210,7 +220,7 @@ def test_the_latent_cache_may_omit_its_head_axis(device):
 
 @pytest.mark.parametrize("op", ["mla_prefill", "mla_decode"])
 @pytest.mark.parametrize("place", ["own", "strided", "over q"])
-def test_out_is_filled_and_returned(device, op, place):
+def test_out_is_filled_and_returned(device, any_kernel, op, place):
     batch = Batch(op, device, kv_lens=[9, 5])
     expected, (function, args) = batch.run(), batch.call()
     out = args[0][..., :D].clone()
@@ -301,7 +311,7 @@ def test_a_merge_of_no_tokens(states):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
-def test_torch_compile_traces_every_op(device, backend):
+def test_torch_compile_traces_every_op(device, any_kernel, backend):
     sinks, k_scale = torch.nn.Parameter(torch.ones(HQ, device=device)), torch.tensor(0.75, device=device)
     options = {"sinks": sinks, "k_scale": k_scale, "q_scale": 2, "window_left": 6, "logit_cap": 2.0}
 
@@ -323,7 +333,7 @@ def test_torch_compile_traces_every_op(device, backend):
         assert outs.any() and torch.equal(*outs)
 
 
-def test_one_trace_serves_every_batch_if_the_host_offsets_are_a_tensor(device):
+def test_one_trace_serves_every_batch_if_the_host_offsets_are_a_tensor(device, any_kernel):
     graphs = []
 
     def backend(graph, _):
