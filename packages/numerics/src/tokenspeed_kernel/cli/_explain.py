@@ -112,7 +112,7 @@ def _summary(format_name: str, decisions: list[tuple[Shape, Explanation]]) -> st
     def entry(pair: tuple[Shape, Explanation]) -> tuple[str | None, list[str]]:
         return pair[1].selected, [*_reasons(pair[1]), *(line for line in _exclusions(pair[1]) if line not in always)]
 
-    lines = [f"{format_name}, {fixed}" if fixed else format_name]
+    lines = [wrap(f"{format_name}, {fixed}" if fixed else format_name, hanging=4)]
     for (selected, reasons), group in itertools.groupby(decisions, entry):
         labels = [shape_label({key: shape[key] for key in varying if key in shape}) for shape, _ in group]
         sizes = f"all {len(labels)} shapes" if len(varying) > 1 and len(labels) == len(decisions) else ", ".join(labels)

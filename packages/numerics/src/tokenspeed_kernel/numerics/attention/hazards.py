@@ -1,7 +1,7 @@
 """The options and hazards that every attention kernel meets, at the nearest sizes that it accepts.
 
-Each geometry and each set of options may cost a compilation, and lengths and values do not. So nearly all cases share
-one geometry, and only one signature of a kernel gets every case.
+Each geometry, layout and set of options may cost a compilation, and lengths and values do not. So nearly all cases
+share one geometry, and only one signature of a kernel gets more than a few.
 """
 
 from collections.abc import Iterator
@@ -45,12 +45,11 @@ _MHA_GPU = [
     (16, 2, 64, 16),
     (71, 1, 64, 48),
     (10, 2, 100, 256),
-    (12, 1, 192, 5),
 ]
 _MHA_CPU = [(4, 2, 32, 4), (3, 1, 40, 1), (2, 2, 256, 48), (17, 1, 80, 3)]
 _GPU_GEOMETRIES: dict[str, list[tuple[int, ...]]] = {
     **{mode: [*_MHA_GPU] for mode in (MHA_PREFILL, MHA_EXTEND, MHA_DECODE)},
-    MLA_PREFILL: [(4, 4, 192, 128), (2, 2, 256, 256), (6, 2, 96, 64), (5, 1, 40, 72), (128, 128, 192, 128)],
+    MLA_PREFILL: [(4, 4, 192, 128), (2, 2, 256, 256), (6, 2, 96, 64), (5, 1, 40, 72), (24, 24, 128, 128)],
     MLA_DECODE: [(16, 512, 64, 64), (128, 512, 64, 64), (5, 96, 24, 3), (40, 256, 32, 1), (20, 512, 128, 48)],
 }
 _CPU_GEOMETRIES: dict[str, list[tuple[int, ...]]] = {
@@ -73,7 +72,14 @@ class _Kernel:
     @property
     def requests(self) -> Requests:
         """Several tiles and splits, a page and a bit, and a prompt without a prefix."""
-        return [(150, 1100), (1, 65), (37, 37)] if self.on_gpu else [(9, 70), (2, 13)]
+        if self.on_gpu:
+            return [(333 if self.spec.mode == MHA_PREFILL else 150, 1100), (1, 65), (37, 37)]
+        return [(41 if self.spec.mode == MHA_PREFILL else 9, 70), (2, 13)]
+
+    @property
+    def few(self) -> Requests:
+        """For a case that does not depend on the lengths, which an interpreter would be slow on."""
+        return self.requests if self.on_gpu else [(5, 37)]
 
     @property
     def window(self) -> int:
@@ -128,6 +134,7 @@ class _Kernel:
         return case
 
     def with_every_option(self, name: str, requests: Requests | None = None, **options: Any) -> Case:
+        """On slices of wider tensors, as an engine passes them."""
         wishes: tuple[dict[str, Any], ...] = (
             {"window_left": self.window},
             {"logit_cap": 6.0},
@@ -137,11 +144,15 @@ class _Kernel:
             {"out": True},
             {"q_len": 3} if self.spec.mode in DECODES else {},
         )
-        return self.case(name, requests, wishes=wishes, **options)
+        return self.case(name, requests, placed=self._placed(layouts.padded), wishes=wishes, **options)
 
-    def laid_out(self, name: str, layout: layouts.Layout, table: layouts.Layout = layouts.padded) -> Case:
-        placed = dict.fromkeys(ROLES[self.spec.mode], layout) | {"page_table": table, "out": layouts.framed}
-        return self.case(name, placed=placed, wishes=({"out": True},))
+    def _placed(self, layout: layouts.Layout) -> dict[str, layouts.Layout]:
+        """The op makes the table's rows and `out` contiguous, so they keep to that."""
+        table = layouts.padded if layout is layouts.padded else layouts.odd_pitch
+        return dict.fromkeys(ROLES[self.spec.mode], layout) | {"page_table": table, "out": layouts.framed}
+
+    def laid_out(self, name: str, layout: layouts.Layout) -> Case:
+        return self.case(name, placed=self._placed(layout), wishes=({"out": True},))
 
     def far(self, axis: int, *operands: str) -> Case:
         placed = dict.fromkeys(operands, layouts.far(axis))
@@ -156,14 +167,16 @@ def _window_edge(kernel: _Kernel, window: int) -> Case:
 
 def _empty_requests(kernel: _Kernel) -> Requests:
     """Without keys, without queries, without either, and with more queries than keys."""
-    return [(2, 5), (0, 9), (3, 0), (0, 0), (5, 2), (70, 300) if kernel.on_gpu else (1, 33), (1, 0)]
+    if kernel.on_gpu:
+        return [(2, 5), (0, 9), (3, 0), (0, 0), (5, 2), (70, 300), (1, 0)]
+    return [(3, 0), (0, 0), (33 if kernel.spec.mode == MHA_PREFILL else 1, 33), (5, 2)]
 
 
 def _every_signature(kernel: _Kernel) -> Iterator[Case]:
     """What the dtypes can change: conversions, scales, NaN patterns, sizes in bytes and shared memory."""
     mode = kernel.spec.mode
     q_dtype, kv_dtype = dtypes(mode, kernel.signature)
-    yield kernel.with_every_option("every option", None if kernel.on_gpu else [(5, 40)])
+    yield kernel.with_every_option("every option", kernel.few)
     if kv_dtype in FP8_DTYPES:
         numbers = {key: scale for key, scale in _SCALES.items() if key in OPTIONS[mode]}
         yield kernel.case("gentle scores", [(5, 5)], values="gentle", wishes=(numbers,))
@@ -175,8 +188,8 @@ def _every_signature(kernel: _Kernel) -> Iterator[Case]:
     yield kernel.case("empty requests", _empty_requests(kernel), wishes=({"padding_rows": 3},))
     yield kernel.case("extreme scores", values="extreme")
     yield kernel.case("skewed", [(1, 20011), (1500, 1500), *[(2, 70)] * 30], wishes=({"max_seqlen_k": _CONTEXT_LIMIT},))
-    yield kernel.laid_out("padded rows", layouts.padded)
-    yield kernel.far(0, ROLES[mode][1])
+    if mode in PAGED:
+        yield kernel.far(0, ROLES[mode][1])
     for geometry in 1, 2:
         yield kernel.case("sizes", geometry=geometry)
     if "determinism" in kernel.spec.tags:
@@ -187,22 +200,23 @@ def _every_signature(kernel: _Kernel) -> Iterator[Case]:
 
 def _options(kernel: _Kernel) -> Iterator[Case]:
     """One at a time."""
-    few = None if kernel.on_gpu else [(5, 37)]
     yield kernel.case("window", window_left=kernel.window)
-    yield kernel.case("window of 0", few, window_left=0)
-    yield kernel.case("logit cap", few, logit_cap=3.0)
+    yield kernel.case("window of 0", kernel.few, window_left=0)
+    yield kernel.case("logit cap", kernel.few, logit_cap=3.0)
+    yield kernel.case("extreme capped scores", kernel.few, values="extreme", logit_cap=50.0)
     yield kernel.case("sinks", _empty_requests(kernel), sinks="fp32", wishes=({"padding_rows": 1},))
     for scale in (-0.2, 0.0, 0.37) if kernel.on_gpu else (-0.2, 0.0):
-        yield kernel.case(f"softmax_scale={scale}", few, softmax_scale=scale)
+        yield kernel.case(f"softmax_scale={scale}", kernel.few, softmax_scale=scale)
     scales: dict[str, Any] = {key: scale for key, scale in _SCALES.items() if key in OPTIONS[kernel.spec.mode]}
     for varied, scale in scales.items():
         # The others are 1 rather than absent, which a compiler would take for another kernel.
         numbers: dict[str, Any] = dict.fromkeys(scales, 1.0) | {varied: scale}
-        yield kernel.case(varied, few, **numbers)
-    yield kernel.case("k_scale alone, as a tensor", few, k_scale=0.3, tensor_scales=True)
+        yield kernel.case(varied, kernel.few, **numbers)
+    yield kernel.case("k_scale alone, as a tensor", kernel.few, k_scale=0.3, tensor_scales=True)
     if kernel.spec.mode in DECODES:
-        # The requests of 5 and 2 keys have queries that see none.
-        yield kernel.case("several queries", [*kernel.requests, *_empty_requests(kernel)[::2]], q_len=7)
+        # Most queries of the request with 2 keys see none.
+        requests = [*kernel.requests, *_empty_requests(kernel)] if kernel.on_gpu else [(7, 35), (7, 2)]
+        yield kernel.case("several queries", requests, q_len=7)
     yield kernel.case("not causal", [*kernel.requests, (5, 2), (2, 0)], is_causal=False)
     yield kernel.case("not causal, window", [*kernel.requests, (5, 2)], is_causal=False, window_left=kernel.window)
     if kernel.on_gpu:
@@ -211,71 +225,77 @@ def _options(kernel: _Kernel) -> Iterator[Case]:
         yield kernel.case("long window", [(700, 9000), (1, 4097), (1, 1000)], window_left=4095)
 
 
-def _hazards(kernel: _Kernel) -> Iterator[Case]:
-    few = None if kernel.on_gpu else [(5, 37)]
-    three = [(70, 300), (33, 190), (5, 77)] if kernel.on_gpu else [(2, 5), (3, 6), (1, 3)]
-    yield kernel.case("LSE base", [(8, 8)], values="flat")
-    yield kernel.case("extreme capped scores", few, values="extreme", logit_cap=50.0)
-    yield kernel.case("NaN query", three, run=runners.beside_nan(whole_request=False))
-    yield kernel.case("NaN request", three, run=runners.beside_nan(whole_request=True))
-    yield kernel.case("hints too small", max_seqlen_k=1, wishes=({"max_seqlen_q": 1},))
-    yield kernel.laid_out("heads first", layouts.heads_first)
-    yield kernel.laid_out("strided", layouts.strided, layouts.odd_pitch)
+def _geometries_and_layouts(kernel: _Kernel) -> Iterator[Case]:
+    mode, roles = kernel.spec.mode, ROLES[kernel.spec.mode]
     for geometry in range(3 if kernel.on_gpu else 1, len(kernel.geometries)):
         yield kernel.case("sizes", None if kernel.on_gpu else [(3, 50)], geometry=geometry)
+    yield kernel.laid_out("heads first", layouts.heads_first)
+    yield kernel.laid_out("strided", layouts.strided)
     if not kernel.on_gpu:
-        yield kernel.case("empty requests", _empty_requests(kernel), wishes=({"padding_rows": 3},))
-        yield kernel.case("extreme scores", few, values="extreme")
-        if "determinism" in kernel.spec.tags:
-            yield kernel.case("batch invariance", [(3, 5), (9, 70), (1, 37)], run=runners.each_alone(1))
-
-
-def _gpu_hazards(kernel: _Kernel) -> Iterator[Case]:
-    mode, roles = kernel.spec.mode, ROLES[kernel.spec.mode]
-    many = [(index % 3, index % 3 + 67 * (index % 4)) for index in range(1100)]
-    yield kernel.case("1100 requests", many)
-    yield kernel.case("one long request", [(4100, 4100) if mode == MHA_PREFILL else (3, 32768)])
-    yield kernel.case("whole tiles and pages", [(128, 1024), (64, 64), (256, 256)])
+        return
     yield kernel.laid_out("misaligned", layouts.misaligned)
-    yield kernel.laid_out("odd strides", layouts.odd_pitch, layouts.odd_pitch)
+    yield kernel.laid_out("odd strides", layouts.odd_pitch)
     yield kernel.case("stride 0 in q", placed={"q": layouts.broadcast})
-    yield kernel.case("side stream", run=on_side_stream)
 
     # Each operand takes gigabytes of address space. They share a case only where each would cost a compilation.
-    q_axes, kv_axes = 3 if mode == MLA_DECODE else 2, 3 if mode in (MHA_EXTEND, MHA_DECODE) else 2
-    axes = {"q": range(q_axes), roles[1]: range(1, kv_axes)} | dict.fromkeys(roles[2:], range(kv_axes))
-    yield from (kernel.far(axis, operand) for operand, own in axes.items() for axis in own)
+    yield from (kernel.far(axis, "q") for axis in ((0, 2) if mode == MLA_DECODE else (0, 1)))
+    yield from (kernel.far(axis, *roles[1:]) for axis in ((-3,) if mode == MLA_DECODE else (-3, -2)))
     yield kernel.far(-1, *roles)
     if mode in PAGED:
-        yield kernel.far(0, "page_table")
-    if kernel.spec.solution == "reference":  # It indexes nothing itself, and reads the lengths on the host.
-        return
-    if mode not in DECODES:
+        yield from (kernel.far(0, operand) for operand in (*roles[2:], "page_table"))
+    if mode not in DECODES and kernel.spec.solution != "reference":  # That indexes nothing itself.
         window: dict[str, Any] = {"window_left": kernel.window} if mode == MHA_PREFILL else {}
         yield kernel.case("past 2^31 in the output", run=runners.after_far_rows, **window)
-    replay = runners.replayed_on_other_requests
-    limit = {"max_seqlen_k": _CONTEXT_LIMIT} if mode in PAGED else {}
-    requests = [(150, 1100), (0, 0), (1, 65), (37, 37)]
-    yield kernel.case("CUDA graph", requests, run=replay, graph_capture=True, wishes=(limit,))
-    yield kernel.with_every_option("CUDA graph, every option", requests, run=replay, graph_capture=True)
+
+
+def _batches(kernel: _Kernel) -> Iterator[Case]:
+    """Other lengths, values and ways to call, for what has been compiled already."""
+    mode = kernel.spec.mode
+    three = [(70, 300), (33, 190), (5, 77)] if kernel.on_gpu else [(2, 5), (3, 6), (1, 3)]
+    yield kernel.case("LSE base", [(8, 8)], values="flat")
+    yield kernel.case("NaN query", three if kernel.on_gpu else three[:2], run=runners.beside_nan(whole_request=False))
+    yield kernel.case("NaN request", three, run=runners.beside_nan(whole_request=True))
+    yield kernel.case("hints too small", max_seqlen_k=1, wishes=({"max_seqlen_q": 1},))
+    if kernel.on_gpu:
+        yield kernel.case("1100 requests", [(index % 3, index % 3 + 67 * (index % 4)) for index in range(1100)])
+        yield kernel.case("one long request", [(4100, 4100) if mode == MHA_PREFILL else (3, 32768)])
+        yield kernel.case("whole tiles and pages", [(128, 1024), (64, 64), (256, 256)])
+        yield kernel.case("side stream", run=on_side_stream)
+    else:  # On a GPU every signature has these.
+        yield kernel.case("empty requests", _empty_requests(kernel), wishes=({"padding_rows": 3},))
+        yield kernel.case("extreme scores", kernel.few, values="extreme")
+        if "determinism" in kernel.spec.tags:
+            yield kernel.case("batch invariance", [(3, 5), kernel.requests[0]], run=runners.each_alone(1))
+    if kernel.on_gpu and kernel.spec.solution != "reference":  # That reads the lengths on the host.
+        replay, requests = runners.replayed_on_other_requests, [(150, 1100), (0, 0), (1, 65), (37, 37)]
+        limit = {"max_seqlen_k": _CONTEXT_LIMIT} if mode in PAGED else {}
+        yield kernel.case("CUDA graph", requests, run=replay, graph_capture=True, wishes=(limit,))
+        yield kernel.with_every_option("CUDA graph, every option", requests, run=replay, graph_capture=True)
+    # Last, because a kernel that follows such an id takes the process's GPU context with it.
+    yield kernel.case("wild page ids", wild_pages=True)
+    yield kernel.with_every_option("wild page ids, every option", wild_pages=True)
 
 
 def _cases(kernel: _Kernel) -> Iterator[Case]:
     yield from _every_signature(kernel)
     if kernel.signature != main_signature(kernel.spec):
         return
-    yield from _options(kernel)
-    yield from _hazards(kernel)
-    if kernel.on_gpu:
-        yield from _gpu_hazards(kernel)
-    # Last, because a kernel that follows such an id takes the process's GPU context with it.
-    yield kernel.case("wild page ids", wild_pages=True)
-    yield kernel.case("wild page ids before the window", wild_pages=True, window_left=kernel.window)
+    fp8 = dtypes(kernel.spec.mode, kernel.signature)[1] in FP8_DTYPES
+    if not fp8:
+        yield from _options(kernel)
+        yield from _geometries_and_layouts(kernel)
+    if kernel.on_gpu or not fp8:
+        yield from _batches(kernel)
 
 
 def main_signature(spec: KernelSpec) -> FormatSignature:
-    """The one that gets every case: all bf16 if the kernel has it."""
-    return min(spec.format_signatures, key=lambda s: (dtypes(spec.mode, s) != (torch.bfloat16,) * 2, str(s)))
+    """The one that gets the most cases: all bf16 if the kernel has it, and FP8 only if it has nothing else."""
+
+    def rank(signature: FormatSignature) -> tuple[bool, bool, str]:
+        stored = dtypes(spec.mode, signature)[1]
+        return stored in FP8_DTYPES, stored != torch.bfloat16, str(signature)
+
+    return min(spec.format_signatures, key=rank)
 
 
 def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
