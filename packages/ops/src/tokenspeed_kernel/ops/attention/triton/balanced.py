@@ -9,9 +9,9 @@ line one of the two always rises, so no slot is used twice.
 from __future__ import annotations
 
 from tokenspeed_kernel.ops.attention.triton.operands import Heads
-from tokenspeed_kernel.ops.attention.triton.rows import load_queries, store_final, store_part, times, visible
+from tokenspeed_kernel.ops.attention.triton.rows import store_final, store_part, times, visible
 from tokenspeed_kernel.ops.attention.triton.sweep import sweep
-from tokenspeed_kernel.ops.triton_support import jit, pdl_start, tl
+from tokenspeed_kernel.ops.triton_support import jit, tl
 
 
 @jit()
@@ -23,13 +23,13 @@ def _work(
     reach: tl.tensor,
     T: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A request's first visible key, its length, and its cost in tiles. Starting a request costs `T.overhead`."""
+    """A request's first visible key, its length, and its cost in tiles. Starting a request costs one more."""
     length = tl.maximum(tl.minimum(tl.load(lengths + request, mask=request < batch, other=0), capacity), 0)
     low = tl.maximum(length - reach, 0)
-    return low, length, tl.where(request < batch, tl.cdiv(length, T.keys) - low // T.keys + T.overhead, 0)
+    return low, length, tl.where(request < batch, tl.cdiv(length, T.keys) - low // T.keys + 1, 0)
 
 
-@jit(varying=("batch", "q_len", "table_stride", "capacity", "behind", "ahead", "q_heads", "group"))
+@jit(varying=("batch", "q_len", "table_stride", "capacity", "behind", "ahead", "q_heads"))
 def balanced_attention_kernel(
     q: Heads,
     k: Heads,
@@ -55,14 +55,14 @@ def balanced_attention_kernel(
     behind: tl.tensor,
     ahead: tl.tensor,
     q_heads: tl.tensor,
-    group: tl.tensor,
     F: tl.constexpr,
     T: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The grid is (KV heads x row tiles, workers). `slots` receives each request's first slot and number of parts."""
+    """The grid is (KV heads x row tiles, workers). `slots` receives each request's first and last slot."""
     if PDL:
-        pdl_start()
+        tl.extra.cuda.gdc_launch_dependents()
+    group: tl.constexpr = F.group
     worker, reach = tl.program_id(1), q_len + behind
     some = tl.arange(0, 256)
     _, _, first_costs = _work(kv_lengths, some, batch, capacity, reach, T)
@@ -70,10 +70,12 @@ def balanced_attention_kernel(
     for first in range(256, batch, 256):
         all_costs += _work(kv_lengths, first + some, batch, capacity, reach, T)[2]
     total = tl.sum(all_costs)
-    share = tl.cdiv(total, tl.num_programs(1))
-    begin, end = worker * share, tl.minimum((worker + 1) * share, total)
-    if begin >= end:
+    workers = tl.minimum(tl.num_programs(1), total)
+    if worker >= workers:
         return
+    share, spare = total // workers, total % workers
+    begin = worker * share + worker * spare // workers
+    end = (worker + 1) * share + (worker + 1) * spare // workers
 
     # Find the request in which this stretch begins, and where that request starts on the line.
     passed = tl.cumsum(first_costs, 0) <= begin
@@ -81,25 +83,27 @@ def balanced_attention_kernel(
     searched = 256
     while request == searched:
         costs = _work(kv_lengths, searched + some, batch, capacity, reach, T)[2]
-        behind_us = at + tl.cumsum(costs, 0) <= begin
-        request += tl.sum(behind_us.to(tl.int32))
-        at += tl.sum(tl.where(behind_us, costs, 0))
+        also = at + tl.cumsum(costs, 0) <= begin
+        request += tl.sum(also.to(tl.int32))
+        at += tl.sum(tl.where(also, costs, 0))
         searched += 256
 
     row_tiles = tl.cdiv(q_len * group, T.rows)
     kv_head = tl.program_id(0) // row_tiles
-    packed = tl.program_id(0) % row_tiles * T.rows + tl.arange(0, T.rows)
-    token, head, inside = packed // group, kv_head * group + packed % group, packed < q_len * group
     scale, v_scale = times(scale, q_factor, k_factor), times(v_scale, v_factor, None)
     while at < end:
-        queries = load_queries(q, k, request, token, head, inside, scale, F, T)
+        # Counted from the batch's start, the rows change with the request. Otherwise the compiler would lift their
+        # addresses out of this loop, and hold them in registers that the inner loop needs.
+        packed = request * q_len * group + tl.program_id(0) % row_tiles * T.rows + tl.arange(0, T.rows)
+        token, head = packed // group - request * q_len, kv_head * group + packed % group
+        inside = token < q_len
         low, length, cost = _work(kv_lengths, request, batch, capacity, reach, T)
-        first_tile = low // T.keys - T.overhead - at
+        first_tile = low // T.keys - 1 - at
         span = tl.maximum(low, (first_tile + begin) * T.keys), tl.minimum(length, (first_tile + end) * T.keys)
         shared = visible(length - 1, length, behind, ahead)[0], length - q_len + 1
         own = visible(length - q_len + token, length, behind, ahead)
         origin = table + request.to(tl.int64) * table_stride
-        state = sweep(queries, k, v, kv_head, origin, span, shared, own, cap, F, T)
+        state = sweep(q, k, v, (request, token, head, inside), kv_head, origin, span, shared, own, scale, cap, F, T)
 
         if at >= begin and at + cost <= end:
             row = (request.to(tl.int64) * q_len + token) * q_heads + head
@@ -107,8 +111,7 @@ def balanced_attention_kernel(
         else:
             row = ((request + worker).to(tl.int64) * q_len + token) * q_heads + head
             store_part(state, parts, part_lse, v_scale, row, inside, F, T)
-        if at >= begin and tl.program_id(0) == 0:
-            tl.store(slots + 2 * request, request + worker)
-            tl.store(slots + 2 * request + 1, (at + cost - 1) // share - worker + 1)
+        tl.store(slots + 2 * request, request + worker, mask=(at >= begin) & (tl.program_id(0) == 0))
+        tl.store(slots + 2 * request + 1, request + worker, mask=(at + cost <= end) & (tl.program_id(0) == 0))
         at += cost
         request += 1

@@ -25,7 +25,7 @@ def combine_kernel(
     """One program for each row of `out` and block of channels. `parts` is [slots, slot_rows, SIZE].
 
     Each `slot_rows` rows of `out` own a run of slots: `splits` of them, or the run that `slots` gives as its first and
-    its count. There, a count of one means that the rows are finished already.
+    its last. There, a run of one means that the rows are finished already.
     """
     if PDL:
         pdl_start()
@@ -34,7 +34,8 @@ def combine_kernel(
     if slots is None:
         first, count = owner * splits, splits
     else:
-        first, count = tl.load(slots + 2 * owner), tl.load(slots + 2 * owner + 1)
+        first = tl.load(slots + 2 * owner)
+        count = tl.load(slots + 2 * owner + 1) - first + 1
         if count == 1:
             return
 
@@ -46,8 +47,10 @@ def combine_kernel(
         part = start + tl.arange(0, PARTS)
         source = (first + part).to(tl.int64) * slot_rows + row % slot_rows
         logs = tl.load(part_lse + source, mask=part < count, other=float("-inf"))
-        written = (logs != float("-inf"))[:, None] & (channel[None, :] < SIZE)
-        values = tl.load(parts + source[:, None] * SIZE + channel[None, :], mask=written, other=0.0)
+        # A fixed split often gets no keys, and is then not written. Waiting for the LSE to say so costs time.
+        written = logs != float("-inf") if slots is None else part < count
+        mask = written[:, None] & (channel[None, :] < SIZE)
+        values = tl.load(parts + source[:, None] * SIZE + channel[None, :], mask=mask, other=0.0)
         higher = tl.maximum(peaks, logs)
         kept, weights = tl.exp2(peaks - higher), tl.exp2(logs - higher)
         sums = sums * kept[:, None] + values * weights[:, None]

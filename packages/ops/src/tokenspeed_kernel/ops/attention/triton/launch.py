@@ -11,80 +11,81 @@ from tokenspeed_kernel.ops.attention.triton.balanced import balanced_attention_k
 from tokenspeed_kernel.ops.attention.triton.combine import combine_kernel
 from tokenspeed_kernel.ops.attention.triton.operands import Tiling
 from tokenspeed_kernel.ops.attention.triton.problem import Problem
-from tokenspeed_kernel.ops.attention.triton.tiled import tiled_attention_kernel
+from tokenspeed_kernel.ops.attention.triton.tiled import LEAST_SPLIT_KEYS, tiled_attention_kernel
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import has_pdl, launching
 from tokenspeed_kernel.platform import PlatformInfo
 
-_MAX_SPLITS = 16
-_HEADS_ABREAST = 8
-_COMBINE_ELEMENTS = 4096
+_MOST_FIXED_SPLITS = 16
+_FIXED_PART_BYTES = 1 << 20  # for each request
+_MOST_SPLITS = 64
+_MOST_HEADS_ABREAST = 8
 
 
 def invariant(p: Problem, platform: PlatformInfo) -> None:
     """Nothing that decides the order of a sum depends on the batch."""
     if p.q_offsets is not None:
-        _tiled(p, tiling.choose(p.form, p.itemsize, tiling.MANY_ROWS, platform), 1, platform)
+        _tiled(p, tiling.choose(p.form, tiling.MOST_ROWS, platform), 1, platform)
         return
-    # Up to 1 MiB of parts for each request.
-    splits = min(max(2**18 // (p.q_len * p.q_heads * p.form.v_size), 2), _MAX_SPLITS)
-    _tiled(p, tiling.choose(p.form, p.itemsize, p.q_len * p.group, platform), splits, platform)
+    most = min(_MOST_FIXED_SPLITS, platform.sm_count)
+    splits = min(max(_FIXED_PART_BYTES // (4 * p.q_len * p.q_heads * p.form.v_size), 2), most)
+    _tiled(p, tiling.choose(p.form, p.q_len * p.form.group, platform), splits, platform)
 
 
 def split_keys(p: Problem, platform: PlatformInfo) -> None:
-    """Tiles sized for the average request, with their keys split when there are too few tiles to fill the GPU."""
-    rows = ceil_div(p.tokens * p.group, p.batch)
-    t = tiling.choose(p.form, p.itemsize, rows, platform)
-    busy = p.batch * ceil_div(rows, t.rows) * p.kv_heads
-    splits = min(platform.sm_count * t.per_sm // busy, 4 * _MAX_SPLITS, ceil_div(p.capacity, 256))
-    _tiled(p, t, max(splits, 1), platform)
+    """Tiles sized for the batch, with their keys split when there are too few tiles to fill the GPU."""
+    average = ceil_div(p.tokens * p.form.group, p.batch)
+    # One long chunk may hide among many single tokens. 64 rows serve both.
+    longest = max((p.tokens - p.batch + 1) * p.form.group, average)
+    t = tiling.choose(p.form, 16 if longest <= 16 else max(average, 64), platform)
+    splits = platform.sm_count * t.per_sm // (p.batch * ceil_div(average, t.rows) * p.kv_heads)
+    if p.table is None:
+        splits = min(splits, ceil_div(p.capacity, LEAST_SPLIT_KEYS))
+    _tiled(p, t, min(max(splits, 1), _MOST_SPLITS), platform)
 
 
 def balanced(p: Problem, platform: PlatformInfo) -> None:
     """Equal shares of the batch's keys, found on the device."""
-    rows = p.q_len * p.group
-    t = tiling.choose(p.form, p.itemsize, rows, platform)
-    programs = p.kv_heads * ceil_div(rows, t.rows)
+    t = tiling.choose(p.form, p.q_len * p.form.group, platform)
+    programs = p.kv_heads * ceil_div(p.q_len * p.form.group, t.rows)
     workers = max(platform.sm_count * t.per_sm // programs, 2)
+    if t.wide and workers % p.batch <= workers // 16:
+        # A part this large costs more than a few idle SMs, and requests of equal length then have no more than needed.
+        workers -= workers % p.batch
     slot_rows = p.q_len * p.q_heads
     parts = _parts(p, (p.batch + workers) * slot_rows)
     slots = p.q.new_empty((p.batch, 2), dtype=torch.int32)
-    pdl = has_pdl(platform) and t.pdl
     with launching(p.q):
         balanced_attention_kernel[programs, workers](
-            *(*p.views, slots, p.kv_lengths, p.table, p.out, p.lse, *parts, p.sinks, *p.scalars, p.form, t, pdl),
-            num_warps=t.warps,
-            num_stages=t.stages,
-            **_early(pdl),
-            **({"maxnreg": t.maxnreg} if t.maxnreg else {}),
+            *(*p.views, slots, p.kv_lengths, p.table, p.out, p.lse, *parts, p.sinks, *p.scalars),
+            *(p.form, t, has_pdl(platform)),
+            **_options(t, platform),
         )
-        # Few rows are cut into narrow blocks, so that a long request's many parts are read by many programs.
-        _combine(p, parts, slots, slot_rows, 0, p.batch * slot_rows < platform.sm_count, pdl)
+        _combine(p, parts, slots, slot_rows, workers // p.batch, platform)
 
 
 def _tiled(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> None:
     if p.q_offsets is None:
-        tiles = p.batch * ceil_div(p.q_len * p.group, t.rows)
+        tiles = p.batch * ceil_div(p.q_len * p.form.group, t.rows)
     else:
-        tiles = p.tokens * p.group // t.rows + p.batch + 1
-    abreast = max(n for n in range(1, _HEADS_ABREAST + 1) if p.kv_heads % n == 0)
+        tiles = p.tokens * p.form.group // t.rows + p.batch + 1
+    abreast = max(n for n in range(1, _MOST_HEADS_ABREAST + 1) if p.kv_heads % n == 0)
     parts = _parts(p, p.tokens * splits * p.q_heads) if splits > 1 else None
-    pdl = has_pdl(platform) and t.pdl
-    extra = {"maxnreg": t.maxnreg} if t.maxnreg else {}
-    if t.tma:
-        from triton.tools.ragged_tma import create_ragged_descriptor as d
-        extra |= {"k_desc": d(p.views[1].data, [t.keys, 1, t.main]), "v_desc": d(p.views[2].data, [t.keys, 1, t.v_size])}
     with launching(p.q):
         tiled_attention_kernel[tiles * abreast, p.kv_heads // abreast, splits](
             *(*p.views, p.q_offsets, p.kv_lengths, p.table, p.out, p.lse, *(parts or (None, None)), p.sinks),
-            *(*p.scalars, p.tokens, abreast, p.form, t, pdl),
-            num_warps=t.warps,
-            num_stages=t.stages,
-            **_early(pdl),
-            **extra,
+            *(*p.scalars, p.tokens, abreast, p.form, t, has_pdl(platform) and splits > 1),
+            **_options(t, platform),
         )
         if parts is not None:
-            _combine(p, parts, None, p.q_heads, splits, False, pdl)
+            _combine(p, parts, None, p.q_heads, splits, platform)
+
+
+def _options(t: Tiling, platform: PlatformInfo) -> dict[str, Any]:
+    """The launch is never a programmatic one: started beside an earlier kernel, the programs fill the SMs unevenly."""
+    options = {"num_warps": t.warps, "num_stages": t.stages}
+    limit = tiling.register_limit(t) if platform.is_nvidia else None
+    return options if limit is None else options | {"maxnreg": limit}
 
 
 def _parts(p: Problem, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -98,18 +99,14 @@ def _combine(
     slots: torch.Tensor | None,
     slot_rows: int,
     splits: int,
-    narrow: bool,
-    pdl: bool,
+    platform: PlatformInfo,
 ) -> None:
-    size = p.form.v_size
-    channels = min(next_power_of_2(size), 32 if narrow else 512)
-    at_once, warps = (128, 4) if narrow else (max(1024 // channels, 4), 1 if channels <= 128 else 2)
+    """With `slots`, `splits` is the average. The more there are, the narrower the block that one program reads."""
+    size, pdl = p.form.v_size, has_pdl(platform)
+    at_once, channels = (8, 256) if splits <= 16 else (32, 32) if splits <= 48 else (128, 32)
+    channels = min(channels, next_power_of_2(size))
     combine_kernel[p.tokens * p.q_heads, ceil_div(size, channels)](
         *(*parts, slots, p.sinks, p.out, p.lse, slot_rows, p.q_heads, splits, size, at_once, channels, pdl),
-        num_warps=warps,
-        **_early(pdl),
+        num_warps=ceil_div(at_once * channels, 1024),
+        **({"launch_pdl": True} if pdl else {}),
     )
-
-
-def _early(pdl: bool) -> dict[str, Any]:
-    return {"launch_pdl": True} if pdl else {}

@@ -41,6 +41,7 @@ class Form:
     64, and 96 are 64 and 32. In a `latent` cache the main piece is the value too.
     """
 
+    group: int  # query heads for each KV head
     main: int
     rest: int
     v_size: int
@@ -48,7 +49,9 @@ class Form:
     page_size: int  # 0 for keys that are not paged
     k_token_stride: int
     v_token_stride: int
+    itemsize: int  # of keys and values
     alignment: int
+    contiguous: bool  # their channels are adjacent, and every head starts on 4 bytes or a multiple
     capped: bool
     late_scale: bool  # the scale is known to be positive, so it can wait until after the row maximum
 
@@ -63,12 +66,7 @@ class Tiling:
     rest: int
     v_size: int
     warps: int = 4
-    stages: int = 2
+    stages: int = 3
     per_sm: int = 1  # programs that share an SM
-    swap: bool = False
-    carry: bool = False
-    wide_sum: bool = False
-    tma: bool = False
-    overhead: int = 1
-    pdl: bool = True
-    maxnreg: int | None = None
+    pairs: bool = False  # FP8 values are read two at a time
+    wide: bool = False  # two of Hopper's warp groups share the rows, and each takes half of the channels

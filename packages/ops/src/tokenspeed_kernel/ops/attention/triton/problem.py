@@ -50,8 +50,7 @@ class Problem:
         self.views = heads(q), heads(k), heads(v)
         self.batch, self.q_len = q.shape[:2] if q_offsets is None else (len(q_offsets) - 1, 0)
         self.tokens = self.batch * self.q_len if q_offsets is None else len(q)
-        self.q_heads, self.kv_heads, self.itemsize = q.shape[-2], k.shape[-2], k.itemsize
-        self.group = self.q_heads // self.kv_heads
+        self.q_heads, self.kv_heads = q.shape[-2], k.shape[-2]
 
         size, value = q.shape[-1], v.shape[-1]
         self.out = options.out
@@ -69,10 +68,11 @@ class Problem:
             *(self.batch, self.q_len, 0 if table is None else table.stride(0), self.capacity),
             min(options.window_left, UNLIMITED - 1) if options.window_left >= 0 else UNLIMITED - 1,
             0 if options.is_causal else UNLIMITED,
-            *(self.q_heads, self.group),
+            self.q_heads,
         )
-        main = value if latent else _main_piece(size)
+        main, aligned = value if latent else _main_piece(size), alignment(*self.views)
         self.form = Form(
+            group=self.q_heads // self.kv_heads,
             main=main,
             rest=size - main,
             v_size=value,
@@ -80,13 +80,13 @@ class Problem:
             page_size=0 if table is None else k.shape[1],
             k_token_stride=k.stride(-3),
             v_token_stride=v.stride(-3),
-            alignment=alignment(*self.views),
+            itemsize=k.itemsize,
+            alignment=aligned,
+            contiguous=k.stride(-1) == v.stride(-1) == 1
+            and aligned * k.itemsize >= 4
+            and (k.data_ptr() | v.data_ptr()) % 16 == 0,
             capped=options.logit_cap > 0,
-            late_scale=self.itemsize > 1
-            and scale > 1e-30
-            and q_factor is None
-            and k_factor is None
-            and not options.logit_cap,
+            late_scale=scale > 1e-30 and k.itemsize == 2 and q_factor is k_factor is None and not options.logit_cap,
         )
 
 

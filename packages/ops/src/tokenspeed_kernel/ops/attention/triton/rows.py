@@ -11,7 +11,9 @@ from tokenspeed_kernel.ops.triton_support import jit, tl
 
 
 @jit()
-def load_channels(starts: tl.tensor, inside: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+def _load_channels(
+    starts: tl.tensor, inside: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     """[len(starts), WIDTH]: SIZE channels from each start. The padding and the rows not `inside` are zero."""
     channels = tl.arange(0, WIDTH)[None, :]
     mask = inside[:, None]
@@ -22,26 +24,22 @@ def load_channels(starts: tl.tensor, inside: tl.tensor, stride: tl.tensor, SIZE:
 
 @jit()
 def load_queries(
-    q: Heads,
-    k: Heads,
-    page: tl.tensor,
-    token: tl.tensor,
-    head: tl.tensor,
-    inside: tl.tensor,
-    scale: tl.tensor,
-    F: tl.constexpr,
-    T: tl.constexpr,
+    q: Heads, rows: tl.tuple, scale: tl.tensor, F: tl.constexpr, T: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The two pieces of each query, in the type of the products, and the factor of each row's scores."""
+    """The two pieces of each query, in the type of the products, and the factor of each row's scores.
+
+    `rows` is their page of q, and each row's token, its head and whether it exists.
+    """
+    page, token, head, inside = rows
     offset = tl.cast(page, tl.int64) * q.page_stride + token.to(tl.int64) * q.token_stride
     starts = q.data + tl.multiple_of(offset + head.to(tl.int64) * q.head_stride, tl.constexpr(F.alignment))
-    main = load_channels(starts, inside, q.channel_stride, F.main, T.main)
+    main = _load_channels(starts, inside, q.channel_stride, F.main, T.main)
     rest = main
     if F.rest:
         starts += tl.cast(q.channel_stride, tl.int64) * F.main
-        rest = load_channels(starts, inside, q.channel_stride, F.rest, T.rest)
+        rest = _load_channels(starts, inside, q.channel_stride, F.rest, T.rest)
     scales = tl.zeros(token.shape, tl.float32) + scale
-    if k.data.dtype.element_ty.is_fp8():
+    if F.itemsize == 1:
         # FP8 widens to float16 in one instruction. A bfloat16 row fits that type once a power of two is taken out.
         if main.dtype.is_bf16():
             main, rest = main.to(tl.float32), rest.to(tl.float32)
@@ -71,7 +69,7 @@ def visible(position: tl.tensor, length: tl.tensor, behind: tl.tensor, ahead: tl
 
 
 @jit()
-def store_rows(
+def _store_rows(
     target: tl.tensor, row: tl.tensor, inside: tl.tensor, channel: tl.tensor, values: tl.tensor, SIZE: tl.constexpr
 ) -> None:
     pointers = target + row.to(tl.int64)[:, None] * SIZE + channel[None, :]
@@ -108,7 +106,7 @@ def store_final(
     """Finish rows that have seen all their keys."""
     sums, peak, total = state
     factor, log_total = with_sinks(peak, total, sinks, head)
-    store_rows(out, row, inside, tl.arange(0, T.v_size), sums * (factor * v_scale)[:, None], F.v_size)
+    _store_rows(out, row, inside, tl.arange(0, T.v_size), sums * (factor * v_scale)[:, None], F.v_size)
     if lse is not None:
         tl.store(lse + row, log_total * 0.6931471805599453, mask=inside)
 
@@ -124,9 +122,9 @@ def store_part(
     F: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    """Leave the result over some of the keys for `combine`. A part without weight has only its LSE written."""
+    """Leave the result over some of the keys for `combine`."""
     sums, peak, total = state
     factor, log_total = with_sinks(peak, total, None, row)
     values = sums * (factor * v_scale)[:, None]
-    store_rows(parts, row, inside & (total != 0), tl.arange(0, T.v_size), values, F.v_size)
+    _store_rows(parts, row, inside, tl.arange(0, T.v_size), values, F.v_size)
     tl.store(part_lse + row, log_total, mask=inside)

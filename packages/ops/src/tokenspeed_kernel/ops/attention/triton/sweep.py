@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+from tokenspeed_kernel.ops.attention.triton.keys import (
+    load_keys,
+    load_pages,
+    load_value_pairs,
+    load_values,
+    prefetch_keys,
+    stand_ins,
+)
 from tokenspeed_kernel.ops.attention.triton.operands import Heads
-from tokenspeed_kernel.ops.attention.triton.rows import load_channels
+from tokenspeed_kernel.ops.attention.triton.rows import load_queries
 from tokenspeed_kernel.ops.triton_support import jit, tl
 
 
@@ -18,135 +26,88 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @jit()
-def _pages(table: tl.tensor, start: tl.tensor, low: tl.tensor, high: tl.tensor, F: tl.constexpr, T: tl.constexpr):
-    """The page of each key of a tile, or the one page that holds them all."""
-    if F.page_size % T.keys == 0:
-        page = tl.load(table + tl.cast(start, tl.uint32) // F.page_size, mask=start < high, other=0)
-    else:
-        key = start + tl.arange(0, T.keys)
-        page = tl.load(table + key.to(tl.uint32) // F.page_size, mask=(key >= low) & (key < high), other=0)
-    return page
-
-
-@jit()
-def _starts(
-    x: Heads,
-    head: tl.tensor,
-    page: tl.tensor,
-    start: tl.tensor,
-    TOKEN_STRIDE: tl.constexpr,
-    F: tl.constexpr,
-    T: tl.constexpr,
-) -> tl.tensor:
-    """Pointers to the first channel of each key of a tile. Without pages, `page` is the request's first token."""
-    offset, keys = tl.cast(head, tl.int64) * x.head_stride, tl.arange(0, T.keys)
-    if F.page_size == 0:
-        offset += (page + start).to(tl.int64) * TOKEN_STRIDE
-    elif F.page_size % T.keys == 0:
-        offset += page.to(tl.int64) * x.page_stride + (tl.cast(start, tl.uint32) % F.page_size).to(tl.int64) * TOKEN_STRIDE
-    else:
-        offset += page.to(tl.int64) * x.page_stride
-        keys = (start + keys).to(tl.uint32) % F.page_size
-    return x.data + tl.multiple_of(offset, tl.constexpr(F.alignment)) + keys.to(tl.int64) * TOKEN_STRIDE
-
-
-@jit()
 def sweep(
-    queries: tl.tuple,
+    q: Heads,
     k: Heads,
     v: Heads,
+    rows: tl.tuple,
     head: tl.tensor,
     origin: tl.tensor,
     span: tl.tuple,
     shared: tl.tuple,
     own: tl.tuple,
+    scale: tl.tensor,
     cap: tl.tensor,
     F: tl.constexpr,
     T: tl.constexpr,
-    k_desc=None, v_desc=None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each row's weighted sum of values, largest score and total weight over the keys of `span`.
 
-    `origin` is the request's row of the page table, or its first token. Nothing outside `span` is read. Every row sees
-    the keys of `shared`, so tiles within it need no mask; `own` is each row's range.
+    `rows` is as for `load_queries`. `origin` is the request's row of the page table, or its first token. No key outside
+    `span` is read. `own` is each row's range of keys, and every row sees those of `shared`.
     """
     ROWS: tl.constexpr = T.rows
     KEYS: tl.constexpr = T.keys
-    VALUE: tl.constexpr = T.v_size
-    q_main, q_rest, scales = queries
-    low, high = span
-    if T.swap:
-        sums = tl.zeros((VALUE, ROWS), tl.float32)
-    else:
-        sums = tl.zeros((ROWS, VALUE), tl.float32)
-    # A finite floor keeps a row that has seen nothing yet free of inf - inf.
-    peak = tl.full((ROWS,), -3e38, tl.float32)
-    total = tl.zeros((ROWS, KEYS) if T.wide_sum else (ROWS,), tl.float32)
+    SUMS: tl.constexpr = T.v_size // 2 if T.pairs else T.v_size
+    # Few rows have their keys spread over the warps. Adding up the weights only at the end saves barriers.
+    LATE_TOTAL: tl.constexpr = ROWS < 64
 
-    first = tl.where(low < high, low // KEYS * KEYS, high)
-    if F.page_size and T.carry:
-        coming = _pages(origin, first, low, high, F, T)
-    for start in range(first, high, KEYS):
-        key = start + tl.arange(0, KEYS)
-        inside = (key - low).to(tl.uint32) < (high - low).to(tl.uint32)
-        if F.page_size == 0:
-            page = origin
-        elif T.carry:
-            page = coming
-            coming = _pages(origin, start + KEYS, low, high, F, T)
-        else:
-            page = _pages(origin, start, low, high, F, T)
-        starts = _starts(k, head, page, start, F.k_token_stride, F, T)
-        if T.tma:
-            k_main = k_desc.load([0x40000000, origin + high, 0x40000000 - high + start, head, 0]).reshape(KEYS, VALUE)
-        else:
-            k_main = load_channels(starts, inside, k.channel_stride, F.main, T.main).to(q_main.dtype)
-        scores = tl.zeros((KEYS, ROWS) if T.swap else (ROWS, KEYS), tl.float32)
+    first = tl.where(span[0] < span[1], span[0] // KEYS * KEYS, span[1])
+    # Pages are looked up a tile ahead. In the same step, Triton would give half of the pipeline's depth to the lookup.
+    coming = load_pages(origin, first, span, F, T)
+    q_main, q_rest, scales = load_queries(q, rows, scale, F, T)
+    counts = tl.maximum(own[1] - own[0], 0).to(tl.uint32)
+
+    sums = tl.zeros((ROWS, SUMS), tl.float32)
+    odd_sums = sums
+    peak = tl.full((ROWS,), -3e38, tl.float32)  # finite, so that a row without keys never meets inf - inf
+    total = tl.zeros((ROWS, KEYS) if LATE_TOTAL else (ROWS,), tl.float32)
+    for start in range(first, span[1], KEYS):
+        place = head, coming, stand_ins(start, span, KEYS)
+        coming = load_pages(origin, start + KEYS, span, F, T)
+        if T.wide and F.itemsize == 2:  # shared memory has no room to load further ahead
+            prefetch_keys(k, (head, coming, stand_ins(start + KEYS, span, KEYS)), F, T)
+        k_main, k_rest = load_keys(k, place, F, T)
+        k_main = k_main.to(q_main.dtype)
+
+        scores = tl.zeros((ROWS, KEYS), tl.float32)
         if F.rest:
-            starts += tl.cast(k.channel_stride, tl.int64) * F.main
-            k_rest = load_channels(starts, inside, k.channel_stride, F.rest, T.rest).to(q_main.dtype)
-            if T.swap:
-                scores = tl.dot(k_rest, q_rest.T, scores)
-            else:
-                scores = tl.dot(q_rest, k_rest.T, scores)
-        if T.swap:
-            scores = tl.dot(k_main, q_main.T, scores).T
-        else:
-            scores = tl.dot(q_main, k_main.T, scores)
+            scores = tl.dot(q_rest, k_rest.to(q_main.dtype).T)
+            # This branch changes no result. It hides from Triton that one product feeds the next, which would make
+            # both warp groups compute all of this one.
+            if T.wide and start + KEYS > span[1]:
+                scores = tl.where(tl.arange(0, KEYS)[None, :] < span[1] - start, scores, 0.0)
+        scores = tl.dot(q_main, k_main.T, scores)
 
         if not F.late_scale:
             scores *= scales[:, None]
         if F.capped:
             scores = cap * _tanh(scores * (1 / cap))
         if start < shared[0] or start + KEYS > shared[1]:
-            seen = (key[None, :] >= own[0][:, None]) & (key[None, :] < own[1][:, None])
+            # As unsigned numbers, the keys before a row's range come after it: one comparison tests both ends.
+            seen = (tl.arange(0, KEYS)[None, :] + (start - own[0])[:, None]).to(tl.uint32) < counts[:, None]
             scores = tl.where(seen, scores, float("-inf"))
         if F.late_scale:
-            higher = tl.maximum(peak, tl.max(scores, 1) * scales)
-            weights = tl.exp2(scores * scales[:, None] - higher[:, None])
+            higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+            weights = tl.exp2(scores * scale - higher[:, None])
         else:
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights = tl.exp2(scores - higher[:, None])
-        kept = tl.exp2(peak - higher)
-        peak = higher
-        if T.wide_sum:
-            total = total * kept[:, None] + weights
-        else:
-            total = total * kept + tl.sum(weights, 1)
+        kept, peak = tl.exp2(peak - higher), higher
+        total = total * kept[:, None] + weights if LATE_TOTAL else total * kept + tl.sum(weights, 1)
 
-        if F.latent:
+        weights = weights.to(q_main.dtype)
+        if T.pairs:
+            values, odd_values = load_value_pairs(v, place, F, T)
+            odd_sums = tl.dot(weights, odd_values, odd_sums * kept[:, None])
+        elif F.latent:
             values = k_main
-        elif T.tma:
-            values = v_desc.load([0x40000000, origin + high, 0x40000000 - high + start, head, 0]).reshape(KEYS, VALUE)
         else:
-            starts = _starts(v, head, page, start, F.v_token_stride, F, T)
-            values = load_channels(starts, inside, v.channel_stride, F.v_size, VALUE).to(q_main.dtype)
-        if T.swap:
-            sums = tl.dot(values.T, weights.to(values.dtype).T, sums * kept[None, :])
-        else:
-            sums = tl.dot(weights.to(values.dtype), values, sums * kept[:, None])
-    if T.swap:
-        sums = sums.T
-    if T.wide_sum:
+            values = load_values(v, place, F, T).to(q_main.dtype)
+        sums = tl.dot(weights, values, sums * kept[:, None])
+
+    if T.pairs:
+        sums = tl.interleave(sums, odd_sums)
+    if LATE_TOTAL:
         total = tl.sum(total, 1)
     return sums, peak, total

@@ -7,14 +7,17 @@ number of splits, a request's bits do not depend on the rest of the batch.
 from __future__ import annotations
 
 from tokenspeed_kernel.ops.attention.triton.operands import Heads
-from tokenspeed_kernel.ops.attention.triton.rows import load_queries, store_final, store_part, times, visible
+from tokenspeed_kernel.ops.attention.triton.rows import store_final, store_part, times, visible
 from tokenspeed_kernel.ops.attention.triton.sweep import sweep
-from tokenspeed_kernel.ops.triton_support import jit, pdl_start, tl
+from tokenspeed_kernel.ops.triton_support import jit, tl
+
+# Fewer keys would cost more to combine than to read.
+LEAST_SPLIT_KEYS = 256
 
 
 @jit()
 def _ragged_tile(
-    q_offsets: tl.tensor, tile: tl.tensor, batch: tl.tensor, tokens: tl.tensor, group: tl.tensor, ROWS: tl.constexpr
+    q_offsets: tl.tensor, tile: tl.tensor, batch: tl.tensor, tokens: tl.tensor, group: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A tile's request, that request's first token and token count, and the tile's number within it.
 
@@ -31,7 +34,7 @@ def _ragged_tile(
     return request, start, end - start, tile - (start * group // ROWS + request)
 
 
-@jit(varying=("batch", "tokens", "q_len", "table_stride", "capacity", "behind", "ahead", "q_heads", "group", "abreast"))
+@jit(varying=("batch", "tokens", "q_len", "table_stride", "capacity", "behind", "ahead", "q_heads", "abreast"))
 def tiled_attention_kernel(
     q: Heads,
     k: Heads,
@@ -57,17 +60,17 @@ def tiled_attention_kernel(
     behind: tl.tensor,
     ahead: tl.tensor,
     q_heads: tl.tensor,
-    group: tl.tensor,
     tokens: tl.tensor,
     abreast: tl.tensor,
     F: tl.constexpr,
     T: tl.constexpr,
     PDL: tl.constexpr,
-    k_desc=None, v_desc=None,
+    LEAST_KEYS: tl.constexpr = LEAST_SPLIT_KEYS,
 ) -> None:
     """Without `q_offsets` every request has `q_len` tokens. Without `table`, `kv_lengths` holds offsets."""
     if PDL:
-        pdl_start()
+        tl.extra.cuda.gdc_launch_dependents()
+    group: tl.constexpr = F.group
     # The last tiles of a causal request see the most keys, so they start first. `abreast` heads advance together.
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // abreast
     kv_head = tl.program_id(1) * abreast + tl.program_id(0) % abreast
@@ -90,7 +93,7 @@ def tiled_attention_kernel(
 
     packed = tile * T.rows + tl.arange(0, T.rows)
     token, head, inside = packed // group, kv_head * group + packed % group, packed < q_len * group
-    queries = load_queries(q, k, q_page, q_start + token, head, inside, times(scale, q_factor, k_factor), F, T)
+    rows, scale = (q_page, q_start + token, head, inside), times(scale, q_factor, k_factor)
 
     cached = length - q_len
     low, shared_high = visible(cached + tile * T.rows // group, length, behind, ahead)
@@ -98,16 +101,17 @@ def tiled_attention_kernel(
     shared_low, high = visible(cached + last_token, length, behind, ahead)
     split, splits = tl.program_id(2), tl.num_programs(2)
     if parts is not None:
-        # A split takes at least 256 keys: fewer would cost more to combine than to read.
         aligned = low // T.keys * T.keys
-        share = tl.cdiv(tl.maximum(tl.cdiv(high - aligned, splits), 256), T.keys) * T.keys
+        share = tl.cdiv(tl.maximum(tl.cdiv(high - aligned, splits), LEAST_KEYS), T.keys) * T.keys
         low, high = tl.maximum(low, aligned + split * share), tl.minimum(high, aligned + (split + 1) * share)
     own = visible(cached + token, length, behind, ahead)
-    state = sweep(queries, k, v, kv_head, origin, (low, high), (shared_low, shared_high), own, cap, F, T, k_desc, v_desc)
+    state = sweep(q, k, v, rows, kv_head, origin, (low, high), (shared_low, shared_high), own, scale, cap, F, T)
 
     token = (first_token + token).to(tl.int64)
     v_scale = times(v_scale, v_factor, None)
     if parts is None:
         store_final(state, out, lse, sinks, v_scale, token * q_heads + head, head, inside, F, T)
-    else:
+    elif low < high:
         store_part(state, parts, part_lse, v_scale, (token * splits + split) * q_heads + head, inside, F, T)
+    else:
+        tl.store(part_lse + (token * splits + split) * q_heads + head, float("-inf"), mask=inside)

@@ -1,16 +1,107 @@
-"""Choosing tiles for a head size and a GPU."""
+"""Choosing tiles for a form, a number of rows and a GPU.
+
+The choices were timed on an H200. Other chips get the same ones, shrunk to fit their shared memory, and have not been
+timed.
+"""
 
 from __future__ import annotations
+
+import functools
+
+import attrs
 
 from tokenspeed_kernel.ops.attention.triton.operands import Form, Tiling
 from tokenspeed_kernel.ops.tensors import next_power_of_2
 from tokenspeed_kernel.platform import PlatformInfo
 
-MANY_ROWS = 128
+MOST_ROWS = 128
+_SM_REGISTERS = 65536
 
 
-def choose(form: Form, itemsize: int, rows: int, platform: PlatformInfo) -> Tiling:
-    main, rest, value = (max(next_power_of_2(size), 16) for size in (form.main, form.rest, form.v_size))
-    if platform.is_cpu:
-        return Tiling(16, 32, main, rest, value, per_sm=4)
-    return Tiling(16 if rows <= 16 else 64, 32, main, rest, value, per_sm=2)
+def choose(form: Form, rows: int, platform: PlatformInfo) -> Tiling:
+    """Tiles for requests that have `rows` pairs of query token and head for each KV head."""
+    rows = min(max(next_power_of_2(rows), 16 if platform.is_amd else 8), MOST_ROWS)
+    return _choose(form, rows, platform.is_hopper, platform.is_amd, platform.max_shared_memory_per_block)
+
+
+def register_limit(t: Tiling) -> int | None:
+    """The registers that a thread may use, if `per_sm` programs only fit with a limit."""
+    limit = _SM_REGISTERS // (t.per_sm * t.warps * 32) // 8 * 8
+    return limit if limit < 256 else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _choose(form: Form, rows: int, hopper: bool, amd: bool, shared_memory: int) -> Tiling:
+    main, rest, v_size = (max(next_power_of_2(size), 16) for size in (form.main, form.rest, form.v_size))
+    t = Tiling(rows, 64, main, rest if form.rest else 0, v_size)
+    can_pair = form.itemsize == 1 and form.contiguous and form.v_size % 2 == 0 and v_size >= 32 and not amd
+    if shared_memory == 0:  # the interpreter, where small tiles let small tests cross their edges
+        return attrs.evolve(t, rows=16, keys=32, per_sm=4, pairs=can_pair and rows < 64)
+
+    if v_size > 256:
+        t = _latent(form, t, hopper)
+    elif rows < 64:
+        t = _few_rows(form, t)
+    else:
+        t = _many_rows(form, t)
+    t = attrs.evolve(t, pairs=can_pair and t.rows < 64)
+    if amd or not form.contiguous:  # these loads pass through registers, so depth only adds spills
+        t = attrs.evolve(t, stages=2, keys=32, wide=False)
+    return _fit(form, t, amd, shared_memory)
+
+
+def _few_rows(form: Form, t: Tiling) -> Tiling:
+    """Time goes into reading keys: an SM keeps about 128 KB of them on their way, shared among its programs."""
+    key_bytes = (t.main + t.rest + t.v_size) * form.itemsize
+    if key_bytes > 512:
+        return attrs.evolve(t, keys=32, per_sm=2)
+    if key_bytes > 256 or t.rows > 16:
+        return attrs.evolve(t, per_sm=2)
+    return attrs.evolve(t, per_sm=4 if t.v_size <= 64 and t.rows == 8 else 3)
+
+
+def _many_rows(form: Form, t: Tiling) -> Tiling:
+    """Time goes into the products. Two programs on an SM hide each other's softmax, if their registers allow it."""
+    channels = t.main + t.rest + t.v_size
+    if t.rows == 64 or (form.itemsize == 1 and channels <= 256):
+        return attrs.evolve(t, rows=64, per_sm=2)
+    if channels <= 128:
+        return attrs.evolve(t, warps=8, per_sm=2)
+    if channels <= 256 and form.page_size == 0 and form.late_scale:
+        return attrs.evolve(t, warps=8, stages=2, per_sm=2)
+    return attrs.evolve(t, warps=8)
+
+
+def _latent(form: Form, t: Tiling, hopper: bool) -> Tiling:
+    """The sums of 64 rows of 512 channels take half of an SM's registers."""
+    if t.rows >= 64 and hopper:
+        return attrs.evolve(t, rows=64, warps=8, stages=2, wide=True)
+    if form.itemsize == 1 and t.rows <= 16:
+        return attrs.evolve(t, stages=2, per_sm=2)
+    return attrs.evolve(t, rows=min(t.rows, 32), warps=8)
+
+
+def _fit(form: Form, t: Tiling, amd: bool, shared_memory: int) -> Tiling:
+    """Give up depth, then keys, then rows, until the tiles fit."""
+    while (needed := _shared_bytes(form, t, amd)) > shared_memory:
+        if t.stages > 2:
+            t = attrs.evolve(t, stages=t.stages - 1)
+        elif t.keys > 32 or (t.keys > 16 and t.rows <= 32):
+            t = attrs.evolve(t, keys=t.keys // 2)
+        elif t.rows > 16:
+            t = attrs.evolve(t, rows=t.rows // 2, warps=4, wide=False)
+        else:
+            break
+    return attrs.evolve(t, per_sm=max(min(t.per_sm, shared_memory // needed), 1))
+
+
+def _shared_bytes(form: Form, t: Tiling, amd: bool) -> int:
+    """An estimate from above, which the offline compile checks."""
+    k_channels = t.main + t.rest
+    channels = k_channels + (0 if form.latent and not (t.pairs or amd) else t.v_size)
+    # The matrix instructions for 64 rows or more read shared memory while the next tile arrives.
+    in_place = t.rows >= 64 and not amd
+    buffers = t.stages if in_place and form.itemsize == 2 else t.stages - 1
+    widened = 2 * t.keys * channels if form.itemsize == 1 and not t.pairs else 0
+    weights = 2 * t.rows * t.keys if t.rows < 16 * t.warps else 0
+    return buffers * t.keys * channels * form.itemsize + widened + 2 * t.rows * k_channels + weights
