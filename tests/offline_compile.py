@@ -62,6 +62,20 @@ def operands(form, M, N, K, fp8, batch=()):
     return {"A": A, "B": B if batch else B.T, "B_scales": empty(N)}
 
 
+def attention(fp8):
+    """The largest tiles of each kind, and an FP8 cache if the chip has the type."""
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    offsets, paging = empty(3, dtype=torch.int32), (empty(2, 8, dtype=torch.int32), empty(2, dtype=torch.int32), 512)
+    k, cache = empty(99, 2, 256), empty(9, 64, 2, 256, dtype=fp8 or torch.bfloat16)
+    tk.mha_prefill(empty(99, 8, 256), k, k, offsets, [0, 9, 99], 90, solution="triton")
+    tk.mha_decode_with_kvcache(empty(2, 8, 256), cache, cache, *paging, 1, solution="triton")
+    latent = empty(2, 1, 128, 576), empty(9, 64, 576)
+    tk.mla_decode_with_kvcache(*latent, *paging, 128, 512, 64, 0.1, solution="triton")
+
+
 def calls(platform, thorough):
     """Yields a label after each group of calls."""
     fp8 = platform.fp8e4m3fn.dtype
@@ -79,6 +93,8 @@ def calls(platform, thorough):
         tk.quantize_fp8_with_scale(x, "tensor", scale_encoding="ue8m0", solution="triton")
         tk.quantize_fp8_with_scale(x, "token", solution="triton")
         yield "quantize"
+    attention(fp8 if has_fp8 else None)
+    yield "attention"
     if thorough:
         for label, batches in ("batch 1 to 64", range(1, 65)), ("batch 1 to 64 again", range(64, 0, -1)):
             for M in batches:

@@ -40,6 +40,10 @@ def test_real_launches_compile(name, bf16, fp8):
         assert all(instruction in "".join(kernel["matrix"]) for kernel in products), products
     # Only AMD has a matrix instruction for full float32. Any other would drop to TF32.
     assert all(used.endswith("_f32") for kernel in report["fp32"] for used in kernel["matrix"]), report["fp32"]
+    sweeps = [kernel for kernel in report["attention"] if kernel["name"].endswith("attention_kernel")]
+    assert len(sweeps) == 3
+    assert all(kernel["matrix"] for kernel in sweeps), sweeps
+    assert bf16 in sweeps[0]["matrix"][0]
     if name == "h100":
         assert 0 < len(report["batch 1 to 64"]) <= 12
         assert report["batch 1 to 64 again"] == []

@@ -59,13 +59,16 @@ def balanced_attention_kernel(
     T: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The grid is (KV heads x row tiles, workers). `slots` receives each request's first and last slot."""
+    """The grid is (KV heads x row tiles, workers). `slots` receives each request's first and last slot.
+
+    The other arguments are those of `tiled_attention_kernel`.
+    """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
     group: tl.constexpr = F.group
     worker, reach = tl.program_id(1), q_len + behind
     some = tl.arange(0, 256)
-    _, _, first_costs = _work(kv_lengths, some, batch, capacity, reach, T)
+    first_costs = _work(kv_lengths, some, batch, capacity, reach, T)[2]
     all_costs = first_costs
     for first in range(256, batch, 256):
         all_costs += _work(kv_lengths, first + some, batch, capacity, reach, T)[2]

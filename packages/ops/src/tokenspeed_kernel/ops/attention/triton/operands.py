@@ -9,7 +9,7 @@ import attrs
 import torch
 
 # A distance that no request reaches, and that can be added to a position without overflow.
-UNLIMITED = 2**30
+UNLIMITED = 2**30 - 2**10
 
 
 class Heads(NamedTuple):

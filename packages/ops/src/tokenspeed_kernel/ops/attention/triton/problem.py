@@ -53,24 +53,26 @@ class Problem:
         self.q_heads, self.kv_heads = q.shape[-2], k.shape[-2]
 
         size, value = q.shape[-1], v.shape[-1]
-        self.out = options.out
-        if self.out is None:
-            self.out = q.new_empty((*q.shape[:-1], value), dtype=output_dtype(q.dtype))
+        out = options.out
+        self.out = q.new_empty((*q.shape[:-1], value), dtype=output_dtype(q.dtype)) if out is None else out
         self.lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if options.return_lse else None
 
         (q_number, q_factor), (k_number, k_factor), (v_number, v_factor) = map(
             _number_and_tensor, (options.q_scale, options.k_scale, options.v_scale)
         )
         scale = options.softmax_scale * q_number * k_number * _LOG2_E
-        self.capacity = len(k) if table is None else min(table.shape[1] * k.shape[1], UNLIMITED - 1)
+        self.capacity = len(k) if table is None else min(table.shape[1] * k.shape[1], UNLIMITED)
+        table_stride = 0 if table is None else table.stride(0)
+        behind = min(options.window_left, UNLIMITED) if options.window_left >= 0 else UNLIMITED
+        ahead = 0 if options.is_causal else UNLIMITED
+        # The run of arguments that both kernels take.
         self.scalars = (
             *(q_factor, k_factor, v_factor, scale, v_number, options.logit_cap * _LOG2_E),
-            *(self.batch, self.q_len, 0 if table is None else table.stride(0), self.capacity),
-            min(options.window_left, UNLIMITED - 1) if options.window_left >= 0 else UNLIMITED - 1,
-            0 if options.is_causal else UNLIMITED,
-            self.q_heads,
+            *(self.batch, self.q_len, table_stride, self.capacity, behind, ahead, self.q_heads),
         )
+
         main, aligned = value if latent else _main_piece(size), alignment(*self.views)
+        adjacent = k.stride(-1) == v.stride(-1) == 1
         self.form = Form(
             group=self.q_heads // self.kv_heads,
             main=main,
@@ -82,9 +84,7 @@ class Problem:
             v_token_stride=v.stride(-3),
             itemsize=k.itemsize,
             alignment=aligned,
-            contiguous=k.stride(-1) == v.stride(-1) == 1
-            and aligned * k.itemsize >= 4
-            and (k.data_ptr() | v.data_ptr()) % 16 == 0,
+            contiguous=adjacent and aligned * k.itemsize >= 4 and (k.data_ptr() | v.data_ptr()) % 16 == 0,
             capped=options.logit_cap > 0,
             late_scale=scale > 1e-30 and k.itemsize == 2 and q_factor is k_factor is None and not options.logit_cap,
         )

@@ -16,7 +16,7 @@ _MLA_PREFILL = {"qk_head_dim": _HEAD_SIZES, "v_head_dim": _HEAD_SIZES}
 _MLA_DECODE = {"kv_lora_rank": frozenset(range(1, 513)), "qk_rope_head_dim": frozenset(range(129))}
 
 # For each op: its kernel, the sizes that it takes, and the name and launcher of its faster, batch-dependent form.
-_OPS = {
+_OPS: dict[str, tuple[Callable[..., kernels.Result], dict[str, frozenset[int]], tuple[str, kernels.Run] | None]] = {
     "mha_prefill": (kernels.mha_prefill, _MHA, None),
     "mha_extend_with_kvcache": (kernels.mha_extend, _MHA, ("splitkv", launch.split_keys)),
     "mha_decode_with_kvcache": (kernels.mha_decode, _MHA, ("balanced", launch.balanced)),

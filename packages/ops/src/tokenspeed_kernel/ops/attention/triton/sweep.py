@@ -65,7 +65,7 @@ def sweep(
     for start in range(first, span[1], KEYS):
         place = head, coming, stand_ins(start, span, KEYS)
         coming = load_pages(origin, start + KEYS, span, F, T)
-        if T.wide and F.itemsize == 2:  # shared memory has no room to load further ahead
+        if T.wide and F.contiguous and F.itemsize == 2:  # shared memory has no room to load further ahead
             prefetch_keys(k, (head, coming, stand_ins(start + KEYS, span, KEYS)), F, T)
         k_main, k_rest = load_keys(k, place, F, T)
         k_main = k_main.to(q_main.dtype)

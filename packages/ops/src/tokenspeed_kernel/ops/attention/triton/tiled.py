@@ -67,7 +67,11 @@ def tiled_attention_kernel(
     PDL: tl.constexpr,
     LEAST_KEYS: tl.constexpr = LEAST_SPLIT_KEYS,
 ) -> None:
-    """Without `q_offsets` every request has `q_len` tokens. Without `table`, `kv_lengths` holds offsets."""
+    """Without `q_offsets` every request has `q_len` tokens. Without `table`, `kv_lengths` holds offsets.
+
+    A query sees `behind` keys before its position and `ahead` after it. No length is taken to pass `capacity`.
+    With `PDL`, the launch of `combine_kernel` overlaps this kernel.
+    """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
     group: tl.constexpr = F.group

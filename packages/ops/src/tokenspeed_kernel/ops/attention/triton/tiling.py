@@ -16,6 +16,7 @@ from tokenspeed_kernel.platform import PlatformInfo
 
 MOST_ROWS = 128
 _SM_REGISTERS = 65536
+_SCRATCH_BYTES = 2048  # of shared memory, for reductions and barriers
 
 
 def choose(form: Form, rows: int, platform: PlatformInfo) -> Tiling:
@@ -46,7 +47,7 @@ def _choose(form: Form, rows: int, hopper: bool, amd: bool, shared_memory: int) 
         t = _many_rows(form, t)
     t = attrs.evolve(t, pairs=can_pair and t.rows < 64)
     if amd or not form.contiguous:  # these loads pass through registers, so depth only adds spills
-        t = attrs.evolve(t, stages=2, keys=32, wide=False)
+        t = attrs.evolve(t, stages=2)
     return _fit(form, t, amd, shared_memory)
 
 
@@ -83,7 +84,8 @@ def _latent(form: Form, t: Tiling, hopper: bool) -> Tiling:
 
 def _fit(form: Form, t: Tiling, amd: bool, shared_memory: int) -> Tiling:
     """Give up depth, then keys, then rows, until the tiles fit."""
-    while (needed := _shared_bytes(form, t, amd)) > shared_memory:
+    room = shared_memory if amd else shared_memory - _SCRATCH_BYTES
+    while (needed := _shared_bytes(form, t, amd)) > room:
         if t.stages > 2:
             t = attrs.evolve(t, stages=t.stages - 1)
         elif t.keys > 32 or (t.keys > 16 and t.rows <= 32):
@@ -96,7 +98,7 @@ def _fit(form: Form, t: Tiling, amd: bool, shared_memory: int) -> Tiling:
 
 
 def _shared_bytes(form: Form, t: Tiling, amd: bool) -> int:
-    """An estimate from above, which the offline compile checks."""
+    """The most that Triton uses for the tiles. On chips before Hopper and on AMD's it often needs less."""
     k_channels = t.main + t.rest
     channels = k_channels + (0 if form.latent and not (t.pairs or amd) else t.v_size)
     # The matrix instructions for 64 rows or more read shared memory while the next tile arrives.
