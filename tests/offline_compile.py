@@ -19,6 +19,19 @@ from tokenspeed_kernel.platform import Platform, builtin_platform
 MATRIX = re.compile(r"(?:wgmma\.mma|mma\.sync|tcgen05\.mma|v_mfma)\S*")
 
 
+def unset_registers(sass):
+    """The uniform registers that an addition reads before any instruction has named them: a miscompile."""
+    named, unset = set(), []
+    for operation, operands in re.findall(r"\t(?:@\S+ )?([A-Z][A-Z0-9.x_]*) ([^;]*);", sass):
+        registers = [int(number) for number in re.findall(r"UR(\d+)", operands)]
+        if operation.startswith("UIADD3"):
+            unset += [f"UR{number}" for number in registers[1:] if number not in named]
+        named.update(registers)
+        if registers and re.search(r"\.(64|WIDE)", operation):
+            named.add(registers[0] + 1)
+    return unset
+
+
 class RecordingDriver:
     """Takes the place of Triton's GPU driver. Kernels are compiled and loaded, and their launches do nothing."""
 
@@ -96,6 +109,11 @@ def calls(platform, thorough):
     attention(fp8 if has_fp8 else None)
     yield "attention"
     if thorough:
+        # ptxas 12.8 miscompiles this call if the tiles of its keys and values have rows of different lengths.
+        q, k, v = (torch.empty(99, 8, size, dtype=fp8, device="meta") for size in (64, 64, 32))
+        offsets = torch.empty(2, dtype=torch.int32, device="meta")
+        tk.mla_prefill(q, k, v, offsets, offsets, 99, 99, 0.1, logit_cap=8.0, override="triton_mla_prefill_fp8")
+        yield "attention, narrow values"
         for label, batches in ("batch 1 to 64", range(1, 65)), ("batch 1 to 64 again", range(64, 0, -1)):
             for M in batches:
                 tk.mm(**operands("block", M, 2048, 4096, fp8), override="triton")
@@ -118,6 +136,7 @@ def main(name):
             {
                 "name": kernel.name,
                 "shared": kernel.metadata.shared,
+                "unset": unset_registers(kernel.asm["sass"]) if platform.is_hopper and "attention" in label else [],
                 "matrix": MATRIX.findall(kernel.asm["amdgcn" if platform.is_amd else "ptx"])[:1],
             }
             for kernel in compiled

@@ -45,5 +45,7 @@ def test_real_launches_compile(name, bf16, fp8):
     assert all(kernel["matrix"] for kernel in sweeps), sweeps
     assert bf16 in sweeps[0]["matrix"][0]
     if name == "h100":
+        assert [kernel["unset"] for kernel in report["attention, narrow values"]] == [[]]
+        assert not any(kernel["unset"] for kernel in sweeps)
         assert 0 < len(report["batch 1 to 64"]) <= 12
         assert report["batch 1 to 64 again"] == []

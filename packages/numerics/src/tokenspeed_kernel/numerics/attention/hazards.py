@@ -49,7 +49,14 @@ _MHA_GPU = [
 _MHA_CPU = [(4, 2, 32, 4), (3, 1, 40, 1), (2, 2, 256, 48), (17, 1, 80, 3)]
 _GPU_GEOMETRIES: dict[str, list[tuple[int, ...]]] = {
     **{mode: [*_MHA_GPU] for mode in (MHA_PREFILL, MHA_EXTEND, MHA_DECODE)},
-    MLA_PREFILL: [(4, 4, 192, 128), (2, 2, 256, 256), (6, 2, 96, 64), (5, 1, 40, 72), (24, 24, 128, 128)],
+    MLA_PREFILL: [
+        (4, 4, 192, 128),
+        (2, 2, 256, 256),
+        (6, 2, 96, 64),
+        (5, 1, 40, 72),
+        (24, 24, 128, 128),
+        (5, 1, 184, 32),
+    ],
     MLA_DECODE: [(16, 512, 64, 64), (128, 512, 64, 64), (5, 96, 24, 3), (40, 256, 32, 1), (20, 512, 128, 48)],
 }
 _CPU_GEOMETRIES: dict[str, list[tuple[int, ...]]] = {
@@ -192,6 +199,8 @@ def _every_signature(kernel: _Kernel) -> Iterator[Case]:
         yield kernel.far(0, ROLES[mode][1])
     for geometry in 1, 2:
         yield kernel.case("sizes", geometry=geometry)
+    if mode == MLA_PREFILL and kv_dtype in FP8_DTYPES:
+        yield kernel.case("narrow values", geometry=5, wishes=({"logit_cap": 8.0},))
     if "determinism" in kernel.spec.tags:
         requests = [(1 + 5 * index, 1 + 97 * index) for index in range(64)]
         requests[20], requests[41] = (3000 if mode == MHA_PREFILL else 300, 3000), (7, 9001)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import attrs
 import torch
 
 # A distance that no request reaches, and that can be added to a position without overflow.
@@ -33,8 +32,7 @@ def alignment(*views: Heads) -> int:
     return math.gcd(16, *(stride for view in views for stride in view[1:4]))
 
 
-@attrs.frozen(cache_hash=True)
-class Form:
+class Form(NamedTuple):
     """What a kernel is compiled for, apart from its tiles. Nothing here depends on the batch or the lengths.
 
     Tiles have power-of-two sides, so a key is read as a `main` piece and an optional `rest`: 192 channels are 128 and
@@ -51,13 +49,12 @@ class Form:
     v_token_stride: int
     itemsize: int  # of keys and values
     alignment: int
-    contiguous: bool  # their channels are adjacent, and every head starts on 4 bytes or a multiple
+    contiguous: bool  # they can be copied 4 or more bytes at a time
     capped: bool
     late_scale: bool  # the scale is known to be positive, so it can wait until after the row maximum
 
 
-@attrs.frozen(cache_hash=True)
-class Tiling:
+class Tiling(NamedTuple):
     """A tile is `rows` pairs of query token and head by `keys` keys. The widths are `Form`'s, padded."""
 
     rows: int

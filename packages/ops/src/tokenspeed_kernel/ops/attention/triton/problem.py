@@ -72,7 +72,7 @@ class Problem:
         )
 
         main, aligned = value if latent else _main_piece(size), alignment(*self.views)
-        adjacent = k.stride(-1) == v.stride(-1) == 1
+        in_words = math.gcd(aligned, size, main, value) * k.itemsize % 4 == 0
         self.form = Form(
             group=self.q_heads // self.kv_heads,
             main=main,
@@ -84,7 +84,7 @@ class Problem:
             v_token_stride=v.stride(-3),
             itemsize=k.itemsize,
             alignment=aligned,
-            contiguous=adjacent and aligned * k.itemsize >= 4 and (k.data_ptr() | v.data_ptr()) % 16 == 0,
+            contiguous=in_words and k.stride(-1) == v.stride(-1) == 1 and (k.data_ptr() | v.data_ptr()) % 16 == 0,
             capped=options.logit_cap > 0,
             late_scale=scale > 1e-30 and k.itemsize == 2 and q_factor is k_factor is None and not options.logit_cap,
         )

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import functools
 
-import attrs
-
 from tokenspeed_kernel.ops.attention.triton.operands import Form, Tiling
 from tokenspeed_kernel.ops.tensors import next_power_of_2
 from tokenspeed_kernel.platform import PlatformInfo
@@ -35,9 +33,9 @@ def register_limit(t: Tiling) -> int | None:
 def _choose(form: Form, rows: int, hopper: bool, amd: bool, shared_memory: int) -> Tiling:
     main, rest, v_size = (max(next_power_of_2(size), 16) for size in (form.main, form.rest, form.v_size))
     t = Tiling(rows, 64, main, rest if form.rest else 0, v_size)
-    can_pair = form.itemsize == 1 and form.contiguous and form.v_size % 2 == 0 and v_size >= 32 and not amd
+    can_pair = form.itemsize == 1 and form.contiguous and v_size >= 32 and not amd
     if shared_memory == 0:  # the interpreter, where small tiles let small tests cross their edges
-        return attrs.evolve(t, rows=16, keys=32, per_sm=4, pairs=can_pair and rows < 64)
+        return t._replace(rows=16, keys=32, per_sm=4, pairs=can_pair and rows < 64)
 
     if v_size > 256:
         t = _latent(form, t, hopper)
@@ -45,9 +43,11 @@ def _choose(form: Form, rows: int, hopper: bool, amd: bool, shared_memory: int) 
         t = _few_rows(form, t)
     else:
         t = _many_rows(form, t)
-    t = attrs.evolve(t, pairs=can_pair and t.rows < 64)
+    t = t._replace(pairs=can_pair and t.rows < 64)
     if amd or not form.contiguous:  # these loads pass through registers, so depth only adds spills
-        t = attrs.evolve(t, stages=2)
+        t = t._replace(stages=2)
+    if hopper and t.rows >= 64 and (form.itemsize == 1 or not form.contiguous):
+        t = _equal_lines(t)
     return _fit(form, t, amd, shared_memory)
 
 
@@ -55,31 +55,41 @@ def _few_rows(form: Form, t: Tiling) -> Tiling:
     """Time goes into reading keys: an SM keeps about 128 KB of them on their way, shared among its programs."""
     key_bytes = (t.main + t.rest + t.v_size) * form.itemsize
     if key_bytes > 512:
-        return attrs.evolve(t, keys=32, per_sm=2)
+        return t._replace(keys=32, per_sm=2)
     if key_bytes > 256 or t.rows > 16:
-        return attrs.evolve(t, per_sm=2)
-    return attrs.evolve(t, per_sm=4 if t.v_size <= 64 and t.rows == 8 else 3)
+        return t._replace(per_sm=2)
+    return t._replace(per_sm=4 if t.v_size <= 64 and t.rows == 8 else 3)
 
 
 def _many_rows(form: Form, t: Tiling) -> Tiling:
     """Time goes into the products. Two programs on an SM hide each other's softmax, if their registers allow it."""
     channels = t.main + t.rest + t.v_size
     if t.rows == 64 or (form.itemsize == 1 and channels <= 256):
-        return attrs.evolve(t, rows=64, per_sm=2)
+        return t._replace(rows=64, per_sm=2)
     if channels <= 128:
-        return attrs.evolve(t, warps=8, per_sm=2)
+        return t._replace(warps=8, per_sm=2)
     if channels <= 256 and form.page_size == 0 and form.late_scale:
-        return attrs.evolve(t, warps=8, stages=2, per_sm=2)
-    return attrs.evolve(t, warps=8)
+        return t._replace(warps=8, stages=2, per_sm=2)
+    return t._replace(warps=8)
 
 
 def _latent(form: Form, t: Tiling, hopper: bool) -> Tiling:
     """The sums of 64 rows of 512 channels take half of an SM's registers."""
     if t.rows >= 64 and hopper:
-        return attrs.evolve(t, rows=64, warps=8, stages=2, wide=True)
+        return t._replace(rows=64, warps=8, stages=2, wide=True)
     if form.itemsize == 1 and t.rows <= 16:
-        return attrs.evolve(t, stages=2, per_sm=2)
-    return attrs.evolve(t, rows=min(t.rows, 32), warps=8)
+        return t._replace(stages=2, per_sm=2)
+    return t._replace(rows=min(t.rows, 32), warps=8)
+
+
+def _equal_lines(t: Tiling) -> Tiling:
+    """Pad the tiles so that all have the same layout in shared memory, which depends on a width up to 64.
+
+    Tiles that pass through registers take turns at one address there. Given two layouts at one address, ptxas 12.8
+    builds the second one's matrix descriptor from registers that it never set, and the results are wrong.
+    """
+    line = min(max(t.main, t.v_size), 64)
+    return t._replace(main=max(t.main, line), rest=t.rest and max(t.rest, line), v_size=max(t.v_size, line))
 
 
 def _fit(form: Form, t: Tiling, amd: bool, shared_memory: int) -> Tiling:
@@ -87,14 +97,14 @@ def _fit(form: Form, t: Tiling, amd: bool, shared_memory: int) -> Tiling:
     room = shared_memory if amd else shared_memory - _SCRATCH_BYTES
     while (needed := _shared_bytes(form, t, amd)) > room:
         if t.stages > 2:
-            t = attrs.evolve(t, stages=t.stages - 1)
+            t = t._replace(stages=t.stages - 1)
         elif t.keys > 32 or (t.keys > 16 and t.rows <= 32):
-            t = attrs.evolve(t, keys=t.keys // 2)
+            t = t._replace(keys=t.keys // 2)
         elif t.rows > 16:
-            t = attrs.evolve(t, rows=t.rows // 2, warps=4, wide=False)
+            t = t._replace(rows=t.rows // 2, warps=4, wide=False)
         else:
             break
-    return attrs.evolve(t, per_sm=max(min(t.per_sm, shared_memory // needed), 1))
+    return t._replace(per_sm=max(min(t.per_sm, shared_memory // needed), 1))
 
 
 def _shared_bytes(form: Form, t: Tiling, amd: bool) -> int:
