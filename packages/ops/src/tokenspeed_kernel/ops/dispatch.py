@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -36,7 +36,10 @@ class PlanCache(dict[Hashable, Plan]):
 
 
 class Dispatcher:
-    """Selects the kernel for one kind of call, records the call, and runs it in a profiling scope."""
+    """Selects the kernel for one kind of call, records the call, and runs it in a profiling scope.
+
+    If its calls differ in size, `shape` is a function of `run`'s `args`. It is called only when something records it.
+    """
 
     __slots__ = ("_dtype", "_family", "_mode", "_package", "_selector", "_shape")
 
@@ -48,13 +51,14 @@ class Dispatcher:
         *,
         device: torch.device,
         dtype: torch.dtype,
-        shape: Mapping[str, int],
+        shape: Mapping[str, int] | Callable[[Any], Mapping[str, int]],
         traits: Mapping[str, object],
         solution: str | None = None,
         override: str | None = None,
         expected_kernel_name: str | None = None,
     ) -> None:
-        self._family, self._mode, self._dtype, self._shape = family, mode, dtype, dict(shape)
+        self._family, self._mode, self._dtype = family, mode, dtype
+        self._shape = shape if callable(shape) else dict(shape)
         # Tracing tools replace `kernel_scope` on the family's package, so it is looked up there on every call.
         self._package = sys.modules[f"tokenspeed_kernel.ops.{family}"]
         self._selector = Selector(
@@ -76,9 +80,10 @@ class Dispatcher:
         try:
             if scope is kernel_scope and not instrumentation.active:
                 return invoke(kernel, args)
-            with scope(self._family, self._mode, self._dtype, kernel_name=kernel.name, **self._shape):
+            shape = dict(self._shape(args)) if callable(self._shape) else self._shape
+            with scope(self._family, self._mode, self._dtype, kernel_name=kernel.name, **shape):
                 result = invoke(kernel, args)
-            ShapeCapture.get().record(self._family, self._mode, kernel.name, self._dtype, self._shape)
+            ShapeCapture.get().record(self._family, self._mode, kernel.name, self._dtype, shape)
             return result
         except LibraryUnavailableError:
             # The failure has taken that library's kernels out of the running.

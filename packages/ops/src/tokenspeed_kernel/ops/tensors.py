@@ -45,6 +45,11 @@ def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[object]:
     return _ALREADY_THERE
 
 
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Whether work on this tensor goes into a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def has_aligned_rows(tensor: torch.Tensor) -> bool:
     """Whether each row of a matrix is contiguous and starts on 16 bytes, as TMA and vector loads need."""
     row_stride = tensor.stride(-2)

@@ -21,9 +21,9 @@ def bootstrap_profiling_from_env() -> None:
     _bootstrapped = True
     atexit.register(stop_profiling)
     atexit.register(_write_shapes)
-    if _is_on("PROFILE"):
+    if is_switched_on("PROFILE"):
         defer_profiling(_config())
-    if _is_on("CAPTURE_SHAPES"):
+    if is_switched_on("CAPTURE_SHAPES"):
         start_shape_capture()
     if instrumentation.active:
         _write_at_worker_exit()
@@ -33,7 +33,8 @@ def _setting(name: str) -> str:
     return os.environ.get(f"TOKENSPEED_KERNEL_{name}", "").strip()
 
 
-def _is_on(name: str) -> bool:
+def is_switched_on(name: str) -> bool:
+    """Whether `TOKENSPEED_KERNEL_<name>` is set to a yes. Anything but a yes or a no is off, with a warning."""
     value = _setting(name).lower()
     on = value in ("1", "true", "yes", "on")
     if not on and value not in ("", "0", "false", "no", "off"):

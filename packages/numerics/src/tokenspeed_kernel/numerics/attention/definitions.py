@@ -22,7 +22,7 @@ from tokenspeed_kernel.numerics.attention.problem import (
 )
 from tokenspeed_kernel.numerics.definition import Inputs, OpDefinition, Shapes, dtype_name, register_definition, sized
 from tokenspeed_kernel.numerics.tolerance import Tolerance
-from tokenspeed_kernel.ops.attention.formats import HALF_DTYPES, output_dtype, signature
+from tokenspeed_kernel.ops.attention.formats import HALF_DTYPES, PLAIN_DTYPES, output_dtype, signature
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -51,7 +51,7 @@ def tolerance(dtype: torch.dtype, *, inputs: Inputs | None = None, **shape: Any)
 
 def _formats(mode: str, platform: PlatformInfo) -> dict[str, FormatSignature]:
     fp8 = platform.fp8e4m3fn.dtype
-    formats = {dtype_name(dtype): signature(mode, dtype) for dtype in (*HALF_DTYPES, torch.float32)}
+    formats = {dtype_name(dtype): signature(mode, dtype) for dtype in PLAIN_DTYPES}
     if mode != MERGE:
         formats["fp8"] = signature(mode, fp8)
     if mode in PAGED:

@@ -8,7 +8,7 @@ import torch
 from tokenspeed_kernel.numerics.definition import Cost, Params, dtype_option, sizes
 from tokenspeed_kernel.numerics.options import choice, flag_option, integer_option, number_option
 from tokenspeed_kernel.ops.attention import traits as op_traits
-from tokenspeed_kernel.ops.attention.formats import HALF_DTYPES, ROLES, output_dtype
+from tokenspeed_kernel.ops.attention.formats import PLAIN_DTYPES, ROLES, output_dtype
 from tokenspeed_kernel.signature import FormatSignature
 
 MHA_PREFILL, MHA_EXTEND, MHA_DECODE = "mha_prefill", "mha_extend_with_kvcache", "mha_decode_with_kvcache"
@@ -100,7 +100,7 @@ def parse(mode: str, params: Params) -> Problem:
         raise ValueError(f"shape entry 'logit_cap' must not be negative, got {logit_cap}")
     sinks = dtype_option(params["sinks"]) if params.get("sinks") else None
     if sinks:
-        choice("sinks", sinks, (*HALF_DTYPES, torch.float32))
+        choice("sinks", sinks, PLAIN_DTYPES)
 
     lists = [params[key] for key in ("q_lens", "kv_lens", "seq_lens") if isinstance(params.get(key), list | tuple)]
     defaults = ({"batch": max(map(len, lists))} if lists else {}) | ({"q_len": 1} if mode in DECODES else {})

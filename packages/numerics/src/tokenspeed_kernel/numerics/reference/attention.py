@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from tokenspeed_kernel.numerics.reference.attention_tiles import Options, Request, Scale, attend
+from tokenspeed_kernel.numerics.reference.attention_tiles import Options, Request, attend
 from tokenspeed_kernel.ops.attention.formats import (
     FP8_DTYPES,
-    HALF_DTYPES,
+    PLAIN_DTYPES,
     fp8_signatures,
     output_dtype,
     plain_signatures,
 )
+from tokenspeed_kernel.ops.attention.options import Scale
 from tokenspeed_kernel.registry import Priority, register_kernel
 
 __all__ = [
@@ -37,7 +38,7 @@ Result = torch.Tensor | Pair
 
 
 def _reference(mode: str) -> Callable[[Kernel], Kernel]:
-    signatures = plain_signatures(mode, (*HALF_DTYPES, torch.float32))
+    signatures = plain_signatures(mode, PLAIN_DTYPES)
     if mode != "attn_merge_state":
         signatures += [signature for fp8 in FP8_DTYPES for signature in fp8_signatures(mode, fp8)]
     return register_kernel(

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 import attrs
 import torch
 
-Scale = float | torch.Tensor | None
+from tokenspeed_kernel.ops.attention.options import Scale
+
 Fetch = Callable[[int, int], tuple[torch.Tensor, torch.Tensor]]
 """Gives a request's stored keys and values, each [keys, Hkv, D], for a half-open range of positions."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.attention.formats import FP8_DTYPES, HALF_DTYPES, ROLES
+from tokenspeed_kernel.ops.attention.formats import FP8_DTYPES, HALF_DTYPES, PLAIN_DTYPES, ROLES
 from tokenspeed_kernel.ops.tensors import check_tensors
 
 Call = dict[str, Any]
@@ -18,7 +18,6 @@ Layouts = Mapping[str, tuple[str, ...]]
 Sizes = dict[str, int]
 
 OFFSETS = ("batch + 1",)
-PLAIN_DTYPES = (*HALF_DTYPES, torch.float32)
 FLOAT_DTYPES = (*PLAIN_DTYPES, torch.float64)
 
 

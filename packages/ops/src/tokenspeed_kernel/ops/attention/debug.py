@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,19 +9,9 @@ from contextvars import ContextVar
 import torch
 
 from tokenspeed_kernel.ops.attention.checks import Call, check_offsets
+from tokenspeed_kernel.profiling.environment import is_switched_on
 
-_VARIABLE = "TOKENSPEED_KERNEL_DEBUG_ATTENTION"
-
-
-def _is_on_in_environment() -> bool:
-    value = os.environ.get(_VARIABLE, "").strip()
-    on = value.lower() in ("1", "true", "yes", "on")
-    if not on and value.lower() not in ("", "0", "false", "no", "off"):
-        warnings.warn(f"{_VARIABLE}={value!r} is taken as off: set it to 1", stacklevel=2)
-    return on
-
-
-switch = ContextVar("debug_attention", default=_is_on_in_environment())  # noqa: B039
+switch = ContextVar("debug_attention", default=is_switched_on("DEBUG_ATTENTION"))  # noqa: B039
 
 
 @contextmanager

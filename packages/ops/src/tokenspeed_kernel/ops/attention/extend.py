@@ -11,10 +11,9 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.attention import debug, paged, traits
 from tokenspeed_kernel.ops.attention.checks import OFFSETS, Call, Sizes
 from tokenspeed_kernel.ops.attention.options import Scale
-from tokenspeed_kernel.ops.attention.route import is_capturing
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
-from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing
 
 
 def mha_extend_with_kvcache(

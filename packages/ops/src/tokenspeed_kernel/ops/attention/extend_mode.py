@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from tokenspeed_kernel.ops.attention import formats, options, traits
-from tokenspeed_kernel.ops.attention.checks import PLAIN_DTYPES
 from tokenspeed_kernel.platform import current_platform
 from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, spec_matches_traits
 
@@ -25,7 +24,7 @@ def mha_plan(
     `mha_extend_with_kvcache`. The first needs a fast prefill kernel, and a `dtype` other than FP8.
     """
     op = "mha_plan"
-    if dtype not in (*PLAIN_DTYPES, *formats.FP8_DTYPES):
+    if dtype not in (*formats.PLAIN_DTYPES, *formats.FP8_DTYPES):
         raise ValueError(
             f"{op}: dtype must be torch's bfloat16, float16, float32, float8_e4m3fn or float8_e4m3fnuz, got {dtype!r}"
         )

@@ -10,6 +10,7 @@ from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
 from tokenspeed_kernel.signature import FormatSignature, dense_tensor_format, format_signature
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+PLAIN_DTYPES = (*HALF_DTYPES, torch.float32)
 FP8_DTYPES = tuple(FP8_MAX)
 
 # The first role holds the queries, and the others share one dtype.

@@ -9,8 +9,7 @@ from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.attention import checks, formats, options, traits
 from tokenspeed_kernel.ops.attention.checks import Call, Layouts, Sizes
-from tokenspeed_kernel.ops.attention.route import Route
-from tokenspeed_kernel.ops.dispatch import PlanCache
+from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.tensors import check_tensors, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
 
@@ -21,7 +20,7 @@ _LOG2_E = math.log2(math.e)
 _OUT, _LSE = ("tokens", "num_heads", "head_dim"), ("tokens", "num_heads")
 _LAYOUTS: Layouts = {"out_a": _OUT, "lse_a": _LSE, "out_b": _OUT, "lse_b": _LSE}
 
-_routes: PlanCache[Route] = PlanCache()
+_dispatchers: PlanCache[Dispatcher] = PlanCache()
 
 
 def attn_merge_state(
@@ -68,12 +67,12 @@ def _run(
             (out_b.shape == shape, out_b.dtype, out_b.device),
             (lse_b.shape == lse_shape, lse_b.dtype, lse_b.device),
         )
-        route = _routes.get(key)
+        dispatcher = _dispatchers.get(key)
     except (AttributeError, TypeError):
         _check(call)  # names the argument at fault
         raise
-    if route is None:
-        route = _routes.keep(key, _route(call, override, solution))
+    if dispatcher is None:
+        dispatcher = _dispatchers.keep(key, _dispatcher(call, override, solution))
     if (factor := options.finite(_OP, "lse_scale_log2", lse_scale_log2)) <= 0:
         raise ValueError(f"{_OP}: lse_scale_log2 must be positive, got {factor}")
 
@@ -85,22 +84,22 @@ def _run(
     # A kernel that wrote a while it still read b could overwrite its own input.
     direct = bool(inplace) and not (may_overlap(out_a, out_b) or may_overlap(lse_a, lse_b))
     call["lse_scale_log2"], call["inplace"], call["enable_pdl"] = factor, direct, bool(enable_pdl)
-    result: State = route.run_sized(_invoke, call, _measure)
+    result = dispatcher.run(_invoke, call)
     if inplace and not direct:
         out_a.detach().copy_(result[0])
         lse_a.detach().copy_(result[1])
     return (out_a, lse_a) if inplace else result
 
 
-def _route(call: Call, override: str | None, solution: str | None) -> Route:
+def _dispatcher(call: Call, override: str | None, solution: str | None) -> Dispatcher:
     sizes, out = _check(call), call["out_a"]
-    return Route(
+    return Dispatcher(
         "attention",
         _OP,
         formats.signature(_OP, out.dtype),
         device=out.device,
         dtype=out.dtype,
-        shape={},
+        shape=_measure,
         traits=traits.merge(sizes["head_dim"]),
         solution=solution,
         override=override,
@@ -110,7 +109,7 @@ def _route(call: Call, override: str | None, solution: str | None) -> Route:
 def _check(call: Call) -> Sizes:
     check_tensors(_OP, call, {})
     sizes, a, b = _measure(call), call["out_a"].dtype, call["out_b"].dtype
-    if a not in checks.PLAIN_DTYPES:
+    if a not in formats.PLAIN_DTYPES:
         raise ValueError(f"{_OP}: out_a must be bfloat16, float16 or float32, got {a}")
     if a != b:
         raise ValueError(f"{_OP}: out_a is {a} but out_b is {b}; they must have one dtype")
@@ -124,8 +123,9 @@ def _measure(call: Call) -> Sizes:
     return checks.measure(_OP, call, _LAYOUTS)
 
 
-def _invoke(kernel: SelectedKernel, call: Call) -> object:
-    return kernel.impl(**call)
+def _invoke(kernel: SelectedKernel, call: Call) -> State:
+    state: State = kernel.impl(**call)
+    return state
 
 
 @torch.library.custom_op("tskernel::attn_merge_state", mutates_args=())

@@ -11,10 +11,9 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.attention import debug, traits
 from tokenspeed_kernel.ops.attention.checks import OFFSETS, Call, Sizes, check_offsets
 from tokenspeed_kernel.ops.attention.options import Scale, count, describe
-from tokenspeed_kernel.ops.attention.route import is_capturing
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
-from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing
 
 
 def mha_prefill(

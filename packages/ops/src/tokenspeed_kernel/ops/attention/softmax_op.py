@@ -12,9 +12,8 @@ import torch
 
 from tokenspeed_kernel.ops.attention import checks, debug, formats, options, traits
 from tokenspeed_kernel.ops.attention.checks import Call, Layouts, Sizes
-from tokenspeed_kernel.ops.attention.route import Route, is_capturing
-from tokenspeed_kernel.ops.dispatch import PlanCache
-from tokenspeed_kernel.ops.tensors import check_tensors, fresh_copy, may_overlap
+from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.tensors import check_tensors, fresh_copy, is_capturing, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
 
 Result = Any
@@ -23,7 +22,7 @@ Result = Any
 
 @attrs.frozen
 class _Plan:
-    route: Route | None  # None if no query can see a key
+    dispatcher: Dispatcher | None  # None if no query can see a key
     value_dim: int
     out_dtype: torch.dtype
 
@@ -119,13 +118,13 @@ class SoftmaxOp(ABC):
         if debug.switch.get() and not is_capturing(q):
             self.check_contents(call)
 
-        if plan.route is None:
+        if plan.dispatcher is None:
             result = _without_keys(call, plan)
         else:
             self._lay_out(call)
             if out is not None and _can_write(out, call):
                 call["out"] = out
-            result = plan.route.run_sized(_invoke, call, self._recorded_shape)
+            result = plan.dispatcher.run(_invoke, call)
         if out is None:
             return result
         if (values := result[0] if return_lse else result) is not out:
@@ -136,7 +135,7 @@ class SoftmaxOp(ABC):
         sizes = self.check_tensors(call)
         self.check_sizes(call, sizes)
         q, keys = call["q"], call[formats.ROLES[self.mode][1]]
-        route = None
+        dispatcher = None
         if all(sizes.values()):
             wanted = traits.option_traits(
                 window_left=call["window_left"],
@@ -145,18 +144,18 @@ class SoftmaxOp(ABC):
                 has_scales=has_scales,
                 return_lse=call["return_lse"],
             )
-            route = Route(
+            dispatcher = Dispatcher(
                 "attention",
                 self.mode,
                 formats.signature(self.mode, q.dtype, keys.dtype),
                 device=q.device,
                 dtype=keys.dtype,
-                shape={},
+                shape=self._recorded_shape,
                 traits=self.traits(call, sizes) | wanted,
                 solution=solution,
                 override=override,
             )
-        return _Plan(route, self.value_dim(call), formats.output_dtype(q.dtype))
+        return _Plan(dispatcher, self.value_dim(call), formats.output_dtype(q.dtype))
 
     def _lay_out(self, call: Call) -> None:
         for name in self.withheld:

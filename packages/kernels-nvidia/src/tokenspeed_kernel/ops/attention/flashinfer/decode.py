@@ -7,8 +7,7 @@ import torch
 from tokenspeed_kernel.ops.attention.flashinfer.layouts import can_read_caches
 from tokenspeed_kernel.ops.attention.flashinfer.library import ON_REQUEST, calling, first_devices, register
 from tokenspeed_kernel.ops.attention.flashinfer.mend import Problem, mend
-from tokenspeed_kernel.ops.attention.route import is_capturing
-from tokenspeed_kernel.ops.tensors import fresh_copy
+from tokenspeed_kernel.ops.tensors import fresh_copy, is_capturing
 
 # At most one partial result for each SM, of a few KiB.
 _SCRATCH_BYTES = 4 << 20

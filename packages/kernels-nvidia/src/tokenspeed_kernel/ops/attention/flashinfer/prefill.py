@@ -11,8 +11,8 @@ from tokenspeed_kernel.ops.attention.flashinfer.layouts import with_aligned_head
 from tokenspeed_kernel.ops.attention.flashinfer.library import ON_REQUEST, calling, register
 from tokenspeed_kernel.ops.attention.flashinfer.mend import Problem, mend
 from tokenspeed_kernel.ops.attention.flashinfer.plans import Plan, PlanStore, on_host
-from tokenspeed_kernel.ops.attention.route import is_capturing
 from tokenspeed_kernel.ops.attention.softmax_op import Result
+from tokenspeed_kernel.ops.tensors import is_capturing
 from tokenspeed_kernel.registry import Priority
 
 _plans = PlanStore()

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from tokenspeed_kernel.ops.attention.formats import HALF_DTYPES, fp8_signatures, plain_signatures
+from tokenspeed_kernel.ops.attention.formats import PLAIN_DTYPES, fp8_signatures, plain_signatures
 from tokenspeed_kernel.ops.attention.triton.merge import triton_attn_merge_state
 from tokenspeed_kernel.ops.attention.triton.registration import register_attention
 from tokenspeed_kernel.ops.triton_support import FP8_TRITON, TRITON
@@ -18,7 +18,7 @@ register_kernel(
     name="triton_attn_merge_state",
     solution="triton",
     capability=TRITON,
-    signatures=plain_signatures("attn_merge_state", (*HALF_DTYPES, torch.float32)),
+    signatures=plain_signatures("attn_merge_state", PLAIN_DTYPES),
     priority=Priority.PORTABLE,
     tags={"determinism", "portability"},
 )(triton_attn_merge_state)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.attention.triton.problem import Options, Problem, Scale
+from tokenspeed_kernel.ops.attention.options import Scale
+from tokenspeed_kernel.ops.attention.triton.problem import Options, Problem
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 
 Run = Callable[[Problem, PlatformInfo], None]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 
 from tokenspeed_kernel.ops.attention.formats import output_dtype
+from tokenspeed_kernel.ops.attention.options import Scale
 from tokenspeed_kernel.ops.attention.triton.operands import UNLIMITED, Form, alignment, heads
 from tokenspeed_kernel.ops.tensors import next_power_of_2
 
-Scale = torch.Tensor | float | None
 _LOG2_E = math.log2(math.e)
 
 
