@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.signature import (
     FormatSignature,
     ScaleFormat,
@@ -22,10 +23,12 @@ __all__ = [
     "BLOCK",
     "FLOAT_DTYPES",
     "FP8_DTYPES",
+    "MICROSCALED",
     "M_CLASSES",
     "bmm_traits",
     "dense",
     "m_class",
+    "microscaled",
     "mm_traits",
     "per_block",
     "per_channel",
@@ -35,6 +38,7 @@ __all__ = [
 
 FP8_DTYPES = tuple(FP8_MAX)
 BLOCK = (128, 128)
+MICROSCALED = tuple(FORMATS)
 # The largest M of each size class. The best kernel changes as M grows from one matrix instruction to a full chip.
 M_CLASSES = {"tiny": 16, "small": 64, "medium": 256, "large": math.inf}
 
@@ -58,6 +62,13 @@ def per_channel(dtype: torch.dtype) -> FormatSignature:
 def per_block(dtype: torch.dtype, block: tuple[int, int] = BLOCK) -> FormatSignature:
     """B has a scale per block. A has one per row and per `block[1]` columns."""
     return _both(tensor_format("mxfp8", dtype, scale=ScaleFormat(torch.float32, "block", block)))
+
+
+def microscaled(name: str, activations: torch.dtype | None = None) -> FormatSignature:
+    """B is in one of the `MICROSCALED` formats. So is A, unless `activations` gives its dtype."""
+    stored = FORMATS[name]
+    b = tensor_format(name, stored.dtype, scale=ScaleFormat(stored.scale_dtype, "block", (stored.block,)))
+    return format_signature(a=b if activations is None else dense_tensor_format(activations), b=b)
 
 
 def m_class(M: int) -> str:
