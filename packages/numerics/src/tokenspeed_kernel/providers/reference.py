@@ -3,6 +3,8 @@
 KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.reference.attention",
     "tokenspeed_kernel.numerics.reference.gemm",
+    "tokenspeed_kernel.numerics.reference.moe",
+    "tokenspeed_kernel.numerics.reference.moe_routing",
     "tokenspeed_kernel.numerics.reference.quantization",
     "tokenspeed_kernel.numerics.reference.quantize",
 )
