@@ -20,6 +20,13 @@ if TYPE_CHECKING:
         mla_prefill,
     )
     from tokenspeed_kernel.ops.gemm import bmm, mm
+    from tokenspeed_kernel.ops.moe import (
+        moe_apply,
+        moe_plan,
+        moe_process_weights,
+        moe_sigmoid_bias_topk,
+        moe_softmax_topk,
+    )
     from tokenspeed_kernel.ops.quantization import quantize_fp8, quantize_fp8_with_scale
     from tokenspeed_kernel.selection import NoKernelFoundError
 
@@ -34,6 +41,11 @@ __all__ = [
     "mla_decode_with_kvcache",
     "mla_prefill",
     "mm",
+    "moe_apply",
+    "moe_plan",
+    "moe_process_weights",
+    "moe_sigmoid_bias_topk",
+    "moe_softmax_topk",
     "quantize_fp8",
     "quantize_fp8_with_scale",
 ]
@@ -50,6 +62,11 @@ _HOMES = {
     "mla_decode_with_kvcache": "ops.attention",
     "mla_prefill": "ops.attention",
     "mm": "ops.gemm",
+    "moe_apply": "ops.moe",
+    "moe_plan": "ops.moe",
+    "moe_process_weights": "ops.moe",
+    "moe_sigmoid_bias_topk": "ops.moe",
+    "moe_softmax_topk": "ops.moe",
     "quantize_fp8": "ops.quantization",
     "quantize_fp8_with_scale": "ops.quantization",
 }

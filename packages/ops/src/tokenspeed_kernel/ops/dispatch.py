@@ -35,10 +35,23 @@ class PlanCache(dict[Hashable, Plan]):
         return plan
 
 
+class _Chosen:
+    """Stands in for a `Selector` when the choice was made beforehand."""
+
+    __slots__ = ("_kernel",)
+
+    def __init__(self, kernel: SelectedKernel) -> None:
+        self._kernel = kernel
+
+    def get(self) -> SelectedKernel:
+        return self._kernel
+
+
 class Dispatcher:
     """Selects the kernel for one kind of call, records the call, and runs it in a profiling scope.
 
     If its calls differ in size, `shape` is a function of `run`'s `args`. It is called only when something records it.
+    Given a `kernel`, it runs that one whatever overrides are in force.
     """
 
     __slots__ = ("_dtype", "_family", "_mode", "_package", "_selector", "_shape")
@@ -56,11 +69,16 @@ class Dispatcher:
         solution: str | None = None,
         override: str | None = None,
         expected_kernel_name: str | None = None,
+        kernel: SelectedKernel | None = None,
     ) -> None:
         self._family, self._mode, self._dtype = family, mode, dtype
         self._shape = shape if callable(shape) else dict(shape)
         # Tracing tools replace `kernel_scope` on the family's package, so it is looked up there on every call.
         self._package = sys.modules[f"tokenspeed_kernel.ops.{family}"]
+        self._selector: Selector | _Chosen
+        if kernel is not None:
+            self._selector = _Chosen(kernel)
+            return
         self._selector = Selector(
             family,
             mode,

@@ -11,6 +11,10 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.arguments import count as count
+from tokenspeed_kernel.ops.arguments import describe as describe
+from tokenspeed_kernel.ops.arguments import finite as finite
+from tokenspeed_kernel.ops.arguments import is_number
 from tokenspeed_kernel.ops.attention.checks import FLOAT_DTYPES
 from tokenspeed_kernel.ops.tensors import as_factor, check_tensors
 
@@ -20,29 +24,17 @@ Scale = torch.Tensor | float | None
 _WIDEST_WINDOW = 2**30
 
 
-def count(op: str, name: str, value: Any) -> int:
-    if not _is(value, Integral) or value < 0:
-        raise ValueError(f"{op}: {name} must be an integer of 0 or more, got {describe(value)}")
-    return int(value)
-
-
 def window(op: str, value: Any) -> int:
     if type(value) is int and -1 <= value <= _WIDEST_WINDOW:
         return value
-    if not _is(value, Integral) or value < -1:
+    if not is_number(value, Integral) or value < -1:
         raise ValueError(f"{op}: window_left must be an integer of 0 or more, or -1 for none, got {describe(value)}")
     return min(int(value), _WIDEST_WINDOW)
 
 
 def cap(op: str, value: Any) -> float:
-    if not (type(value) is float or _is(value, Real)) or not 0 <= value < math.inf:
+    if not (type(value) is float or is_number(value, Real)) or not 0 <= value < math.inf:
         raise ValueError(f"{op}: logit_cap must be a positive finite number, or 0 for none, got {describe(value)}")
-    return float(value)
-
-
-def finite(op: str, name: str, value: Any) -> float:
-    if not (type(value) is float or _is(value, Real)) or not math.isfinite(value):
-        raise ValueError(f"{op}: {name} must be a finite number, got {describe(value)}")
     return float(value)
 
 
@@ -53,21 +45,9 @@ def scale(op: str, name: str, value: Any, q: torch.Tensor) -> torch.Tensor | flo
             if value.device != q.device:
                 check_tensors(op, {"q": q, name: value}, {})
             return value if value.ndim == 1 and value.dtype is torch.float32 else as_factor(value, q.device)
-    elif type(value) is float or _is(value, Real):
+    elif type(value) is float or is_number(value, Real):
         return finite(op, name, value)
     raise ValueError(
         f"{op}: {name} must be a number or a float tensor of one element, got {describe(value)}; "
         "scales per head, token or block are not supported"
     )
-
-
-def describe(value: object) -> str:
-    """Printing a tensor would read it on the host."""
-    if isinstance(value, torch.Tensor):
-        return f"a {value.dtype} tensor of shape {list(value.shape)}"
-    return repr(value)
-
-
-def _is(value: object, kind: type) -> bool:
-    """A bool in a number's place is an argument in the wrong position."""
-    return isinstance(value, kind) and not isinstance(value, bool)

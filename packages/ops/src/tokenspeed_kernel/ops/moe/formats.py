@@ -9,6 +9,8 @@ from tokenspeed_kernel.signature import FormatSignature, dense_tensor_format, fo
 WEIGHT_DTYPES = ("unquant", "fp8", "mxfp4", "nvfp4")
 FP8_BLOCK = (128, 128)
 LOGIT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+FLOAT_DTYPES = (*LOGIT_DTYPES, torch.float64)
+ROUTING_MODES = ("kernel_routing", "precomputed_topk")
 
 
 def signature(dtype: torch.dtype) -> FormatSignature:
@@ -18,3 +20,38 @@ def signature(dtype: torch.dtype) -> FormatSignature:
 
 def router_signature(dtype: torch.dtype) -> FormatSignature:
     return format_signature(router_logits=dense_tensor_format(dtype))
+
+
+def plan_traits(
+    weight_dtype: str,
+    *,
+    activation: str | None = None,
+    requires_deferred_finalize: bool = False,
+    a2a_backend: str | None = None,
+    ep_size: int | None = None,
+    ispp: int | None = None,
+    fp8_scale_block_shape: tuple[int, int] | None = None,
+    internal_activation_dtype: str | None = None,
+    with_bias: bool = False,
+    routing_mode: str | None = None,
+) -> dict[str, object]:
+    """What a plan asks of a kernel, from `moe_plan`'s arguments. `weight_dtype` is spelt as in `WEIGHT_DTYPES`.
+
+    An ability is requested only when it is needed. The exception is all-to-all, which a kernel does always or never.
+    """
+    traits: dict[str, object] = {
+        "weight_dtype": weight_dtype,
+        "supports_all_to_all_ep": a2a_backend == "deepep",
+        "internal_activation_dtype": internal_activation_dtype or "input",
+    }
+    optional = {
+        "activation": activation,
+        # The op routes before it exchanges tokens, so its kernel only ever sees the outcome.
+        "routing_mode": "precomputed_topk" if a2a_backend == "torch" else routing_mode,
+        "supports_ep": (ep_size or 1) > 1 or a2a_backend in ("deepep", "torch"),
+        "supports_bias": with_bias,
+        "supports_deferred_finalize": requires_deferred_finalize,
+        "fp8_scale_block_shape": fp8_scale_block_shape if weight_dtype == "fp8" else None,
+        "ispp": ispp,
+    }
+    return traits | {name: value for name, value in optional.items() if value}

@@ -60,5 +60,6 @@ def layer_of(w: Any) -> Layer:
 
 
 def correction_bias_of(w: Any) -> Any:
-    """The tensor that sigmoid routing adds to its scores, or None."""
-    return (getattr(w, "routing_config", None) or {}).get("correction_bias")
+    """The contiguous tensor that sigmoid routing adds to its scores, or None."""
+    bias = (getattr(w, "routing_config", None) or {}).get("correction_bias")
+    return None if bias is None else bias.contiguous()

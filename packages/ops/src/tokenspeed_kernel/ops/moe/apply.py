@@ -1,0 +1,50 @@
+"""`moe_apply`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.ops.moe.eager import run
+from tokenspeed_kernel.ops.moe.plan import Plan
+
+
+def moe_apply(
+    plan: Plan,
+    x: torch.Tensor,
+    w: Any,
+    router_logits: torch.Tensor | None,
+    topk_weights: torch.Tensor | None = None,
+    topk_ids: torch.Tensor | None = None,
+    num_tokens_global: int | None = None,
+    max_num_tokens_per_gpu: int | None = None,
+    do_finalize: bool = True,
+    enable_pdl: bool = False,
+    *,
+    low_latency: bool | None = None,
+    overlap_fn: Callable[[], object] | None = None,
+) -> Any:
+    """For each row of x [T, H], the weighted sum of its experts' `down(activation(gate, up))`.
+
+    The experts come from `topk_weights` and `topk_ids` [T, top_k] if given, else from `router_logits` [T, experts]
+    and `w.routing_config`. Ids that this rank does not own add nothing, unless the plan has an all-to-all backend.
+
+    `do_finalize=False` returns (rows, weights, index) instead: token t's result is the sum over j of
+    `weights[t, j] * rows[index[t * top_k + j]]`, without the terms whose index is -1. `overlap_fn` is called once,
+    while tokens are in flight if there is an exchange.
+    """
+    call = {
+        "plan": plan,
+        "x": x,
+        "w": w,
+        "router_logits": router_logits,
+        "topk_weights": topk_weights,
+        "topk_ids": topk_ids,
+        "num_tokens_global": num_tokens_global,
+        "max_num_tokens_per_gpu": max_num_tokens_per_gpu,
+        "do_finalize": bool(do_finalize),
+        "enable_pdl": bool(enable_pdl),
+    }
+    return run(call, low_latency, overlap_fn)

@@ -1,0 +1,78 @@
+"""The record that a kernel's preprocessor has run, which stays on `w` through copies, pickles and moves."""
+
+from __future__ import annotations
+
+import uuid
+import weakref
+from typing import Any
+
+import attrs
+
+from tokenspeed_kernel.ops.moe.attributes import SETTINGS, TENSORS, Attributes, settings_of
+from tokenspeed_kernel.ops.moe.layer import Layer
+from tokenspeed_kernel.ops.moe.marks import Changes, Mark
+from tokenspeed_kernel.ops.moe.plan import Plan
+from tokenspeed_kernel.ops.moe.weights import tensors_in
+
+RELOAD = "load all of its tensors again in the checkpoint's layout, and call moe_process_weights"
+
+_TARGET_KEYS = ("apply_kernel_name", "weight_dtype", "input_dtype", "internal_activation_dtype", "a2a_backend")
+
+# A compiled graph can hold a string but not an object.
+by_token: weakref.WeakValueDictionary[str, Preparation] = weakref.WeakValueDictionary()
+
+
+@attrs.define(eq=False, slots=False)
+class Preparation:
+    target: tuple[Any, ...]  # see `target_of`
+    layer: Layer
+    settings: tuple[Any, ...]
+    marks: dict[str, Mark]  # of the checkpoint's attributes, as the preprocessor left them
+    converted: Changes  # what it did to them
+    added_tensors: tuple[str, ...]
+    added_objects: dict[str, Any]
+    failure: str | None  # the error that stopped it half way
+    token: str = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.token = uuid.uuid4().hex
+        by_token[self.token] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__attrs_post_init__()  # a copy has its own `added_objects`
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        return TENSORS[self.layer.weight_dtype]
+
+    def check(self, op: str, plan: Plan, found: Attributes) -> None:
+        """Raise unless the plan's kernel can use these weights. No tensor's values are read."""
+        kernel = self.target[0]
+        if self.failure is not None:
+            raise ValueError(f"{op}: preparing w for {kernel} failed half way ({self.failure}); {RELOAD}")
+        for key, was, wanted in zip(_TARGET_KEYS, self.target, target_of(plan), strict=True):
+            if was != wanted:
+                raise ValueError(
+                    f"{op}: w was prepared for a plan whose {key} is {was!r}, but this call needs {wanted!r}. "
+                    f"Use that plan, on a device that runs it, or {RELOAD}"
+                )
+        for name, was, now in zip(SETTINGS, self.settings, settings_of(found), strict=True):
+            if was != now:
+                raise ValueError(
+                    f"{op}: w was prepared for {kernel} with {name}={was!r}, which is now {now!r}; {RELOAD}"
+                )
+        tensors = tensors_in(found, self.tensor_names)
+        for name in self.tensor_names:
+            was, now = (x and f"{x.dtype} {list(x.shape)}" for x in (self.marks.get(name), _outline(tensors, name)))
+            if was != now:
+                raise ValueError(f"{op}: w.{name} was {was} when prepared for {kernel}, and is now {now}; {RELOAD}")
+
+
+def target_of(plan: Plan) -> tuple[Any, ...]:
+    """What a preprocessor's result may depend on."""
+    return tuple(None if plan[key] == "none" else plan[key] for key in _TARGET_KEYS)
+
+
+def _outline(tensors: dict[str, Any], name: str) -> Mark | None:
+    return Mark(tuple(tensors[name].shape), tensors[name].dtype, ()) if name in tensors else None
