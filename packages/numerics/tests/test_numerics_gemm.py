@@ -18,7 +18,9 @@ from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_
 from tokenspeed_kernel.signature import ScaleFormat, format_signatures
 
 MM = get_definition("gemm", "mm")
-FORMATS = MM.formats(builtin_platform("h100")) | {"fp8-block-fnuz": per_block(torch.float8_e4m3fnuz)}
+# The formats that take any K. The microscaled ones have a file of their own.
+FORMATS = get_definition("gemm", "bmm").formats(builtin_platform("h100"))
+FORMATS["fp8-block-fnuz"] = per_block(torch.float8_e4m3fnuz)
 LENGTHS = [1, 2, 3, 33, 128, 129, 1000, 7168, 32767, 32768]
 EVERYTHING = frozenset({"bias", "out", "pdl"})
 

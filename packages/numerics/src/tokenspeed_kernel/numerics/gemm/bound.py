@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs
+from tokenspeed_kernel.numerics.gemm.microscaled import is_microscaled
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, FP8_DTYPES
 
@@ -24,11 +25,23 @@ def accumulation_step(K: int, *, fp8: bool) -> float:
     return step + min(max(K, _FP8_INSTRUCTION), _FP8_CHUNK) * _FP8_STEP if fp8 else step
 
 
+def _elements(stored: torch.Tensor) -> torch.Tensor:
+    if stored.dtype != torch.uint8:
+        return stored.double()
+    sizes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    nibbles = [*sizes, *(-size for size in sizes)]
+    pairs = stored.new_tensor([(low, high) for high in nibbles for low in nibbles], dtype=torch.float64)
+    return pairs[stored.int()].flatten(-2)
+
+
 def _dequantize(inputs: Inputs, name: str) -> torch.Tensor:
-    values: torch.Tensor = inputs[name].double()
+    values = _elements(inputs[name])
     scales: torch.Tensor | None = inputs.get(f"{name}_scales")
     if scales is None:
         return values
+    if scales.dtype == torch.uint8:
+        powers = [*(2.0 ** (byte - 127) for byte in range(255)), math.nan]
+        scales = values.new_tensor(powers)[scales.int()]
     if scales.ndim < values.ndim:
         return values * scales.double()[..., None]
     block_n, block_k = inputs["block_size"]
@@ -56,11 +69,13 @@ def _bound(inputs: Inputs) -> torch.Tensor:
     product = _dot(a, b)
     size, spread = product.abs(), _dot(a * a, b * b).sqrt()
 
-    accumulation = accumulation_step(K, fp8=inputs["A"].element_size() == 1) * (size + 2 * spread)
+    # A microscaled operand is exact in bfloat16, and its blocks are too short for Hopper's FP8 instruction to pay.
+    exact = is_microscaled(inputs)
+    accumulation = accumulation_step(K, fp8=inputs["A"].element_size() == 1 and not exact) * (size + 2 * spread)
 
     # Everything that a right kernel may round to the output dtype.
     rounded = [size]
-    if inputs["A"].dtype == out_dtype != torch.float32 and K > _FP8_CHUNK:
+    if inputs["A"].dtype == out_dtype != torch.float32 and K > _FP8_CHUNK and not exact:
         rounded.append(size + 4 * spread)  # The splits of K, which cuBLAS stores that way under torch's defaults.
     if inputs.get("alpha") is not None:
         rounded.append(size)
@@ -87,13 +102,13 @@ def tolerance(
     Given only K, this is a flat tolerance for outputs of about unit size. An accumulator other than fp32 gets 8 times
     as much.
     """
-    if dtype not in (*FLOAT_DTYPES, *FP8_DTYPES):
-        raise KeyError(f"No GEMM tolerance for {dtype}; there is one for bf16, fp16, fp32 and e4m3 operands")
+    if dtype not in (*FLOAT_DTYPES, *FP8_DTYPES, torch.uint8):
+        raise KeyError(f"No GEMM tolerance for {dtype}; there is one for bf16, fp16, fp32, e4m3 and FP4 operands")
     slack = 1.0 if acc_dtype == torch.float32 else 8.0
     inputs = inputs or {}
     if inputs.keys() >= {"A", "B", "out_dtype"}:
         bound = _bound(inputs)
-        has_nan = bool(inputs["A"].float().isnan().any())
+        has_nan = bool(bound.isnan().any() if is_microscaled(inputs) else inputs["A"].float().isnan().any())
         return Tolerance(bound.nan_to_num(nan=0.0, posinf=0.0) * slack, 0.0, match_nonfinite=has_nan)
     if K is None and "A" not in inputs:
         raise ValueError("the GEMM tolerance requires K or inputs")

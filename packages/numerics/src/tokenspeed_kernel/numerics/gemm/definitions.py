@@ -4,15 +4,37 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import attrs
 import torch
 
-from tokenspeed_kernel.numerics.definition import Inputs, OpDefinition, Shapes, dtype_name, register_definition, sized
+from tokenspeed_kernel.numerics.definition import (
+    Case,
+    Inputs,
+    OpDefinition,
+    Params,
+    Shapes,
+    dtype_name,
+    register_definition,
+    sized,
+)
 from tokenspeed_kernel.numerics.gemm import problem
 from tokenspeed_kernel.numerics.gemm.bound import evaluate, tolerance
 from tokenspeed_kernel.numerics.gemm.generator import GemmInputGenerator
-from tokenspeed_kernel.numerics.gemm.hazards import hazards
-from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, dense, per_block, per_channel, per_tensor, swapped_operands
+from tokenspeed_kernel.numerics.gemm.hazards import hazards, is_interpreted
+from tokenspeed_kernel.numerics.gemm.microscaled import is_microscaled, with_linear_scales, with_scales_for
+from tokenspeed_kernel.ops.gemm.formats import (
+    FLOAT_DTYPES,
+    MICROSCALED,
+    dense,
+    microscaled,
+    per_block,
+    per_channel,
+    per_tensor,
+    scale_layouts,
+    swapped_operands,
+)
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
+from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
@@ -32,15 +54,43 @@ GEMM_MM_STANDARD_SHAPES = _shapes(
 GEMM_MM_BENCHMARK_SHAPES = _shapes((M, 4096, 4096) for M in (1, 16, 128, 512, 4096))
 
 
-def _formats(platform: PlatformInfo) -> dict[str, FormatSignature]:
+@attrs.frozen(kw_only=True)
+class _GemmDefinition(OpDefinition):
+    def cases(
+        self, spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo, shapes: Iterable[Params] = ()
+    ) -> list[Case]:
+        """The standard shapes of a microscaled format have K rounded up to whole blocks."""
+        given, block = list(shapes), problem.microscale_block(signature)
+        if given or block is None:
+            return super().cases(spec, signature, platform, given)
+        whole = [shape | {"K": ceil_div(shape["K"], block) * block} for shape in self.standard_shapes(platform)]
+        if is_interpreted(platform):
+            whole = sorted(whole, key=lambda shape: shape["K"])[:1]
+        return [*map(Case, whole), *self.hazards(spec, signature, platform)]
+
+
+def _formats(mode: str, platform: PlatformInfo) -> dict[str, FormatSignature]:
     fp8 = platform.fp8e4m3fn.dtype
     scaled = {"fp8-tensor": per_tensor(fp8), "fp8-channel": per_channel(fp8), "fp8-block": per_block(fp8)}
+    for name in MICROSCALED if mode == "mm" else ():
+        scaled[name] = microscaled(name)
+        scaled |= {f"{dtype_name(dtype)}-{name}": microscaled(name, dtype) for dtype in (torch.bfloat16, torch.float16)}
     return {dtype_name(dtype): dense(dtype) for dtype in FLOAT_DTYPES} | scaled
 
 
+def _swap(inputs: Inputs, names: set[str]) -> Inputs:
+    return inputs | {name: inputs[name].mT for name in names}
+
+
 def _adapt(inputs: Inputs, source: KernelSpec, target: KernelSpec | None) -> Inputs:
-    swap = swapped_operands(source.traits) ^ swapped_operands(target.traits if target else {})
-    inputs = inputs | {name: inputs[name].mT for name in swap}
+    traits = target.traits if target else {}
+    inputs = _swap(inputs, swapped_operands(source.traits))
+    if is_microscaled(inputs):
+        if target is not source:
+            swizzled = inputs.get("swizzled", ("swizzled" in scale_layouts(source.traits),) * 2)
+            inputs = with_scales_for(with_linear_scales(inputs, source.traits), traits, swizzled)
+        return _swap(inputs, swapped_operands(traits))
+    inputs = _swap(inputs, swapped_operands(traits))
     if target and target.traits.get("b_n_stride_one") == frozenset({True}):
         inputs["B"] = inputs["B"].mT.contiguous().mT
     scales = inputs.get("A_scales")
@@ -61,7 +111,7 @@ def _for_reference(inputs: Inputs) -> Inputs:
 
 def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None:
     register_definition(
-        OpDefinition(
+        _GemmDefinition(
             family="gemm",
             mode=mode,
             generator=GemmInputGenerator,
@@ -69,13 +119,13 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             standard_shapes=standard_shapes,
             timing_shapes=timing_shapes,
             hazards=hazards,
-            formats=_formats,
+            formats=partial(_formats, mode),
             headline=("bf16", "fp8-channel", "fp8-block"),
             traits=partial(problem.traits, mode),
             features=problem.features,
             cost=partial(problem.cost, mode),
             writes=frozenset({"out"}),
-            layout_traits=frozenset({"a_layout", "b_layout"}),
+            layout_traits=frozenset({"a_layout", "b_layout", "block_scale_layout"}),
             adapt=_adapt,
             for_reference=_for_reference,
             output_dtypes=lambda inputs: (inputs["out_dtype"],),

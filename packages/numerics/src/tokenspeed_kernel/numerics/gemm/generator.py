@@ -17,9 +17,18 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, dtype_option
-from tokenspeed_kernel.numerics.gemm.problem import block_size, dimensions, operand_formats, output_dtype, scale_shape
+from tokenspeed_kernel.numerics.gemm import microscaled
+from tokenspeed_kernel.numerics.gemm.problem import (
+    block_size,
+    dimensions,
+    microscale_block,
+    operand_formats,
+    output_dtype,
+    scale_shape,
+)
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.memory import poison
+from tokenspeed_kernel.numerics.runners import SkipCase
 from tokenspeed_kernel.ops.gemm.formats import dense, swapped_operands
 from tokenspeed_kernel.signature import TensorFormat
 
@@ -32,27 +41,41 @@ _SCALE_STEPS = (math.sqrt(3) - 1, math.sqrt(2) - 1, (math.sqrt(5) - 1) / 2)
 class GemmInputGenerator(InputGenerator):
     """Shape keys M, N, K, and B for `bmm`.
 
-    Options: `out_dtype`; `alpha` (a number); `bias` (its dtype); `out`, `enable_pdl` and `nan_row` (booleans).
+    Options: `out_dtype`; `alpha` (a number); `bias` (its dtype); `out`, `enable_pdl` and `nan_row` (booleans). The
+    microscaled formats add `swizzled` (none, a, b or both, for a kernel that reads both layouts) and `values`.
     """
 
     def generate(self, **shape: Any) -> Inputs:
         batch, M, N, K = dimensions(self.op_mode, shape)
-        a_format, b_format = operand_formats(self.format_signature or dense(self.dtype))
+        signature = self.format_signature or dense(self.dtype)
+        (a_format, b_format), microscale = operand_formats(signature), microscale_block(signature)
         block = block_size(b_format) or block_size(a_format)
+        if microscale and K % microscale:
+            raise SkipCase(f"{b_format.format} needs K to be a multiple of {microscale}")
 
         pattern = self.signs(K)
         a, b = self._rows_of_a(batch, M, pattern), self._rows_of_b(batch, N, pattern)
-        if b_format.scale:
-            b *= (_STORED_LARGEST / _STORED_TYPICAL / b.abs().amax(dim=-1, keepdim=True)).clamp_max(1.0)
-        if shape.get("nan_row"):
-            a[..., M // 2, K // 2] = math.nan
-        A, A_scales = self._store("a", a_format, a, 1.0)
-        B, B_scales = self._store("b", b_format, b, K**-0.5)
+        if microscale:
+            operands = microscaled.Operands(self, a_format, b_format)
+            stored = operands.store(a, b, shape.get("values", "normal"))
+            if shape.get("nan_row"):
+                operands.spoil(*stored)
+            (A, A_scales), (B, B_scales) = stored
+        else:
+            if b_format.scale:
+                b *= (_STORED_LARGEST / _STORED_TYPICAL / b.abs().amax(dim=-1, keepdim=True)).clamp_max(1.0)
+            if shape.get("nan_row"):
+                a[..., M // 2, K // 2] = math.nan
+            A, A_scales = self._store("a", a_format, a, 1.0)
+            B, B_scales = self._store("b", b_format, b, K**-0.5)
 
         out_dtype = output_dtype(a_format, shape)
         inputs: Inputs = {"A": A, "B": B, "A_scales": A_scales, "B_scales": B_scales, "out_dtype": out_dtype}
-        inputs |= {name: inputs[name].mT.contiguous() for name in swapped_operands(self.traits)}
         inputs["block_size"] = list(block) if block else None
+        if microscale:
+            swizzled = shape.get("swizzled", "both" if b_format.format == "nvfp4" else "none")
+            inputs = microscaled.with_scales_for(inputs, self.traits, microscaled.SWIZZLED[swizzled])
+        inputs |= {name: inputs[name].mT.contiguous() for name in swapped_operands(self.traits)}
         alpha = shape.get("alpha")
         inputs["alpha"] = None if alpha is None else a.new_full((1,), alpha)
         if shape.get("bias"):

@@ -2,17 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.definition import Case, dtype_name
-from tokenspeed_kernel.numerics.gemm.problem import features, operand_formats, output_dtype, traits
+from tokenspeed_kernel.numerics.definition import Case, Inputs, Runner, dtype_name
+from tokenspeed_kernel.numerics.gemm.microscaled import SWIZZLED, swizzled_for, with_linear_scales, with_scales_for
+from tokenspeed_kernel.numerics.gemm.problem import features, microscale_block, operand_formats, output_dtype, traits
 from tokenspeed_kernel.numerics.runners import batch_invariant, in_cuda_graph, on_side_stream
-from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, M_CLASSES, swapped_operands
+from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, M_CLASSES, scale_layouts, swapped_operands
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits
 from tokenspeed_kernel.signature import FormatSignature
@@ -25,6 +26,10 @@ _INPUTS = ("A", "B", "A_scales", "B_scales", "alpha", "bias")
 _PADDED: dict[str, layouts.Layout] = dict.fromkeys((*_INPUTS, "out"), layouts.padded)
 
 
+def is_interpreted(platform: PlatformInfo) -> bool:
+    return "runtime:triton_interpreter" in platform.features
+
+
 @attrs.frozen
 class _Kernel:
     """Builds the cases that one kernel accepts."""
@@ -33,6 +38,16 @@ class _Kernel:
     signature: FormatSignature
     platform: PlatformInfo
 
+    @property
+    def reads_both_layouts(self) -> bool:
+        return bool(microscale_block(self.signature)) and len(scale_layouts(self.spec.traits)) > 1
+
+    def swizzled(self, case: Case) -> set[str]:
+        """The scales that this case swizzles."""
+        swizzled = swizzled_for(self.spec.traits, SWIZZLED[case.options.get("swizzled", "none")])
+        names = itertools.compress(("A_scales", "B_scales"), swizzled)
+        return set(names) if microscale_block(self.signature) else set()
+
     def takes(self, case: Case) -> bool:
         wanted = traits(self.spec.mode, self.signature, case.params)
         return not misfits(self.spec, features=features(case.params), traits=wanted)
@@ -40,9 +55,13 @@ class _Kernel:
     def nearest(self, M: int, N: int, K: int) -> Case | None:
         """A plain call with M rows, and N and K rounded up no further than the kernel needs."""
         batch = {"B": 2 if self.platform.is_cpu else 3} if self.spec.mode == "bmm" else {}
-        plain = [{}, *({"out_dtype": dtype} for dtype in FLOAT_DTYPES)]
-        for options, n, k in itertools.product(plain, (1, 16, 64, 128), (1, 16, 32, 64, 128)):
-            case = Case({**batch, "M": M, "N": -(-N // n) * n, "K": -(-K // k) * k}, options)
+        plain: list[dict[str, Any]] = [{}, *({"out_dtype": dtype} for dtype in FLOAT_DTYPES)]
+        block = microscale_block(self.signature) or 1
+        # Only linear scales have strides to vary, so a kernel that can take them does, unless a case says otherwise.
+        linear = {"swizzled": "none"} if self.reads_both_layouts else {}
+        steps = [step for step in (1, 16, 32, 64, 128) if step >= block]
+        for options, n, k in itertools.product(plain, (1, 16, 64, 128), steps):
+            case = Case({**batch, "M": M, "N": -(-N // n) * n, "K": -(-K // k) * k}, options | linear)
             if self.takes(case):
                 return case
         return None
@@ -68,7 +87,8 @@ class _Kernel:
         if self.spec.traits.get("b_n_stride_one") == frozenset({True}):
             allowed["B"] = (layouts.transposed,)
         kept = {name: layout for name, layout in case.layouts.items() if layout in allowed.get(name, (layout,))}
-        return attrs.evolve(case, layouts=kept)
+        # Swizzled scales are always contiguous.
+        return attrs.evolve(case, layouts=kept | dict.fromkeys(self.swizzled(case), layouts.framed))
 
 
 def _class_sizes() -> Iterator[tuple[int, int]]:
@@ -108,7 +128,7 @@ def _far_offsets(kernel: _Kernel, base: Case) -> Iterator[Case]:
     batch = int(kernel.spec.mode == "bmm")
     axes = {"A": batch + 2, "B": batch + 2, "out": batch + 1, "bias": batch + 1}
     for name, operand in zip(("A_scales", "B_scales"), operand_formats(kernel.signature), strict=True):
-        if operand.scale and operand.scale.granularity != "tensor":
+        if operand.scale and operand.scale.granularity != "tensor" and name not in kernel.swizzled(base):
             # Engines store A's block scales group by group, which puts the large stride on K.
             axes[name] = batch + (2 if (name, operand.scale.granularity) == ("A_scales", "block") else 1)
     for name, count in axes.items():
@@ -132,8 +152,61 @@ def _batch_invariance(kernel: _Kernel, N: int, K: int) -> Iterator[Case]:
     if scale and scale.granularity != "tensor":
         rows["A_scales"] = -2 if scale.granularity == "block" else -1
     # The interpreter's dot is a CPU BLAS call, whose rounding depends on a row's place in the tile. A GPU's does not.
-    run = batch_invariant(rows, counts[:-1], move="runtime:triton_interpreter" not in kernel.platform.features)
-    yield attrs.evolve(case, name="batch invariance", run=run)
+    run = batch_invariant(rows, counts[:-1], move=not is_interpreted(kernel.platform))
+    yield attrs.evolve(
+        case, name="batch invariance", run=_on_linear_scales(run, kernel) if kernel.swizzled(case) else run
+    )
+
+
+def _on_linear_scales(run: Runner, kernel: _Kernel) -> Runner:
+    """Lets a runner cut rows out of the scales of a kernel that takes them swizzled."""
+    declared, swapped = kernel.spec.traits, swapped_operands(kernel.spec.traits)
+
+    def outer(impl: Callable[..., Any], inputs: Inputs) -> Any:
+        linear = with_linear_scales(inputs | {name: inputs[name].mT for name in swapped}, declared)
+        linear |= {name: inputs[name] for name in swapped}
+        return run(lambda **call: impl(**with_scales_for(call, declared, (True, True))), linear)
+
+    return outer
+
+
+def _microscaled(kernel: _Kernel, base: Case) -> Iterator[Case]:
+    """Every element code, the ends of the scales' range, and the swizzled layout."""
+    exact = next(
+        filter(kernel.takes, (kernel.vary(base, "", out_dtype=d) for d in (torch.float32, torch.bfloat16))), None
+    )
+    quantized_a = operand_formats(kernel.signature)[0].scale is not None
+    yield kernel.vary(exact or base, "every code in B", values="codes in B")
+    if quantized_a:
+        yield kernel.vary(exact or base, "every code in A", values="codes in A")
+    if exact:
+        yield kernel.vary(exact, "extreme scales", values="extreme")
+    if kernel.reads_both_layouts:
+        yield kernel.with_every_option(kernel.vary(base, "", swizzled="b"), "swizzled B")
+        # More than one tile of scales along each axis, and the last one partly padding.
+        if quantized_a and (tall := kernel.nearest(133, 5, base.shape["K"])):
+            yield kernel.vary(tall, "swizzled A", swizzled="a")
+    if not kernel.platform.is_cpu:
+        swizzled = {"swizzled": "both"} if kernel.reads_both_layouts else {}
+        # GPT-OSS's K, and one that leaves NVFP4 three blocks.
+        for (_, M), (N, K) in itertools.product(_class_sizes(), ((400, 2880), (24, 48))):
+            if case := kernel.nearest(M, N, K):
+                yield kernel.vary(case, "part of a tile", **swizzled)
+
+
+def _few(kernel: _Kernel, cases: list[Case]) -> list[Case]:
+    """What the interpreter has time for, as each microscaled kernel has three signatures. B is alike in all three."""
+    a = operand_formats(kernel.signature)[0]
+    names = {"extreme scales", "NaN row"}
+    if a.scale:
+        names |= {"every code in A", "swizzled A", "strided", "batch invariance"}
+    elif a.storage_dtype == torch.bfloat16:
+        names |= {"every code in B", "transposed"}
+    else:
+        names |= {"swizzled B", "odd row stride"}
+    options = [case for case in cases if case.name == "every option"]
+    chosen = options[-1:] if a.scale else options[1:2] if a.storage_dtype == torch.bfloat16 else options[:1]
+    return [case for case in cases if case.name in names] + chosen
 
 
 def _cases(kernel: _Kernel) -> Iterator[Case]:
@@ -146,6 +219,8 @@ def _cases(kernel: _Kernel) -> Iterator[Case]:
     base = bases[0]
     yield from _options(kernel, base)
     yield from _layouts(kernel, base)
+    if microscale_block(kernel.signature):
+        yield from _microscaled(kernel, base)
 
     # Tiles and splits change with M and K, and the code that applies the options changes with them.
     long_k = (base.shape["M"], 5, 2099 if platform.is_cpu else 32763)
@@ -165,4 +240,5 @@ def _cases(kernel: _Kernel) -> Iterator[Case]:
 
 def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     kernel = _Kernel(spec, signature, platform)
-    return [kernel.within_stride_traits(case) for case in _cases(kernel) if kernel.takes(case)]
+    cases = [kernel.within_stride_traits(case) for case in _cases(kernel) if kernel.takes(case)]
+    return _few(kernel, cases) if is_interpreted(platform) and microscale_block(signature) else cases

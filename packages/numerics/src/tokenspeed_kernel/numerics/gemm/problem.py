@@ -6,13 +6,15 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Cost, Params, dtype_option, sizes
+from tokenspeed_kernel.numerics.gemm.microscaled import SWIZZLED, VALUES
 from tokenspeed_kernel.numerics.options import choice, flag_option, number_option
-from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, bmm_traits, mm_traits
+from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, MICROSCALED, bmm_traits, microscaled, mm_traits
 from tokenspeed_kernel.signature import FormatSignature, TensorFormat
 
-_OPTIONS = ("out_dtype", "alpha", "bias", "out", "enable_pdl", "nan_row")
+_OPTIONS = ("out_dtype", "alpha", "bias", "out", "enable_pdl", "nan_row", "swizzled", "values")
 _FEATURES = {"bias": "bias", "out": "out", "enable_pdl": "pdl"}
-_MATH = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+# The datasheets have no FP4 rate.
+_MATH = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.uint8: None}
 
 
 def dimensions(mode: str, params: Params) -> tuple[tuple[int, ...], int, int, int]:
@@ -24,6 +26,8 @@ def dimensions(mode: str, params: Params) -> tuple[tuple[int, ...], int, int, in
     for key in "bias", "out_dtype":
         if params.get(key):
             choice(key, dtype_option(params[key]), FLOAT_DTYPES)
+    choice("swizzled", params.get("swizzled", "none"), tuple(SWIZZLED))
+    choice("values", params.get("values", "normal"), VALUES)
     return tuple(batch), M, N, K
 
 
@@ -34,8 +38,16 @@ def operand_formats(signature: FormatSignature) -> tuple[TensorFormat, TensorFor
     return a, b
 
 
+def microscale_block(signature: FormatSignature) -> int | None:
+    """The elements that share a one-byte scale, which must divide K. None if the product is not microscaled."""
+    b = operand_formats(signature)[1]
+    if b.format in MICROSCALED and b == microscaled(b.format).format_for("b") and (block := block_size(b)):
+        return block[1]
+    return None
+
+
 def output_dtype(a: TensorFormat, params: Params) -> torch.dtype:
-    """The one asked for, or else the op's default: A's dtype, and bf16 for FP8."""
+    """The one asked for, or else the op's default: A's dtype, and bf16 if A is quantized."""
     default = a.storage_dtype if a.storage_dtype in FLOAT_DTYPES else torch.bfloat16
     return dtype_option(params.get("out_dtype") or default)
 

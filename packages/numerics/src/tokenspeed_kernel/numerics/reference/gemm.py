@@ -9,7 +9,17 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, FP8_DTYPES, dense, per_block, per_channel, per_tensor
+from tokenspeed_kernel.ops.gemm.formats import (
+    FLOAT_DTYPES,
+    FP8_DTYPES,
+    MICROSCALED,
+    dense,
+    microscaled,
+    per_block,
+    per_channel,
+    per_tensor,
+)
+from tokenspeed_kernel.ops.quantization.microscaling import dequantize
 from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry import Priority, register_kernel
 from tokenspeed_kernel.signature import FormatSignature
@@ -22,11 +32,13 @@ __all__ = [
     "torch_mm_fp8_blockscale",
     "torch_mm_fp8_scaled_mnk",
     "torch_mm_fp8_scaled_nkm",
+    "torch_mm_microscaled",
 ]
 
 _DENSE = [dense(dtype) for dtype in FLOAT_DTYPES]
 _SCALED = [form(dtype) for form in (per_tensor, per_channel) for dtype in FP8_DTYPES]
 _BLOCK = [per_block(dtype) for dtype in FP8_DTYPES]
+_MICROSCALED = [microscaled(name, dtype) for name in MICROSCALED for dtype in (None, torch.bfloat16, torch.float16)]
 
 
 def _per_element(scales: torch.Tensor, rows: int, columns: int, like: torch.Tensor) -> torch.Tensor:
@@ -62,6 +74,9 @@ def _gemm(
 ) -> torch.Tensor:
     """alpha * dequant(A) @ dequant(B).T + bias, with or without a batch axis."""
     wide = torch.float64 if out_dtype == torch.float64 else torch.float32
+    if B_scales is not None and B_scales.element_size() == 1:
+        A, B = A if A_scales is None else dequantize(A, A_scales, wide), dequantize(B, B_scales, wide)
+        A_scales = B_scales = None
     a, b = A.to(wide), B.to(wide)
     if A_scales is None or B_scales is None:
         result = product(a, b)
@@ -105,6 +120,7 @@ torch_mm = _register("torch_mm", "mm", _DENSE)
 torch_mm_fp8_blockscale = _register("torch_mm_fp8_blockscale", "mm", _BLOCK)
 torch_mm_fp8_scaled_mnk = _register("torch_mm_fp8_scaled_mnk", "mm", _SCALED, b_layout=frozenset({"NK"}))
 torch_mm_fp8_scaled_nkm = _register("torch_mm_fp8_scaled_nkm", "mm", _SCALED, _gemm_kn, b_layout=frozenset({"KN"}))
+torch_mm_microscaled = _register("torch_mm_microscaled", "mm", _MICROSCALED, block_scale_layout=frozenset({"linear"}))
 torch_bmm = _register("torch_bmm", "bmm", _DENSE)
 torch_bmm_fp8_blockscale = _register("torch_bmm_fp8_blockscale", "bmm", _BLOCK)
 torch_bmm_fp8_scaled = _register("torch_bmm_fp8_scaled", "bmm", _SCALED)
@@ -117,7 +133,7 @@ for _mode in "mm", "bmm":
         name=f"torch_{_mode}_by_row",
         solution="reference",
         capability=CapabilityRequirement(vendors=frozenset({"cpu"})),
-        signatures=[*_DENSE, *_SCALED, *_BLOCK],
+        signatures=[*_DENSE, *_SCALED, *_BLOCK, *(_MICROSCALED if _mode == "mm" else ())],
         features={"bias"},
         priority=Priority.REFERENCE,
         tags={"determinism"},

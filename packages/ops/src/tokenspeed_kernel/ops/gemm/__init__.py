@@ -1,4 +1,4 @@
-"""Matrix products: dense, and FP8 with a scale per tensor, per channel or per block."""
+"""Matrix products: dense, FP8 with a scale per tensor, per channel or per block, and MXFP8, MXFP4 and NVFP4."""
 
 from pkgutil import extend_path
 

@@ -13,8 +13,8 @@ from tokenspeed_kernel.ops.gemm.plan import Operands, Plan, stride_traits
 from tokenspeed_kernel.ops.gemm.problem import Arguments, describe
 from tokenspeed_kernel.ops.tensors import as_factor
 
-# op, out_dtype, quant, b_layout, override, expected_kernel_name
-Options = tuple[str, torch.dtype | None, str | None, str | None, str | None, str | None]
+# op, out_dtype, quant, b_layout, override, expected_kernel_name, scale_layout
+Options = tuple[str, torch.dtype | None, str | None, str | None, str | None, str | None, str | None]
 
 _plans: PlanCache[Plan] = PlanCache()
 
@@ -32,6 +32,7 @@ def mm(
     block_size: Sequence[int] | None = None,
     quant: str | None = None,
     b_layout: str | None = None,
+    scale_layout: str | None = None,
     enable_pdl: bool = False,
     override: str | None = None,
     expected_kernel_name: str | None = None,
@@ -39,20 +40,24 @@ def mm(
 ) -> torch.Tensor:
     """Return `alpha * dequant(A) @ dequant(B).T + bias` as [..., N], for A of [..., K].
 
-    | quant   | B      | A_scales                 | B_scales                       |
-    |---------|--------|--------------------------|--------------------------------|
-    | "none"  | [N, K] |                          |                                |
-    | "fp8"   | [K, N] | one element, or per row  | one element, or per column     |
-    | "mxfp8" | [N, K] | [M, ceil(K / 128)]       | [ceil(N / 128), ceil(K / 128)] |
+    | quant   | B          | Scales  | A_scales                | B_scales                       |
+    |---------|------------|---------|-------------------------|--------------------------------|
+    | "none"  | [N, K]     |         |                         |                                |
+    | "fp8"   | [K, N]     | float32 | one element, or per row | one element, or per column     |
+    | "mxfp8" | [N, K]     | float32 | [M, ceil(K / 128)]      | [ceil(N / 128), ceil(K / 128)] |
+    | "mxfp8" | [N, K]     | uint8   | [M, K / 32]             | [N, K / 32]                    |
+    | "mxfp4" | [N, K / 2] | uint8   | [M, K / 32]             | [N, K / 32]                    |
+    | "nvfp4" | [K / 2, N] | e4m3    | per 16, swizzled        | likewise, transposed           |
 
-    `quant=None` infers the row from the scales. "mxfp8" takes `block_size=[128, 128]`. `b_layout` ("NK" or "KN")
-    replaces the orientation in the table. With an FP8 B, an unquantized A without scales is quantized here.
-    The result has `out`'s dtype, else `out_dtype`, else A's (bfloat16 for an FP8 A).
+    `quant=None` infers the row from the scales. Float32 block scales need `block_size=[128, 128]`. `b_layout` ("NK" or
+    "KN") and `scale_layout` ("linear" or "swizzled") replace what the table says. An unquantized A without scales is
+    quantized here if B has float32 scales, and is used as it is otherwise. NVFP4's global scales go into `alpha`.
+    The result has `out`'s dtype, else `out_dtype`, else A's (bfloat16 for a quantized A).
     """
     if prepacked_scales:
         raise ValueError("mm: no kernel takes prepacked scales; pass plain scales, with any strides")
     operands = (out, A, B, A_scales, B_scales, bias, alpha, enable_pdl)
-    options = ("mm", out_dtype, quant, b_layout, override, expected_kernel_name)
+    options = ("mm", out_dtype, quant, b_layout, override, expected_kernel_name, scale_layout)
     return (_trace if is_compiling() else _run)(operands, block_size, options)
 
 
@@ -73,10 +78,11 @@ def bmm(
 ) -> torch.Tensor:
     """`mm` for each matrix of a batch. A is [batch, M, K], and B is [batch, N, K] in every format.
 
-    Scales per channel or block have a leading batch axis. `bias` is [N] or [batch, N].
+    Scales are float32, and those per channel or block have a leading batch axis. `bias` is [N] or [batch, N].
     """
     operands = (out, A, B, A_scales, B_scales, bias, alpha, enable_pdl)
-    return (_trace if is_compiling() else _run)(operands, block_size, ("bmm", out_dtype, quant, None, override, None))
+    options = ("bmm", out_dtype, quant, None, override, None, None)
+    return (_trace if is_compiling() else _run)(operands, block_size, options)
 
 
 def _run(operands: Operands, block_size: Sequence[int] | None, options: Options) -> torch.Tensor:
@@ -106,8 +112,10 @@ def _run(operands: Operands, block_size: Sequence[int] | None, options: Options)
 
 def _arguments(operands: Operands, block_size: Sequence[int] | None, options: Options) -> Arguments:
     out, A, B, A_scales, B_scales, bias, alpha, _ = operands
-    op, out_dtype, quant, b_layout, _, _ = options
-    return Arguments(op, A, B, A_scales, B_scales, bias, out, out_dtype, alpha, block_size, quant, b_layout)
+    op, out_dtype, quant, b_layout, _, _, scale_layout = options
+    return Arguments(
+        op, A, B, A_scales, B_scales, bias, out, out_dtype, alpha, block_size, quant, b_layout, scale_layout
+    )
 
 
 def _trace(operands: Operands, block_size: Sequence[int] | None, options: Options) -> torch.Tensor:
@@ -142,9 +150,11 @@ def _traced(
     b_layout: str | None,
     override: str | None,
     expected_kernel_name: str | None,
+    scale_layout: str | None,
 ) -> torch.Tensor:
     operands = (None, A, B, A_scales, B_scales, bias, alpha, enable_pdl)
-    return _run(operands, block_size, (op, out_dtype, quant, b_layout, override, expected_kernel_name)).contiguous()
+    options = (op, out_dtype, quant, b_layout, override, expected_kernel_name, scale_layout)
+    return _run(operands, block_size, options).contiguous()
 
 
 @_traced.register_fake

@@ -33,6 +33,7 @@ __all__ = [
     "per_block",
     "per_channel",
     "per_tensor",
+    "scale_layouts",
     "swapped_operands",
 ]
 
@@ -91,6 +92,11 @@ def mm_traits(M: int, N: int, K: int, out_dtype: torch.dtype, *, has_alpha: bool
 def bmm_traits(B: int, M: int, N: int, K: int, out_dtype: torch.dtype, *, has_alpha: bool = False) -> dict[str, object]:
     """What `bmm` asks of a kernel, apart from the traits that describe strides."""
     return mm_traits(M, N, K, out_dtype, has_alpha=has_alpha) | {"batch": B, "m": M, "n": N, "k": K}
+
+
+def scale_layouts(traits: Mapping[str, Any]) -> frozenset[str]:
+    """The layouts of one-byte scales that a kernel with these traits reads: "linear", "swizzled" or both."""
+    return frozenset(traits.get("block_scale_layout", ("linear",)))
 
 
 def swapped_operands(traits: Mapping[str, Any]) -> set[str]:

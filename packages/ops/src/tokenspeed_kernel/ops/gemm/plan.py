@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import attrs
@@ -9,8 +11,10 @@ import torch
 
 from tokenspeed_kernel.ops.dispatch import Dispatcher
 from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel.ops.gemm.microscaled import as_dtype
 from tokenspeed_kernel.ops.gemm.problem import Arguments, describe
 from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import add_bias, as_factor, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
 
@@ -22,10 +26,12 @@ Operands = tuple[Any, ...]
 class _Calling:
     """How one kernel wants to be called, read from its spec."""
 
-    kernel: SelectedKernel | None
+    kernel: SelectedKernel
+    impl: Callable[..., torch.Tensor]
     transpose_a: bool
     transpose_b: bool
     features: frozenset[str]
+    swizzled: tuple[bool, bool]  # the layouts in which it gets the one-byte scales of A and B
 
 
 class Plan:
@@ -46,7 +52,7 @@ class Plan:
             traits |= stride_traits(args.A, args.B, args.out)
         self._empty = not all(shape.values())
         self._direct = op == "mm" and args.out is None and not self._flatten and not self._empty
-        self._calling = _Calling(None, False, False, frozenset())
+        self._calling: _Calling | None = None
         self._dispatcher = Dispatcher(
             "gemm",
             op,
@@ -74,7 +80,7 @@ class Plan:
             if out is not None:
                 target = self._target(out, (A, B, A_scales, B_scales, bias, alpha))
             if self._flatten:
-                A = A.reshape(p.M, p.K)
+                A = A.reshape(p.M, -1)
             result = self._dispatcher.run(self._invoke, (target, A, B, A_scales, B_scales, bias, alpha, enable_pdl))
         if out is not None:
             if result is not target:
@@ -97,16 +103,16 @@ class Plan:
     def _invoke(self, kernel: SelectedKernel, operands: Operands) -> torch.Tensor:
         out, A, B, A_scales, B_scales, bias, alpha, enable_pdl = operands
         p, calling = self._problem, self._calling
-        if calling.kernel is not kernel:
-            swapped = formats.swapped_operands(kernel.spec.traits)
-            calling = self._calling = _Calling(
-                kernel, "A" in swapped, ("B" in swapped) != p.b_is_kn, kernel.spec.features
-            )
+        if calling is None or calling.kernel is not kernel:
+            calling = self._calling = self._read_spec(kernel)
         features = calling.features
         if B_scales is not None:
-            if A_scales is None:
-                A, A_scales = self._quantize(A, B.dtype, "column_major_scales" in features, enable_pdl)
-            A_scales, B_scales = self._shape_scales(A_scales, B_scales)
+            if p.microscales is not None:
+                A, B, A_scales, B_scales = self._microscaled(A, B, A_scales, B_scales, calling.swizzled)
+            else:
+                if A_scales is None:
+                    A, A_scales = self._quantize(A, B.dtype, "column_major_scales" in features, enable_pdl)
+                A_scales, B_scales = self._shape_scales(A_scales, B_scales)
         if calling.transpose_a:
             A = A.mT
         if calling.transpose_b:
@@ -116,10 +122,7 @@ class Plan:
 
         block_size = None if p.block is None else list(p.block)
         if bias is None and out is None and not enable_pdl:
-            result: torch.Tensor = kernel.impl(
-                A, B, A_scales, B_scales, p.out_dtype, alpha=alpha, block_size=block_size
-            )
-            return result
+            return calling.impl(A, B, A_scales, B_scales, p.out_dtype, alpha=alpha, block_size=block_size)
         declared: dict[str, Any] = {}
         if bias is not None and "bias" in features:
             declared["bias"], bias = bias, None
@@ -127,8 +130,37 @@ class Plan:
             declared["out"] = out
         if enable_pdl and "pdl" in features:
             declared["enable_pdl"] = True
-        result = kernel.impl(A, B, A_scales, B_scales, p.out_dtype, alpha=alpha, block_size=block_size, **declared)
+        result = calling.impl(A, B, A_scales, B_scales, p.out_dtype, alpha=alpha, block_size=block_size, **declared)
         return add_bias(result, bias)
+
+    def _read_spec(self, kernel: SelectedKernel) -> _Calling:
+        p, spec = self._problem, kernel.spec
+        impl, swizzled = kernel.impl, (False, False)
+        if p.microscales is not None:
+            layouts, (a, b) = formats.scale_layouts(spec.traits), p.microscales
+            if len(layouts) > 1:
+                swizzled = (a is not None and a.swizzled, b.swizzled)
+                impl = partial(impl, swizzled=swizzled)
+            elif "swizzled" in layouts:
+                swizzled = (True, True)
+        swapped = formats.swapped_operands(spec.traits)
+        return _Calling(kernel, impl, "A" in swapped, ("B" in swapped) != p.b_is_kn, spec.features, swizzled)
+
+    def _microscaled(
+        self,
+        A: torch.Tensor,
+        B: torch.Tensor,
+        A_scales: torch.Tensor | None,
+        B_scales: torch.Tensor,
+        swizzled: tuple[bool, bool],
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor]:
+        """The operands in the dtypes of the signature, and their scales in the kernel's layouts."""
+        p = self._problem
+        assert p.scaling is not None and p.microscales is not None
+        stored, (a, b) = FORMATS[p.scaling], p.microscales
+        if a is not None and A_scales is not None:
+            A, A_scales = as_dtype(A, stored.dtype), a.arrange(A_scales, stored.scale_dtype, swizzled[0])
+        return A, as_dtype(B, stored.dtype), A_scales, b.arrange(B_scales, stored.scale_dtype, swizzled[1])
 
     def _quantize(
         self, A: torch.Tensor, dtype: torch.dtype, column_major: bool, enable_pdl: bool

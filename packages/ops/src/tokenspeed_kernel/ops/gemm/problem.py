@@ -12,14 +12,14 @@ from typing import NamedTuple
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel.ops.gemm import formats, microscaled
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div, check_tensors
-from tokenspeed_kernel.selection import NoKernelFoundError
 from tokenspeed_kernel.signature import FormatSignature
 
 Shape = tuple[int, ...]
 
-_QUANTS = ("none", "fp8", "mxfp8")
+_QUANTS = ("none", "fp8", "mxfp8", "mxfp4", "nvfp4")
 
 
 class Arguments(NamedTuple):
@@ -37,6 +37,7 @@ class Arguments(NamedTuple):
     block_size: Sequence[int] | None
     quant: str | None
     b_layout: str | None
+    scale_layout: str | None
 
 
 @attrs.frozen
@@ -46,11 +47,12 @@ class Problem:
     N: int
     K: int
     b_is_kn: bool
-    scaling: str | None  # None, "tensor", "channel" or "block"
+    scaling: str | None  # None, "tensor", "channel", "block", or the name of a microscaled format
     block: tuple[int, int] | None
     signature: FormatSignature
     out_shape: Shape
     out_dtype: torch.dtype
+    microscales: tuple[microscaled.Scales | None, microscaled.Scales] | None
 
 
 def describe(args: Arguments) -> Problem:
@@ -61,13 +63,24 @@ def describe(args: Arguments) -> Problem:
         optional["alpha"] = args.alpha
     check_tensors(op, {"A": A, "B": B}, optional)
     batch = _batch(op, A, B)
-    quant = _quant(op, args)
-    _check_dtypes(op, args, quant)
+    micro = microscaled.format_of(args)
+    quant = micro or _quant(op, args)
+    if micro:
+        microscaled.check(args, micro)
+    else:
+        _check_dtypes(op, args, quant)
+        if args.scale_layout is not None:
+            raise ValueError(f"{op}: scale_layout is for the one-byte scales of {formats.MICROSCALED}; drop it")
 
-    b_is_kn = _b_is_kn(op, args, quant)
-    M, N, K = math.prod(A.shape[len(batch) : -1]), B.shape[-1 if b_is_kn else -2], A.shape[-1]
-    block = _block(op, args) if quant == "mxfp8" else None
-    if block is not None:
+    K = A.shape[-1] * microscaled.per_byte(micro, A)
+    b_is_kn = _b_is_kn(op, args, quant, K, microscaled.per_byte(micro, B))
+    M, N = math.prod(A.shape[len(batch) : -1]), B.shape[-1 if b_is_kn else -2]
+    block = microscales = None
+    if micro:
+        block, microscales = (1, FORMATS[micro].block), microscaled.describe_scales(args, micro, M, N, K, b_is_kn)
+        scaling, signature = micro, formats.microscaled(micro, A.dtype if args.A_scales is None else None)
+    elif quant == "mxfp8":
+        block = _block(op, args)
         _check_block_scales(op, args, batch, (M, N, K), block)
         scaling, signature = "block", formats.per_block(B.dtype, block)
     elif quant == "none":
@@ -86,7 +99,9 @@ def describe(args: Arguments) -> Problem:
     out_shape = (*A.shape[:-1], N)
     if args.out is not None:
         _check_shape(op, "out", args.out, [out_shape])
-    return Problem(batch, M, N, K, b_is_kn, scaling, block, signature, out_shape, _out_dtype(op, args))
+    return Problem(
+        batch, M, N, K, b_is_kn, scaling, block, signature, out_shape, _out_dtype(op, args, quant), microscales
+    )
 
 
 def _batch(op: str, A: torch.Tensor, B: torch.Tensor) -> Shape:
@@ -102,8 +117,6 @@ def _batch(op: str, A: torch.Tensor, B: torch.Tensor) -> Shape:
 
 def _quant(op: str, args: Arguments) -> str:
     """The caller's `quant`, or the one that the scales imply."""
-    if args.quant in ("mxfp4", "nvfp4"):
-        raise NoKernelFoundError(f"No kernel found for gemm.{op} with quant={args.quant!r}; supported: {_QUANTS}")
     if args.quant is not None:
         if args.quant not in _QUANTS:
             raise ValueError(f"{op}: unknown quant {args.quant!r}; use one of {_QUANTS}, or None to infer it")
@@ -146,14 +159,14 @@ def _check_dtypes(op: str, args: Arguments, quant: str) -> None:
             raise ValueError(f"{op}: {name} must be float32, got {scales.dtype}; convert it once with .float()")
 
 
-def _b_is_kn(op: str, args: Arguments, quant: str) -> bool:
+def _b_is_kn(op: str, args: Arguments, quant: str, K: int, per_byte: int) -> bool:
     """B's orientation is stated, never guessed from its shape: a square B would fit both."""
     layout = args.b_layout
     if layout is None:
-        layout = "KN" if op == "mm" and quant == "fp8" else "NK"
+        layout = "KN" if op == "mm" and quant in ("fp8", "nvfp4") else "NK"
     if layout not in ("NK", "KN"):
         raise ValueError(f"{op}: b_layout must be 'NK' or 'KN', got {layout!r}")
-    K, (b_k, b_n) = args.A.shape[-1], args.B.shape[-2:] if layout == "KN" else args.B.shape[:-3:-1]
+    b_k, b_n = (size * per_byte for size in (args.B.shape[-2:] if layout == "KN" else args.B.shape[:-3:-1]))
     if b_k != K:
         fix = f"; pass B.mT{f' or b_layout={layout[::-1]!r}' if op == 'mm' else ''}" if b_n == K else ""
         raise ValueError(
@@ -206,14 +219,14 @@ def _check_shape(op: str, name: str, tensor: torch.Tensor, shapes: list[Shape], 
         raise ValueError(f"{op}: {name} must have shape {wanted}{note}, got {list(tensor.shape)}")
 
 
-def _out_dtype(op: str, args: Arguments) -> torch.dtype:
+def _out_dtype(op: str, args: Arguments, quant: str) -> torch.dtype:
     dtype = args.out_dtype
     if args.out is not None:
         if dtype not in (None, args.out.dtype):
             raise ValueError(f"{op}: out is {args.out.dtype} but out_dtype is {dtype}; drop out_dtype")
         dtype = args.out.dtype
     if dtype is None:
-        dtype = torch.bfloat16 if args.A.dtype in formats.FP8_DTYPES else args.A.dtype
+        dtype = args.A.dtype if quant == "none" or args.A_scales is None else torch.bfloat16
     if dtype not in formats.FLOAT_DTYPES:
         raise ValueError(f"{op}: the result must be bfloat16, float16 or float32, not {dtype}; convert A and B or out")
     return dtype

@@ -17,9 +17,12 @@ __all__ = [
     "pack_e2m1",
     "swizzle",
     "swizzled_shape",
+    "tile",
+    "tiled_shape",
     "ue8m0_to_float",
     "unpack_e2m1",
     "unswizzle",
+    "untile",
 ]
 
 
@@ -94,6 +97,31 @@ def unswizzle(scales: torch.Tensor, rows: int, groups: int) -> torch.Tensor:
         )
     tiles = scales.view(torch.uint8).reshape(*scales.shape[:-2], height // 128, width // 4, 32, 4, 4)
     return tiles.transpose(-4, -2).reshape(scales.shape)[..., :rows, :groups].view(scales.dtype)
+
+
+def tiled_shape(rows: int, groups: int, tiling: str) -> tuple[int, ...]:
+    """The shape of MXFP4 scales in "128x4" (the swizzled order) or "8x4": the grid of tiles, then one tile's axes."""
+    height, axes = {"128x4": (128, (32, 4, 4)), "8x4": (8, (8, 4))}[tiling]
+    return ceil_div(rows, height), ceil_div(groups, 4), *axes
+
+
+def tile(scales: torch.Tensor, tiling: str) -> torch.Tensor:
+    """Linear scales [rows, groups] in `tiled_shape`, padded with zeros."""
+    rows, groups = scales.shape
+    shape = tiled_shape(rows, groups, tiling)
+    if tiling == "128x4":
+        return swizzle(scales).view(shape)
+    padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, -groups % 4, 0, -rows % 8))
+    return padded.reshape(shape[0], 8, shape[1], 4).transpose(1, 2).contiguous().view(scales.dtype)
+
+
+def untile(scales: torch.Tensor, rows: int, groups: int) -> torch.Tensor:
+    """The [rows, groups] scales that `tile` was given. The shape tells which tiling it was."""
+    if scales.shape == tiled_shape(rows, groups, "128x4"):
+        return unswizzle(scales.reshape(swizzled_shape(rows, groups)), rows, groups)
+    if scales.shape != tiled_shape(rows, groups, "8x4"):
+        raise ValueError(f"untile: {list(scales.shape)} is no tiling of {rows} rows of {groups} scales")
+    return scales.transpose(1, 2).flatten(2).flatten(0, 1)[:rows, :groups]
 
 
 def dequantize(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
