@@ -18,6 +18,7 @@ from tokenspeed_kernel.benchmark.throughput import ThroughputCalculator, call_co
 from tokenspeed_kernel.benchmark.timing import Call, GraphTimer, Timer, WallTimer, cold_calls
 from tokenspeed_kernel.numerics.check import Status, check_kernel, main_dtype, make_inputs
 from tokenspeed_kernel.numerics.definition import Case, OpDefinition
+from tokenspeed_kernel.numerics.runners import SkipCase, tensors
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.profiling import kernel_scope
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
@@ -68,13 +69,18 @@ class Workload:
 def measure(
     spec: KernelSpec, workload: Workload, config: BenchmarkConfig, device: torch.device, *, check: bool
 ) -> BenchmarkResult:
-    """An exception from the kernel goes into the result. A wrong answer is marked, and still timed."""
+    """An exception from the kernel goes into the result. A wrong answer is marked, and still timed.
+
+    Raises `SkipCase` if no inputs can be made for the kernel, as when its weight preprocessor refuses them.
+    """
     result = workload.blank_result(spec, platform_for_device(device))
     try:
         if check:
             _check(result, spec, workload, config, device)
         if result.error is None:
             _time(result, spec, workload, config, device)
+    except SkipCase:
+        raise
     except Exception as error:
         result.error = f"{type(error).__name__}: {error}"
     return result
@@ -107,8 +113,13 @@ def _time(
         make_inputs, spec, workload.signature, workload.case, device=device, seed=config.seed, dtype=workload.dtype
     )
     cost = call_cost(spec.family, spec.mode, workload.shape, workload.dtype, workload.signature)
-    moved = cost.bytes if cost else sum(value.nbytes for value in inputs().values() if isinstance(value, torch.Tensor))
-    calls: list[Call] = cold_calls(lambda: functools.partial(impl, **inputs()), moved, platform)
+    unused = [inputs()]
+    held = sum(tensor.nbytes for tensor in tensors(unused[0]).values())
+
+    def build() -> Call:
+        return functools.partial(impl, **(unused.pop() if unused else inputs()))
+
+    calls = cold_calls(build, cost.bytes if cost else held, platform, bytes_held=held)
 
     metrics = {key: size for key, size in workload.shape.items() if isinstance(size, int)}
     with kernel_scope(spec.family, spec.mode, workload.dtype, kernel_name=spec.name, **metrics):

@@ -14,6 +14,7 @@ from tokenspeed_kernel.benchmark.result import BenchmarkResult
 from tokenspeed_kernel.numerics.check import case_misfits
 from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition, list_definitions
 from tokenspeed_kernel.numerics.options import shape_list
+from tokenspeed_kernel.numerics.runners import SkipCase
 from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, current_platform, platform_for_device
 from tokenspeed_kernel.profiling import ProfilingConfig, profiling
@@ -125,28 +126,38 @@ class BenchmarkRunner:
     def _measure_selected(self, workload: Workload) -> BenchmarkResult:
         op, signature = workload.definition, workload.signature
         traits = op.traits(signature, workload.shape)
-        result, tried = None, set()
+        result, refusals = None, dict[str, str]()
         while result is None:
             try:
                 spec = select_kernel(op.family, op.mode, signature, platform=self._platform, traits=traits).spec
-                if spec.name in tried:
-                    raise NoKernelFoundError(f"{spec.name} is selected, but {'; '.join(self._misfits(spec, workload))}")
+                if spec.name in refusals:
+                    raise NoKernelFoundError(f"{spec.name} is selected, but {refusals[spec.name]}")
             except NoKernelFoundError as error:
                 result = workload.blank_result(None, self._platform)
                 result.error = str(error)
             else:
-                tried.add(spec.name)
-                result = self._measure(spec, workload, check=self.config.verify)
+                result = self._measure(spec, workload, check=self.config.verify, refusals=refusals)
         result.selected = True
         return result
 
-    def _measure(self, spec: KernelSpec, workload: Workload, *, check: bool) -> BenchmarkResult | None:
-        """None if the kernel does not fit. That may only show on its first call, when its library fails to load."""
-        if not self._misfits(spec, workload):
-            result = measure(spec, workload, self.config, self.device, check=check)
-            if result.error is None or not self._misfits(spec, workload):
-                return result
-        self.on_skip(f"{spec.name} on {workload.label}: {'; '.join(self._misfits(spec, workload))}")
+    def _measure(
+        self, spec: KernelSpec, workload: Workload, *, check: bool, refusals: dict[str, str] | None = None
+    ) -> BenchmarkResult | None:
+        """None if the kernel does not fit, and `refusals` then says why.
+
+        That may only show once its inputs are made, or on its first call, when its library fails to load.
+        """
+        try:
+            if not self._misfits(spec, workload):
+                result = measure(spec, workload, self.config, self.device, check=check)
+                if result.error is None or not self._misfits(spec, workload):
+                    return result
+            reason = "; ".join(self._misfits(spec, workload))
+        except SkipCase as skip:
+            reason = str(skip)
+        if refusals is not None:
+            refusals[spec.name] = reason
+        self.on_skip(f"{spec.name} on {workload.label}: {reason}")
         return None
 
     def _misfits(self, spec: KernelSpec, workload: Workload) -> list[str]:
@@ -184,7 +195,7 @@ class BenchmarkRunner:
         for signature in sorted(spec.format_signatures, key=str):
             stored: list[Any] = [tensor.storage_dtype for role, tensor in signature.roles if role in roles or not roles]
             if stored and (dtype is None or dtype in stored):
-                for shape in shapes or op.benchmark_shapes(self._platform):
+                for shape in op.in_variants(shapes or op.benchmark_shapes(self._platform), op.variants_of(spec)):
                     op.traits(signature, shape)  # Refuses a bad shape before anything has been timed.
                     workloads.append(Workload(op, signature, shape, dtype or stored[0]))
         return workloads

@@ -51,24 +51,27 @@ class Timer(Protocol):
         """Microseconds per call."""
 
 
-def cold_copies(bytes_moved: float, platform: PlatformInfo) -> int:
+def cold_copies(bytes_moved: float, platform: PlatformInfo, *, bytes_held: float = 0) -> int:
     """How many copies of its operands a call that moves `bytes_moved` should rotate through.
 
     Enough to fill L2 eight times and at least two, within 64 copies and an eighth of the card's memory. One on a CPU.
+    `bytes_held` is the size of a copy, where a call reads only a part of it.
     """
     if platform.is_cpu:
         return 1
     bytes_moved = max(bytes_moved, 1)
     wanted = max(2, math.ceil(_rotation_bytes(platform) / bytes_moved))
-    return min(wanted, _MAX_COPIES, _affordable(bytes_moved, platform))
+    return min(wanted, _MAX_COPIES, _affordable(max(bytes_moved, bytes_held), platform))
 
 
-def cold_calls(build: Callable[[], Copy], bytes_moved: float, platform: PlatformInfo) -> list[Copy]:
+def cold_calls(
+    build: Callable[[], Copy], bytes_moved: float, platform: PlatformInfo, *, bytes_held: float = 0
+) -> list[Copy]:
     """The calls of one sample. Each `build()` must give a new copy of the operands, or a call bound to one.
 
     Copies repeat, to spread the fixed cost of a replay, only if the rotation is long enough to evict them.
     """
-    calls = [build() for _ in range(cold_copies(bytes_moved, platform))]
+    calls = [build() for _ in range(cold_copies(bytes_moved, platform, bytes_held=bytes_held))]
     rotation = len(calls) * bytes_moved
     if platform.is_cpu or rotation < _rotation_bytes(platform):
         return calls

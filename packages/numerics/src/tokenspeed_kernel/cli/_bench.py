@@ -27,6 +27,7 @@ from tokenspeed_kernel.cli._options import (
     chosen_kernels,
     chosen_platform,
     chosen_shapes,
+    chosen_variants,
     named_kernel,
     running_device,
 )
@@ -93,7 +94,7 @@ def _workloads(args: argparse.Namespace) -> list[Workload]:
             own = sorted(kernel.format_signatures, key=str)
             signatures = [signature for signature in signatures if signature in own] or own
         for signature in signatures:
-            for shape in shapes or op.benchmark_shapes(platform):
+            for shape in op.in_variants(shapes or op.benchmark_shapes(platform), chosen_variants(args, op)):
                 op.traits(signature, shape)  # Refuses a bad shape before anything has been timed.
                 workloads.append(Workload(op, signature, shape))
     return workloads

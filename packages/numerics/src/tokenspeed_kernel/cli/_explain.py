@@ -15,6 +15,7 @@ from tokenspeed_kernel.cli._options import (
     chosen_kernels,
     chosen_platform,
     chosen_shapes,
+    chosen_variants,
     named_kernel,
     op_names,
     platform_label,
@@ -43,11 +44,11 @@ def run(args: argparse.Namespace) -> Outcome:
     platform = chosen_platform(args)
     op = _chosen_op(args)
     signatures = chosen_formats(args, [op], platform)[op.name]
-    shapes = chosen_shapes(args, [op])
+    shapes, kernels = chosen_shapes(args, [op]), chosen_kernels(args)
     blocks, data = [], []
     for signature in signatures:
         name, decisions = op.format_name(signature), []
-        for shape in shapes or _size_classes(op, signature):
+        for shape in op.in_variants(shapes or _size_classes(op, signature), chosen_variants(args, op)):
             traits = op.traits(signature, shape)
             decision = explain(
                 op.family,
@@ -63,7 +64,9 @@ def run(args: argparse.Namespace) -> Outcome:
         if args.verbose:
             blocks += [wrap(f"{name} {shape_label(shape)}\n{decision}", hanging=6) for shape, decision in decisions]
         else:
-            blocks.append(_summary(name, decisions))
+            for variant, group in itertools.groupby(decisions, lambda pair: pair[0].get(op.variant_trait)):
+                foreign = {spec.name for spec in kernels if variant and variant not in op.variants_of(spec)}
+                blocks.append(_summary(name, list(group), foreign))
     if not args.verbose:
         blocks.insert(0, f"Op: {op.name}\nPlatform: {platform_label(args)}")
         blocks.append("Kernels for other formats are left out; --verbose shows every kernel and score.")
@@ -103,14 +106,15 @@ def _size_classes(op: OpDefinition, signature: FormatSignature) -> list[Shape]:
     return sorted(shapes, key=lambda shape: shape[key])
 
 
-def _summary(format_name: str, decisions: list[tuple[Shape, Explanation]]) -> str:
+def _summary(format_name: str, decisions: list[tuple[Shape, Explanation]], foreign: set[str]) -> str:
     """Neighbouring shapes that are decided alike share an entry, and what holds for every shape is said once."""
     varying, fixed = split_shapes([shape for shape, _ in decisions])
-    exclusions = [_exclusions(decision) for _, decision in decisions]
+    exclusions = [_exclusions(decision, foreign) for _, decision in decisions]
     always = [line for line in exclusions[0] if all(line in lines for lines in exclusions)]
 
     def entry(pair: tuple[Shape, Explanation]) -> tuple[str | None, list[str]]:
-        return pair[1].selected, [*_reasons(pair[1]), *(line for line in _exclusions(pair[1]) if line not in always)]
+        own = [line for line in _exclusions(pair[1], foreign) if line not in always]
+        return pair[1].selected, [*_reasons(pair[1]), *own]
 
     lines = [wrap(f"{format_name}, {fixed}" if fixed else format_name, hanging=4)]
     for (selected, reasons), group in itertools.groupby(decisions, entry):
@@ -139,12 +143,12 @@ def _reasons(decision: Explanation) -> list[str]:
     return notes or [f"registered before {others[0].name}, which scores the same"]
 
 
-def _exclusions(decision: Explanation) -> list[str]:
+def _exclusions(decision: Explanation, foreign: set[str]) -> list[str]:
     """Why each kernel of this format is out. For one that cannot run on the device, that is reason enough."""
     lines = []
     for rejection in decision.rejected:
         kinds = {misfit.kind for misfit in rejection.misfits}
-        if not kinds & {"signature", "solution"}:
+        if not kinds & {"signature", "solution"} and rejection.name not in foreign:
             shown = [misfit for misfit in rejection.misfits if misfit.kind == "platform" or "platform" not in kinds]
             lines.append(f"not {rejection.name}: {'; '.join(map(str, shown))}")
     return lines

@@ -27,7 +27,7 @@ def add_target(parser: argparse.ArgumentParser, help_text: str, metavar: str = "
 
 def add_case_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--format", action="append", metavar="NAME", help="such as bf16 or fp8-block, or all; may be repeated"
+        "--format", action="append", metavar="NAME", help="such as bf16, fp8-block or mxfp4, or all; may be repeated"
     )
     parser.add_argument(
         "--shape",
@@ -103,27 +103,37 @@ def _registered_formats(op: OpDefinition) -> dict[str, FormatSignature]:
     return {op.format_name(signature): signature for signature in sorted(signatures, key=str)}
 
 
+def format_names(args: argparse.Namespace) -> list[str]:
+    # A signature written in full has commas of its own.
+    return [name.strip() for text in args.format or () for name in ([text] if "=" in text else text.lower().split(","))]
+
+
+def chosen_variants(args: argparse.Namespace, op: OpDefinition) -> list[str]:
+    """The op's variants that `--format` names, or else those of the named kernel, or all."""
+    return [name for name in op.variants if name in format_names(args)] or op.variants_of(named_kernel(args))
+
+
 def chosen_formats(
     args: argparse.Namespace, ops: list[OpDefinition], platform: PlatformInfo
 ) -> dict[str, list[FormatSignature]]:
-    """By op name: the formats that `--format` names, or else the headline ones. A name must suit at least one op."""
-    # A signature written in full has commas of its own.
-    wanted = [
-        name.strip() for text in args.format or () for name in ([text] if "=" in text else text.lower().split(","))
-    ]
+    """By op name: the formats that `--format` names, or else the headline ones. A name must suit at least one op.
+
+    An op of which only a variant is named gets its headline formats.
+    """
+    wanted = format_names(args)
     chosen: dict[str, list[FormatSignature]] = {}
-    known: dict[str, FormatSignature] = {}
+    known: dict[str, object] = {}
     for op in ops:
         native = op.formats(platform) or _registered_formats(op)
         formats = native | {name: found for name, found in _registered_formats(op).items() if name not in native}
-        known |= formats
-        if not wanted:
-            signatures = [native[name] for name in op.headline if name in native] or list(native.values())
-        elif "all" in wanted:
+        known |= formats | dict.fromkeys(op.variants)
+        if "all" in wanted:
             signatures = list(formats.values())
         else:
             signatures = [formats[name] for name in wanted if name in formats]
             signatures += [parse_signature(text) for text in wanted if "=" in text]
+        if not signatures and (not wanted or set(op.variants) & set(wanted)):
+            signatures = [native[name] for name in op.headline if name in native] or list(native.values())
         chosen[op.name] = list(dict.fromkeys(signatures))
     for name in wanted:
         if name not in known and name != "all" and "=" not in name:

@@ -17,6 +17,8 @@ from tokenspeed_kernel.cli._options import (
     chosen_kernels,
     chosen_platform,
     chosen_shapes,
+    chosen_variants,
+    format_names,
     named_kernel,
     running_device,
 )
@@ -42,7 +44,7 @@ def run(args: argparse.Namespace) -> Outcome:
     kernels = chosen_kernels(args)
     ops = [op for op, _ in by_op(kernels)]
     formats, shapes = chosen_formats(args, ops, platform), chosen_shapes(args, ops)
-    for shape in shapes or ():
+    for shape in ops[0].in_variants(shapes, chosen_variants(args, ops[0])) if shapes else ():
         for signature in formats[ops[0].name]:
             ops[0].traits(signature, shape)  # A bad shape is the user's error, not each kernel's.
 
@@ -56,6 +58,7 @@ def run(args: argparse.Namespace) -> Outcome:
             kernels,
             signatures=wanted,
             shapes=shapes,
+            variants=format_names(args),
             device=device,
             progress=lambda done, total, result: update(done, total, f"{result.kernel} {result.format}"),
         )

@@ -14,7 +14,7 @@ from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, fi
 from tokenspeed_kernel.numerics.inputs import Device, default_device, get_input_generator
 from tokenspeed_kernel.numerics.memory import PoisonedAllocations, Snapshot
 from tokenspeed_kernel.numerics.results import CheckResult, Status
-from tokenspeed_kernel.numerics.runners import KernelFault, SkipCase, outputs_of, tensors
+from tokenspeed_kernel.numerics.runners import KernelFault, SkipCase, map_tensors, outputs_of, tensors
 from tokenspeed_kernel.numerics.tolerance import Tolerance, ToleranceFn, ToleranceOverride
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import (
@@ -88,10 +88,16 @@ def make_inputs(
     seed: int = 42,
     dtype: torch.dtype | None = None,
 ) -> Inputs:
-    """A case's keyword arguments, laid out as this kernel likes best unless the case says otherwise.
+    """A case's keyword arguments, prepared and laid out as this kernel likes best unless the case says otherwise.
 
     `dtype` is what the generator is told; the default is that of the signature's first role.
     """
+    return definition_of(spec).prepare(_generate(spec, signature, case, device, seed, dtype), spec)
+
+
+def _generate(
+    spec: KernelSpec, signature: FormatSignature, case: Case, device: Device, seed: int, dtype: torch.dtype | None
+) -> Inputs:
     generator = get_input_generator(
         spec.family,
         spec.mode,
@@ -102,12 +108,11 @@ def make_inputs(
         seed=seed,
     )
     inputs = definition_of(spec).adapt(generator.generate(**case.params), spec, spec)
-    placed = {name: case.layouts[name](tensor) for name, tensor in tensors(inputs).items() if name in case.layouts}
-    return inputs | placed
+    return map_tensors(inputs, lambda name, tensor: case.layouts[name](tensor) if name in case.layouts else tensor)
 
 
 def _copy(inputs: Inputs) -> Inputs:
-    return inputs | {name: tensor.clone() for name, tensor in tensors(inputs).items()}
+    return map_tensors(inputs, lambda _, tensor: tensor.clone())
 
 
 def _impl(spec: KernelSpec) -> Callable[..., Any]:
@@ -135,15 +140,18 @@ def _truth(
 ) -> tuple[list[torch.Tensor], dict[str, torch.Tensor]]:
     """The right outputs, and the right contents of the arguments that the op updates in place."""
     arguments = _copy(definition.for_reference(definition.adapt(inputs, spec, reference)))
-    before = {name: Snapshot(tensor) for name, tensor in tensors(arguments).items()}
+    if reference is not None:
+        arguments = definition.prepare(arguments, reference)
+    given = tensors(arguments)
+    before = {name: Snapshot(tensor) for name, tensor in given.items()}
     if reference is None:
         assert definition.evaluate is not None
         result = definition.evaluate(arguments)
     else:
         result = _impl(reference)(**arguments)
-    updated = {name: arguments[name] for name in before if name in definition.writes or before[name].changed()}
+    updated = {name: given[name] for name in before if name in definition.writes or before[name].changed()}
     try:
-        return outputs_of(result), updated
+        return outputs_of(definition.canonical(result, arguments)), updated
     except TypeError as error:
         raise SkipCase(str(error)) from error
 
@@ -190,17 +198,19 @@ def _compare(
 ) -> ComparisonResult:
     definition = definition_of(spec)
     original = _copy(inputs)
-    before = {name: Snapshot(tensor) for name, tensor in tensors(inputs).items()}
+    inputs = definition.prepare(inputs, spec)
+    given = tensors(inputs)
+    before = {name: Snapshot(tensor) for name, tensor in given.items()}
     # The kernel goes first, so that no freed memory holds the right answer yet.
     result = _run(spec, case, inputs, device)
     expected, updated = _truth(definition, spec, reference, original)
-    outputs = outputs_of(result)
+    outputs = outputs_of(definition.canonical(result, original))
 
     got, wanted = ([tuple(output.shape) for output in side] for side in (outputs, expected))
     if got != wanted:
         raise KernelFault(f"returned outputs of shapes {got} instead of {wanted}")
     comparison = compare_outputs(
-        [*outputs, *(inputs[name] for name in updated)],
+        [*outputs, *(given[name] for name in updated)],
         [*expected, *updated.values()],
         tolerance=bound(definition.adapt(original, spec, None)),
     )
@@ -265,7 +275,7 @@ def check_kernel(
 
         bound = functools.partial(_bound, tolerance_fn, dtype or main_dtype(signature), case)
         with torch.cuda.device(target) if target.type == "cuda" else contextlib.nullcontext():
-            inputs = make_inputs(spec, signature, case, device=target, seed=seed, dtype=dtype)
+            inputs = _generate(spec, signature, case, target, seed, dtype)
             comparison = _compare(spec, reference, case, inputs, bound, target)
             del inputs
             # The cases with huge offsets leave gigabytes in the allocator's cache, which other processes may need.

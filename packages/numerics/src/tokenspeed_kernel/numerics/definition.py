@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -57,7 +57,7 @@ class Case:
     match_nonfinite: bool = attrs.field(default=False, kw_only=True)
     """The right answer holds NaN or infinity on purpose, so the same value passes there under any tolerance."""
     layouts: Mapping[str, Layout] = attrs.field(factory=dict, kw_only=True)
-    """Argument name to its place in memory. Absent arguments are ignored."""
+    """A tensor's name, as `runners.tensors` gives it, to its place in memory. Absent tensors are ignored."""
     run: Runner | None = attrs.field(default=None, kw_only=True)
     """How to call the kernel, if not plainly."""
 
@@ -151,6 +151,9 @@ class OpDefinition:
     """Short names for the op's signatures on a platform."""
     headline: tuple[str, ...] = ()
     """The formats that a benchmark shows by default."""
+    variant_trait: str = ""
+    variants: tuple[str, ...] = ()
+    """Formats that are no part of a signature, but values of `variant_trait`, which is then a shape key too."""
     traits: Callable[[FormatSignature, Params], dict[str, Any]] = lambda signature, params: {}
     """What the op requests from selection for such a call. Raises ValueError for a bad size or option."""
     features: Callable[[Params], frozenset[str]] = lambda params: frozenset()
@@ -163,6 +166,10 @@ class OpDefinition:
     """The traits that `adapt` bridges, so that they need not agree between a kernel and its reference."""
     adapt: Callable[[Inputs, KernelSpec, KernelSpec | None], Inputs] = lambda inputs, source, target: inputs
     """Lays out the inputs of one kernel as another wants them; None stands for the op's own layout."""
+    prepare: Callable[[Inputs, KernelSpec], Inputs] = lambda inputs, spec: inputs
+    """What is done once before a kernel's calls, such as its weight preprocessor. It is neither timed nor watched."""
+    canonical: Callable[[Any, Inputs], Any] = lambda result, inputs: result
+    """Where a call has many right results, turns each into the same one. It may raise `KernelFault`."""
     for_reference: Callable[[Inputs], Inputs] = lambda inputs: inputs
     """Rewrites a call so that the reference gives an unrounded result, and drops hints that change no value."""
     output_dtypes: Callable[[Inputs], tuple[torch.dtype, ...]] | None = None
@@ -177,8 +184,25 @@ class OpDefinition:
     def benchmark_shapes(self, platform: PlatformInfo | None) -> list[dict[str, Any]]:
         return self.timing_shapes(platform) or self.standard_shapes(platform)
 
-    def cases(self, spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
-        return [*(Case(shape) for shape in self.standard_shapes(platform)), *self.hazards(spec, signature, platform)]
+    def variants_of(self, spec: KernelSpec | None) -> list[str]:
+        """Those that a kernel takes."""
+        declared = spec.traits.get(self.variant_trait, self.variants) if spec else self.variants
+        return [variant for variant in self.variants if variant in declared]
+
+    def in_variants(self, shapes: Iterable[Params], variants: Iterable[str]) -> list[dict[str, Any]]:
+        """The shapes in each of these variants in turn, and then those that name their own."""
+        listed = [dict(shape) for shape in shapes]
+        open_shapes = [shape for shape in listed if self.variant_trait not in shape]
+        varied = [shape | {self.variant_trait: variant} for variant in variants for shape in open_shapes]
+        return [*varied, *(shape for shape in listed if self.variant_trait in shape)] if varied else listed
+
+    def cases(
+        self, spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo, shapes: Iterable[Params] = ()
+    ) -> list[Case]:
+        """A plain case for each of `shapes`. Without any, the standard shapes and the hazards."""
+        given = list(shapes)
+        plain = self.in_variants(given or self.standard_shapes(platform), self.variants_of(spec))
+        return [*map(Case, plain), *([] if given else self.hazards(spec, signature, platform))]
 
     def format_name(self, signature: FormatSignature) -> str:
         for platform, suffix in (("h100", ""), ("mi300x", "-fnuz")):

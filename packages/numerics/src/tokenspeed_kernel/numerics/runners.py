@@ -1,6 +1,8 @@
 """Ways to call a kernel other than plainly. Each is a `Case.run`: it takes the kernel and its inputs."""
 
+import copy
 from collections.abc import Callable, Collection
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,10 +10,20 @@ import torch
 from tokenspeed_kernel.numerics.definition import Inputs, Runner
 from tokenspeed_kernel.numerics.memory import bits, poison
 
-__all__ = ["KernelFault", "SkipCase", "batch_invariant", "in_cuda_graph", "on_side_stream", "require_memory"]
+__all__ = [
+    "KernelFault",
+    "SkipCase",
+    "batch_invariant",
+    "in_cuda_graph",
+    "on_side_stream",
+    "require_memory",
+    "same_bits_again",
+]
 
 # About 20 ms: long enough for a launch on the wrong stream to overtake the inputs.
 _DELAY_CYCLES = 30_000_000
+# From the allocator's smallest block to more than any scratch of a small call.
+_CANARY_BYTES = [2**power for power in range(26, 8, -1) for _ in range(2)]
 
 
 class KernelFault(Exception):
@@ -31,8 +43,27 @@ def require_memory(nbytes: int, device: torch.device) -> None:
             raise SkipCase(f"needs {2 * nbytes / 2**30:.0f} GiB of free GPU memory, and {free / 2**30:.0f} GiB is free")
 
 
+def map_tensors(inputs: Inputs, change: Callable[[str, torch.Tensor], torch.Tensor], prefix: str = "") -> Inputs:
+    """Inputs that hold `change(name, tensor)` for each tensor. The modules, namespaces and dicts in them are copies."""
+
+    def mapped(name: str, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return change(name, value)
+        if type(value) is dict:
+            return map_tensors(value, change, f"{name}.")
+        if isinstance(value, torch.nn.Module | SimpleNamespace):
+            value = copy.copy(value)
+            vars(value).update(map_tensors(vars(value), change, f"{name}."))
+        return value
+
+    return {name: mapped(f"{prefix}{name}", value) for name, value in inputs.items()}
+
+
 def tensors(inputs: Inputs) -> dict[str, torch.Tensor]:
-    return {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+    """Every tensor by its name, which for one within an argument is a path such as `w.w2_weight`."""
+    found: dict[str, torch.Tensor] = {}
+    map_tensors(inputs, found.setdefault)
+    return found
 
 
 def outputs_of(result: Any) -> list[torch.Tensor]:
@@ -86,6 +117,45 @@ def in_cuda_graph(kernel: Callable[..., Any], inputs: Inputs) -> Any:
             restore()
             graph.replay()
     torch.cuda.synchronize()
+    return result
+
+
+def replayed_after_other_calls(
+    kernel: Callable[..., Any], inputs: Inputs, *, disguise: Callable[[Inputs], Inputs], larger: Inputs
+) -> Any:
+    """Capture on the values that `disguise` writes over the inputs, and replay on their own.
+
+    In between, the call `larger` runs eagerly and canaries take the memory that has come free. A graph that still
+    points at outgrown scratch writes into them.
+    """
+    restore, stream, graph = restorer(inputs), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    captured = disguise(inputs)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        kernel(**captured)
+        with torch.cuda.graph(graph, stream=stream):
+            result = kernel(**captured)
+        graph.replay()
+        kernel(**larger)
+        canaries = [torch.full((size,), 0x5A, dtype=torch.uint8, device=stream.device) for size in _CANARY_BYTES]
+        for _ in range(2):
+            for output in outputs_of(result):
+                poison(output)
+            restore()
+            graph.replay()
+    torch.cuda.synchronize()
+    if any(bool((canary != 0x5A).any()) for canary in canaries):
+        raise KernelFault("wrote, in a graph replay, into memory that it had freed since the capture")
+    return result
+
+
+def same_bits_again(kernel: Callable[..., Any], inputs: Inputs) -> Any:
+    """Further runs must repeat the first to the bit, which sums made with atomics do not."""
+    result = kernel(**inputs)
+    for _ in range(3):
+        for first, again in zip(outputs_of(result), outputs_of(kernel(**inputs)), strict=True):
+            if not torch.equal(bits(first), bits(again)):
+                raise KernelFault("gives other bits when it is run again on the same inputs")
     return result
 
 

@@ -1,7 +1,7 @@
 """Hold kernels to their ops' definitions."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 
@@ -24,15 +24,21 @@ Role = str | Iterable[str]
 
 
 def _plan(
-    spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo, shapes: Sequence[Params] | None
+    spec: KernelSpec,
+    signature: FormatSignature,
+    platform: PlatformInfo,
+    shapes: Sequence[Params],
+    variants: Collection[str],
 ) -> Sequence[Case | CheckResult]:
     """The cases to run, or one record that says why there are none."""
     definition = definition_of(spec)
+    unwanted = set(definition.variants) - set(variants) if set(definition.variants) & set(variants) else set()
+    if unwanted and unwanted.issuperset(definition.variants_of(spec)):
+        return []
     reason = "; ".join(misfit.message for misfit in misfits(spec, platform=platform))
     if not reason:
-        cases = [Case(shape) for shape in shapes] if shapes else definition.cases(spec, signature, platform)
-        if cases:
-            return cases
+        if cases := definition.cases(spec, signature, platform, shapes):
+            return [case for case in cases if case.params.get(definition.variant_trait) not in unwanted]
         reason = f"No standard shapes registered for {definition.name}"
     name = definition.format_name(signature)
     return [
@@ -53,6 +59,7 @@ def verify_kernels(
     *,
     signatures: Callable[[KernelSpec, FormatSignature], bool] | None = None,
     shapes: Sequence[Params] | None = None,
+    variants: Collection[str] = (),
     device: Device = None,
     seed: int = 42,
     tolerance: ToleranceOverride | None = None,
@@ -60,7 +67,8 @@ def verify_kernels(
 ) -> list[CheckResult]:
     """Check registered kernels on each of their signatures, or on those that `signatures` accepts.
 
-    The cases are `shapes`, or else all of the definition's. `progress(done, total, result)` follows each check.
+    The cases are `shapes`, or else all of the definition's. An op that has some of `variants`, such as the weight
+    format "mxfp4", is checked in those alone. `progress(done, total, result)` follows each check.
     """
     platform, shapes = platform_for_device(default_device(device)), shape_list(shapes)
     plan = [
@@ -68,7 +76,7 @@ def verify_kernels(
         for spec in specs
         for signature in sorted(spec.format_signatures, key=str)
         if signatures is None or signatures(spec, signature)
-        for step in _plan(spec, signature, platform, shapes)
+        for step in _plan(spec, signature, platform, shapes, variants)
     ]
     results: list[CheckResult] = []
     for spec, signature, step in plan:
@@ -167,7 +175,7 @@ def verify_kernel(
 
     comparisons = []
     for signature in signatures:
-        for case in [Case(shape) for shape in shapes] if shapes else definition.cases(spec, signature, platform):
+        for case in definition.cases(spec, signature, platform, shapes):
             result = check_kernel(spec, signature, case, device=device, seed=seed, tolerance=tolerance, dtype=dtype)
             if result.exception:
                 raise result.exception

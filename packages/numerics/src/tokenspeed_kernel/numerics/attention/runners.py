@@ -16,14 +16,18 @@ from tokenspeed_kernel.numerics.attention.batch import (
     with_lengths,
 )
 from tokenspeed_kernel.numerics.definition import Inputs, Runner
-from tokenspeed_kernel.numerics.memory import bits, poison
-from tokenspeed_kernel.numerics.runners import KernelFault, outputs_of, require_memory, restorer, tensors
+from tokenspeed_kernel.numerics.memory import bits
+from tokenspeed_kernel.numerics.runners import (
+    KernelFault,
+    outputs_of,
+    replayed_after_other_calls,
+    require_memory,
+    tensors,
+)
 
 Kernel = Callable[..., Any]
 
 _LARGER_BATCH = 256
-# From the allocator's smallest block to more than any scratch of these small calls.
-_CANARY_BYTES = [2**power for power in range(26, 8, -1) for _ in range(2)]
 
 
 def _by_row(inputs: Inputs, result: Any) -> list[torch.Tensor]:
@@ -102,29 +106,7 @@ def reverse_requests(inputs: Inputs) -> Inputs:
 
 
 def replayed_on_other_requests(kernel: Kernel, inputs: Inputs) -> Any:
-    """Capture with other lengths and pages than those of the replays.
-
-    In between, a larger batch runs eagerly and canaries take the memory that has come free. A graph that still points
-    at outgrown scratch writes into them.
-    """
-    restore, stream, graph = restorer(inputs), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    """Capture with other lengths and pages than those of the replays, and run a larger batch in between."""
     batch = len(query_rows(inputs))
     larger = select(inputs, [request % batch for request in range(_LARGER_BATCH)])
-    captured = reverse_requests(inputs)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        kernel(**captured)
-        with torch.cuda.graph(graph, stream=stream):
-            result = kernel(**captured)
-        graph.replay()
-        kernel(**larger)
-        canaries = [torch.full((size,), 0x5A, dtype=torch.uint8, device=inputs["q"].device) for size in _CANARY_BYTES]
-        for _ in range(2):
-            for output in outputs_of(result):
-                poison(output)
-            restore()
-            graph.replay()
-    torch.cuda.synchronize()
-    if any(bool((canary != 0x5A).any()) for canary in canaries):
-        raise KernelFault("wrote, in a graph replay, into memory that it had freed since the capture")
-    return result
+    return replayed_after_other_calls(kernel, inputs, disguise=reverse_requests, larger=larger)

@@ -1,0 +1,243 @@
+"""The options and hazards that every kernel of `moe.apply` meets, in each weight format, at sizes that it accepts."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+import torch
+
+from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.definition import Case, Params, Runner
+from tokenspeed_kernel.numerics.moe.calls import PER_TOKEN, after_far_tokens, replayed_on_other_routes
+from tokenspeed_kernel.numerics.moe.problem import IDS, layer_traits
+from tokenspeed_kernel.numerics.runners import batch_invariant, on_side_stream, same_bits_again
+from tokenspeed_kernel.ops.moe.formats import WEIGHT_DTYPES
+from tokenspeed_kernel.ops.moe.formats import signature as signature_of
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.registry import KernelSpec, misfits
+from tokenspeed_kernel.signature import FormatSignature
+
+KEYS = ("tokens", "num_experts", "top_k", "hidden_size", "intermediate_size")
+# For 32 experts and top-4: too few routes to sort, and then about 2, 12, 22, 37, 87 and 512 rows for each expert.
+GPU_BATCHES = (2, 19, 100, 180, 300, 700, 4096)
+
+_ENDS = ("weight", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_bias")
+_WEIGHTS = [f"w.{name}_{end}" for name in ("w13", "w2") for end in _ENDS]
+
+# Each value is far enough from its default to show under FP8's bound too.
+_ACTIVATION: tuple[Params, ...] = (
+    {"activation": "swiglu", "alpha": 0.25},
+    {"activation": "swiglu", "limit": 1.5},
+    {"activation": "swiglu", "beta": 1.0},
+    {"interleaved": True},
+    {"bias": "bf16"},
+)
+_GROUPS = {"scoring": "sigmoid", "n_group": 4, "topk_group": 3}
+_SCALED = {"routed_scaling_factor": 2.5}
+_SECOND_RANK = {"ep_size": 2, "ep_rank": 1}
+_DEFERRED = {"do_finalize": False}
+_EVERY = (*_ACTIVATION, _GROUPS, _SCALED)
+
+_GPT_OSS = {"activation": "swiglu", "alpha": 1.702, "limit": 7.0, "beta": 1.0, "interleaved": True, "bias": "bf16"}
+_DEEPSEEK = {"scoring": "sigmoid", "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "logits_dtype": "fp32"}
+# One rank's share, by tensor or expert parallelism, which keeps each under half a gigabyte.
+_CHECKPOINTS: dict[str, tuple[tuple[int, ...], Params]] = {
+    "GPT-OSS": ((37, 32, 4, 2880, 2880), {**_GPT_OSS, "ep_size": 8, "ep_rank": 5}),
+    "Qwen1.5-MoE": ((3, 60, 4, 2048, 352), {"normalize": False}),
+    "Qwen3-30B-A3B": ((7, 128, 8, 2048, 96), {}),
+    "Qwen3-Next": ((130, 512, 10, 2048, 64), {"ep_size": 4, "ep_rank": 3}),
+    "DeepSeek-V2": ((300, 160, 6, 5120, 192), {"normalize": False, "ep_size": 8, "ep_rank": 2}),
+    "DeepSeek-V3": ((5, 256, 8, 7168, 256), {**_DEEPSEEK, "ep_size": 8, "ep_rank": 7}),
+    "Kimi-K2's routing": ((21, 384, 8, 256, 96), {"scoring": "sigmoid", "routed_scaling_factor": 2.827}),
+    "Llama-4's sizes": ((33, 16, 1, 5120, 1024), {"ep_size": 4, "ep_rank": 1}),
+}
+
+
+@attrs.frozen
+class _Kernel:
+    """Builds the cases that one kernel accepts, in one weight format."""
+
+    spec: KernelSpec
+    signature: FormatSignature
+    weight_dtype: str
+    sizes: tuple[int, ...]  # all of KEYS but the first
+
+    def takes(self, params: Params) -> bool:
+        return not misfits(self.spec, traits=layer_traits(self.signature, params))
+
+    def resized(self, *sizes: int) -> "_Kernel":
+        return attrs.evolve(self, sizes=sizes)
+
+    def _shape(self, tokens: int) -> dict[str, Any]:
+        shape: dict[str, Any] = dict(zip(KEYS, (tokens, *self.sizes), strict=True))
+        for key, trait in ("hidden_size", "hidden_alignment"), ("intermediate_size", "ispp_alignment"):
+            step = math.lcm(
+                min(self.spec.traits.get(trait) or [1]), {"mxfp4": 32, "nvfp4": 16}.get(self.weight_dtype, 1)
+            )
+            shape[key] += -shape[key] % step
+        return shape | {"weight_dtype": self.weight_dtype}
+
+    def case(
+        self,
+        name: str,
+        tokens: int,
+        needed: Params | None = None,
+        *wanted: Params,
+        placed: Mapping[str, layouts.Layout] | None = None,
+        run: Runner | None = None,
+    ) -> Iterator[Case]:
+        """No case if the kernel refuses the options `needed`. Else one, with those of `wanted` that it takes too."""
+        shape = self._shape(tokens)
+        # A kernel may have only the second activation, or work only where FP8 activations are allowed.
+        for parts in itertools.product([{}, {"activation": "swiglu"}], [{}, {"internal_activation_dtype": "fp8"}]):
+            options = {**parts[0], **parts[1], **(needed or {})}
+            if self.takes(shape | options):
+                for more in wanted:
+                    options = {**options, **more} if self.takes({**shape, **options, **more}) else options
+                yield Case(shape, options, name=name, layouts=placed or {}, run=run)
+                return
+
+
+def _laid_out(per_token: layouts.Layout, weights: layouts.Layout = layouts.padded) -> dict[str, layouts.Layout]:
+    return dict.fromkeys(PER_TOKEN, per_token) | dict.fromkeys(_WEIGHTS, weights)
+
+
+def _together(kernel: _Kernel, batches: tuple[int, ...]) -> Iterator[Case]:
+    """A kernel's code changes with the batch, so each size meets the options in two calls."""
+    absent = {"topk_ids": "absent", "int64_ids": True, "topk_weights": "bf16"}
+    for tokens in batches:
+        yield from kernel.case("every option", tokens, {}, *_EVERY, placed=_laid_out(layouts.padded))
+        yield from kernel.case("absent experts", tokens, {"values": "nan_rows"}, absent, _SECOND_RANK, _DEFERRED)
+
+
+def _alone(kernel: _Kernel, few: int, tokens: int) -> Iterator[Case]:
+    options: list[Params] = [
+        *_ACTIVATION,
+        {"bias": "fp32"},
+        {"normalize": False},
+        _SCALED,
+        {"scoring": "sigmoid"},
+        {"scoring": "sigmoid", "correction_bias": None, "normalize": False},
+        {**_GROUPS, "correction_bias": "bf16"},
+        {"logits_dtype": "fp32"},
+        {"logits": "ties"},
+        {"internal_activation_dtype": "fp8"},
+        {"enable_pdl": True},
+        {"values": "extreme"},
+        {"values": "extreme", "logits": "extreme", **_GPT_OSS},
+        {"ep_size": 2, "ep_rank": 0},
+        _DEFERRED,
+    ]
+    for option in options:
+        yield from kernel.case(_name(option), tokens, option)
+    # Few routes may not be sorted, so they take other code.
+    routes: list[Params] = [_SECOND_RANK, {"values": "nan_rows"}, *({"topk_ids": ids} for ids in IDS[1:])]
+    for count, option in itertools.product((few, tokens), routes):
+        yield from kernel.case(_name(option), count, option)
+
+
+def _name(options: Params) -> str:
+    return " ".join(f"{key}={value}" for key, value in options.items())
+
+
+def _layouts(kernel: _Kernel, tokens: int) -> Iterator[Case]:
+    """Weights always have last stride 1."""
+    given = {"topk_ids": "distinct"}
+    for name, placed, routes in (
+        ("misaligned", _laid_out(layouts.misaligned, layouts.misaligned), {}),
+        ("odd row stride", _laid_out(layouts.odd_pitch, layouts.odd_pitch), given),
+        ("strided", _laid_out(layouts.strided), {}),
+        ("transposed", _laid_out(layouts.transposed), given),
+        ("stride 0", _laid_out(layouts.broadcast), {}),
+    ):
+        yield from kernel.case(name, tokens, {}, routes, *_EVERY, placed=placed)
+
+
+def _far_offsets(kernel: _Kernel, few: int, tokens: int) -> Iterator[Case]:
+    """One operand at a time, since each takes gigabytes of address space. Only the last expert is that far."""
+    last = {"topk_ids": "one"}
+    far = [("w.w13_weight", 0), ("w.w2_weight", 0), ("w.w13_weight", 1), ("x", 0), ("x", 1)]
+    far += [("w.w2_weight_scale", 0)] if kernel.weight_dtype.endswith("fp4") else []
+    for name, axis in far:
+        for count in (few, tokens) if axis == 0 else (tokens,):
+            yield from kernel.case(
+                f"past 2^31 in {name} axis {axis}", count, {}, last, placed={name: layouts.far(axis)}
+            )
+    yield from kernel.resized(8, 8, 4096, 64).case("past 2^31 in the expert rows", 64, run=after_far_tokens)
+
+
+def _invariance(kernel: _Kernel, *batches: int, move: bool = True) -> Iterator[Case]:
+    if "determinism" in kernel.spec.tags:
+        routes = "kernel_routing" in kernel.spec.traits.get("routing_mode", ())
+        per_token = ("x", "router_logits") if routes else PER_TOKEN
+        run = batch_invariant(dict.fromkeys(per_token, 0), batches[:-1], move=move)
+        yield from kernel.case("batch invariance", batches[-1], {}, *_EVERY, run=run)
+
+
+def _on_gpu(kernel: _Kernel, main: bool) -> Iterator[Case]:
+    few, tokens, *_, many, most = GPU_BATCHES
+    yield from _together(kernel, (few, tokens, many))
+    yield from kernel.case("extreme", tokens, {"values": "extreme"}, *_EVERY)
+    # Long sums, which a kernel is tempted to split in small batches.
+    yield from _invariance(kernel.resized(32, 4, 2048, 768), 1, 64, 300, 1100)
+    if not main:
+        return
+    for count in sorted({*GPU_BATCHES} - {few, tokens, many}):
+        yield from kernel.case("every option", count, {}, *_EVERY, placed=_laid_out(layouts.padded))
+    yield from _alone(kernel, few, tokens)
+    yield from _layouts(kernel, tokens)
+    yield from kernel.case("all on one expert", most, {}, {"topk_ids": "one"})
+    yield from kernel.case("all on the same experts", many, {"logits": "skewed"})
+    yield from kernel.case("no route to this rank", many, {"topk_ids": "foreign"}, _SECOND_RANK)
+    yield from kernel.resized(3, 1, 1, 1).case("smallest", 1)
+    yield from kernel.resized(5, 3, 203, 73).case("odd sizes", 45, {}, *_ACTIVATION)
+    for name, ((count, *sizes), options) in _CHECKPOINTS.items():
+        yield from kernel.resized(*sizes).case(name, count, options)
+    yield from _far_offsets(kernel, few, tokens)
+    for count in few, tokens, many:
+        yield from kernel.case("same bits again", count, run=same_bits_again)
+        yield from kernel.case("CUDA graph", count, {"enable_pdl": count < many}, run=replayed_on_other_routes)
+    yield from kernel.case("side stream", tokens, run=on_side_stream)
+
+
+def _in_interpreter(kernel: _Kernel, main: bool) -> Iterator[Case]:
+    """A case takes up to a second. These batches have up to 8 routes, up to 32, and more."""
+    few, tokens, many = 4, 7, 19
+    if "determinism" in kernel.spec.tags:
+        # The interpreter's dot is a CPU BLAS call, whose rounding depends on a row's place in the tile.
+        yield from _invariance(kernel, 1, tokens, move=False) if main else _together(kernel, (tokens,))
+    elif main:
+        yield from _together(kernel, (few, tokens, many))
+        yield from kernel.case("no route to this rank", many, {"topk_ids": "foreign"}, _SECOND_RANK)
+        yield from kernel.resized(5, 3, 75, 41).case("odd sizes", tokens, {"logits": "ties"})
+        strided = _laid_out(layouts.strided, layouts.odd_pitch)
+        yield from kernel.case("extreme", tokens, {"values": "extreme", "normalize": False}, placed=strided)
+        # The intermediate size spans two scale blocks, and the expert's rows two tiles of tokens.
+        yield from kernel.resized(2, 2, 96, 192).case("all on one expert", 9, {}, {"topk_ids": "one"})
+    else:
+        yield from kernel.case("every option", many, {}, *_EVERY, _SECOND_RANK)
+
+
+def _on_cpu(kernel: _Kernel, main: bool) -> Iterator[Case]:
+    yield from _together(kernel, (7,))
+    if main:
+        yield from _alone(kernel, 2, 7)
+        yield from _layouts(kernel, 7)
+        yield from _invariance(kernel, 1, 7, 19)
+        yield from kernel.resized(5, 3, 75, 201).case("odd sizes", 7, run=same_bits_again)
+
+
+def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+    """The main signature, which is bf16 where a kernel has it, meets them all. A reference keeps to a CPU's cases."""
+    bf16 = signature_of(torch.bfloat16)
+    main = signature == bf16 or bf16 not in spec.format_signatures
+    # No size is a multiple of a scale block or of a tile.
+    cases, sizes = _on_cpu, (4, 2, 160, 96)
+    if not platform.is_cpu and spec.solution != "reference":
+        cases, sizes = _on_gpu, (32, 4, 416, 192)
+    elif "lib:triton" in spec.capability.required_features:
+        cases = _in_interpreter
+    formats = [name for name in WEIGHT_DTYPES if name in spec.traits.get("weight_dtype", WEIGHT_DTYPES)]
+    return [case for name in formats for case in cases(_Kernel(spec, signature, name, sizes), main)]
