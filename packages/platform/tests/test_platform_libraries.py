@@ -98,6 +98,31 @@ def test_opting_in_allows_the_flashinfer_moe_build(site, gpus, monkeypatch):
     assert libraries(PlatformInfo.detect()) == {"flashinfer", "flashinfer_moe"}
 
 
+def test_on_blackwell_flashinfer_moe_also_needs_the_cubins_that_it_would_download(site, gpus):
+    gpus({"major": 10})
+    site(
+        *FLASHINFER, *(f"flashinfer/data/aot/{name}/{name}.so" for name in ("fused_moe_100", "fused_moe_trtllm_sm100"))
+    )
+    assert libraries(PlatformInfo.detect()) == {"flashinfer"}
+    site("flashinfer_cubin/__init__.py")
+    assert libraries(PlatformInfo.detect()) == {"flashinfer", "flashinfer_moe"}
+
+
+@pytest.mark.parametrize(
+    ("major", "minor", "module"),
+    [(10, 0, "fp4_gemm_cutlass"), (10, 3, "fp4_gemm_cutlass_sm103"), (12, 1, "fp4_gemm_cutlass_sm120")],
+)
+def test_flashinfer_fp4_counts_once_built_or_asked_for(site, gpus, monkeypatch, major, minor, module):
+    gpus({"major": major, "minor": minor})
+    site(*FLASHINFER, "flashinfer/gemm/__init__.py")
+    assert libraries(PlatformInfo.detect()) == {"flashinfer"}
+    with monkeypatch.context() as patch:
+        patch.setenv("TOKENSPEED_KERNEL_BUILD_FLASHINFER_FP4", "1")
+        assert libraries(PlatformInfo.detect()) == {"flashinfer", "flashinfer_fp4"}
+    site(f"flashinfer/data/aot/{module}/{module}.so")
+    assert libraries(PlatformInfo.detect()) == {"flashinfer", "flashinfer_fp4"}
+
+
 def test_a_working_library_loads():
     assert load_library("json") is sys.modules["json"]
     assert library_failures() == {}

@@ -11,6 +11,7 @@ import attrs
 from tokenspeed_kernel.platform.arch import ArchVersion
 
 BUILD_FLASHINFER_MOE_ENV_VAR = "TOKENSPEED_KERNEL_BUILD_FLASHINFER_MOE"
+BUILD_FLASHINFER_FP4_ENV_VAR = "TOKENSPEED_KERNEL_BUILD_FLASHINFER_FP4"
 
 
 @attrs.frozen
@@ -48,6 +49,14 @@ LIBRARIES = {
         marker="fused_moe/__init__.py",
         part_of="flashinfer",
         nvidia_majors=_SINCE_AMPERE,
+    ),
+    "flashinfer_fp4": Library(
+        "flashinfer.gemm",
+        _FLASHINFER,
+        ("nvidia",),
+        marker="gemm/__init__.py",
+        part_of="flashinfer",
+        nvidia_majors=range(10, 13),
     ),
     "deep_gemm": Library("deep_gemm", ("deep-gemm", "sgl-deep-gemm"), ("nvidia",), nvidia_majors=range(9, 11)),
     "deep_ep": Library("deep_ep", ("deep-ep",), ("nvidia",), nvidia_majors=_SINCE_AMPERE),
@@ -89,6 +98,8 @@ def is_installed(name: str, arch: ArchVersion | None = None) -> bool:
         return False
     if name == "flashinfer_moe":
         return env_is_on(BUILD_FLASHINFER_MOE_ENV_VAR) or _flashinfer_moe_is_built(arch)
+    if name == "flashinfer_fp4":
+        return env_is_on(BUILD_FLASHINFER_FP4_ENV_VAR) or _flashinfer_fp4_is_built(arch)
     return True
 
 
@@ -126,14 +137,25 @@ def _version(library: Library) -> str:
 
 
 def _flashinfer_moe_is_built(arch: ArchVersion | None) -> bool:
-    """Look for the fused-MoE modules where FlashInfer does: in its wheels, then in its compile cache."""
     if arch is None:
-        patterns = ["fused_moe_*"]
-    elif arch.major == 10:
-        patterns = [f"fused_moe_10{arch.minor}", "fused_moe_trtllm_sm100"]
-    else:
-        shared_build = {11: "100", 12: "120"}.get(arch.major)
-        patterns = [f"fused_moe_{shared_build or f'{arch.major}{arch.minor}'}"]
+        return _flashinfer_has_built("fused_moe_*")
+    if arch.major == 10:
+        # Even once built, the TensorRT-LLM module downloads its cubins unless their package is installed.
+        modules = f"fused_moe_10{arch.minor}", "fused_moe_trtllm_sm100"
+        return bool(_package_folders("flashinfer_cubin")) and _flashinfer_has_built(*modules)
+    shared_build = {11: "100", 12: "120"}.get(arch.major)
+    return _flashinfer_has_built(f"fused_moe_{shared_build or f'{arch.major}{arch.minor}'}")
+
+
+def _flashinfer_fp4_is_built(arch: ArchVersion | None) -> bool:
+    if arch is None:
+        return _flashinfer_has_built("fp4_gemm_cutlass*")
+    suffix = "_sm120" if arch.major == 12 else "_sm103" if arch.minor == 3 else ""
+    return _flashinfer_has_built(f"fp4_gemm_cutlass{suffix}")
+
+
+def _flashinfer_has_built(*patterns: str) -> bool:
+    """Look for modules where FlashInfer does: in its wheels, then in its compile cache."""
     base = Path(os.environ.get("FLASHINFER_WORKSPACE_BASE") or os.path.expanduser("~"))
     try:
         folders = [folder / "jit_cache" for folder in _package_folders("flashinfer_jit_cache")]
