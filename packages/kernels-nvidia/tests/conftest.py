@@ -1,17 +1,27 @@
-"""A stand-in for FlashInfer in PyTorch, with the layouts that it documents and the faults that its source shows."""
+"""The real FlashInfer, and stand-ins for it in PyTorch.
+
+The one for attention is here, with the layouts that FlashInfer documents and the faults that its source shows.
+"""
 
 import functools
+import importlib
 import itertools
 import math
 import sys
 import types
+from pathlib import Path
 
+import attrs
 import pytest
 import torch
 
 from tokenspeed_kernel.ops.attention.flashinfer import library, plans, prefill
-from tokenspeed_kernel.platform import Platform, builtin_platform
+from tokenspeed_kernel.ops.moe.flashinfer import deepep
+from tokenspeed_kernel.platform import ArchVersion, Platform, builtin_platform, installed_libraries
 from tokenspeed_kernel.registry import load_builtin_kernels
+
+from . import deepep_double
+from .flashinfer_double import FlashInfer
 
 MASKED, KEY_TILE = -5e4, 128
 
@@ -125,3 +135,45 @@ def flashinfer(monkeypatch):
     yield module
     Platform.reset()
     library.first_devices.clear()
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    """`simulate(100)` makes the GPU an sm100, with stand-ins for DeepEP and FlashInfer. It returns FlashInfer's."""
+
+    def start(arch):
+        double = FlashInfer(arch)
+        for name, module in (double.modules() | {"deep_ep": deepep_double}).items():
+            monkeypatch.setitem(sys.modules, name, module)
+        monkeypatch.setattr(deepep, "_buffers", {})
+        library.first_devices.clear()
+        load_builtin_kernels()
+        nearest = builtin_platform("h100" if arch < 100 else "b200")
+        Platform.override(attrs.evolve(nearest, arch_version=ArchVersion(*divmod(arch, 10))))
+        return double
+
+    yield start
+    Platform.reset()
+    library.first_devices.clear()
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """The real FlashInfer. Tests read its signatures and call its PyTorch helpers, which build nothing."""
+    aside = Path(sys.prefix, "flashinfer")
+    is_aside = "flashinfer" not in installed_libraries()
+    if is_aside and not aside.is_dir():
+        pytest.skip(f"needs FlashInfer: uv pip install --no-deps --target {aside} --group flashinfer")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLASHINFER_NO_DOWNLOAD", "1")
+        # An installed copy keeps this folder for the process, and on a GPU other tests use what it has built.
+        if is_aside or not torch.cuda.is_available():
+            patch.setenv("FLASHINFER_WORKSPACE_BASE", str(tmp_path_factory.mktemp("flashinfer")))
+        if is_aside:
+            patch.setattr(sys, "path", [*sys.path, str(aside)])
+        module = importlib.import_module("flashinfer")
+    if is_aside:
+        # Platform detection would find it here, and select its kernels.
+        for name in [name for name in sys.modules if name.partition(".")[0] == "flashinfer"]:
+            del sys.modules[name]
+    return module

@@ -1,10 +1,8 @@
 """The FlashInfer wrappers: when they are selected, what they hand over, and what they make of the result."""
 
 import functools
-import importlib
 import inspect
 import math
-import sys
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ from tokenspeed_kernel.numerics.check import Status, check_kernel
 from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.ops.attention import formats, traits
 from tokenspeed_kernel.ops.attention.flashinfer import decode, prefill
-from tokenspeed_kernel.platform import builtin_platform, installed_libraries, library_failures
+from tokenspeed_kernel.platform import builtin_platform, library_failures
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 from tokenspeed_kernel.selection import select_kernel
 
@@ -185,16 +183,6 @@ def test_an_error_from_a_variant_that_has_run_is_raised(flashinfer, device, monk
     with pytest.raises(TypeError):
         run(operands(device), [0, 12])
     assert not library_failures()
-
-
-@pytest.fixture
-def installed(tmp_path):
-    if "flashinfer" not in installed_libraries():
-        pytest.skip("needs FlashInfer")
-    with pytest.MonkeyPatch.context() as patch:
-        if "flashinfer" not in sys.modules and not torch.cuda.is_available():
-            patch.setenv("FLASHINFER_WORKSPACE_BASE", str(tmp_path))
-        return importlib.import_module("flashinfer")
 
 
 def test_every_call_binds_to_flashinfers_own_signature(installed, flashinfer, device):

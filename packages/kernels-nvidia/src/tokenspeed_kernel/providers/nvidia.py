@@ -5,5 +5,13 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.attention.flashinfer.extend",
     "tokenspeed_kernel.ops.attention.flashinfer.prefill",
     "tokenspeed_kernel.ops.gemm.deep_gemm",
+    "tokenspeed_kernel.ops.gemm.flashinfer",
     "tokenspeed_kernel.ops.gemm.hopper",
+    "tokenspeed_kernel.ops.moe.flashinfer.cutedsl_deepep_nvfp4",
+    "tokenspeed_kernel.ops.moe.flashinfer.cutlass_fp8",
+    "tokenspeed_kernel.ops.moe.flashinfer.cutlass_nvfp4",
+    "tokenspeed_kernel.ops.moe.flashinfer.cutlass_unquant",
+    "tokenspeed_kernel.ops.moe.flashinfer.trtllm_mxfp4",
+    "tokenspeed_kernel.ops.moe.flashinfer.trtllm_nvfp4",
+    "tokenspeed_kernel.ops.moe.flashinfer.trtllm_unquant",
 )

@@ -1,0 +1,38 @@
+"""Block FP8 experts through FlashInfer's CUTLASS entry point, which has this format on Hopper only."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.ops.moe.flashinfer import cutlass
+from tokenspeed_kernel.ops.moe.flashinfer.library import LIBRARY, refusal, register
+from tokenspeed_kernel.ops.moe.flashinfer.weights import activation_operands, projections, store
+from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK
+from tokenspeed_kernel.ops.moe.layer import layer_of
+from tokenspeed_kernel.ops.nvidia_libraries import requiring
+
+
+def prepare(plan: Mapping[str, Any], w: Any) -> None:
+    layer = layer_of(w)
+    if layer.interleaved:
+        raise refusal("interleaved FP8 rows have a scale for each 64 gate rows, and FlashInfer takes one for each 128")
+    first, second = (
+        projection._replace(values=projection.values.view(torch.float8_e4m3fn))
+        for projection in cutlass.with_paired_biases(*projections(w, *FP8_BLOCK), plan["input_dtype"])
+    )
+    store(w, first, second, **activation_operands(layer.activation, first))
+
+
+@register(
+    "cutlass_fp8",
+    requiring((9, 0), (9, 0), LIBRARY),
+    cutlass.PRIORITY,
+    prepare,
+    fp8_scale_block_shape={FP8_BLOCK},
+    activation_rounding={"fp8"},
+)
+def flashinfer_cutlass_fp8_moe_apply(*, w: Any, **call: Any) -> torch.Tensor:
+    return cutlass.run([w.w13_weight_scale_inv, w.w2_weight_scale_inv], w=w, **call)

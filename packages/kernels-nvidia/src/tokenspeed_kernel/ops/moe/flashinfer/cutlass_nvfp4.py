@@ -1,0 +1,50 @@
+"""NVFP4 experts and activations through FlashInfer's CUTLASS kernels, on every Blackwell."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.ops.moe.flashinfer import cutlass
+from tokenspeed_kernel.ops.moe.flashinfer.library import LIBRARY, register
+from tokenspeed_kernel.ops.moe.flashinfer.scales import check_one_limit_serves, global_scales, with_bias_in
+from tokenspeed_kernel.ops.moe.flashinfer.weights import activation_operands, projections, store, swizzled
+from tokenspeed_kernel.ops.moe.layer import layer_of
+from tokenspeed_kernel.ops.nvidia_libraries import requiring
+
+_STEP = 64  # Four scales, the width of a swizzled tile.
+
+
+def prepare(plan: Mapping[str, Any], w: Any) -> None:
+    scales = global_scales(w)
+    check_one_limit_serves(w, scales)
+    # The first GEMM has one factor per expert. With the gate's, up and h come out in this unit, which h's quantizer
+    # then takes off.
+    unit = scales.up / scales.gate
+    first, second = projections(w, _STEP, _STEP)
+    first = with_bias_in(first, unit, torch.ones_like(unit))
+    store(
+        w,
+        *map(swizzled, cutlass.with_paired_biases(first, second, plan["input_dtype"])),
+        x_factor=1 / scales.x,
+        w13_factor=scales.x * scales.gate,
+        h_factor=unit / scales.h,
+        w2_factor=scales.h * scales.down,
+        **activation_operands(layer_of(w).activation, first, unit),
+    )
+
+
+@register(
+    "cutlass_nvfp4",
+    requiring((10, 0), (12, 1), LIBRARY),
+    cutlass.PRIORITY,
+    prepare,
+    dtypes=(torch.bfloat16, torch.float16),
+    activation_rounding={"fp4"},
+)
+def flashinfer_cutlass_nvfp4_moe_apply(*, w: Any, **call: Any) -> torch.Tensor:
+    first = [w.flashinfer_x_factor, w.w13_weight_scale.view(torch.int32), w.flashinfer_w13_factor]
+    second = [w.flashinfer_h_factor, w.w2_weight_scale.view(torch.int32), w.flashinfer_w2_factor]
+    return cutlass.run(first + second, w=w, **call)

@@ -1,0 +1,53 @@
+"""Requiring and calling NVIDIA libraries that compile each variant of a kernel on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+import torch
+
+from tokenspeed_kernel.ops.tensors import fresh_copy, on_device_of
+from tokenspeed_kernel.platform import CapabilityRequirement, LibraryUnavailableError, load_library, mark_library_failed
+
+# The device on which each variant first ran.
+first_devices: dict[Hashable, torch.device] = {}
+
+
+def requiring(oldest: tuple[int, int], newest: tuple[int, int], *libraries: str) -> CapabilityRequirement:
+    return CapabilityRequirement(
+        vendors=frozenset({"nvidia"}),
+        min_arch_version=oldest,
+        max_arch_version=newest,
+        required_features=frozenset(f"lib:{name}" for name in libraries),
+    )
+
+
+@contextmanager
+def calling(library: str, variant: Hashable, tensor: torch.Tensor) -> Iterator[ModuleType]:
+    """The library, on the tensor's device. If a variant fails before it has ever run, the library leaves selection."""
+    module = load_library(library)
+    try:
+        with on_device_of(tensor):
+            yield module
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        if variant in first_devices:
+            raise
+        reason = f"its kernel for {variant} did not build or run: {error}"
+        mark_library_failed(library, reason)
+        raise LibraryUnavailableError(library, reason) from error
+    first_devices.setdefault(variant, tensor.device)
+
+
+def is_dense(matrix: torch.Tensor) -> bool:
+    """Whether a kernel that takes a bare pointer, and loads up to 32 bytes at once, can use the matrix as it lies."""
+    return matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % 32 == 0
+
+
+def dense(matrix: torch.Tensor) -> torch.Tensor:
+    """The matrix itself if `is_dense`, else a copy."""
+    matrix = matrix.detach()
+    return matrix if is_dense(matrix) else fresh_copy(matrix)
