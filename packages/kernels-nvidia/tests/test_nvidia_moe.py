@@ -9,8 +9,12 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel
+from tokenspeed_kernel.numerics.definition import get_definition
+from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.quantization.microscaling import dequantize
-from tokenspeed_kernel.platform import LibraryUnavailableError, library_failures
+from tokenspeed_kernel.platform import LibraryUnavailableError, builtin_platform, library_failures
+from tokenspeed_kernel.registry import KernelRegistry
 
 from .expert_layers import (
     DEEPEP,
@@ -64,6 +68,20 @@ def test_each_option_is_honoured(double, wrapper, option, device):
     x, logits = batch(w)
     assert_near(run(wrapper, w, x, logits), reference(wrapper, w, x, logits))
     assert double.calls
+
+
+@pytest.mark.parametrize("wrapper", LOCAL)
+def test_the_ops_hazards_pass_or_are_refused(double, wrapper, device):
+    double.rounds = True
+    spec, signature = (
+        KernelRegistry.get().get_by_name(f"flashinfer_{wrapper}_moe_apply"),
+        formats.signature(torch.bfloat16),
+    )
+    cases = get_definition("moe", "apply").hazards(spec, signature, builtin_platform("cpu"))
+    results = [check_kernel(spec, signature, c, device=device) for c in cases if not case_misfits(spec, signature, c)]
+    others = [result for result in results if result.status is not Status.PASSED]
+    assert not [(r.case.label, r.reason) for r in others if r.status is not Status.SKIPPED or "refuses" not in r.reason]
+    assert len(others) < len(results) / 3
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
