@@ -27,7 +27,13 @@ if TYPE_CHECKING:
         moe_sigmoid_bias_topk,
         moe_softmax_topk,
     )
-    from tokenspeed_kernel.ops.quantization import quantize_fp8, quantize_fp8_with_scale
+    from tokenspeed_kernel.ops.quantization import (
+        quantize_fp8,
+        quantize_fp8_with_scale,
+        quantize_mxfp4,
+        quantize_mxfp8,
+        quantize_nvfp4,
+    )
     from tokenspeed_kernel.selection import NoKernelFoundError
 
 __all__ = [
@@ -48,6 +54,9 @@ __all__ = [
     "moe_softmax_topk",
     "quantize_fp8",
     "quantize_fp8_with_scale",
+    "quantize_mxfp4",
+    "quantize_mxfp8",
+    "quantize_nvfp4",
 ]
 
 # Exports load on first use, so that importing a low layer does not import torch.
@@ -69,6 +78,9 @@ _HOMES = {
     "moe_softmax_topk": "ops.moe",
     "quantize_fp8": "ops.quantization",
     "quantize_fp8_with_scale": "ops.quantization",
+    "quantize_mxfp4": "ops.quantization",
+    "quantize_mxfp8": "ops.quantization",
+    "quantize_nvfp4": "ops.quantization",
 }
 
 if not TYPE_CHECKING:

@@ -20,7 +20,7 @@ _ALIGNMENT = 16  # of each field of a message, as vector loads need
 
 
 def exchange(
-    call: Call, layer: Layer, kernel: Callable[[Call], torch.Tensor], overlap_fn: Callable[[], object] | None
+    call: Call, layer: Layer, kernel: Callable[[Call], Any], overlap_fn: Callable[[], object] | None
 ) -> torch.Tensor:
     """The whole layer's result for this rank's tokens. Every rank must call it, with or without tokens."""
     group, x, ids = call["plan"]["process_group"], call["x"].detach(), call["topk_ids"]
@@ -65,7 +65,7 @@ def exchange(
         dist.all_to_all_single(replies, answers, sent, received, group=group)
 
     # Rank by rank, and no token twice in one step, so that the order of the sum is fixed.
-    total = x.new_zeros(x.shape, dtype=torch.float32)
+    total: torch.Tensor = x.new_zeros(x.shape, dtype=torch.float32)
     if capacity is None:
         for reply, places in zip(replies.split(sent), token.split(sent), strict=True):
             total[places] += reply

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.moe.eager import run
 from tokenspeed_kernel.ops.moe.plan import Plan
+from tokenspeed_kernel.ops.moe.tracing import trace
 
 
 def moe_apply(
@@ -47,4 +49,8 @@ def moe_apply(
         "do_finalize": bool(do_finalize),
         "enable_pdl": bool(enable_pdl),
     }
-    return run(call, low_latency, overlap_fn)
+    if not is_compiling():
+        return run(call, low_latency, overlap_fn)
+    if overlap_fn is not None:
+        overlap_fn()  # a function cannot enter the opaque call
+    return trace(call, low_latency)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
@@ -41,7 +42,7 @@ def run(call: Call, low_latency: bool | None, overlap_fn: Callable[[], object] |
         found = attributes_of(call["w"])
         key = _key(call, found)
         binding = _bindings.get(key)
-    except (AttributeError, IndexError, KeyError, TypeError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         bind(call)  # names the argument at fault
         raise
     if binding is None:
@@ -55,7 +56,7 @@ def run(call: Call, low_latency: bool | None, overlap_fn: Callable[[], object] |
     features, backend = binding.spec.features, call["plan"]["a2a_backend"]
     arguments = _arguments(binding, call, found)
     if backend == "torch":
-        return exchange(arguments, binding.layer, lambda local: binding.dispatcher.run(_invoke, local), overlap_fn)
+        return exchange(arguments, binding.layer, partial(binding.dispatcher.run, _invoke), overlap_fn)
     has_work = backend == "deepep" or call["x"].shape[0] > 0  # an idle rank's experts still serve the others
     if low_latency is not None and "low_latency" in features:
         arguments["low_latency"] = low_latency
@@ -85,20 +86,27 @@ def empty_result(x: torch.Tensor, top_k: int, do_finalize: bool) -> Result:
     return x.new_empty((tokens * top_k, hidden)), weights, index
 
 
-def _key(call: Call, found: Attributes) -> Hashable:
+def _key(call: Call, found: Attributes) -> tuple[Any, ...]:
     """All that `bind` looks at, apart from the number of tokens. So a changed setting or tensor is never missed."""
-    plan, x, ids = call["plan"], call["x"], call["topk_ids"]
-    shape, weights, preparation = x.shape, call["topk_weights"], found.get(PREPARATION_ATTRIBUTE)
-    tokens = shape[0]
-    routing = (call["router_logits"],) if ids is None and weights is None else (weights, ids)
-    tensors = *map(found.get, TENSORS[plan["weight_dtype"]]), correction_bias_in(found)
-    return (
-        (KernelRegistry.generation, Platform.generation, plan["weight_preprocessor"] is None, *_request(plan)),
-        (shape[1:], x.dtype, x.device, call["do_finalize"], preparation and preparation.token),
-        *[(t.shape[0] == tokens, t.shape[1:], t.dtype, t.device) for t in routing],
-        *[None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors],
-        settings_of(found),
-    )
+    plan, x, weights, ids = call["plan"], call["x"], call["topk_weights"], call["topk_ids"]
+    tokens, hidden = x.shape
+    key: list[Any] = [
+        KernelRegistry.generation,
+        Platform.generation,
+        plan["weight_preprocessor"] is None,
+        _request(plan),
+    ]
+    key += hidden, x.dtype, x.device, call["do_finalize"], settings_of(found), type(found.get("swiglu_arg"))
+    for tensor in (call["router_logits"],) if ids is None and weights is None else (weights, ids):
+        rows, width = tensor.shape
+        key += rows == tokens, width, tensor.dtype, tensor.device
+    names = TENSORS[plan["weight_dtype"]]
+    if (preparation := found.get(PREPARATION_ATTRIBUTE)) is not None:
+        names += preparation.added_tensors
+        key.append(preparation.token)
+    for tensor in *map(found.get, names), correction_bias_in(found):
+        key += (None,) if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    return tuple(key)
 
 
 def _arguments(binding: Binding, call: Call, found: Attributes) -> Call:
@@ -115,5 +123,6 @@ def _arguments(binding: Binding, call: Call, found: Attributes) -> Call:
     return arguments
 
 
-def _invoke(kernel: SelectedKernel, arguments: Call) -> Any:
-    return kernel.impl(**arguments)
+def _invoke(kernel: SelectedKernel, arguments: Call) -> Result:
+    result: Result = kernel.impl(**arguments)
+    return result

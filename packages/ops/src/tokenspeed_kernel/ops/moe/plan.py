@@ -123,16 +123,21 @@ def kernel_on(op: str, plan: Plan, device: torch.device) -> tuple[SelectedKernel
     That is the plan's own, unless it cannot run there (a GPU kernel and CPU tensors, or a library that has failed to
     load) and the caller left the choice open.
     """
+    kernel = registered(op, plan["apply_kernel_name"])
+    is_open = not (plan["requested_solution"] or plan["override"])
+    if is_open and misfits(kernel.spec, platform=(platform := platform_for_device(device))):
+        kernel = _select(plan, platform)
+        return kernel, choice(plan, kernel.spec)
+    return kernel, {}
+
+
+def registered(op: str, name: str) -> SelectedKernel:
     load_builtin_kernels()
-    registry, name = KernelRegistry.get(), plan["apply_kernel_name"]
+    registry = KernelRegistry.get()
     spec, impl = registry.get_by_name(name), registry.get_impl(name)
     if spec is None or impl is None:
         raise NoKernelFoundError(f"{op}: the plan's kernel {name!r} is not registered; make the plan again")
-    is_open = not (plan["requested_solution"] or plan["override"])
-    if is_open and misfits(spec, platform=(platform := platform_for_device(device))):
-        kernel = _select(plan, platform)
-        return kernel, choice(plan, kernel.spec)
-    return SelectedKernel(name, impl, spec), {}
+    return SelectedKernel(name, impl, spec)
 
 
 def one_of(op: str, name: str, value: Any, allowed: Sequence[str | None]) -> Any:

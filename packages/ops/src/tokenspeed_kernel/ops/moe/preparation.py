@@ -8,11 +8,11 @@ from typing import Any
 
 import attrs
 
+from tokenspeed_kernel.ops.arguments import describe
 from tokenspeed_kernel.ops.moe.attributes import SETTINGS, TENSORS, Attributes, settings_of
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.moe.marks import Changes, Mark
 from tokenspeed_kernel.ops.moe.plan import Plan
-from tokenspeed_kernel.ops.moe.weights import tensors_in
 
 RELOAD = "load all of its tensors again in the checkpoint's layout, and call moe_process_weights"
 
@@ -22,13 +22,15 @@ _TARGET_KEYS = ("apply_kernel_name", "weight_dtype", "input_dtype", "internal_ac
 by_token: weakref.WeakValueDictionary[str, Preparation] = weakref.WeakValueDictionary()
 
 
-@attrs.define(eq=False, slots=False)
+@attrs.define(eq=False, slots=False, kw_only=True)
 class Preparation:
     target: tuple[Any, ...]  # see `target_of`
     layer: Layer
     settings: tuple[Any, ...]
     marks: dict[str, Mark]  # of the checkpoint's attributes, as the preprocessor left them
     converted: Changes  # what it did to them
+    supplied: tuple[str, ...]  # the optional ones that it filled in
+    outlines: dict[str, str]  # the dtype and shape of every tensor
     added_tensors: tuple[str, ...]
     added_objects: dict[str, Any]
     failure: str | None  # the error that stopped it half way
@@ -62,9 +64,8 @@ class Preparation:
                 raise ValueError(
                     f"{op}: w was prepared for {kernel} with {name}={was!r}, which is now {now!r}; {RELOAD}"
                 )
-        tensors = tensors_in(found, self.tensor_names)
-        for name in self.tensor_names:
-            was, now = (x and f"{x.dtype} {list(x.shape)}" for x in (self.marks.get(name), _outline(tensors, name)))
+        for name in *self.tensor_names, *self.added_tensors:
+            was, now = self.outlines.get(name, "None"), describe(found.get(name))
             if was != now:
                 raise ValueError(f"{op}: w.{name} was {was} when prepared for {kernel}, and is now {now}; {RELOAD}")
 
@@ -72,7 +73,3 @@ class Preparation:
 def target_of(plan: Plan) -> tuple[Any, ...]:
     """What a preprocessor's result may depend on."""
     return tuple(None if plan[key] == "none" else plan[key] for key in _TARGET_KEYS)
-
-
-def _outline(tensors: dict[str, Any], name: str) -> Mark | None:
-    return Mark(tuple(tensors[name].shape), tensors[name].dtype, ()) if name in tensors else None

@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.arguments import describe
 from tokenspeed_kernel.ops.moe.attributes import (
     PREPARATION_ATTRIBUTE,
     TENSORS,
+    Attributes,
     attributes_of,
     check_holder,
     settings_of,
 )
 from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, layer_of
-from tokenspeed_kernel.ops.moe.marks import changes, marks_of, not_covered
+from tokenspeed_kernel.ops.moe.marks import Mark, changes, marks_of, not_covered
 from tokenspeed_kernel.ops.moe.plan import Plan, check_plan, kernel_on
 from tokenspeed_kernel.ops.moe.preparation import RELOAD, Preparation, target_of
 from tokenspeed_kernel.ops.moe.settings import read_layer
@@ -36,13 +38,18 @@ def moe_process_weights(plan: Plan, w: Any) -> None:
     found = dict(attributes_of(w))
     earlier: Preparation | None = found.get(PREPARATION_ATTRIBUTE)
     names = TENSORS[plan["weight_dtype"]]
-    tensors = tensors_in(found, (*names, *(earlier.added_tensors if earlier else ())))
-    device = next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
+    held = (*names, *(earlier.added_tensors if earlier else ()))
+    device = next(iter([tensor.device for tensor in tensors_in(found, held).values()]), torch.device("cpu"))
     kernel, changed = kernel_on(_OP, plan, device)
     actual = {**plan, **changed} if changed else plan
-    if earlier is not None and not _is_reloaded(earlier, found):
-        earlier.check(_OP, actual, found)
-        return
+    leftovers: list[str] = []
+    if earlier is not None:
+        marks = marks_of(tensors_in(found, earlier.tensor_names))
+        if not _is_reloaded(earlier, marks, found):
+            earlier.check(_OP, actual, found)
+            return
+        leftovers = [name for name in earlier.supplied if marks.get(name) == earlier.marks[name]]
+        found |= dict.fromkeys(leftovers)
 
     layer = read_layer(_OP, actual, kernel.spec, found)
     check_tensors(_OP, {f"w.{name}": tensor for name, tensor in tensors_in(found, names).items()}, {})
@@ -50,7 +57,9 @@ def moe_process_weights(plan: Plan, w: Any) -> None:
     # Codes keep their dtype where they can, since a loader's copy_ into uint8 would convert their values.
     for name, tensor in for_kernels(actual, found, as_bytes=has_preprocessor).items():
         _replace(w, name, tensor)
-    del found, tensors  # so that a preprocessor can free the old tensors as it goes
+    for name in leftovers:
+        setattr(w, name, None)
+    del found  # so that a preprocessor can free the old tensors as it goes
     setattr(w, LAYER_ATTRIBUTE, layer)
     vars(w).pop(PREPARATION_ATTRIBUTE, None)
     if has_preprocessor:
@@ -63,13 +72,12 @@ def moe_process_weights(plan: Plan, w: Any) -> None:
             moe_process_weights(plan, w)
 
 
-def _is_reloaded(earlier: Preparation, found: dict[str, Any]) -> bool:
+def _is_reloaded(earlier: Preparation, marks: dict[str, Mark], found: Attributes) -> bool:
     """Whether all that the preprocessor converted has been overwritten. A mixture of layouts is refused."""
-    marks = marks_of(tensors_in(found, earlier.tensor_names))
     since = changes(earlier.marks, marks)
     if not since:
         return not earlier.converted and earlier.settings != settings_of(found)
-    stale = not_covered(earlier.converted, since)
+    stale = [name for name in not_covered(earlier.converted, since) if name not in earlier.supplied]
     # A cast changes every byte but not their order.
     stale += [
         name
@@ -94,8 +102,10 @@ def _replace(w: Any, name: str, tensor: torch.Tensor) -> None:
 
 
 def _preprocess(plan: Plan, w: Any, earlier: Preparation | None) -> None:
+    """Run the preprocessor and record what it did, even if it fails, unless it fails before changing a tensor."""
     names = TENSORS[plan["weight_dtype"]]
-    known = {*attributes_of(w), *names} - ({*earlier.added_tensors, *earlier.added_objects} if earlier else set())
+    not_own = (*names, *((*earlier.added_tensors, *earlier.added_objects) if earlier else ()))
+    own = {name: value for name, value in attributes_of(w).items() if name not in not_own}
     before, failure = marks_of(tensors_in(attributes_of(w), names)), None
     try:
         with torch.no_grad():
@@ -106,12 +116,19 @@ def _preprocess(plan: Plan, w: Any, earlier: Preparation | None) -> None:
     finally:
         found = attributes_of(w)
         after = marks_of(tensors_in(found, names))
-        converted = changes(before, after)
-        if converted or failure is None:
-            added = {name: value for name, value in found.items() if name not in known}
-            tensors = tuple(tensors_in(added, added))
-            objects = {name: value for name, value in added.items() if name not in tensors}
-            record = Preparation(
-                target_of(plan), layer_of(w), settings_of(found), after, converted, tensors, objects, failure
+        if (converted := changes(before, after)) or failure is None:
+            added = [name for name in found if name not in names and not (name in own and own[name] is found[name])]
+            tensors = tensors_in(found, added)
+            preparation = Preparation(
+                target=target_of(plan),
+                layer=layer_of(w),
+                settings=settings_of(found),
+                marks=after,
+                converted=converted,
+                supplied=tuple(name for name in after if name not in before),
+                outlines={name: describe(found[name]) for name in (*after, *tensors)},
+                added_tensors=tuple(tensors),
+                added_objects={name: found[name] for name in added if name not in tensors},
+                failure=failure,
             )
-            setattr(w, PREPARATION_ATTRIBUTE, record)
+            setattr(w, PREPARATION_ATTRIBUTE, preparation)

@@ -95,7 +95,7 @@ def _activation(op: str, plan: Plan, settings: Settings) -> tuple[str, Activatio
 def _sizes(op: str, plan: Plan, settings: Settings, found: Attributes) -> tuple[int, int, int]:
     """(local experts, hidden size, stored intermediate size). The tensors supply what the settings leave out."""
     local, experts = _size(op, settings, "num_local_experts"), _size(op, settings, "num_experts")
-    ranks = _size(op, settings, "ep_size") or plan["ep_size"]
+    ranks = _size(op, settings, "ep_size") or plan["ep_size"] or (1 if settings["ep_rank"] is None else None)
     if local is None and experts and ranks:
         local = ceil_div(experts, ranks)
     whole, shards = _size(op, settings, "intermediate_size"), _size(op, settings, "tp_size") or 1
@@ -115,7 +115,7 @@ def _share(op: str, plan: Plan, settings: Settings, local: int) -> tuple[int, in
         raise ValueError(f"{op}: w.ep_size is {ranks}, but the plan is for ep_size={planned}")
     experts = _size(op, settings, "num_experts") or local * (ranks or planned or 1)
     if settings["ep_rank"] is None and experts != local:
-        raise ValueError(f"{op}: w.w13_weight holds {local} of w.num_experts={experts}, so w needs an ep_rank")
+        raise ValueError(f"{op}: this rank holds {local} of w.num_experts={experts}, so w needs an ep_rank")
     ranks = ranks or planned or ceil_div(experts, local)
     if experts != local * ranks:
         raise ValueError(
