@@ -34,7 +34,7 @@ _ACTIVATION: tuple[Params, ...] = (
     {"interleaved": True},
     {"bias": "bf16"},
 )
-_GROUPS = {"scoring": "sigmoid", "n_group": 4, "topk_group": 3}
+_GROUPS = {"scoring": "sigmoid", "n_group": 4, "topk_group": 2}
 _SCALED = {"routed_scaling_factor": 2.5}
 _SECOND_RANK = {"ep_size": 2, "ep_rank": 1}
 _DEFERRED = {"do_finalize": False}
@@ -204,7 +204,7 @@ def _on_gpu(kernel: _Kernel, main: bool) -> Iterator[Case]:
 
 def _in_interpreter(kernel: _Kernel, main: bool) -> Iterator[Case]:
     """A case takes up to a second. These batches have up to 8 routes, up to 32, and more."""
-    few, tokens, many = 4, 7, 19
+    few, tokens, many = 2, 7, 19
     if "determinism" in kernel.spec.tags:
         # The interpreter's dot is a CPU BLAS call, whose rounding depends on a row's place in the tile.
         yield from _invariance(kernel, 1, tokens, move=False) if main else _together(kernel, (tokens,))
@@ -234,7 +234,7 @@ def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo
     bf16 = signature_of(torch.bfloat16)
     main = signature == bf16 or bf16 not in spec.format_signatures
     # No size is a multiple of a scale block or of a tile.
-    cases, sizes = _on_cpu, (4, 2, 160, 96)
+    cases, sizes = _on_cpu, (8, 3, 160, 96)
     if not platform.is_cpu and spec.solution != "reference":
         cases, sizes = _on_gpu, (32, 4, 416, 192)
     elif "lib:triton" in spec.capability.required_features:

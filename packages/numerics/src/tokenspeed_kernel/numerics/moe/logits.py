@@ -31,7 +31,7 @@ def _draw(source: InputGenerator, problem: RouterProblem, rows: torch.Tensor) ->
         return (logits * 10000).clamp(-60000, 60000)
     if problem.logits == "nonfinite":
         luck, kind = source.uniform(*logits.shape), (rows % 5)[:, None]
-        logits = logits.masked_fill((kind == 0) & (luck < 1 / 8), math.nan)
+        logits = logits.masked_fill((kind == 0) & (luck < 1 / 4), math.nan)
         logits = logits.masked_fill((kind == 1) & (luck < 1 / 2), -math.inf)
         # Fewer finite logits than winners, and then none.
         logits = logits.masked_fill((kind == 2) & (logits < logits.amax(1, keepdim=True)), -math.inf)
@@ -46,7 +46,7 @@ def router_inputs(
     routing, bias = problem.routing, None
     if problem.correction_bias:
         # About the spread of the best scores: it changes many choices, and leaves each expert a chance.
-        bias = source.normal(problem.experts) / 16 - 0.5
+        bias = source.normal(problem.experts) / 8 - 0.5
         bias = (bias.fill_(0.25) if problem.logits == "ties" else bias).to(problem.correction_bias)
     tokens = 1 if problem.logits == "skewed" else problem.tokens
     logits = torch.empty(tokens, problem.experts, dtype=dtype, device=source.device)

@@ -69,8 +69,8 @@ def _shape(tokens: int, num_experts: int, top_k: int) -> dict[str, int]:
 
 def _cases(spec: KernelSpec, main: bool, platform: PlatformInfo) -> Iterator[Case]:
     sigmoid = SCORING[spec.mode] == "sigmoid"
-    base = _shape(5, 24, 3) if platform.is_cpu else _shape(67, 160, 6)
-    groups = {"n_group": 4 if platform.is_cpu else 8, "topk_group": 3} if sigmoid else {}
+    base = _shape(10, 24, 5) if platform.is_cpu else _shape(67, 160, 6)
+    groups = {"n_group": 4 if platform.is_cpu else 8, "topk_group": 2} if sigmoid else {}
     every = {"normalize": False, "routed_scaling_factor": 2.5, **groups}
     yield Case(base, every | {"logits": "nonfinite"}, name="every option", layouts={"router_logits": layouts.strided})
     if not main:
