@@ -21,11 +21,12 @@ from rich.progress import track
 
 import scoreboard_attention
 import scoreboard_gemm
+import scoreboard_moe
 from scoreboard_measure import SIDES, Score, measure
 from tokenspeed_kernel.platform import current_platform, installed_libraries
 from tokenspeed_kernel.registry import load_builtin_kernels
 
-FAMILIES = {"gemm": scoreboard_gemm.rows(), "attention": scoreboard_attention.rows()}
+FAMILIES = {"gemm": scoreboard_gemm.rows(), "attention": scoreboard_attention.rows(), "moe": scoreboard_moe.rows()}
 ROWS = [row for rows in FAMILIES.values() for row in rows]
 
 

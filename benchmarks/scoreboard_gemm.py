@@ -1,4 +1,4 @@
-"""The scoreboard's `mm` rows: layers of Llama-3-8B (dense, per channel) and of DeepSeek-V3 (per block)."""
+"""The scoreboard's `mm` rows: layers of Llama-3-8B (dense, per channel, 4-bit) and of DeepSeek-V3 (per block)."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from scoreboard_row import Operands, Row, unplanned
 from tokenspeed_kernel import mm
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, dequantize, swizzle
 from tokenspeed_kernel.platform import load_library
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -43,6 +44,19 @@ def per_block(M: int, N: int, K: int) -> Operands:
     }
 
 
+def four_bit(name: str, M: int, N: int, K: int) -> Operands:
+    """Random codes and scales near 1. `B` is the same weights in bf16, which holds them exactly."""
+    form, (low, high) = FORMATS[name], {"mxfp4": (125, 129), "nvfp4": (0x28, 0x48)}[name]
+    codes = torch.randint(256, (N, K // 2), device="cuda", dtype=torch.uint8)
+    scales = torch.randint(low, high, (N, K // form.block), device="cuda", dtype=torch.uint8).view(form.scale_dtype)
+    packed = {"B": codes, "B_scales": scales} if name == "mxfp4" else {"B": codes.T, "B_scales": swizzle(scales).T}
+    return {"A": _normal(M, K, BF16), "B": dequantize(codes, scales).to(BF16), "packed": packed}
+
+
+def _packed(operands: Operands, override: str | None) -> Operands:
+    return {"A": operands["A"], **operands["packed"], "override": override}
+
+
 def cublas(x: Operands) -> torch.Tensor:
     return torch.nn.functional.linear(x["A"], x["B"])
 
@@ -56,6 +70,28 @@ def deep_gemm(x: Operands, compiled_dims: str) -> torch.Tensor:
     a, b = (x["A"], x["A_scales"]), (x["B"], x["B_scales"])
     load_library("deep_gemm").fp8_gemm_nt(a, b, out, compiled_dims=compiled_dims)
     return out
+
+
+def _four_bit_rows() -> list[Row]:
+    """bf16 activations on 4-bit weights, against the same product with the weights in bf16."""
+    N, K = 4096, 14336
+    return [
+        Row(
+            name=f"mm bf16-{name} {M}x{N}x{K}",
+            op="gemm.mm",
+            signature=formats.microscaled(name, BF16),
+            shape={"M": M, "N": N, "K": K},
+            operands=partial(four_bit, name, M, N, K),
+            ours=mm,
+            arguments=_packed,
+            peers={"cuBLAS bf16": unplanned(cublas)},
+            selected_target=None,
+            agreement=0.01,
+            in_mean=False,
+        )
+        for name in ("mxfp4", "nvfp4")
+        for M in (1, 16, 4096)
+    ]
 
 
 def rows() -> list[Row]:
@@ -86,4 +122,4 @@ def rows() -> list[Row]:
         )
         for N, K in weights
         for M in BATCHES
-    ]
+    ] + _four_bit_rows()

@@ -53,7 +53,7 @@ def distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
 
 
 def _ours(row: Row, override: str | None, operands: Operands) -> Call:
-    return partial(row.ours, **operands, override=override)
+    return partial(row.ours, **row.arguments(operands, override))
 
 
 def _select(row: Row, score: Score, verify: bool) -> dict[str, Peer]:

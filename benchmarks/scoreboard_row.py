@@ -30,10 +30,15 @@ class Row:
     signature: FormatSignature
     shape: Mapping[str, Any]
     operands: Callable[[], Operands]  # a new copy on each call
-    ours: Callable[..., Any]  # the public op: takes the operands and `override` as keywords
+    ours: Callable[..., Any]  # the public op
     peers: Mapping[str, Peer]
     selected_target: float | None
     own_target: float | None = None
+    # The keywords of `ours`, for one copy of the operands and an override. Making them is not timed.
+    arguments: Callable[[Operands, str | None], Operands] = lambda operands, override: {
+        **operands,
+        "override": override,
+    }
     own_solution: str = "triton"
     agreement: float | None = None  # the largest relative distance between an output vector of ours and a peer's
-    in_mean: bool = True  # false where the peer is one of our own kernels
+    in_mean: bool = True  # false where the peer runs another format

@@ -1,0 +1,161 @@
+"""The scoreboard's rows for Qwen3-30B-A3B's expert layer.
+
+Our side is the whole layer, from the router's logits to the combined output. A peer's side is only its two grouped
+GEMMs, on the same weights and with as many rows for each expert. It has no routing, gather, activation, quantization
+or combine.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import attrs
+import torch
+
+from scoreboard_row import Call, Operands, Peer, Row
+from tokenspeed_kernel import moe_apply, moe_plan, moe_process_weights
+from tokenspeed_kernel.numerics.inputs import get_input_generator
+from tokenspeed_kernel.numerics.runners import map_tensors
+from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK, signature
+from tokenspeed_kernel.ops.quantization.formats import to_column_major
+from tokenspeed_kernel.platform import load_library
+
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768
+BATCHES = (1, 64, 4096)
+# DeepGEMM's contiguous layout gives each expert a multiple of this many rows.
+_DEEP_GEMM_ROWS = 128
+
+
+def _shape(tokens: int, weight_dtype: str) -> dict[str, Any]:
+    sizes = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden_size": HIDDEN, "intermediate_size": INNER}
+    return {"tokens": tokens, **sizes, "weight_dtype": weight_dtype}
+
+
+@attrs.define
+class _Layer:
+    """One copy of the weights in each of a row's formats, and a batch."""
+
+    weights: dict[str, Any]
+    x: torch.Tensor
+    logits: torch.Tensor
+    prepared: dict[str, Any] = attrs.Factory(dict)  # `w`, by the name of the kernel that it is ready for
+    uses: int = 0
+
+
+@attrs.define
+class Copies:
+    """Each call gives operands that read other memory than all before.
+
+    One token reads a sixteenth of a layer, so sixteen such copies share their weights and choose different experts.
+    """
+
+    tokens: int
+    weight_dtypes: tuple[str, ...]
+    _latest: weakref.ref[_Layer] | None = None  # weak, so that a finished row holds no memory
+
+    def _new_layer(self) -> _Layer:
+        generator = get_input_generator("moe", "apply", BF16, {}, seed=int(torch.randint(2**31, ())))
+        calls = {name: generator.generate(**_shape(self.tokens, name)) for name in self.weight_dtypes}
+        first = calls[self.weight_dtypes[0]]
+        return _Layer({name: call["w"] for name, call in calls.items()}, first["x"], first["router_logits"])
+
+    def __call__(self) -> Operands:
+        layer = self._latest() if self._latest and self.tokens == 1 else None
+        if layer is None or layer.uses == EXPERTS // TOP_K:
+            layer = self._new_layer()
+            self._latest = weakref.ref(layer)
+        # Each expert takes over the logit of the one that ranks so many places higher.
+        ranked, order = layer.logits.sort(descending=True)
+        logits = ranked.scatter(1, order.roll(-TOP_K * layer.uses, 1), ranked)
+        layer.uses += 1
+        counts = logits.topk(TOP_K).indices.flatten().bincount(minlength=EXPERTS)
+        return {"layer": layer, "x": layer.x.clone(), "router_logits": logits, "counts": counts}
+
+
+def arguments(weight_dtype: str, operands: Operands, override: str | None) -> Operands:
+    """Those of `moe_apply`. The weights are shared with the peers, unless the kernel wants a layout of its own."""
+    layer, block = operands["layer"], FP8_BLOCK if weight_dtype == "fp8" else None
+    plan = moe_plan(weight_dtype, BF16, "silu", ispp=INNER, fp8_scale_block_shape=block, override=override)
+    if (kernel := plan["apply_kernel_name"]) not in layer.prepared:
+        converts = plan["weight_preprocessor"] is not None
+        held = map_tensors(layer.weights, lambda _, tensor: tensor.clone() if converts else tensor)
+        layer.prepared[kernel] = held[weight_dtype]
+    moe_process_weights(plan, layer.prepared[kernel])
+    return {"plan": plan, "x": operands["x"], "w": layer.prepared[kernel], "router_logits": operands["router_logits"]}
+
+
+def _rows_for(weight: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.randn(count, weight.shape[2], device=weight.device, dtype=BF16)
+
+
+def grouped_mm(operands: Operands) -> Call:
+    w, ends = operands["layer"].weights["unquant"], operands["counts"].cumsum(0).int()
+    x, h = (_rows_for(weight, int(ends[-1])) for weight in (w.w13_weight, w.w2_weight))
+
+    def run() -> torch.Tensor:
+        torch._grouped_mm(x, w.w13_weight.mT, offs=ends)
+        return torch._grouped_mm(h, w.w2_weight.mT, offs=ends)
+
+    return run
+
+
+def deep_gemm(weight_dtype: str, operands: Operands) -> Call:
+    library, w = load_library("deep_gemm"), operands["layer"].weights[weight_dtype]
+    owners = torch.repeat_interleave(operands["counts"] + -operands["counts"] % _DEEP_GEMM_ROWS).int()
+    gemms = []
+    for name in "w13", "w2":
+        weight = getattr(w, f"{name}_weight")
+        a, out = _rows_for(weight, len(owners)), weight.new_empty((len(owners), weight.shape[1]), dtype=BF16)
+        if weight_dtype == "fp8":
+            scales = to_column_major(torch.rand(len(a), a.shape[1] // FP8_BLOCK[1], device=a.device))
+            pairs = (a.to(FP8), scales), (weight, getattr(w, f"{name}_weight_scale_inv"))
+            gemms.append(partial(library.m_grouped_fp8_gemm_nt_contiguous, *pairs, out, owners))
+        else:
+            gemms.append(partial(library.m_grouped_bf16_gemm_nt_contiguous, a, weight, out, owners))
+
+    def run() -> torch.Tensor:
+        for gemm in gemms:
+            gemm()
+        result: torch.Tensor = out
+        return result
+
+    return run
+
+
+def own_bf16(operands: Operands) -> Call:
+    return partial(moe_apply, **arguments("unquant", operands, "triton"))
+
+
+def _row(name: str, weight_dtype: str, tokens: int, peers: Mapping[str, Peer], target: float | None) -> Row:
+    against_ours = own_bf16 in peers.values()
+    return Row(
+        name=f"moe {name} {tokens}",
+        op="moe.apply",
+        signature=signature(BF16),
+        shape=_shape(tokens, weight_dtype),
+        operands=Copies(tokens, (weight_dtype, "unquant") if against_ours else (weight_dtype,)),
+        ours=moe_apply,
+        arguments=partial(arguments, weight_dtype),
+        peers=peers,
+        selected_target=None,
+        own_target=target,
+        in_mean=not against_ours,
+    )
+
+
+def rows() -> list[Row]:
+    formats: list[tuple[str, str, dict[str, Peer], tuple[float | None, ...]]] = [
+        ("bf16", "unquant", {"DeepGEMM": partial(deep_gemm, "unquant"), "torch": grouped_mm}, (0.8, 1.1, 0.7)),
+        ("fp8-block", "fp8", {"DeepGEMM": partial(deep_gemm, "fp8")}, (0.8, 1.1, 0.6)),
+        ("mxfp4", "mxfp4", {"own bf16": own_bf16}, (None, 2.2, None)),
+        ("nvfp4", "nvfp4", {"own bf16": own_bf16}, (None, None, None)),
+    ]
+    return [
+        _row(name, weight_dtype, tokens, peers, target)
+        for name, weight_dtype, peers, targets in formats
+        for tokens, target in zip(BATCHES, targets, strict=True)
+    ]
