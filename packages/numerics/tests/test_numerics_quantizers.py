@@ -6,11 +6,18 @@ import pytest
 import torch
 
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8
-from tokenspeed_kernel.numerics.reference.quantization import torch_quantize_fp8, torch_quantize_fp8_with_scale
+from tokenspeed_kernel.numerics.reference.quantization import (
+    torch_quantize_fp8,
+    torch_quantize_fp8_with_scale,
+    torch_quantize_mxfp4,
+    torch_quantize_mxfp8,
+    torch_quantize_nvfp4,
+)
 from tokenspeed_kernel.numerics.reference.quantize import torch_fp8_token
 from tokenspeed_kernel.numerics.results import Status
 from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX, signature
+from tokenspeed_kernel.ops.quantization.microscaling import pack_e2m1, unpack_e2m1
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -143,3 +150,47 @@ def test_another_librarys_quantizer_may_multiply_by_a_reciprocal(verify):
 def test_values_between_fp8_steps_fail_on_every_shape(verify, impl):
     results = verify(impl, "quantize.fp8_token")
     assert failures(results) == results
+
+
+def unpadded(x, scale, scale_layout):
+    values, scales = torch_quantize_nvfp4(x, scale, scale_layout=scale_layout)
+    return values, scales if scale_layout == "linear" else scales.view(torch.uint8).clamp_min(1).view(FN)
+
+
+def by_reciprocal(x, scale, scale_layout):
+    values, scales = torch_quantize_nvfp4(x, scale, scale_layout="linear")
+    steps = (scales.float() * (1 if scale is None else scale)).repeat_interleave(16, dim=1)
+    ordinary = (steps > 1e-20) & (steps < 1e20)
+    elements = torch.where(ordinary, x.float() * (1 / steps), unpack_e2m1(values))
+    return pack_e2m1(elements), torch_quantize_nvfp4(x, scale, scale_layout=scale_layout)[1]
+
+
+def flushed(x):
+    return x * (x.abs() >= torch.finfo(x.dtype).smallest_normal).where(x.isfinite(), True)
+
+
+MICROSCALED_BUGS = {
+    "mxfp8 ties away from zero": lambda x: torch_quantize_mxfp8(x.float() * (1 + 2**-20)),
+    "mxfp8 subnormals flushed": lambda x: torch_quantize_mxfp8(flushed(x)),
+    "mxfp4 scale doubles late": lambda x, **o: torch_quantize_mxfp4(x.float() * (1 - 2**-20), **o),
+    "mxfp4 NaN hidden": lambda x, **o: torch_quantize_mxfp4(x.nan_to_num(0, math.inf, -math.inf), **o),
+    "mxfp4 global scale ignored": lambda x, global_scale, **o: torch_quantize_mxfp4(x, **o),
+    "nvfp4 global scale inverted": lambda x, scale, **o: torch_quantize_nvfp4(
+        x, None if scale is None else 1 / scale, **o
+    ),
+    "nvfp4 padding not zero": unpadded,
+    "nvfp4 reciprocal": by_reciprocal,
+}
+
+
+@pytest.mark.parametrize("bug", MICROSCALED_BUGS)
+def test_a_microscaled_quantizer_that_is_nearly_right_fails(verify, bug):
+    assert failures(verify(MICROSCALED_BUGS[bug], f"quantization.{bug.split()[0]}"))
+
+
+def test_a_quantizer_for_swizzled_scales_alone_meets_the_hazards_in_that_layout(verify):
+    traits = {"scale_layout": {"swizzled"}, "has_scale": {True}}
+    results = verify(torch_quantize_nvfp4, "quantization.nvfp4", traits=traits, tags={"determinism"})
+    passed = " ".join(result.case.name for result in results if result.status is Status.PASSED)
+    assert verdict(results) == []
+    assert all(word in passed for word in ("special", "huge", "zeros", "strided", "swizzled scales"))

@@ -1,6 +1,7 @@
-"""The definitions of `quantization.fp8` and `quantization.fp8_with_scale`, registered on import."""
+"""The definitions of the `quantization` family, registered on import."""
 
 from tokenspeed_kernel.numerics.quantization.definitions import tolerance
 from tokenspeed_kernel.numerics.quantization.generator import QuantizationInputGenerator
+from tokenspeed_kernel.numerics.quantization.microscaled import MicroscaledInputGenerator
 
-__all__ = ["QuantizationInputGenerator", "tolerance"]
+__all__ = ["MicroscaledInputGenerator", "QuantizationInputGenerator", "tolerance"]

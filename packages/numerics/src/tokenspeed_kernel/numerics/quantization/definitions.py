@@ -27,7 +27,7 @@ from tokenspeed_kernel.signature import FormatSignature
 
 
 def tolerance(dtype: torch.dtype, **shape: Any) -> Tolerance:
-    """No FP8 step at all, and the same scales: both ops are defined down to the rounding of their division."""
+    """No FP8 step at all, and the same scales: these ops are defined down to the rounding of their division."""
     return Tolerance(0.0, 0.0, match_nonfinite=True)
 
 
@@ -62,7 +62,7 @@ def _shapes(variants: list[dict[str, Any]], *rows: tuple[int, int]) -> list[dict
     return [{"M": M, "K": K, **variant} for variant in variants for M, K in rows]
 
 
-def _definition(mode: str, variants: list[dict[str, Any]]) -> OpDefinition:
+def base_definition(mode: str, variants: list[dict[str, Any]]) -> OpDefinition:
     shapes = partial(_shapes, variants)
     return OpDefinition(
         family="quantization",
@@ -86,7 +86,7 @@ def _definition(mode: str, variants: list[dict[str, Any]]) -> OpDefinition:
 
 register_definition(
     attrs.evolve(
-        _definition("fp8", [{"scale": 7 / 32}]),
+        base_definition("fp8", [{"scale": 7 / 32}]),
         cost=_static_cost,
         output_dtypes=lambda inputs: (torch.float8_e4m3fn,),
         evaluate=evaluate_static,
@@ -94,7 +94,7 @@ register_definition(
 )
 register_definition(
     attrs.evolve(
-        _definition(
+        base_definition(
             "fp8_with_scale",
             [{"granularity": "tensor"}, {"granularity": "token"}, {"granularity": "token_group", "group_size": 128}],
         ),

@@ -12,13 +12,13 @@ _EXPONENT_MASK = 0x7FF << 52
 _STEPS_PER_OCTAVE = 8
 
 
-def _power_of_two_below(values: torch.Tensor) -> torch.Tensor:
+def power_of_two_below(values: torch.Tensor) -> torch.Tensor:
     return (values.view(torch.int64) & _EXPONENT_MASK).view(torch.float64)
 
 
 def fp8_step(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The distance between the two FP8 numbers around each float64 value."""
-    return _power_of_two_below(values).clamp_min(torch.finfo(dtype).smallest_normal) / _STEPS_PER_OCTAVE
+    return power_of_two_below(values).clamp_min(torch.finfo(dtype).smallest_normal) / _STEPS_PER_OCTAVE
 
 
 def round_to_fp8(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -28,7 +28,7 @@ def round_to_fp8(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (values / step).round() * step
 
 
-def _divide_in_fp32(dividend: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
+def divide_in_fp32(dividend: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
     return (dividend.double() / divisor.double()).float().double()
 
 
@@ -42,16 +42,16 @@ def scaled(
     amax = sizes.new_zeros(rows, int(group[-1]) + 1).scatter_reduce_(1, group.expand(rows, width), sizes, "amax")
     if granularity == "tensor":
         amax = amax.max().reshape(1)
-    scales = _divide_in_fp32(amax, torch.full_like(amax, FP8_MAX[dtype]))
+    scales = divide_in_fp32(amax, torch.full_like(amax, FP8_MAX[dtype]))
     if scale_encoding == "ue8m0":
-        below = _power_of_two_below(scales)
+        below = power_of_two_below(scales)
         scales = torch.where(below < scales, 2 * below, below)
-    return _divide_in_fp32(x, scales[..., group]), scales
+    return divide_in_fp32(x, scales[..., group]), scales
 
 
 def evaluate_static(inputs: Inputs) -> torch.Tensor:
     x, scale = inputs["x"], inputs["scale"]
-    return round_to_fp8(x.double() if scale is None else _divide_in_fp32(x, scale), torch.float8_e4m3fn)
+    return round_to_fp8(x.double() if scale is None else divide_in_fp32(x, scale), torch.float8_e4m3fn)
 
 
 def evaluate_dynamic(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:

@@ -10,7 +10,7 @@ from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.options import choice, flag_option, number_option
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX, GRANULARITIES
 
-_VALUES = ("normal", "special", "huge", "zeros")
+VALUES = ("normal", "special", "huge", "zeros")
 _OPTIONS = {
     "fp8": ("values", "scale"),
     "fp8_with_scale": ("values", "granularity", "group_size", "scale_encoding", "dtype", "column_major_scales"),
@@ -19,7 +19,7 @@ _OPTIONS = {
 
 def dimensions(mode: str, params: Params) -> tuple[int, ...]:
     """M and K. The options are checked too."""
-    choice("values", params.get("values", "normal"), _VALUES)
+    choice("values", params.get("values", "normal"), VALUES)
     number_option(params, "scale")
     flag_option(params, "column_major_scales")
     return sizes(params, "M", "K", options=_OPTIONS[mode])

@@ -1,6 +1,7 @@
-"""The options and hazards that every FP8 quantizer meets."""
+"""The options and hazards that every FP8 quantizer meets. The microscaled ones share the memory hazards."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,10 +38,10 @@ def features(params: Params) -> frozenset[str]:
     return frozenset({"column_major_scales"} if params.get("column_major_scales") else ())
 
 
-def _with_far_output(kernel: Callable[..., Any], inputs: Inputs) -> Any:
-    """Repeat the one row until the output passes 2^31 elements, and give the results of the last row."""
+def _with_far_output(per_byte: int, kernel: Callable[..., Any], inputs: Inputs) -> Any:
+    """Repeat the one row until the output passes 2^31 bytes, and give the results of the last row."""
     x = inputs["x"]
-    rows = 2**31 // x.shape[1] + 2
+    rows = 2**31 * per_byte // x.shape[1] + 2
     # The output, and room for a kernel that makes its input contiguous.
     require_memory(rows * x.shape[1] * (1 + x.element_size()), x.device)
     outputs = outputs_of(kernel(**inputs | {"x": x.expand(rows, -1)}))
@@ -49,9 +50,19 @@ def _with_far_output(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     return tuple(output[-1:].clone() for output in outputs)
 
 
-def _memory_hazards(spec: KernelSpec, platform: PlatformInfo, name: str, options: dict[str, Any]) -> Iterator[Case]:
+def memory_hazards(
+    spec: KernelSpec,
+    platform: PlatformInfo,
+    name: str,
+    options: dict[str, Any],
+    *,
+    by_row: bool = True,
+    per_byte: int = 1,
+) -> Iterator[Case]:
+    """`by_row` says that each row of x has its own row in every output."""
+
     def case(what: str, shape: Params = _ALIGNED, **how: Any) -> Case:
-        return Case(shape, options, name=f"{name} {what}", **how)
+        return Case(shape, options, name=f"{name} {what}".strip(), **how)
 
     for layout in (
         layouts.padded,
@@ -61,9 +72,9 @@ def _memory_hazards(spec: KernelSpec, platform: PlatformInfo, name: str, options
         layouts.transposed,
         layouts.broadcast,
     ):
-        yield case(layout.__name__.replace("_", " "), layouts={"x": layout, "scale": layout})
+        yield case(layout.__name__.replace("_", " "), layouts=dict.fromkeys(("x", "scale", "global_scale"), layout))
     # A tensor's scale depends on every row, by definition.
-    if "determinism" in spec.tags and options.get("granularity") != "tensor":
+    if "determinism" in spec.tags and by_row and options.get("granularity") != "tensor":
         counts = (1, 16) if platform.is_cpu else (1, 64)
         yield case(
             "batch invariance", {"M": 33 if platform.is_cpu else 300, "K": 384}, run=batch_invariant({"x": 0}, counts)
@@ -72,8 +83,8 @@ def _memory_hazards(spec: KernelSpec, platform: PlatformInfo, name: str, options
         for axis in (0, 1):
             yield case(f"past 2^31 in x axis {axis}", layouts={"x": layouts.far(axis)})
         # A reference indexes nothing itself, and its temporaries would take tens of gigabytes.
-        if spec.solution != "reference":
-            yield case("past 2^31 in the output", {"M": 1, "K": 7168}, run=_with_far_output)
+        if spec.solution != "reference" and by_row:
+            yield case("past 2^31 in the output", {"M": 1, "K": 7168}, run=partial(_with_far_output, per_byte))
         yield case("side stream", run=on_side_stream)
         yield case("CUDA graph", {"M": 128, "K": 7168}, run=in_cuda_graph)
 
@@ -86,7 +97,7 @@ def _static(spec: KernelSpec, platform: PlatformInfo) -> Iterator[Case]:
             what = f"{name} {values} values"
             yield Case(_RAGGED, options | {"values": values}, name=what, match_nonfinite=values == "special")
     name = "scaled" if not misfits(spec, traits=static_traits(True)) else "unscaled"
-    yield from _memory_hazards(spec, platform, name, variants[name])
+    yield from memory_hazards(spec, platform, name, variants[name])
 
 
 def _dynamic(spec: KernelSpec, platform: PlatformInfo, takes: Callable[[Case], bool]) -> Iterator[Case]:
@@ -117,7 +128,7 @@ def _dynamic(spec: KernelSpec, platform: PlatformInfo, takes: Callable[[Case], b
         yield Case(wide, base, name=name)
         if base["granularity"] == "token_group":
             yield Case(_RAGGED, base | {"column_major_scales": True}, name=f"{name} column-major")
-        yield from _memory_hazards(spec, platform, name, base)
+        yield from memory_hazards(spec, platform, name, base)
 
 
 def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:

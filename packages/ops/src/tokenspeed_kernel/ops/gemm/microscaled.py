@@ -125,8 +125,9 @@ def _read(argument: str, tensor: torch.Tensor, stated: Scales, hint: str = "") -
     tiling = {4: "8x4", 5: "128x4"}.get(tensor.ndim)
     if tiling is not None and shape == tiled_shape(*size, tiling):
         return Scales(tiling, *size)
-    order = slice(None, None, -1 if stated.transposed else 1)
-    matrices = {"linear": size[order], "swizzled": swizzled_shape(*size)[order]}
+    matrices = {"linear": size, "swizzled": swizzled_shape(*size)}
+    if stated.transposed:
+        matrices = {layout: (groups, rows) for layout, (rows, groups) in matrices.items()}
     wanted = matrices.pop(stated.layout)
     if shape == wanted:
         return stated

@@ -1,10 +1,18 @@
-"""Quantization to FP8, with a given scale or with scales taken from the data."""
+"""Quantization to FP8, with a given scale or with scales taken from the data, and to MXFP8, MXFP4 and NVFP4."""
 
 from pkgutil import extend_path
 
 __path__[:] = extend_path(__path__, __name__)
 
 from tokenspeed_kernel.ops.quantization.api import quantize_fp8, quantize_fp8_with_scale
+from tokenspeed_kernel.ops.quantization.microscaled import quantize_mxfp4, quantize_mxfp8, quantize_nvfp4
 from tokenspeed_kernel.profiling import kernel_scope
 
-__all__ = ["kernel_scope", "quantize_fp8", "quantize_fp8_with_scale"]
+__all__ = [
+    "kernel_scope",
+    "quantize_fp8",
+    "quantize_fp8_with_scale",
+    "quantize_mxfp4",
+    "quantize_mxfp8",
+    "quantize_nvfp4",
+]

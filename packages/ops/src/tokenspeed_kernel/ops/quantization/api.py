@@ -8,13 +8,9 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.quantization import formats
-from tokenspeed_kernel.ops.tensors import as_factor, check_tensors
+from tokenspeed_kernel.ops.quantization.calling import as_rows, check_input, checked_scale, dispatcher, invoke
 from tokenspeed_kernel.platform import platform_for_device
-from tokenspeed_kernel.selection import SelectedKernel
-
-_dispatchers: PlanCache[Dispatcher] = PlanCache()
 
 
 def quantize_fp8(
@@ -25,18 +21,10 @@ def quantize_fp8(
     solution: str | None = None,
 ) -> torch.Tensor:
     """Return `x / scale` as float8_e4m3fn, rounded to nearest even. Overflow saturates and NaN stays NaN."""
-    _check_input("quantize_fp8", x)
-    if isinstance(scale, int | float):
-        if not 0 < scale < math.inf:
-            raise ValueError(f"quantize_fp8: scale must be positive and finite, got {scale}")
-    elif scale is not None:
-        check_tensors("quantize_fp8", {"x": x, "scale": scale}, {})
-        if scale.numel() != 1:
-            raise ValueError(
-                f"quantize_fp8: scale must have one element, got shape {list(scale.shape)}; "
-                "use quantize_fp8_with_scale for a scale per token or group"
-            )
-    factor = None if scale is None else as_factor(scale, x.device).detach()
+    check_input("quantize_fp8", x)
+    factor = checked_scale(
+        "quantize_fp8", "scale", scale, x, "; use quantize_fp8_with_scale for a scale per token or group"
+    )
     run = _traced_static if is_compiling() else _static
     return run(x.detach(), factor, enable_pdl, override, solution)
 
@@ -59,21 +47,12 @@ def quantize_fp8_with_scale(
     "token" and [M, ceil(K / group_size)] for "token_group". They multiply the stored values. `dtype` defaults to the
     platform's FP8 type. `column_major_scales` changes the scales' strides, not their shape.
     """
-    _check_input("quantize_fp8_with_scale", x)
+    check_input("quantize_fp8_with_scale", x)
     _check_dynamic_options(granularity, group_size, scale_encoding, dtype)
     run = _traced_dynamic if is_compiling() else _dynamic
     return run(
         x.detach(), granularity, group_size, scale_encoding, dtype, column_major_scales, enable_pdl, override, solution
     )
-
-
-def _check_input(op: str, x: torch.Tensor) -> None:
-    if not isinstance(x, torch.Tensor):
-        raise TypeError(f"{op}: x must be a torch.Tensor, not {type(x).__name__}")
-    if x.dtype not in formats.FLOAT_DTYPES:
-        raise ValueError(f"{op}: x must be bfloat16, float16 or float32, got {x.dtype}")
-    if x.ndim == 0:
-        raise ValueError(f"{op}: x must have at least one axis; use x.reshape(1)")
 
 
 def _check_dynamic_options(
@@ -94,48 +73,14 @@ def _check_dynamic_options(
         raise ValueError(f"{op}: dtype must be torch.float8_e4m3fn or torch.float8_e4m3fnuz, got {dtype}")
 
 
-def _dispatcher(
-    mode: str, rows: torch.Tensor, traits: dict[str, object], override: str | None, solution: str | None
-) -> Dispatcher:
-    key = (mode, rows.shape, rows.dtype, rows.device, *traits.values(), override, solution)
-    return _dispatchers.get(key) or _dispatchers.keep(
-        key,
-        Dispatcher(
-            "quantization",
-            mode,
-            formats.signature(rows.dtype),
-            device=rows.device,
-            dtype=rows.dtype,
-            shape={"M": rows.shape[0], "K": rows.shape[1]},
-            traits=traits,
-            solution=solution,
-            override=override,
-        ),
-    )
-
-
-def _as_rows(x: torch.Tensor) -> torch.Tensor:
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def _invoke(kernel: SelectedKernel, call: tuple[tuple[object, ...], dict[str, Any], bool, bool]) -> Any:
-    """Call the kernel, adding the hints that are set and that it declares."""
-    args, options, pdl, column_major = call
-    if pdl and "pdl" in kernel.spec.features:
-        options = options | {"enable_pdl": True}
-    if column_major and "column_major_scales" in kernel.spec.features:
-        options = options | {"column_major_scales": True}
-    return kernel.impl(*args, **options)
-
-
 def _static(
     x: torch.Tensor, scale: torch.Tensor | None, enable_pdl: bool, override: str | None, solution: str | None
 ) -> torch.Tensor:
     if x.numel() == 0:
         return x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    rows = _as_rows(x)
-    dispatcher = _dispatcher("fp8", rows, formats.static_traits(scale is not None), override, solution)
-    values: torch.Tensor = dispatcher.run(_invoke, ((rows, scale), {}, enable_pdl, False))
+    rows = as_rows(x)
+    selected = dispatcher("fp8", rows, formats.static_traits(scale is not None), override, solution)
+    values: torch.Tensor = selected.run(invoke, ((rows, scale), {}, enable_pdl, False))
     return values.reshape(x.shape).contiguous()
 
 
@@ -153,7 +98,7 @@ def _dynamic(
     if x.numel() == 0:
         values, scales = _fake_dynamic(x, granularity, group_size, scale_encoding, dtype, column_major_scales)
         return values, scales.fill_(1.0 if scale_encoding == "float32" else 127)
-    rows, dtype = _as_rows(x), dtype or _platform_fp8(x)
+    rows, dtype = as_rows(x), dtype or _platform_fp8(x)
     encoding = scale_encoding.removeprefix("packed_")
     options: dict[str, Any] = {
         "granularity": granularity,
@@ -162,8 +107,8 @@ def _dynamic(
         "dtype": dtype,
     }
     traits = formats.dynamic_traits(granularity, group_size, encoding, dtype)
-    dispatcher = _dispatcher("fp8_with_scale", rows, traits, override, solution)
-    values, scales = dispatcher.run(_invoke, ((rows,), options, enable_pdl, column_major_scales))
+    selected = dispatcher("fp8_with_scale", rows, traits, override, solution)
+    values, scales = selected.run(invoke, ((rows,), options, enable_pdl, column_major_scales))
     return values.reshape(x.shape).contiguous(), _lay_out(scales, scale_encoding, column_major_scales)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from tokenspeed_kernel.ops.quantization.microscaling import swizzled_shape, tiled_shape
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.signature import FormatSignature, dense_tensor_format, format_signature
 
@@ -12,6 +13,9 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
 GRANULARITIES = ("tensor", "token", "token_group")
 SCALE_ENCODINGS = {"float32": torch.float32, "ue8m0": torch.uint8, "packed_ue8m0": torch.int32}
+# The first of each is the default.
+SCALE_LAYOUTS = {"mxfp8": ("linear",), "mxfp4": ("128x4", "8x4", "linear"), "nvfp4": ("swizzled", "linear")}
+SCALE_SIZES = (32, 16)  # of MXFP4
 
 
 def signature(dtype: torch.dtype) -> FormatSignature:
@@ -30,6 +34,20 @@ def dynamic_traits(
     if granularity == "token_group":
         granularity = f"token_group_{group_size}"
     return {"granularity": granularity, "scale_encoding": scale_encoding, "dtype": dtype}
+
+
+def microscaled_traits(name: str, has_scale: bool, block: int, layout: str) -> dict[str, object]:
+    """What `quantize_mxfp8`, `quantize_mxfp4` or `quantize_nvfp4` asks of a kernel."""
+    if name == "mxfp4":
+        return {"scale_size": block, "scale_layout": layout, "has_global_scale": has_scale, "scale_encoding": "ue8m0"}
+    return {"scale_layout": layout, "has_scale": has_scale} if name == "nvfp4" else {}
+
+
+def block_scale_shape(rows: int, groups: int, layout: str) -> tuple[int, ...]:
+    """The shape of a microscaled quantizer's scales."""
+    if layout == "linear":
+        return rows, groups
+    return swizzled_shape(rows, groups) if layout == "swizzled" else tiled_shape(rows, groups, layout)
 
 
 def scale_shape(rows: int, columns: int, granularity: str, group_size: int | None) -> tuple[int, ...]:

@@ -2,9 +2,10 @@
 
 import torch
 
+from tokenspeed_kernel.ops.quantization.triton.microscaled import quantize_mxfp4, quantize_mxfp8, quantize_nvfp4
 from tokenspeed_kernel.ops.quantization.triton.per_tensor import quantize_per_tensor
 from tokenspeed_kernel.ops.quantization.triton.registration import SIGNATURES, TAGS, register_with_scale
-from tokenspeed_kernel.ops.triton_support import FP8_TRITON
+from tokenspeed_kernel.ops.triton_support import FP8_TRITON, TRITON
 from tokenspeed_kernel.registry import Priority, register_kernel
 
 register_kernel(
@@ -18,3 +19,15 @@ register_kernel(
     tags=TAGS,
 )(quantize_per_tensor)
 register_with_scale(torch.float8_e4m3fn, FP8_TRITON)
+for _mode, _kernel in ("mxfp8", quantize_mxfp8), ("mxfp4", quantize_mxfp4), ("nvfp4", quantize_nvfp4):
+    register_kernel(
+        "quantization",
+        _mode,
+        name=f"triton_quantize_{_mode}",
+        solution="triton",
+        features={"pdl"},
+        capability=TRITON,
+        signatures=SIGNATURES,
+        priority=Priority.PORTABLE,
+        tags=TAGS,
+    )(_kernel)

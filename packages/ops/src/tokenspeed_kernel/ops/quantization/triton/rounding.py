@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from tokenspeed_kernel.ops.triton_support import jit, tl
+from tokenspeed_kernel.ops.triton_support.library import INTERPRETED
+
+_INTERPRETED = tl and tl.constexpr(INTERPRETED)
 
 
 @jit()
@@ -32,3 +35,33 @@ def divide(x: tl.tensor, scale: tl.tensor, inside: tl.tensor) -> tl.tensor:
 @jit()
 def saturate(x: tl.tensor, FP8_MAX: tl.constexpr) -> tl.tensor:
     return tl.clamp(x, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
+
+
+@jit()
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a * b + c, rounded once. The interpreter's `fma` rounds twice, so there the sum is rounded to odd in float64."""
+    if _INTERPRETED:
+        product = a.to(tl.float64) * b
+        total = product + c
+        lost, bits = c - total + product, total.to(tl.int64, bitcast=True)
+        bits = tl.where(lost == 0, bits, tl.where(lost * total < 0, bits - 1, bits) | 1)
+        result = bits.to(tl.float64, bitcast=True).to(tl.float32)
+    else:
+        result = tl.fma(a, b, c)
+    return result
+
+
+@jit()
+def clamped_quotient(size: tl.tensor, scale: tl.tensor, LIMIT: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+    """min(size / scale, LIMIT), for rounding to 4 significant bits or fewer: it is exact wherever that can tell.
+
+    FAST needs a scale between 2^-90 and 2^90. Its reciprocal and one correction (Markstein's) then take the place of
+    a division, in three instructions for each element.
+    """
+    if FAST:
+        size, reciprocal = tl.minimum(size, scale * LIMIT), tl.math.div_rn(1.0, scale)
+        estimate = size * reciprocal
+        quotient = _fma(_fma(estimate, scale * -1.0, size), reciprocal, estimate)
+    else:
+        quotient = tl.minimum(tl.math.div_rn(size, scale), LIMIT)
+    return quotient
