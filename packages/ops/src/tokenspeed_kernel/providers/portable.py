@@ -5,5 +5,10 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.gemm.torch_blas",
     "tokenspeed_kernel.ops.gemm.torch_scaled",
     "tokenspeed_kernel.ops.gemm.triton",
+    "tokenspeed_kernel.ops.moe.triton.fp8",
+    "tokenspeed_kernel.ops.moe.triton.mxfp4",
+    "tokenspeed_kernel.ops.moe.triton.nvfp4",
+    "tokenspeed_kernel.ops.moe.triton.routers",
+    "tokenspeed_kernel.ops.moe.triton.unquant",
     "tokenspeed_kernel.ops.quantization.triton",
 )

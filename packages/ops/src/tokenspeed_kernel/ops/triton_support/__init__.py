@@ -1,7 +1,29 @@
 """What every Triton kernel module needs: the library, tensors as kernel arguments, and a place to launch."""
 
-from tokenspeed_kernel.ops.triton_support.library import jit, tl
-from tokenspeed_kernel.ops.triton_support.runtime import FP8_TRITON, TRITON, has_pdl, launching, pdl_start
+from tokenspeed_kernel.ops.triton_support.library import INTERPRETED, jit, tl
+from tokenspeed_kernel.ops.triton_support.runtime import (
+    FP8_TRITON,
+    TRITON,
+    Chain,
+    has_pdl,
+    launching,
+    pdl_start,
+    ptx_version,
+)
 from tokenspeed_kernel.ops.triton_support.view import View, address, view
 
-__all__ = ["FP8_TRITON", "TRITON", "View", "address", "has_pdl", "jit", "launching", "pdl_start", "tl", "view"]
+__all__ = [
+    "FP8_TRITON",
+    "INTERPRETED",
+    "TRITON",
+    "Chain",
+    "View",
+    "address",
+    "has_pdl",
+    "jit",
+    "launching",
+    "pdl_start",
+    "ptx_version",
+    "tl",
+    "view",
+]

@@ -41,6 +41,27 @@ def has_pdl(platform: PlatformInfo) -> bool:
     return platform.is_hopper_plus and not INTERPRETED
 
 
+def ptx_version(platform: PlatformInfo) -> int:
+    """The architecture that inline PTX may assume, such as 90. It is 0 where there is no PTX."""
+    arch = platform.arch_version
+    return 10 * arch.major + arch.minor if platform.is_nvidia and not INTERPRETED else 0
+
+
+class Chain:
+    """The launches of one call, each of which starts while the one before it drains, where the GPU allows that.
+
+    The first follows a kernel of the caller's, so it starts early only with `enable_pdl`.
+    """
+
+    def __init__(self, platform: PlatformInfo, enable_pdl: bool) -> None:
+        self.platform, self._pdl, self._early = platform, has_pdl(platform), enable_pdl
+
+    def next(self) -> dict[str, bool]:
+        """The keywords of the next launch, whose kernel begins with `if PDL: pdl_start()`."""
+        early, self._early = self._early and self._pdl, True
+        return {"PDL": True, "launch_pdl": True} if early else {"PDL": self._pdl}
+
+
 @jit()
 def pdl_start() -> None:
     """Wait until the previous kernel's writes are visible, then let the next launch begin. Call it before any load."""

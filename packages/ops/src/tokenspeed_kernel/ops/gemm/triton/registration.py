@@ -8,13 +8,16 @@ from functools import partial
 import torch
 
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.gemm.triton import tiling
+from tokenspeed_kernel.ops.gemm.triton import sweep_tiling, tiling
 from tokenspeed_kernel.ops.gemm.triton.launch import triton_gemm
+from tokenspeed_kernel.ops.gemm.triton.microscaled import triton_microscaled
+from tokenspeed_kernel.ops.triton_support import TRITON
 from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry import Priority, register_kernel
 from tokenspeed_kernel.signature import FormatSignature
 
 _FEATURES = frozenset({"bias", "out", "pdl"})
+_SPLIT_K_CLASSES = ("tiny", "small", "medium")
 
 
 def register_whole_k(
@@ -38,7 +41,7 @@ def register_split_k(
     name: str,
     signatures: Collection[FormatSignature],
     capability: CapabilityRequirement,
-    m_classes: Collection[str] = ("tiny", "small", "medium"),
+    m_classes: Collection[str] = _SPLIT_K_CLASSES,
     priority: int = Priority.PORTABLE + 2,
 ) -> None:
     """Small M, where the result alone has too few tiles to fill the GPU."""
@@ -66,3 +69,26 @@ def register_fp8(dtype: torch.dtype, capability: CapabilityRequirement, suffix: 
         for mode in "mm", "bmm":
             register_whole_k(f"triton_{mode}_{kind}{suffix}", mode, signatures, capability)
         register_split_k(f"triton_mm_{kind}_splitk{suffix}", signatures, capability)
+
+
+def register_microscaled(name: str) -> None:
+    """Both products for one of MXFP8, MXFP4 and NVFP4. They use no narrow instruction, so any GPU runs them."""
+    declare = partial(
+        register_kernel,
+        "gemm",
+        "mm",
+        solution="triton",
+        features=_FEATURES,
+        capability=TRITON,
+        signatures=[formats.microscaled(name, dtype) for dtype in (None, torch.bfloat16, torch.float16)],
+    )
+    layouts = {"block_scale_layout": {"linear", "swizzled"}}
+    declare(name=f"triton_mm_{name}", traits=layouts, priority=Priority.PORTABLE, tags={"determinism", "portability"})(
+        partial(triton_microscaled, name=name, choose=sweep_tiling.microscaled_whole_k)
+    )
+    declare(
+        name=f"triton_mm_{name}_splitk",
+        traits=layouts | {"m_class": set(_SPLIT_K_CLASSES)},
+        priority=Priority.PORTABLE + 2,
+        tags={"latency", "portability"},
+    )(partial(triton_microscaled, name=name, choose=sweep_tiling.microscaled_split_k))

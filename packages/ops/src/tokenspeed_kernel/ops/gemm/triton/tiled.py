@@ -6,6 +6,14 @@ from tokenspeed_kernel.ops.gemm.triton.epilogue import finish, load_terms
 from tokenspeed_kernel.ops.triton_support import View, address, jit, pdl_start, tl
 
 
+@jit()
+def banded(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's row and column. Programs that run together cover a band of 8 rows, so that they share operands in L2."""
+    band_start = tile // (8 * tiles_n) * 8
+    band_rows, in_band = tl.minimum(tiles_m - band_start, 8), tile % (8 * tiles_n)
+    return band_start + in_band % band_rows, in_band // band_rows
+
+
 @jit(varying=("M",))
 def tiled_kernel(
     a: View,
@@ -31,11 +39,9 @@ def tiled_kernel(
         pdl_start()
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     batch, tile = tl.program_id(0) // (tiles_m * tiles_n), tl.program_id(0) % (tiles_m * tiles_n)
-    # Programs that run together cover a band of 8 tile rows, so that they share operands in L2.
-    band_start = tile // (8 * tiles_n) * 8
-    band_rows, in_band = tl.minimum(tiles_m - band_start, 8), tile % (8 * tiles_n)
-    first_n = in_band // band_rows * BLOCK_N
-    m = (band_start + in_band % band_rows) * BLOCK_M + tl.arange(0, BLOCK_M)
+    tile_m, tile_n = banded(tile, tiles_m, tiles_n)
+    first_n = tile_n * BLOCK_N
+    m = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     n = first_n + tl.arange(0, BLOCK_N)
     ks = tl.arange(0, BLOCK_K)
 

@@ -1,0 +1,156 @@
+"""The product with MXFP8, MXFP4 or NVFP4 weights, which stay packed in memory and are widened in registers.
+
+A quantized A is widened first, in a launch of its own: every tile of B would otherwise repeat that work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, epilogue, finish, load_terms, sum_splits
+from tokenspeed_kernel.ops.gemm.triton.order import prepare
+from tokenspeed_kernel.ops.gemm.triton.sweep import Activations, sweep_microscaled
+from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import Tile
+from tokenspeed_kernel.ops.gemm.triton.tiled import banded
+from tokenspeed_kernel.ops.gemm.triton.widen import PackedRows, load_microscaled, load_scales
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
+from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.ops.triton_support import (
+    Chain,
+    View,
+    address,
+    has_pdl,
+    jit,
+    launching,
+    pdl_start,
+    ptx_version,
+    tl,
+    view,
+)
+from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
+
+_WIDEN_ROWS, _WIDEN_COLUMNS = 16, 256
+
+
+@jit()
+def _packed_rows(
+    codes: View, scales: tl.tensor, row_stride: tl.tensor, stride: tl.tensor, rows: tl.tensor, SWIZZLED: tl.constexpr
+) -> PackedRows:
+    at_codes, rows = address(codes, 0, rows, 0), rows.to(tl.int64)
+    if SWIZZLED:  # 512 bytes hold 4 scales of 128 rows, with rows that are 32 apart side by side
+        at_scales = scales + rows // 128 * 128 * row_stride + rows % 32 * 16 + rows % 128 // 32 * 4
+        return PackedRows(at_codes, codes.column_stride, at_scales, 1, 512)
+    else:
+        return PackedRows(at_codes, codes.column_stride, scales + rows * row_stride, stride, 4 * stride)
+
+
+@jit(varying=("M",))
+def _widen_kernel(
+    a: View,
+    scales: View,
+    out: View,
+    M: tl.tensor,
+    K: tl.constexpr,
+    SWIZZLED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    PTX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    if PDL:
+        pdl_start()
+    m = tl.program_id(0) // tl.cdiv(K, COLUMNS) * ROWS + tl.arange(0, ROWS)
+    k = tl.program_id(0) % tl.cdiv(K, COLUMNS) * COLUMNS
+    rows = _packed_rows(a, scales.data, scales.row_stride, scales.column_stride, tl.minimum(m, M - 1), SWIZZLED)
+    values = load_microscaled(rows, load_scales(rows, k, K, COLUMNS, FORMAT), k, K, COLUMNS, FORMAT, PTX)
+    ks = k + tl.arange(0, COLUMNS)[None, :]
+    tl.store(address(out, 0, m[:, None], ks), values, mask=(m[:, None] < M) & (ks < K))
+
+
+@jit(varying=("M",))
+def _microscaled_kernel(
+    a: View,
+    b: View,
+    scales: tl.tensor,
+    out: View,
+    alpha: tl.tensor | None,
+    bias: View | None,
+    M: tl.tensor,
+    N: tl.tensor,
+    k_per_split: tl.tensor,
+    K: tl.constexpr,
+    # Constants, because rows of scales are often aligned to less than the 16 bytes that Triton notices.
+    SCALE_ROW_STRIDE: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr,
+    SWIZZLED: tl.constexpr,
+    FORMAT: tl.constexpr,
+    T: tl.constexpr,
+    PTX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    if PDL:
+        pdl_start()
+    tile_m, tile_n = banded(tl.program_id(0), tl.cdiv(M, T.tokens), tl.cdiv(N, T.rows))
+    m, n = tile_m * T.tokens + tl.arange(0, T.tokens), tile_n * T.rows + tl.arange(0, T.rows)
+    split = tl.program_id(1)
+    x = Activations(address(a, 0, m, 0), a.column_stride, m < M)
+    w = _packed_rows(b, scales, SCALE_ROW_STRIDE, SCALE_STRIDE, tl.minimum(n, N - 1), SWIZZLED)
+    start = split * k_per_split
+    sums = sweep_microscaled(x, w, start, tl.minimum(K, start + k_per_split), K, FORMAT, T, PTX)
+    terms = load_terms(None, None, alpha, bias, 0, m[:, None], n[None, :], M, N)
+    finish(sums, terms, out, split, m[:, None], n[None, :], M, N)
+
+
+def _widen(A: torch.Tensor, scales: torch.Tensor, swizzled: bool, K: int, name: str, chain: Chain) -> torch.Tensor:
+    out = A.new_empty((len(A), K), dtype=torch.bfloat16)
+    _widen_kernel[(ceil_div(len(A), _WIDEN_ROWS) * ceil_div(K, _WIDEN_COLUMNS),)](
+        *(view(A.view(torch.uint8)), view(scales.view(torch.uint8)), view(out), len(A)),
+        *(K, swizzled, _WIDEN_ROWS, _WIDEN_COLUMNS, name, ptx_version(chain.platform)),
+        **chain.next(),
+    )
+    return out
+
+
+def triton_microscaled(
+    A: torch.Tensor,
+    B: torch.Tensor,
+    A_scales: torch.Tensor | None,
+    B_scales: torch.Tensor,
+    out_dtype: torch.dtype,
+    *,
+    name: str,
+    choose: Callable[[int, int, int, str, PlatformInfo], Tile],
+    alpha: torch.Tensor | None = None,
+    block_size: list[int] | None = None,
+    swizzled: tuple[bool, bool] = (False, False),
+    bias: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    enable_pdl: bool = False,
+) -> torch.Tensor:
+    """`mm` in the format `name`, with the tiles that `choose` gives."""
+    M, N, K = len(A), len(B), B.shape[1] * FORMATS[name].per_byte
+    chain = Chain(platform_for_device(A.device), enable_pdl)
+    t = choose(M, N, K, name, chain.platform)
+    if out is None:
+        out = A.new_empty((M, N), dtype=out_dtype)
+    last = epilogue(out, None, None, alpha, bias)
+    parts = A.new_empty((t.slices, M, N), dtype=torch.float32) if t.slices > 1 else None
+    first = last if parts is None else Epilogue(view(parts))
+    with launching(A):
+        if A_scales is not None:
+            A = _widen(A, A_scales, swizzled[0], K, name, chain)
+        A = prepare(A, t.order, chain)
+        _microscaled_kernel[ceil_div(M, t.tokens) * ceil_div(N, t.rows), t.slices](
+            *(view(A), view(B.view(torch.uint8)), B_scales.view(torch.uint8), first.out, first.alpha, first.bias),
+            *(M, N, ceil_div(K, t.block_k * t.slices) * t.block_k, K, *B_scales.stride(), swizzled[1]),
+            *(name, t, ptx_version(chain.platform)),
+            num_warps=t.warps,
+            num_stages=t.stages,
+            **chain.next(),
+        )
+        if parts is not None:
+            sum_splits(parts, last, has_pdl(chain.platform))
+    return out

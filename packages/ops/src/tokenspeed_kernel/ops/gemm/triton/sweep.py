@@ -1,0 +1,93 @@
+"""Loops over K that multiply a tile of activations by a tile of weights, given pointers to the starts of their rows.
+
+Each returns float32 [activation rows, weight rows], but puts the weights on the long side of the matrix instruction. A
+few activations then waste little of it, and weights that were widened in registers can stay there.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tokenspeed_kernel.ops.gemm.triton.order import reorder
+from tokenspeed_kernel.ops.gemm.triton.widen import PackedRows, load_microscaled, load_scales, widen_e4m3
+from tokenspeed_kernel.ops.triton_support import jit, tl
+
+
+class Activations(NamedTuple):
+    rows: Any
+    stride: Any  # along K
+    used: Any  # the other rows read as zeros
+
+
+@jit()
+def load_weights(rows: tl.tensor, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+    ks = tl.arange(0, BLOCK_K)[None, :]
+    at = rows[:, None] + ks + k
+    return tl.load(at) if K % BLOCK_K == 0 else tl.load(at, mask=ks < K - k, other=0.0)
+
+
+@jit()
+def load_activations(x: Activations, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+    ks = tl.arange(0, BLOCK_K)[None, :]
+    at = x.rows[:, None] + ks.to(tl.int64) * x.stride + tl.cast(k, tl.int64) * x.stride
+    return tl.load(at, mask=x.used[:, None] if K % BLOCK_K == 0 else x.used[:, None] & (ks < K - k), other=0.0)
+
+
+@jit()
+def sweep_dense(x: Activations, w: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """From 64 rows on, the activations fill the long side themselves, and the result needs no transposing."""
+    SWAP: tl.constexpr = x.rows.shape[0] < 64
+    sums = tl.zeros((w.shape[0], x.rows.shape[0]) if SWAP else (x.rows.shape[0], w.shape[0]), tl.float32)
+    for k in range(0, K, BLOCK_K):
+        a, b = load_activations(x, k, K, BLOCK_K), load_weights(w, k, K, BLOCK_K)
+        sums = tl.dot(b, a.T, sums) if SWAP else tl.dot(a, b.T, sums)
+    return sums.T if SWAP else sums
+
+
+@jit()
+def sweep_block_fp8(
+    x: Activations, w: tl.tensor, scales: tl.tensor, K: tl.constexpr, STAGES: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    """`w` points to FP8 bytes, and `scales` to each row's float32 scales, one for 128 of them."""
+    sums = tl.zeros((w.shape[0], x.rows.shape[0]), tl.float32)
+    for k in tl.range(0, K, 128, num_stages=STAGES):
+        a = load_activations(x, k, K, 128)
+        sums += tl.dot(widen_e4m3(load_weights(w, k, K, 128), a.dtype, PTX), a.T) * tl.load(scales + k // 128)[:, None]
+    return sums.T
+
+
+@jit()
+def sweep_microscaled(
+    x: Activations,
+    w: PackedRows,
+    start: tl.tensor,
+    end: tl.tensor,
+    K: tl.constexpr,
+    FORMAT: tl.constexpr,
+    T: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """The part of the product from `start` to `end`, each a multiple of the step or else `K`. x is `prepare`d."""
+    ORDER: tl.constexpr = T.order
+    BLOCK_K: tl.constexpr = T.block_k
+    sums = tl.zeros((w.codes.shape[0], x.rows.shape[0]), tl.float32)
+    # Triton loads scales ahead only from rows aligned to 4 bytes, and for wgmma it is faster to do that here anyway.
+    AHEAD: tl.constexpr = ORDER != "mma" or K % 128 != 0
+    if AHEAD:
+        ahead = load_scales(w, start, K, BLOCK_K, FORMAT)
+    for k in range(start, end, BLOCK_K):
+        scales = load_scales(w, k + BLOCK_K * AHEAD, K, BLOCK_K, FORMAT)
+        if AHEAD:
+            scales, ahead = ahead, scales
+        if ORDER == "wgmma":
+            a = load_activations(x, k, (K + 127) // 128 * 128, BLOCK_K)
+        else:
+            a = reorder(load_activations(x, k, K, BLOCK_K), ORDER)
+        b = reorder(load_microscaled(w, scales, k, K, BLOCK_K, FORMAT, PTX), ORDER)
+        if a.dtype == tl.bfloat16:
+            sums = tl.dot(b, a.T, sums)
+        elif FORMAT == "nvfp4":
+            sums = tl.dot(b.to(tl.float32).to(tl.float16), a.T, sums)
+        else:  # float16 lacks the range of a UE8M0 scale, and bfloat16 the digits of float16. TF32 has both.
+            sums = tl.dot(b.to(tl.float32), a.to(tl.float32).T, sums)
+    return sums.T

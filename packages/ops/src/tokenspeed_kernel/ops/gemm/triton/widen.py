@@ -1,0 +1,124 @@
+"""Reading 4-bit and 8-bit weights as bfloat16, in registers and exactly.
+
+A code's exponent and mantissa bits go to the low end of bfloat16's exponent and the top of its mantissa. That reads as
+the right value times a fixed power of two, subnormals included, which one multiplication then removes. It needs no
+table and no narrow type, so every GPU can do it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tokenspeed_kernel.ops.triton_support import jit, tl
+
+
+class PackedRows(NamedTuple):
+    """Pointers to the rows of a tile. Scale g of a row lies at `g // 4 * quad_stride + g % 4 * scale_stride`."""
+
+    codes: Any
+    code_stride: Any
+    scales: Any
+    scale_stride: Any
+    quad_stride: Any
+
+
+@jit()
+def _bfloat16(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@jit()
+def widen_e4m3(codes: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """Bytes of float8_e4m3fn as a 16-bit type. `PTX` is the NVIDIA architecture, such as 90, or else 0."""
+    if PTX >= 89:
+        halves = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        # The direct conversion to bfloat16 runs at an eighth of the rate of these two.
+        return halves if dtype == tl.float16 else halves.to(tl.float32).to(dtype)
+    else:
+        bits = codes.to(tl.int32)
+        magnitude = tl.where((bits & 0x7F) == 0x7F, 0x7FC0, (bits & 0x7F) << 4)
+        return (_bfloat16(magnitude | (bits & 0x80) << 8) * tl.full((), 2.0**120, tl.bfloat16)).to(dtype)
+
+
+@jit()
+def _widen_ue8m0(codes: tl.tensor) -> tl.tensor:
+    """A byte is bfloat16's exponent field, except that 0 is a subnormal and 255 is NaN: both set one more bit."""
+    bits = codes.to(tl.int32)
+    return _bfloat16(bits << 7 | tl.where(((bits + 1) & 0xFE) == 0, 0x40, 0))
+
+
+@jit()
+def _widen_e2m1(fours: tl.tensor, scales: tl.tensor, PLACE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """Code number `PLACE` of the four in each uint16, times its scale.
+
+    Multiplying by 0x1040 copies a code to bits 6 and 12. The mask keeps the magnitude of one and the sign of the other.
+    """
+    if PTX:  # the same steps, on two values to a register
+        return tl.inline_asm_elementwise(
+            f"""{{
+            .reg .b32 v, fix, zero;
+            mov.b32 fix, 0x7E807E80;
+            mov.b32 zero, 0x80008000;
+            shr.b32 v, $1, {PLACE // 2 * 8};
+            and.b32 v, v, {0x000F000F << PLACE % 2 * 4};
+            mul.lo.u32 v, v, {0x1040 >> PLACE % 2 * 4};
+            and.b32 v, v, 0x81C081C0;
+            fma.rn.bf16x2 v, v, fix, zero;
+            fma.rn.bf16x2 $0, v, $2, zero;
+            }}""",
+            "=r,r,r",
+            [fours, scales],
+            dtype=tl.bfloat16,
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        code = fours.to(tl.int32) >> 4 * PLACE & 0xF
+        return _bfloat16(code * 0x1040 & 0x81C0) * tl.full((), 2.0**126, tl.bfloat16) * scales
+
+
+@jit()
+def load_scales(
+    rows: PackedRows, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """The scale bytes of the `BLOCK_K` values from `k`, which is a multiple of that. Those past `K` are 0."""
+    BLOCK: tl.constexpr = 16 if FORMAT == "nvfp4" else 32
+    tl.static_assert(BLOCK_K % (4 * BLOCK) == 0, "a step must hold whole quads of scales")
+    step, groups = k // BLOCK_K, tl.arange(0, BLOCK_K // BLOCK)[None, :]
+    at = rows.scales[:, None] + (groups // 4).to(tl.int64) * rows.quad_stride + groups % 4 * rows.scale_stride
+    at += tl.cast(step, tl.int64) * (BLOCK_K // BLOCK // 4) * rows.quad_stride
+    return tl.load(at, mask=groups < K // BLOCK - step * (BLOCK_K // BLOCK), other=0)
+
+
+@jit()
+def load_microscaled(
+    rows: PackedRows,
+    scale_bytes: tl.tensor,
+    k: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    FORMAT: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """The values that go with `load_scales`, as bfloat16 [rows, BLOCK_K]. Those from `K` on are zero."""
+    PACK: tl.constexpr = 1 if FORMAT == "mxfp8" else 2
+    step, columns = k // BLOCK_K, tl.arange(0, BLOCK_K // PACK)[None, :]
+    at = rows.codes[:, None] + columns.to(tl.int64) * rows.code_stride
+    at += tl.cast(step, tl.int64) * (BLOCK_K // PACK) * rows.code_stride
+    inside = columns < K // PACK - step * (BLOCK_K // PACK)
+    codes = tl.load(at) if K % BLOCK_K == 0 else tl.load(at, mask=inside, other=0)
+
+    scales = widen_e4m3(scale_bytes, tl.bfloat16, PTX) if FORMAT == "nvfp4" else _widen_ue8m0(scale_bytes)
+    ROWS: tl.constexpr = codes.shape[0]
+    PER_SCALE: tl.constexpr = BLOCK_K // scales.shape[1] // (1 if FORMAT == "mxfp8" else 4)
+    scales = (
+        scales[:, :, None].broadcast_to(ROWS, scales.shape[1], PER_SCALE).reshape(ROWS, scales.shape[1] * PER_SCALE)
+    )
+    if FORMAT == "mxfp8":
+        return widen_e4m3(codes, tl.bfloat16, PTX) * scales
+    else:
+        low, high = codes.to(tl.uint16).reshape(ROWS, BLOCK_K // 4, 2).split()
+        fours = low | high << 8
+        even = tl.join(_widen_e2m1(fours, scales, 0, PTX), _widen_e2m1(fours, scales, 2, PTX))
+        odd = tl.join(_widen_e2m1(fours, scales, 1, PTX), _widen_e2m1(fours, scales, 3, PTX))
+        return tl.join(even, odd).reshape(ROWS, BLOCK_K)

@@ -1,0 +1,1 @@
+"""The portable Triton kernels of the expert layer and its routers."""

@@ -1,0 +1,103 @@
+"""One projection of every expert, on 16-bit activations. Narrow weights are widened in registers.
+
+A decode tile has one token, and a matrix instruction has room for eight. The spare room can hold further
+slices of K, each against its own copy of the tile's weight rows. The products of matching slices are summed and the
+rest dropped. That spreads the few weights of a decode step over more warps, with no second launch.
+"""
+
+from __future__ import annotations
+
+import attrs
+import torch
+
+from tokenspeed_kernel.ops.gemm.triton.order import prepare
+from tokenspeed_kernel.ops.gemm.triton.sweep import Activations, sweep_block_fp8, sweep_dense, sweep_microscaled
+from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import Tile
+from tokenspeed_kernel.ops.gemm.triton.widen import PackedRows
+from tokenspeed_kernel.ops.moe.layer import Layer
+from tokenspeed_kernel.ops.moe.triton.schedule import Schedule, find_tile
+from tokenspeed_kernel.ops.moe.triton.tile import Projection, finish, fp8_block, source_rows, store, weight_rows
+from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.ops.triton_support import Chain, View, address, jit, pdl_start, ptx_version, tl, view
+
+
+@jit(varying=("first_expert",))
+def _project_kernel(
+    x: View,
+    w: View,
+    scales: tl.tensor | None,
+    factors: View | None,
+    bias: View | None,
+    out: tl.tensor,
+    ids: View,
+    index: tl.tensor | None,
+    table: tl.tensor | None,
+    tokens: tl.tensor | None,
+    first_expert: tl.tensor,
+    activation: tl.tuple,
+    # Constants, because rows of scales are often aligned to less than the 16 bytes that Triton notices.
+    SCALE_EXPERT_STRIDE: tl.constexpr,
+    SCALE_ROW_STRIDE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    F: tl.constexpr,
+    T: tl.constexpr,
+    PTX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    if PDL:
+        pdl_start()
+    SLICES: tl.constexpr = T.slices
+    ROWS: tl.constexpr = T.rows // SLICES
+    COLUMNS: tl.constexpr = ROWS // 2 if F.gated else ROWS
+    K: tl.constexpr = F.K // SLICES
+    tile, first_column = tl.program_id(0) // tl.cdiv(F.N, COLUMNS), tl.program_id(0) % tl.cdiv(F.N, COLUMNS) * COLUMNS
+    expert, first_row, count = find_tile(tile, ids, index, table, first_expert, F.experts, F.top_k)
+    if count == 0:
+        return
+    slots, places = tl.arange(0, T.tokens), tl.arange(0, T.rows)
+    rows, used = first_row + tl.arange(0, 1 if SLICES > 1 else T.tokens), slots < (SLICES if SLICES > 1 else count)
+    at_x = address(x, 0, source_rows(rows, used, tokens, F), slots * K if SLICES > 1 else 0)
+    a = Activations(at_x, x.column_stride, used)
+    w_rows, half = weight_rows(first_column, places % ROWS, F)
+    w_slice = places // ROWS if SLICES > 1 else 0
+
+    if scales is None:
+        sums = sweep_dense(a, address(w, expert, w_rows, w_slice * K), K, T.block_k)
+    else:
+        scales += expert.to(tl.int64) * SCALE_EXPERT_STRIDE
+        if FORMAT == "fp8":
+            at_scales = scales + fp8_block(w_rows, half, F).to(tl.int64) * SCALE_ROW_STRIDE + w_slice * (K // 128)
+            sums = sweep_block_fp8(a, address(w, expert, w_rows, w_slice * K), at_scales, K, T.stages, PTX)
+        else:
+            at_scales = scales + w_rows.to(tl.int64) * SCALE_ROW_STRIDE
+            at_scales += w_slice * (K // (16 if FORMAT == "nvfp4" else 32))
+            packed = PackedRows(address(w, expert, w_rows, w_slice * (K // 2)), 1, at_scales, 1, 4)
+            sums = sweep_microscaled(a, packed, 0, K, K, FORMAT, T, PTX)
+
+    if SLICES > 1:
+        matching = tl.sum(tl.where(slots[:, None] == w_slice[None, :], sums, 0.0), 0)
+        sums = tl.sum(matching.reshape(SLICES, ROWS), 0, keep_dims=True)
+        w_rows, half = weight_rows(first_column, tl.arange(0, ROWS), F)
+    if factors is not None:
+        sums *= tl.load(address(factors, 0, expert, half))[None, :]
+    store(out, finish(sums, bias, expert, w_rows, activation, F), rows, rows < first_row + count, first_column, F.N)
+
+
+def project(x: torch.Tensor, p: Projection, layer: Layer, schedule: Schedule, t: Tile, chain: Chain) -> torch.Tensor:
+    """Return a row for each routed row."""
+    form, weight, scales = p.form, p.weight, p.scales
+    x, out = prepare(x, t.order, chain), x.new_empty((len(schedule.index), form.N))
+    if scales is not None:  # Not every GPU has the narrow types, so the kernel takes their bytes.
+        weight, scales = weight.view(torch.uint8), scales.view(torch.uint8) if scales.itemsize == 1 else scales
+    _project_kernel[(schedule.tiles * ceil_div(form.N * (1 + form.gated), t.rows // t.slices),)](
+        *(view(x), view(weight), scales, None if p.factors is None else view(p.factors)),
+        *(None if p.bias is None else view(p.bias), out),
+        *(schedule.ids, schedule.index if form.gated else None, schedule.table, schedule.tokens, layer.first_expert),
+        tuple(map(float, attrs.astuple(layer.activation))),
+        *((0, 0) if scales is None else scales.stride()[:2]),
+        *(layer.weight_dtype, form, t, ptx_version(chain.platform)),
+        num_warps=t.warps,
+        num_stages=t.stages,
+        **chain.next(),
+    )
+    return out
