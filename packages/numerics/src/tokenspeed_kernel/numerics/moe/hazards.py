@@ -16,7 +16,7 @@ from tokenspeed_kernel.numerics.runners import batch_invariant, on_side_stream, 
 from tokenspeed_kernel.ops.moe.formats import WEIGHT_DTYPES
 from tokenspeed_kernel.ops.moe.formats import signature as signature_of
 from tokenspeed_kernel.platform import PlatformInfo
-from tokenspeed_kernel.registry import KernelSpec, misfits
+from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits
 from tokenspeed_kernel.signature import FormatSignature
 
 KEYS = ("tokens", "num_experts", "top_k", "hidden_size", "intermediate_size")
@@ -176,13 +176,23 @@ def _invariance(kernel: _Kernel, *batches: int, move: bool = True) -> Iterator[C
         yield from kernel.case("batch invariance", batches[-1], {}, *_EVERY, run=run)
 
 
+def _has_faster_twin(spec: KernelSpec) -> bool:
+    """Whether this is the batch-invariant form of another kernel, which then meets the cases for their shared code."""
+    return "determinism" in spec.tags and any(
+        (other.solution, other.traits.get("weight_dtype")) == (spec.solution, spec.traits.get("weight_dtype"))
+        for other in KernelRegistry.get().list_kernels(spec.family, spec.mode)
+        if "determinism" not in other.tags
+    )
+
+
 def _on_gpu(kernel: _Kernel, main: bool) -> Iterator[Case]:
     few, tokens, *_, many, most = GPU_BATCHES
     yield from _together(kernel, (few, tokens, many))
     yield from kernel.case("extreme", tokens, {"values": "extreme"}, *_EVERY)
     # Long sums, which a kernel is tempted to split in small batches.
     yield from _invariance(kernel.resized(32, 4, 2048, 768), 1, 64, 300, 1100)
-    if not main:
+    yield from kernel.case("CUDA graph", tokens, run=replayed_on_other_routes)
+    if not main or _has_faster_twin(kernel.spec):
         return
     for count in sorted({*GPU_BATCHES} - {few, tokens, many}):
         yield from kernel.case("every option", count, {}, *_EVERY, placed=_laid_out(layouts.padded))
@@ -198,7 +208,7 @@ def _on_gpu(kernel: _Kernel, main: bool) -> Iterator[Case]:
     yield from _far_offsets(kernel, few, tokens)
     for count in few, tokens, many:
         yield from kernel.case("same bits again", count, run=same_bits_again)
-        yield from kernel.case("CUDA graph", count, {"enable_pdl": count < many}, run=replayed_on_other_routes)
+        yield from kernel.case("CUDA graph with PDL", count, {"enable_pdl": True}, run=replayed_on_other_routes)
     yield from kernel.case("side stream", tokens, run=on_side_stream)
 
 
