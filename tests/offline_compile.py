@@ -8,6 +8,7 @@ It needs a process of its own: the interpreter must be off, and a failed compile
 import json
 import re
 import sys
+import types
 
 import torch
 import triton
@@ -89,6 +90,37 @@ def attention(fp8):
     tk.mla_decode_with_kvcache(*latent, *paging, 128, 512, 64, 0.1, solution="triton")
 
 
+def expert_layer(weight_dtype, batches):
+    """Qwen3-30B-A3B's layer, whose last batch gets the largest tiles."""
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    w = types.SimpleNamespace(top_k=8)
+    for name, rows, columns in ("w13_weight", 1536, 2048), ("w2_weight", 2048, 768):
+        if weight_dtype == "unquant":
+            setattr(w, name, empty(128, rows, columns))
+        elif weight_dtype == "fp8":
+            setattr(w, name, empty(128, rows, columns, dtype=torch.float8_e4m3fn))
+            setattr(w, f"{name}_scale_inv", empty(128, rows // 128, columns // 128, dtype=torch.float32))
+        else:
+            setattr(w, name, empty(128, rows, columns // 2, dtype=torch.uint8))
+            setattr(w, f"{name}_scale", empty(128, rows, columns // 32, dtype=torch.uint8))
+    plan = tk.moe_plan(weight_dtype, solution="triton")
+    for tokens in batches:
+        tk.moe_apply(plan, empty(tokens, 2048), w, empty(tokens, 128))
+
+
+def microscaled():
+    """Each quantizer, and a product on what it gives."""
+    x = torch.empty(300, 4096, dtype=torch.bfloat16, device="meta")
+    tk.quantize_mxfp4(x, solution="triton")
+    values, scales = tk.quantize_mxfp8(x, solution="triton")
+    tk.mm(x.half(), values, B_scales=scales, quant="mxfp8", override="triton")
+    values, scales = tk.quantize_nvfp4(x, solution="triton")
+    tk.mm(values, values.T, A_scales=scales, B_scales=scales.T, quant="nvfp4", override="triton")
+
+
 def calls(platform, thorough):
     """Yields a label after each group of calls."""
     fp8 = platform.fp8e4m3fn.dtype
@@ -108,6 +140,11 @@ def calls(platform, thorough):
         yield "quantize"
     attention(fp8 if has_fp8 else None)
     yield "attention"
+    for weight_dtype in "unquant", "fp8", "mxfp4":
+        expert_layer(weight_dtype, (1, 4096) if weight_dtype == "mxfp4" else (4096,))
+        yield f"moe {weight_dtype}"
+    microscaled()
+    yield "microscaled"
     if thorough:
         # ptxas 12.8 miscompiles this call if the tiles of its keys and values have rows of different lengths.
         q, k, v = (torch.empty(99, 8, size, dtype=fp8, device="meta") for size in (64, 64, 32))
@@ -118,6 +155,8 @@ def calls(platform, thorough):
             for M in batches:
                 tk.mm(**operands("block", M, 2048, 4096, fp8), override="triton")
             yield label
+        expert_layer("mxfp4", range(1, 65))
+        yield "moe batch 1 to 64"
 
 
 def main(name):
@@ -136,7 +175,7 @@ def main(name):
             {
                 "name": kernel.name,
                 "shared": kernel.metadata.shared,
-                "unset": unset_registers(kernel.asm["sass"]) if platform.is_hopper and "attention" in label else [],
+                "unset": unset_registers(kernel.asm["sass"]) if "wgmma" in kernel.asm.get("ptx", "") else [],
                 "matrix": MATRIX.findall(kernel.asm["amdgcn" if platform.is_amd else "ptx"])[:1],
             }
             for kernel in compiled

@@ -44,8 +44,14 @@ def test_real_launches_compile(name, bf16, fp8):
     assert len(sweeps) == 3
     assert all(kernel["matrix"] for kernel in sweeps), sweeps
     assert bf16 in sweeps[0]["matrix"][0]
+    for label in "moe unquant", "moe mxfp4", "microscaled":
+        assert any(bf16 in "".join(kernel["matrix"]) for kernel in report[label]), report[label]
+    # gfx942's FP8 is another type than the checkpoints', so there the weights are widened, as on an A100.
+    on_fp8 = [fp8 in kernel["matrix"][0] for kernel in report["moe fp8"] if kernel["name"] == "_project_fp8_kernel"]
+    assert on_fp8 == ([] if name in ("a100", "mi300x") else [True, True])
     if name == "h100":
+        assert 0 < len(report["moe batch 1 to 64"]) <= 12
         assert [kernel["unset"] for kernel in report["attention, narrow values"]] == [[]]
-        assert not any(kernel["unset"] for kernel in sweeps)
+        assert not any(kernel["unset"] for kernels in report.values() for kernel in kernels)
         assert 0 < len(report["batch 1 to 64"]) <= 12
         assert report["batch 1 to 64 again"] == []

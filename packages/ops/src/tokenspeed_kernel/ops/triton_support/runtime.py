@@ -56,9 +56,12 @@ class Chain:
     def __init__(self, platform: PlatformInfo, enable_pdl: bool) -> None:
         self.platform, self._pdl, self._early = platform, has_pdl(platform), enable_pdl
 
-    def next(self) -> dict[str, bool]:
-        """The keywords of the next launch, whose kernel begins with `if PDL: pdl_start()`."""
-        early, self._early = self._early and self._pdl, True
+    def next(self, early: bool = True) -> dict[str, bool]:
+        """The keywords of the next launch, whose kernel begins with `if PDL: pdl_start()`.
+
+        Programs that start early crowd onto the SMs that come free first, so a kernel bound by arithmetic should not.
+        """
+        early, self._early = early and self._early and self._pdl, True
         return {"PDL": True, "launch_pdl": True} if early else {"PDL": self._pdl}
 
 

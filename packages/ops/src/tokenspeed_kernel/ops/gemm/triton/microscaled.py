@@ -12,7 +12,7 @@ import torch
 from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, epilogue, finish, load_terms, sum_splits
 from tokenspeed_kernel.ops.gemm.triton.order import prepare
 from tokenspeed_kernel.ops.gemm.triton.sweep import Activations, sweep_microscaled
-from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import Tile
+from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import Operands, Tile
 from tokenspeed_kernel.ops.gemm.triton.tiled import banded
 from tokenspeed_kernel.ops.gemm.triton.widen import PackedRows, load_microscaled, load_scales
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
@@ -43,7 +43,9 @@ def _packed_rows(
         at_scales = scales + rows // 128 * 128 * row_stride + rows % 32 * 16 + rows % 128 // 32 * 4
         return PackedRows(at_codes, codes.column_stride, at_scales, 1, 512)
     else:
-        return PackedRows(at_codes, codes.column_stride, scales + rows * row_stride, stride, 4 * stride)
+        return PackedRows(
+            at_codes, codes.column_stride, scales + rows * row_stride, stride, 4 * tl.cast(stride, tl.int64)
+        )
 
 
 @jit(varying=("M",))
@@ -122,7 +124,7 @@ def triton_microscaled(
     out_dtype: torch.dtype,
     *,
     name: str,
-    choose: Callable[[int, int, int, str, PlatformInfo], Tile],
+    choose: Callable[[int, int, Operands, PlatformInfo], Tile],
     alpha: torch.Tensor | None = None,
     block_size: list[int] | None = None,
     swizzled: tuple[bool, bool] = (False, False),
@@ -133,7 +135,7 @@ def triton_microscaled(
     """`mm` in the format `name`, with the tiles that `choose` gives."""
     M, N, K = len(A), len(B), B.shape[1] * FORMATS[name].per_byte
     chain = Chain(platform_for_device(A.device), enable_pdl)
-    t = choose(M, N, K, name, chain.platform)
+    t = choose(M, N, Operands(name, K, A.dtype), chain.platform)
     if out is None:
         out = A.new_empty((M, N), dtype=out_dtype)
     last = epilogue(out, None, None, alpha, bias)
@@ -149,7 +151,7 @@ def triton_microscaled(
             *(name, t, ptx_version(chain.platform)),
             num_warps=t.warps,
             num_stages=t.stages,
-            **chain.next(),
+            **chain.next(early=False),
         )
         if parts is not None:
             sum_splits(parts, last, has_pdl(chain.platform))

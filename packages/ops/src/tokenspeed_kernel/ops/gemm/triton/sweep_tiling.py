@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.platform import PlatformInfo
 
 _MAX_SLICES = 16
+
+
+class Operands(NamedTuple):
+    weights: str  # their format
+    K: int
+    dtype: torch.dtype  # of the activations
 
 
 class Tile(NamedTuple):
@@ -36,27 +44,41 @@ def fit(t: Tile, weight_bytes: float, platform: PlatformInfo, token_bytes: int =
     return t._replace(stages=max(min(t.stages, int(room // stage_bytes)), 2))
 
 
-def microscaled(tokens: int, name: str, platform: PlatformInfo) -> Tile:
-    """Widening costs the same for any number of tokens, and a warp's copy of them is shared by all its weight rows."""
-    # On Hopper, two warps are too few for wgmma, which is the slower instruction up to 16 tokens.
-    t = Tile(tokens, 128, 128, stages=3, warps=2 if tokens == 16 else 4 if tokens <= 32 else 8)
-    if name != "mxfp8" and platform.is_nvidia and platform.arch_version.major not in (10, 11):
-        t = t._replace(order="wgmma" if platform.is_hopper and tokens > 16 else "mma")
-    if platform.is_cpu:
-        t = t._replace(order={16: "mma", 32: "natural"}.get(tokens, "wgmma"))
-    return fit(t, 1 / FORMATS[name].per_byte, platform)
+def order_for(tokens: int, name: str, platform: PlatformInfo) -> str:
+    """Hopper takes wgmma from 32 tokens on. Blackwell's data-centre chips and AMD's deal out a row in other ways."""
+    if name == "mxfp8" or not platform.is_nvidia or platform.arch_version.major in (10, 11):
+        return "natural"
+    return "wgmma" if platform.is_hopper and tokens > 16 else "mma"
 
 
-def microscaled_whole_k(M: int, N: int, K: int, name: str, platform: PlatformInfo) -> Tile:
+def microscaled(tokens: int, o: Operands, platform: PlatformInfo, *, wide: bool = True) -> Tile:
+    """A warp's copy of the tokens serves all its weight rows. Without `wide`, a tile has at most 128 of them."""
+    if platform.is_cpu:  # small tests reach every order
+        return Tile(tokens, 128, 128, stages=2, order={16: "mma", 32: "natural"}.get(tokens, "wgmma"))
+    packed = o.weights != "mxfp8"
+    if tokens == 8:
+        t = Tile(8, 64, 256, stages=3, warps=2) if packed and o.K % 256 == 0 else Tile(8, 64, 128, stages=3)
+    elif tokens <= 32:  # Two warps are too few for wgmma, which keeps 16 tokens on mma.sync.
+        t = Tile(tokens, 128, 128, stages=3, warps=tokens // 8)
+    else:  # Converting to float16 or TF32 takes the registers that 256 rows need.
+        wide = wide and packed and tokens == 128 and o.dtype != torch.float16
+        t = Tile(tokens, 256 if wide else 128, 128, stages=3, warps=8)
+    return fit(t._replace(order=order_for(tokens, o.weights, platform)), 1 / FORMATS[o.weights].per_byte, platform)
+
+
+def microscaled_whole_k(M: int, N: int, o: Operands, platform: PlatformInfo) -> Tile:
     """Tiles whose sums do not depend on M: every choice has the same matrix instruction and the same order along K."""
-    return microscaled(256 if platform.is_hopper and M > 256 else 64, name, platform)
+    tiles = ceil_div(M, 128) * ceil_div(N, 128)
+    large = platform.is_hopper and M > 64 and 2 * tiles > platform.sm_count
+    return microscaled(128 if large else 64, o, platform, wide=tiles > platform.sm_count)
 
 
-def microscaled_split_k(M: int, N: int, K: int, name: str, platform: PlatformInfo) -> Tile:
+def microscaled_split_k(M: int, N: int, o: Operands, platform: PlatformInfo) -> Tile:
     """Tiles for a small M, with K split until each SM has enough warps to keep widening."""
-    t = microscaled(token_tile(M, 128, platform), name, platform)
+    t = microscaled(token_tile(M, 128, platform), o, platform, wide=False)
     warps = ceil_div(M, t.tokens) * ceil_div(N, t.rows) * t.warps
-    wanted = max(platform.sm_count, 1) * (14 if t.tokens == 64 else 7)
-    while t.slices < _MAX_SLICES and warps * t.slices < wanted and 4 * t.slices * t.block_k <= K:
+    # Warps with 16 weight rows are lighter, so it takes twice as many. Those with 128 tokens fill an SM as they are.
+    wanted = max(platform.sm_count, 1) * (14 if t.rows == 16 * t.warps and t.tokens < 128 else 7)
+    while t.slices < _MAX_SLICES and warps * t.slices < wanted and 4 * t.slices * t.block_k <= o.K:
         t = t._replace(slices=2 * t.slices)
     return t

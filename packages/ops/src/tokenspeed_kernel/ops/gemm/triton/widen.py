@@ -1,8 +1,8 @@
 """Reading 4-bit and 8-bit weights as bfloat16, in registers and exactly.
 
-A code's exponent and mantissa bits go to the low end of bfloat16's exponent and the top of its mantissa. That reads as
-the right value times a fixed power of two, subnormals included, which one multiplication then removes. It needs no
-table and no narrow type, so every GPU can do it.
+A code's exponent and mantissa bits go to the low end of a 16-bit float's exponent and the top of its mantissa. That
+reads as the right value times a fixed power of two, subnormals included, which one multiplication then removes. It
+needs no table and no narrow type, so every GPU can do it.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ class PackedRows(NamedTuple):
 
 
 @jit()
-def _bfloat16(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+def _from_float16(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @jit()
@@ -36,24 +36,23 @@ def widen_e4m3(codes: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.t
         return halves if dtype == tl.float16 else halves.to(tl.float32).to(dtype)
     else:
         bits = codes.to(tl.int32)
-        magnitude = tl.where((bits & 0x7F) == 0x7F, 0x7FC0, (bits & 0x7F) << 4)
-        return (_bfloat16(magnitude | (bits & 0x80) << 8) * tl.full((), 2.0**120, tl.bfloat16)).to(dtype)
+        magnitude = tl.where((bits & 0x7F) == 0x7F, 0x7E00, (bits & 0x7F) << 7)
+        return (_from_float16(magnitude | (bits & 0x80) << 8) * 2.0**8).to(dtype)
 
 
 @jit()
 def _widen_ue8m0(codes: tl.tensor) -> tl.tensor:
     """A byte is bfloat16's exponent field, except that 0 is a subnormal and 255 is NaN: both set one more bit."""
     bits = codes.to(tl.int32)
-    return _bfloat16(bits << 7 | tl.where(((bits + 1) & 0xFE) == 0, 0x40, 0))
+    return (bits << 7 | tl.where(((bits + 1) & 0xFE) == 0, 0x40, 0)).to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
 
 @jit()
 def _widen_e2m1(fours: tl.tensor, scales: tl.tensor, PLACE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """Code number `PLACE` of the four in each uint16, times its scale.
-
-    Multiplying by 0x1040 copies a code to bits 6 and 12. The mask keeps the magnitude of one and the sign of the other.
-    """
-    if PTX:  # the same steps, on two values to a register
+    """Code number `PLACE` of the four in each uint16, times its scale."""
+    if PTX:
+        # Two values to a register, straight to bfloat16. The product copies a code to bits 6 and 12, and the mask keeps
+        # the magnitude of one copy and the sign of the other. `fix` is 2^126, which would overflow most scales.
         return tl.inline_asm_elementwise(
             f"""{{
             .reg .b32 v, fix, zero;
@@ -74,7 +73,7 @@ def _widen_e2m1(fours: tl.tensor, scales: tl.tensor, PLACE: tl.constexpr, PTX: t
         )
     else:
         code = fours.to(tl.int32) >> 4 * PLACE & 0xF
-        return _bfloat16(code * 0x1040 & 0x81C0) * tl.full((), 2.0**126, tl.bfloat16) * scales
+        return (_from_float16((code & 7) << 9 | (code & 8) << 12) * 2.0**14 * scales.to(tl.float32)).to(tl.bfloat16)
 
 
 @jit()
@@ -85,7 +84,8 @@ def load_scales(
     BLOCK: tl.constexpr = 16 if FORMAT == "nvfp4" else 32
     tl.static_assert(BLOCK_K % (4 * BLOCK) == 0, "a step must hold whole quads of scales")
     step, groups = k // BLOCK_K, tl.arange(0, BLOCK_K // BLOCK)[None, :]
-    at = rows.scales[:, None] + (groups // 4).to(tl.int64) * rows.quad_stride + groups % 4 * rows.scale_stride
+    quads, places = (groups // 4).to(tl.int64), (groups % 4).to(tl.int64)
+    at = rows.scales[:, None] + quads * rows.quad_stride + places * rows.scale_stride
     at += tl.cast(step, tl.int64) * (BLOCK_K // BLOCK // 4) * rows.quad_stride
     return tl.load(at, mask=groups < K // BLOCK - step * (BLOCK_K // BLOCK), other=0)
 
@@ -110,10 +110,9 @@ def load_microscaled(
 
     scales = widen_e4m3(scale_bytes, tl.bfloat16, PTX) if FORMAT == "nvfp4" else _widen_ue8m0(scale_bytes)
     ROWS: tl.constexpr = codes.shape[0]
-    PER_SCALE: tl.constexpr = BLOCK_K // scales.shape[1] // (1 if FORMAT == "mxfp8" else 4)
-    scales = (
-        scales[:, :, None].broadcast_to(ROWS, scales.shape[1], PER_SCALE).reshape(ROWS, scales.shape[1] * PER_SCALE)
-    )
+    GROUPS: tl.constexpr = scales.shape[1]
+    PER_SCALE: tl.constexpr = BLOCK_K // GROUPS // (1 if FORMAT == "mxfp8" else 4)
+    scales = scales[:, :, None].broadcast_to(ROWS, GROUPS, PER_SCALE).reshape(ROWS, GROUPS * PER_SCALE)
     if FORMAT == "mxfp8":
         return widen_e4m3(codes, tl.bfloat16, PTX) * scales
     else:

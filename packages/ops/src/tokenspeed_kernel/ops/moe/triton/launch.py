@@ -28,7 +28,7 @@ def _to_fp8(x: torch.Tensor, chain: Chain) -> tuple[torch.Tensor, torch.Tensor]:
 
 def triton_moe(
     *,
-    choose: Callable[[Layer, int, PlatformInfo], Strategy],
+    choose: Callable[[Layer, torch.Tensor, PlatformInfo], Strategy],
     x: torch.Tensor,
     w: Any,
     router_logits: torch.Tensor,
@@ -42,15 +42,15 @@ def triton_moe(
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """`moe.apply` by the strategy that `choose` gives. The last three arguments matter to other kernels only."""
     layer, platform = layer_of(w), platform_for_device(x.device)
-    strategy, chain = choose(layer, len(x), platform), Chain(platform, enable_pdl)
+    strategy, chain = choose(layer, x, platform), Chain(platform, enable_pdl)
     with launching(x):
         if topk_weights is None or topk_ids is None:
             topk_weights, topk_ids = route(router_logits, correction_bias_of(w), layer.routing, torch.int32, chain)
         schedule = sort(topk_ids, layer, strategy.up.tokens, chain) if strategy.sort else unsorted(topk_ids)
         up, down = Projection.of(w, layer, gated=True), Projection.of(w, layer, gated=False)
         if strategy.fp8_activations:
-            inner = project_fp8(*_to_fp8(x, chain), up, layer, schedule, strategy.up, x.dtype, chain)
-            rows, _ = project_fp8(*inner, down, layer, schedule, strategy.down, x.dtype, chain)
+            inner, scales = project_fp8(*_to_fp8(x, chain), up, layer, schedule, strategy.up, x.dtype, chain)
+            rows, _ = project_fp8(inner, scales, down, layer, schedule, strategy.down, x.dtype, chain)
         else:
             inner = project(x, up, layer, schedule, strategy.up, chain)
             rows = project(inner, down, layer, schedule, strategy.down, chain)

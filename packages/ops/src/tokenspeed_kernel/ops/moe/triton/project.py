@@ -59,7 +59,7 @@ def _project_kernel(
     at_x = address(x, 0, source_rows(rows, used, tokens, F), slots * K if SLICES > 1 else 0)
     a = Activations(at_x, x.column_stride, used)
     w_rows, half = weight_rows(first_column, places % ROWS, F)
-    w_slice = places // ROWS if SLICES > 1 else 0
+    w_slice = places // ROWS
 
     if scales is None:
         sums = sweep_dense(a, address(w, expert, w_rows, w_slice * K), K, T.block_k)
@@ -98,6 +98,6 @@ def project(x: torch.Tensor, p: Projection, layer: Layer, schedule: Schedule, t:
         *(layer.weight_dtype, form, t, ptx_version(chain.platform)),
         num_warps=t.warps,
         num_stages=t.stages,
-        **chain.next(),
+        **chain.next(early=not layer.weight_dtype.endswith("fp4")),
     )
     return out

@@ -85,19 +85,19 @@ def _project_fp8_kernel(
 
 def project_fp8(
     x: torch.Tensor,
-    x_scales: torch.Tensor,
+    x_scales: torch.Tensor | None,
     p: Projection,
     layer: Layer,
     schedule: Schedule,
     t: Tile,
     dtype: torch.dtype,
     chain: Chain,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Return a row for each routed row, and their scales: gate and up give FP8, and down gives `dtype`."""
     assert p.scales is not None
     form, rows, blocks = p.form, len(schedule.index), ceil_div(p.form.N, 128)
     out = x.new_empty((rows, form.N), dtype=x.dtype if form.gated else dtype)
-    out_scales = x_scales.new_empty((rows, blocks)) if form.gated else None
+    out_scales = x.new_empty((rows, blocks), dtype=torch.float32) if form.gated else None
     _project_fp8_kernel[(schedule.tiles * blocks,)](
         *(x, x_scales, view(p.weight), view(p.scales), None if p.bias is None else view(p.bias), out, out_scales),
         *(schedule.table, schedule.tokens, tuple(map(float, attrs.astuple(layer.activation))), form, t),

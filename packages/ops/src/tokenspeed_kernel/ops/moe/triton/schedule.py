@@ -6,21 +6,21 @@ and no atomics. A decode batch skips it: hardly any two rows share an expert, so
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+import attrs
 import torch
 
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import INTERPRETED, Chain, View, address, jit, pdl_start, tl, view
 
-_BLOCK = 16 if INTERPRETED else 64
+_BLOCK = 16 if INTERPRETED else 32
 # Up to this many rows, every program of the sort counts them all itself, which saves a launch.
 _COUNTED_BY_ALL = 32 if INTERPRETED else 1024
 _MAX_CHUNKS = 3 if INTERPRETED else 128
 
 
-class Schedule(NamedTuple):
+@attrs.frozen
+class Schedule:
     tiles: int  # an upper bound: the spare ones are empty
     ids: View
     index: torch.Tensor  # [tokens * top_k]: where each routed row went, or -1 if its expert is not here
@@ -172,7 +172,7 @@ def sort(ids: torch.Tensor, layer: Layer, tile: int, chain: Chain) -> Schedule:
     counts, sweep = None, _COUNTED_BY_ALL // 2
     if rows > _COUNTED_BY_ALL:
         counts, sweep = ids.new_empty((chunks, bins), dtype=torch.int32), max(8192 // bins, 1)
-        _count_kernel[(chunks,)](view(ids), counts, *sizes, experts, top_k, bins, 4 * _BLOCK, **chain.next())
+        _count_kernel[(chunks,)](view(ids), counts, *sizes, experts, top_k, bins, 8 * _BLOCK, **chain.next())
     _sort_kernel[(chunks,)](
         *(view(ids), counts, index, table, tokens, *sizes, tiles),
         *(experts, top_k, tile, bins, _BLOCK, sweep),
