@@ -191,6 +191,7 @@ def _on_gpu(kernel: _Kernel, main: bool) -> Iterator[Case]:
     yield from kernel.case("extreme", tokens, {"values": "extreme"}, *_EVERY)
     # Long sums, which a kernel is tempted to split in small batches.
     yield from _invariance(kernel.resized(32, 4, 2048, 768), 1, 64, 300, 1100)
+    yield from kernel.resized(32, 4, 1024, 512).case("long sums", 1, {}, *_EVERY)
     yield from kernel.case("CUDA graph", tokens, run=replayed_on_other_routes)
     if not main or _has_faster_twin(kernel.spec):
         return
@@ -222,6 +223,7 @@ def _in_interpreter(kernel: _Kernel, main: bool) -> Iterator[Case]:
         yield from _together(kernel, (few, tokens, many))
         yield from kernel.case("no route to this rank", many, {"topk_ids": "foreign"}, _SECOND_RANK)
         yield from kernel.resized(5, 3, 75, 41).case("odd sizes", tokens, {"logits": "ties"})
+        yield from kernel.resized(3, 2, 256, 256).case("long sums", 1, {}, *_ACTIVATION)
         strided = _laid_out(layouts.strided, layouts.odd_pitch)
         yield from kernel.case("extreme", tokens, {"values": "extreme", "normalize": False}, placed=strided)
         # The intermediate size spans two scale blocks, and the expert's rows two tiles of tokens.

@@ -12,10 +12,11 @@ from tokenspeed_kernel.ops.moe.attributes import TENSORS, Attributes
 from tokenspeed_kernel.ops.moe.formats import FLOAT_DTYPES, FP8_BLOCK
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.moe.plan import Plan
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div, fresh_copy
 from tokenspeed_kernel.registry import KernelSpec
 
-_BLOCKS = {"mxfp4": 32, "nvfp4": 16}
+_BLOCKS = {name: FORMATS[name].block for name in ("mxfp4", "nvfp4")}
 _E2M1, _E8M0 = (
     (torch.uint8, *filter(None, [getattr(torch, name, None)])) for name in ("float4_e2m1fn_x2", "float8_e8m0fnu")
 )

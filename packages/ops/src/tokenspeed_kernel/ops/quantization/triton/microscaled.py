@@ -9,8 +9,7 @@ from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.quantization.triton import blocks
 from tokenspeed_kernel.ops.quantization.triton.rounding import divide
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
-from tokenspeed_kernel.ops.triton_support import View, address, has_pdl, jit, launching, pdl_start, tl, view
-from tokenspeed_kernel.ops.triton_support.library import INTERPRETED
+from tokenspeed_kernel.ops.triton_support import INTERPRETED, Chain, View, address, jit, launching, pdl_start, tl, view
 from tokenspeed_kernel.platform import platform_for_device
 
 _TILE = 4096  # four loads of 16 bytes for each thread
@@ -107,14 +106,12 @@ def _quantize(
     columns = min(max(next_power_of_2(K), 128), 512)  # whole tiles of scales
     # The interpreter's time goes with the number of programs.
     rows = min(max(next_power_of_2(M), 64), 512) if INTERPRETED else _TILE // columns
-    pdl = enable_pdl and has_pdl(platform)
-    options = {"launch_pdl": True} if pdl else {}
     with launching(x):
         _microscale_kernel[(ceil_div(ceil_div(M, tile_rows) * tile_rows, rows) * ceil_div(K, columns),)](
             *(view(x), words, scales.view(torch.uint8), global_scale, M, groups),
-            *(name, block, tile_rows, rows, columns // block, platform.is_hopper_plus, pdl),
+            *(name, block, tile_rows, rows, columns // block, platform.is_hopper_plus),
             num_warps=2 if platform.is_amd else 4,  # 128 threads
-            **options,
+            **Chain(platform, enable_pdl).next(),
         )
     return out, scales
 
