@@ -28,6 +28,12 @@ def reorder(tile: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
         return tile
 
 
+@jit()
+def wgmma_source(place: tl.tensor) -> tl.tensor:
+    """The column that `reorder` brings to each place, for a kernel that writes its result `prepare`d."""
+    return place // 128 * 128 + place // 2 % 4 * 32 + place // 32 % 4 * 8 + place % 2 * 4 + place // 8 % 4
+
+
 @jit(varying=("M",))
 def _prepare_kernel(x: View, out: View, M: tl.tensor, K: tl.tensor, ROWS: tl.constexpr, PDL: tl.constexpr) -> None:
     if PDL:

@@ -41,6 +41,7 @@ def _project_kernel(
     FORMAT: tl.constexpr,
     F: tl.constexpr,
     T: tl.constexpr,
+    WIDTH: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -50,7 +51,8 @@ def _project_kernel(
     ROWS: tl.constexpr = T.rows // SLICES
     COLUMNS: tl.constexpr = ROWS // 2 if F.gated else ROWS
     K: tl.constexpr = F.K // SLICES
-    tile, first_column = tl.program_id(0) // tl.cdiv(F.N, COLUMNS), tl.program_id(0) % tl.cdiv(F.N, COLUMNS) * COLUMNS
+    blocks = tl.cdiv(WIDTH, COLUMNS)
+    tile, first_column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * COLUMNS
     expert, first_row, count = find_tile(tile, ids, index, table, first_expert, F.experts, F.top_k)
     if count == 0:
         return
@@ -80,22 +82,25 @@ def _project_kernel(
         w_rows, half = weight_rows(first_column, tl.arange(0, ROWS), F)
     if factors is not None:
         sums *= tl.load(address(factors, 0, expert, half))[None, :]
-    store(out, finish(sums, bias, expert, w_rows, activation, F), rows, rows < first_row + count, first_column, F.N)
+    store(out, finish(sums, bias, expert, w_rows, activation, F), rows, rows < first_row + count, first_column, WIDTH)
 
 
 def project(x: torch.Tensor, p: Projection, layer: Layer, schedule: Schedule, t: Tile, chain: Chain) -> torch.Tensor:
-    """Return a row for each routed row."""
+    """Return a row for each routed row. Gate and up leave theirs as down reads them, given the same order of K."""
     form, weight, scales = p.form, p.weight, p.scales
-    x, out = prepare(x, t.order, chain), x.new_empty((len(schedule.index), form.N))
+    if form.gated:
+        x, form = prepare(x, t.order, chain), form._replace(prepared=t.order == "wgmma")
+    width = ceil_div(form.N, 128) * 128 if form.prepared else form.N
+    out = x.new_empty((len(schedule.index), width))
     if scales is not None:  # Not every GPU has the narrow types, so the kernel takes their bytes.
         weight, scales = weight.view(torch.uint8), scales.view(torch.uint8) if scales.itemsize == 1 else scales
-    _project_kernel[(schedule.tiles * ceil_div(form.N * (1 + form.gated), t.rows // t.slices),)](
+    _project_kernel[(schedule.tiles * ceil_div(width * (1 + form.gated), t.rows // t.slices),)](
         *(view(x), view(weight), scales, None if p.factors is None else view(p.factors)),
         *(None if p.bias is None else view(p.bias), out),
         *(schedule.ids, schedule.index if form.gated else None, schedule.table, schedule.tokens, layer.first_expert),
         tuple(map(float, attrs.astuple(layer.activation))),
         *((0, 0) if scales is None else scales.stride()[:2]),
-        *(layer.weight_dtype, form, t, ptx_version(chain.platform)),
+        *(layer.weight_dtype, form, t, width, ptx_version(chain.platform)),
         num_warps=t.warps,
         num_stages=t.stages,
         **chain.next(early=not layer.weight_dtype.endswith("fp4")),

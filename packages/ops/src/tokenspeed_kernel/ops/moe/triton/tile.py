@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tokenspeed_kernel.ops.gemm.triton.order import wgmma_source
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.triton_support import View, address, jit, tl
 
@@ -21,6 +22,7 @@ class Form(NamedTuple):
     K: int
     experts: int
     top_k: int
+    prepared: bool = False  # the result is written as `order.prepare` would leave it
 
 
 class Projection(NamedTuple):
@@ -64,7 +66,8 @@ def weight_rows(first_column: tl.tensor, places: tl.tensor, F: tl.constexpr) -> 
     past the end repeat the last one, so that no load needs a mask for them.
     """
     if F.gated:
-        column, half = tl.minimum(first_column + places // 16 * 8 + places % 8, F.N - 1), places // 8 % 2
+        column, half = first_column + places // 16 * 8 + places % 8, places // 8 % 2
+        column = tl.minimum(wgmma_source(column) if F.prepared else column, F.N - 1)
         return 2 * column + half if F.interleaved else column + half * F.N, half
     else:
         return tl.minimum(first_column + places, F.N - 1), places * 0

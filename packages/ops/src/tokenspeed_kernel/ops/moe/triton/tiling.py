@@ -18,7 +18,7 @@ from tokenspeed_kernel.platform import PlatformInfo
 
 class Strategy(NamedTuple):
     up: Tile
-    down: Tile  # with the same number of tokens
+    down: Tile  # with the same number of tokens, and the same order of K
     sort: bool = True
     fp8_activations: bool = False
 
