@@ -98,11 +98,14 @@ def project_fp8(
     form, rows, blocks = p.form, len(schedule.index), ceil_div(p.form.N, 128)
     out = x.new_empty((rows, form.N), dtype=x.dtype if form.gated else dtype)
     out_scales = x.new_empty((rows, blocks), dtype=torch.float32) if form.gated else None
+    # Down's sums are short, so a third program on each SM has start-up to hide. Three fit with 168 registers.
+    options = {"maxnreg": 168} if chain.platform.is_hopper and not form.gated else {}
     _project_fp8_kernel[(schedule.tiles * blocks,)](
         *(x, x_scales, view(p.weight), view(p.scales), None if p.bias is None else view(p.bias), out, out_scales),
         *(schedule.table, schedule.tokens, tuple(map(float, attrs.astuple(layer.activation))), form, t),
         num_warps=t.warps,
         num_stages=t.stages,
+        **options,
         **chain.next(),
     )
     return out, out_scales

@@ -37,7 +37,7 @@ def fastest(layer: Layer, x: torch.Tensor, platform: PlatformInfo) -> Strategy:
     tokens = token_tile(mean + 2 * math.sqrt(mean), 128, platform)
     if layer.weight_dtype == "fp8" and tokens > 16 and _has_e4m3fn(platform):
         t = fit(Tile(64, 128, 128, stages=4), 1, platform, token_bytes=1)
-        return Strategy(t, t, fp8_activations=True)
+        return Strategy(t, t._replace(stages=min(t.stages, 3)), fp8_activations=True)
     return Strategy(_sorted_tile(tokens, up, platform), _sorted_tile(tokens, down, platform))
 
 
