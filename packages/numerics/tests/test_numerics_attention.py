@@ -28,24 +28,14 @@ from tokenspeed_kernel.numerics.reference.attention import torch_attn_merge_stat
 from tokenspeed_kernel.ops.attention.formats import ROLES, output_dtype, signature
 from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.profiling import read_shapes, shape_capture
-from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels, register_kernel
+from tokenspeed_kernel.registry import KernelRegistry, register_kernel
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 MODES = [MHA_PREFILL, MHA_EXTEND, MHA_DECODE, MLA_PREFILL, MLA_DECODE]
 CPU, H100 = builtin_platform("cpu"), builtin_platform("h100")
 GEOMETRY = {"num_q_heads": 4, "num_kv_heads": 2, "head_dim": 128, "page_size": 16}
 
-
-@pytest.fixture(autouse=True)
-def registry():
-    """One thread, because threads only slow down thousands of tiny operations."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    KernelRegistry.reset()
-    load_builtin_kernels()
-    yield
-    KernelRegistry.reset()
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("planting")
 
 
 def plant(mode, impl, q_dtype=BF16, kv_dtype=None, **declared):

@@ -26,7 +26,7 @@ from tokenspeed_kernel.ops.quantization.microscaling import pack_e2m1, unpack_e2
 from tokenspeed_kernel.ops.triton_support import TRITON
 from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.profiling import read_shapes, shape_capture
-from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels, register_kernel
+from tokenspeed_kernel.registry import KernelRegistry, register_kernel
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 CPU, H100 = builtin_platform("cpu"), builtin_platform("h100")
@@ -34,17 +34,7 @@ SHAPE = {"tokens": 5, "num_experts": 4, "top_k": 2, "hidden_size": 160, "interme
 GPT_OSS = {"alpha": 1.702, "limit": 7.0, "beta": 1.0, "interleaved": True, "bias": "bf16"}
 BOTH_MODES = {"kernel_routing", "precomputed_topk"}
 
-
-@pytest.fixture(autouse=True)
-def registry():
-    """One thread, because threads only slow down thousands of tiny operations."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    KernelRegistry.reset()
-    load_builtin_kernels()
-    yield
-    KernelRegistry.reset()
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("planting")
 
 
 def plant(impl, weight_dtype="unquant", rounding="input", dtype=BF16, traits=(), **declared):
