@@ -32,7 +32,7 @@ def widen_e4m3(codes: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.t
     """Bytes of float8_e4m3fn as a 16-bit type. `PTX` is the NVIDIA architecture, such as 90, or else 0."""
     if PTX >= 89:
         halves = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-        # The direct conversion to bfloat16 runs at an eighth of the rate of these two.
+        # Straight to bfloat16 would compile to the slow F2F instruction, once for each value.
         return halves if dtype == tl.float16 else halves.to(tl.float32).to(dtype)
     else:
         bits = codes.to(tl.int32)
