@@ -213,7 +213,19 @@ class OpDefinition:
 
 
 # Each is a module of this package, which registers its family's definitions when it is imported.
-_BUILTIN_FAMILIES = ("attention", "gemm", "moe", "quantization", "quantize")
+_BUILTIN_FAMILIES = (
+    "activation",
+    "attention",
+    "embedding",
+    "gemm",
+    "kvcache",
+    "layernorm",
+    "moe",
+    "quantization",
+    "quantize",
+    "sampling",
+    "transform",
+)
 
 _definitions: dict[tuple[str, str], OpDefinition] = {}
 # A tolerance can be set for a whole family, even before any of its ops is known.

@@ -1,10 +1,16 @@
 """The reference kernels: the ground truth for every other kernel, and what runs on a CPU."""
 
 KERNEL_MODULES: tuple[str, ...] = (
+    "tokenspeed_kernel.numerics.reference.activation",
     "tokenspeed_kernel.numerics.reference.attention",
+    "tokenspeed_kernel.numerics.reference.embedding",
     "tokenspeed_kernel.numerics.reference.gemm",
+    "tokenspeed_kernel.numerics.reference.kvcache",
+    "tokenspeed_kernel.numerics.reference.layernorm",
     "tokenspeed_kernel.numerics.reference.moe",
     "tokenspeed_kernel.numerics.reference.moe_routing",
     "tokenspeed_kernel.numerics.reference.quantization",
     "tokenspeed_kernel.numerics.reference.quantize",
+    "tokenspeed_kernel.numerics.reference.sampling",
+    "tokenspeed_kernel.numerics.reference.transform",
 )

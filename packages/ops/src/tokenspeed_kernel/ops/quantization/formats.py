@@ -36,6 +36,12 @@ def dynamic_traits(
     return {"granularity": granularity, "scale_encoding": scale_encoding, "dtype": dtype}
 
 
+def fused_traits(static: bool, group_size: int | None, scale_encoding: str, dtype: torch.dtype) -> dict[str, object]:
+    """What an op that quantizes its own result asks of a kernel. A `static` scale is the caller's."""
+    granularity = "static" if static else "token" if group_size is None else "token_group"
+    return dynamic_traits(granularity, group_size, scale_encoding, dtype)
+
+
 def microscaled_traits(name: str, has_scale: bool, block: int, layout: str) -> dict[str, object]:
     """What `quantize_mxfp8`, `quantize_mxfp4` or `quantize_nvfp4` asks of a kernel."""
     if name == "mxfp4":

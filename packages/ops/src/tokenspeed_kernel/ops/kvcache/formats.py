@@ -1,0 +1,22 @@
+"""The signature and traits of `store_kv_cache`."""
+
+from __future__ import annotations
+
+import torch
+
+from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
+from tokenspeed_kernel.signature import FormatSignature, dense_tensor_format, format_signature
+
+# How a store changes the values: not at all, or into one of the FP8 types.
+CONVERSIONS = {"none": None, "fp8": torch.float8_e4m3fn, "fp8_fnuz": torch.float8_e4m3fnuz}
+
+
+def signature(dtype: torch.dtype) -> FormatSignature:
+    """`dtype` is that of the new keys and values."""
+    return format_signature(k=dense_tensor_format(dtype), v=dense_tensor_format(dtype))
+
+
+def traits(source: torch.dtype, cache: torch.dtype) -> dict[str, object]:
+    if source in FP8_MAX or cache not in FP8_MAX:
+        return {"conversion": "none"}
+    return {"conversion": next(name for name, dtype in CONVERSIONS.items() if dtype == cache)}
