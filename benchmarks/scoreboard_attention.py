@@ -95,7 +95,9 @@ def own_bf16_decode(x: Operands) -> Call:
 
 def _row(mode: str, q_dtype: torch.dtype = BF16, kv_dtype: torch.dtype = BF16) -> partial[Row]:
     formats = signature(mode, q_dtype, kv_dtype)
-    return partial(Row, op=f"attention.{mode}", signature=formats, selected_target=None, agreement=AGREEMENT)
+    return partial(
+        Row, op=f"attention.{mode}", signature=formats, selected_target=None, agreement=AGREEMENT, needs=("flashinfer",)
+    )
 
 
 def _decode_rows() -> Iterator[Row]:
@@ -119,6 +121,7 @@ def _decode_rows() -> Iterator[Row]:
             peers={"own bf16": own_bf16_decode},
             own_target=1.6,
             in_mean=False,
+            needs=(),
         )
 
 

@@ -114,6 +114,7 @@ def rows() -> list[Row]:
             peers=peers,
             selected_target=0.95,
             own_target=decode_target if M <= 16 else None,
+            needs=("deep_gemm",) if peers is block_peers else (),
         )
         for name, signature, operands, weights, peers, decode_target in (
             ("bf16", formats.dense(BF16), dense, llama, dense_peers, None),

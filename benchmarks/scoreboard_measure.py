@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import attrs
@@ -33,6 +33,22 @@ class Score:
         if self.best_peer is None or side not in self.us:
             return None
         return self.us[self.best_peer] / self.us[side]
+
+    def judge(self, peers: Iterable[str], selected_target: float | None, own_target: float | None = None) -> None:
+        """Find the fastest of the peers that were timed, and note each side that misses its target."""
+        self.best_peer = min((peer for peer in peers if peer in self.us), key=self.us.__getitem__, default=None)
+        for side, target in zip(SIDES, (selected_target, own_target), strict=True):
+            if target is not None and (ratio := self.ratio(side)) is not None and ratio < target:
+                self.problems.append(f"{side} reaches {ratio:.3f}, under its target of {target}")
+
+
+@attrs.frozen
+class CustomRow:
+    """A workload that is no single op, and so verifies and times itself."""
+
+    name: str
+    measure: Callable[[int, bool], Score]  # takes the number of samples, and whether to verify
+    needs: tuple[str, ...] = ()  # the libraries that the peers load
 
 
 def time_side_by_side(timers: Mapping[str, GraphTimer], samples: int) -> dict[str, float]:
@@ -71,6 +87,13 @@ def _select(row: Row, score: Score, verify: bool) -> dict[str, Peer]:
     return sides
 
 
+def _output(row: Row, prepare: Peer, operands: Operands) -> torch.Tensor:
+    """A contender's answer. One that works in place gets its own copies, so that all start from the same values."""
+    own = {name: operands[name].clone() for name in row.written}
+    result: torch.Tensor = prepare({**operands, **own})()
+    return torch.stack(list(own.values())) if own else result
+
+
 def _disagreements(row: Row, outputs: Mapping[str, torch.Tensor]) -> list[str]:
     if row.agreement is None:
         return []
@@ -83,19 +106,23 @@ def _disagreements(row: Row, outputs: Mapping[str, torch.Tensor]) -> list[str]:
     ]
 
 
-def measure(row: Row, samples: int, verify: bool = True) -> Score:
+def measure(row: Row | CustomRow, samples: int, verify: bool = True) -> Score:
+    if isinstance(row, CustomRow):
+        return row.measure(samples, verify)
     score = Score(row.name, in_mean=row.in_mean)
     contenders = {**row.peers, **_select(row, score, verify)}
     cost = get_definition(*row.op.split(".")).cost(row.signature, row.shape)
     assert cost is not None
     copies = cold_calls(row.operands, cost.bytes, current_platform())
     distinct = {id(operands): operands for operands in copies}
+    # Warming a timer up already overwrites its operands.
+    untouched = row.operands() if row.written else copies[0]
 
     timers, outputs = {}, {}
     for name, prepare in contenders.items():
         try:
+            outputs[name] = _output(row, prepare, untouched)
             calls = {key: prepare(operands) for key, operands in distinct.items()}
-            outputs[name] = calls[id(copies[0])]()
             timers[name] = GraphTimer([calls[id(operands)] for operands in copies])
         except Exception as error:  # one broken contender must not cost the others
             score.problems.append(f"{name} failed: {type(error).__name__}: {error}")
@@ -105,8 +132,5 @@ def measure(row: Row, samples: int, verify: bool = True) -> Score:
     score.problems += _disagreements(row, outputs)
 
     score.us = time_side_by_side(timers, samples)
-    score.best_peer = min((peer for peer in row.peers if peer in score.us), key=score.us.__getitem__, default=None)
-    for side, target in zip(SIDES, (row.selected_target, row.own_target), strict=True):
-        if target is not None and (ratio := score.ratio(side)) is not None and ratio < target:
-            score.problems.append(f"{side} reaches {ratio:.3f}, under its target of {target}")
+    score.judge(row.peers, row.selected_target, row.own_target)
     return score

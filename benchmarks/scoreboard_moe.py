@@ -144,6 +144,7 @@ def _row(name: str, weight_dtype: str, tokens: int, peers: Mapping[str, Peer], t
         selected_target=None,
         own_target=target,
         in_mean=not against_ours,
+        needs=() if against_ours else ("deep_gemm",),
     )
 
 

@@ -12,7 +12,7 @@ import torch
 from tokenspeed_kernel.signature import FormatSignature
 
 Operands = Mapping[str, Any]
-Call = Callable[[], torch.Tensor]
+Call = Callable[[], Any]
 Peer = Callable[[Operands], Call]
 """Does a peer's planning for one copy of the operands, which is not timed, and returns the call that is."""
 
@@ -42,3 +42,5 @@ class Row:
     own_solution: str = "triton"
     agreement: float | None = None  # the largest relative distance between an output vector of ours and a peer's
     in_mean: bool = True  # false where the peer runs another format
+    needs: tuple[str, ...] = ()  # the libraries that the peers load
+    written: tuple[str, ...] = ()  # the operands that hold the result, if the calls work in place
