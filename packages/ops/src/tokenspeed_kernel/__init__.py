@@ -34,10 +34,12 @@ if TYPE_CHECKING:
         quantize_mxfp8,
         quantize_nvfp4,
     )
+    from tokenspeed_kernel.ops.sampling import argmax, sample
     from tokenspeed_kernel.selection import NoKernelFoundError
 
 __all__ = [
     "NoKernelFoundError",
+    "argmax",
     "attn_merge_state",
     "bmm",
     "mha_decode_with_kvcache",
@@ -57,11 +59,13 @@ __all__ = [
     "quantize_mxfp4",
     "quantize_mxfp8",
     "quantize_nvfp4",
+    "sample",
 ]
 
 # Exports load on first use, so that importing a low layer does not import torch.
 _HOMES = {
     "NoKernelFoundError": "selection",
+    "argmax": "ops.sampling",
     "attn_merge_state": "ops.attention",
     "bmm": "ops.gemm",
     "mha_decode_with_kvcache": "ops.attention",
@@ -81,6 +85,7 @@ _HOMES = {
     "quantize_mxfp4": "ops.quantization",
     "quantize_mxfp8": "ops.quantization",
     "quantize_nvfp4": "ops.quantization",
+    "sample": "ops.sampling",
 }
 
 if not TYPE_CHECKING:

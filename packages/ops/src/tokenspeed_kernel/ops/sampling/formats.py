@@ -6,6 +6,9 @@ import torch
 
 from tokenspeed_kernel.signature import FormatSignature, dense_tensor_format, format_signature
 
+LOGIT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+ID_DTYPES = (torch.int32, torch.int64)
+
 
 def signature(dtype: torch.dtype) -> FormatSignature:
     return format_signature(logits=dense_tensor_format(dtype))

@@ -1,0 +1,74 @@
+"""`sample`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from tokenspeed_kernel.ops.sampling.calling import check_rows, new_ids, run
+from tokenspeed_kernel.ops.sampling.formats import LOGIT_DTYPES
+from tokenspeed_kernel.ops.sampling.settings import NAMES, checked, for_kernel
+
+
+def sample(
+    logits: torch.Tensor,
+    *,
+    temperature: torch.Tensor | float = 1.0,
+    top_k: torch.Tensor | int | None = None,
+    top_p: torch.Tensor | float | None = None,
+    min_p: torch.Tensor | float | None = None,
+    seed: torch.Tensor | int = 0,
+    offset: torch.Tensor | int = 0,
+    out: torch.Tensor | None = None,
+    enable_pdl: bool = False,
+    override: str | None = None,
+    solution: str | None = None,
+) -> torch.Tensor:
+    """Draw a token from softmax(logits / temperature) for each row of [..., V], as int64 [...] or in `out`.
+
+    Only the `top_k` best tokens can win, and of those only the fewest that hold `top_p` of their mass and the ones at
+    least `min_p` times as likely as the best. Temperature 0 gives `argmax`. Each setting is a number, or a tensor with
+    one element or one for each row.
+
+    A draw depends only on the row's logits and settings: rows with the same `seed` and `offset` share their noise.
+    Give each request its own seed, and each of its tokens a new offset.
+    """
+    check_rows("sample", logits, out)
+    if logits.dtype not in LOGIT_DTYPES:
+        raise ValueError(f"sample: logits must be bfloat16, float16 or float32, got {logits.dtype}")
+    given = temperature, top_k, top_p, min_p, seed, offset
+    values = [checked(name, value, logits) for name, value in zip(NAMES, given, strict=True)]
+    if not is_compiling():
+        return run("sample", logits, for_kernel(logits, values), out, enable_pdl, override, solution)
+    # An operator's argument is a tensor or a number, never either, so each setting has a place for both.
+    tensors = [value.detach() if isinstance(value, torch.Tensor) else None for value in values]
+    numbers = [None if isinstance(value, torch.Tensor) else value for value in values]
+    ids: torch.Tensor = _traced(logits.detach(), tensors, *numbers, enable_pdl, override, solution)
+    return ids if out is None else out.copy_(ids)
+
+
+@torch.library.custom_op("tskernel::sample", mutates_args=())
+def _traced(
+    logits: torch.Tensor,
+    tensors: Sequence[torch.Tensor | None],
+    temperature: float | None,
+    top_k: int | None,
+    top_p: float | None,
+    min_p: float | None,
+    seed: int | None,
+    offset: int | None,
+    enable_pdl: bool,
+    override: str | None,
+    solution: str | None,
+) -> torch.Tensor:
+    numbers = temperature, top_k, top_p, min_p, seed, offset
+    values: list[Any] = [number if tensor is None else tensor for tensor, number in zip(tensors, numbers, strict=True)]
+    return run("sample", logits, for_kernel(logits, values), None, enable_pdl, override, solution)
+
+
+@_traced.register_fake
+def _(logits: torch.Tensor, *_: object) -> torch.Tensor:
+    return new_ids(logits)
