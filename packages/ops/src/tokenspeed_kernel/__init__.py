@@ -19,7 +19,9 @@ if TYPE_CHECKING:
         mla_decode_with_kvcache,
         mla_prefill,
     )
+    from tokenspeed_kernel.ops.embedding import FusedSetKVBufferArg, apply_rope, apply_rope_mla
     from tokenspeed_kernel.ops.gemm import bmm, mm
+    from tokenspeed_kernel.ops.kvcache import store_kv_cache
     from tokenspeed_kernel.ops.moe import (
         moe_apply,
         moe_plan,
@@ -38,7 +40,10 @@ if TYPE_CHECKING:
     from tokenspeed_kernel.selection import NoKernelFoundError
 
 __all__ = [
+    "FusedSetKVBufferArg",
     "NoKernelFoundError",
+    "apply_rope",
+    "apply_rope_mla",
     "argmax",
     "attn_merge_state",
     "bmm",
@@ -60,11 +65,15 @@ __all__ = [
     "quantize_mxfp8",
     "quantize_nvfp4",
     "sample",
+    "store_kv_cache",
 ]
 
 # Exports load on first use, so that importing a low layer does not import torch.
 _HOMES = {
+    "FusedSetKVBufferArg": "ops.embedding",
     "NoKernelFoundError": "selection",
+    "apply_rope": "ops.embedding",
+    "apply_rope_mla": "ops.embedding",
     "argmax": "ops.sampling",
     "attn_merge_state": "ops.attention",
     "bmm": "ops.gemm",
@@ -86,6 +95,7 @@ _HOMES = {
     "quantize_mxfp8": "ops.quantization",
     "quantize_nvfp4": "ops.quantization",
     "sample": "ops.sampling",
+    "store_kv_cache": "ops.kvcache",
 }
 
 if not TYPE_CHECKING:

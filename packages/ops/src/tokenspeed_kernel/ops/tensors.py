@@ -31,6 +31,15 @@ def check_tensors(op: str, required: dict[str, object], optional: dict[str, obje
             raise ValueError(f"{op}: {name} is on {other} but {first} is on {device}; move them to one device")
 
 
+def check_writable(op: str, name: str, tensor: torch.Tensor) -> None:
+    if not tensor.is_contiguous():
+        for axis, size in enumerate(tensor.shape):
+            if size > 1 and tensor.stride(axis) == 0:
+                raise ValueError(
+                    f"{op}: {name} is an expanded view, so its elements share memory; pass a tensor of its own"
+                )
+
+
 def as_factor(value: torch.Tensor | float, device: torch.device) -> torch.Tensor:
     """A number or a one-element tensor as the float32 tensor of shape (1,) that kernels take."""
     if isinstance(value, torch.Tensor):

@@ -39,13 +39,13 @@ def _reference(mode: str) -> Callable[[Kernel], Kernel]:
     )
 
 
-def _store(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def to_fp8(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return values.clamp(-FP8_MAX[dtype], FP8_MAX[dtype]).to(dtype).contiguous()
 
 
 @_reference("fp8")
 def torch_quantize_fp8(x: torch.Tensor, scale: torch.Tensor | None = None) -> torch.Tensor:
-    return _store(x.float() if scale is None else x.float() / scale, torch.float8_e4m3fn)
+    return to_fp8(x.float() if scale is None else x.float() / scale, torch.float8_e4m3fn)
 
 
 @_reference("fp8_with_scale")
@@ -68,7 +68,7 @@ def torch_quantize_fp8_with_scale(
         # Any mantissa bit carries into the exponent, which rounds up to a power of two.
         exponents = (scales.view(torch.int32) + (2**_MANTISSA_BITS - 1)) >> _MANTISSA_BITS
         scales, encoded = (exponents << _MANTISSA_BITS).view(torch.float32), exponents.to(torch.uint8)
-    return _store((grouped / scales.unsqueeze(-1)).flatten(1)[:, :width], dtype), encoded
+    return to_fp8((grouped / scales.unsqueeze(-1)).flatten(1)[:, :width], dtype), encoded
 
 
 def _blocks(x: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -90,7 +90,7 @@ def _with_ue8m0(x: torch.Tensor, size: int, top: int, carry: int) -> tuple[torch
 def torch_quantize_mxfp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     # A significand above 1.75 carries, since 448 is 1.75 * 2^8.
     elements, scales = _with_ue8m0(x, 32, top=8, carry=2 ** (_MANTISSA_BITS - 2) - 1)
-    return _store(elements, torch.float8_e4m3fn), scales
+    return to_fp8(elements, torch.float8_e4m3fn), scales
 
 
 @_reference("mxfp4")
@@ -110,7 +110,7 @@ def torch_quantize_nvfp4(
     blocks, amax, finite = _blocks(x, 16)
     scale = amax.new_ones(1) if scale is None else scale
     wanted = (amax / (6 * scale.abs())).where(amax > 0, 0)
-    scales = _store(wanted.where(finite & (scale >= 0), torch.nan), torch.float8_e4m3fn)
+    scales = to_fp8(wanted.where(finite & (scale >= 0), torch.nan), torch.float8_e4m3fn)
     steps = (scales.float() * scale)[..., None]
     elements = (blocks / steps).where(steps > 0, 0).flatten(1)
     return pack_e2m1(elements), swizzle(scales) if scale_layout == "swizzled" else scales

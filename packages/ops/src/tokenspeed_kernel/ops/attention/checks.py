@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.attention.formats import FP8_DTYPES, HALF_DTYPES, PLAIN_DTYPES, ROLES
-from tokenspeed_kernel.ops.tensors import check_tensors
+from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 Call = dict[str, Any]
 """The arguments of one call, by name."""
@@ -105,12 +105,3 @@ def check_out(op: str, out: torch.Tensor, q: torch.Tensor, shape: tuple[int, ...
     if out.dtype != dtype:
         raise ValueError(f"{op}: out must be {dtype} for {q.dtype} queries, got {out.dtype}")
     check_writable(op, "out", out)
-
-
-def check_writable(op: str, name: str, tensor: torch.Tensor) -> None:
-    if not tensor.is_contiguous():
-        for axis, size in enumerate(tensor.shape):
-            if size > 1 and tensor.stride(axis) == 0:
-                raise ValueError(
-                    f"{op}: {name} is an expanded view, so its elements share memory; pass a tensor of its own"
-                )

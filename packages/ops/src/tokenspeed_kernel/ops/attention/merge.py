@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.attention import checks, formats, options, traits
 from tokenspeed_kernel.ops.attention.checks import Call, Layouts, Sizes
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
-from tokenspeed_kernel.ops.tensors import check_tensors, may_overlap
+from tokenspeed_kernel.ops.tensors import check_tensors, check_writable, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
 
 State = tuple[torch.Tensor, torch.Tensor]
@@ -79,8 +79,8 @@ def _run(
     if 0 in shape:
         return (out_a, lse_a) if inplace else (out_a.new_empty(shape), lse_a.new_empty(lse_shape))
     if inplace:
-        checks.check_writable(_OP, "out_a", out_a)
-        checks.check_writable(_OP, "lse_a", lse_a)
+        check_writable(_OP, "out_a", out_a)
+        check_writable(_OP, "lse_a", lse_a)
     # A kernel that wrote a while it still read b could overwrite its own input.
     direct = bool(inplace) and not (may_overlap(out_a, out_b) or may_overlap(lse_a, lse_b))
     call["lse_scale_log2"], call["inplace"], call["enable_pdl"] = factor, direct, bool(enable_pdl)
