@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.ops.gemm import deep_gemm as wrapper
+from tokenspeed_kernel.ops import nvidia_libraries
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.platform import CapabilityRequirement, Platform, builtin_platform, library_failures
 from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, register_kernel
@@ -56,7 +56,7 @@ def library(monkeypatch):
     """A stand-in DeepGEMM on a simulated H100 with CPU tensors, and the reference ranked next after it."""
     module = types.ModuleType("deep_gemm")
     monkeypatch.setitem(sys.modules, "deep_gemm", module)
-    monkeypatch.setattr(wrapper, "_has_run", False)
+    monkeypatch.setattr(nvidia_libraries, "first_devices", {})
     load_builtin_kernels()
     reference = KernelRegistry.get().get_impl("torch_mm_fp8_blockscale")
     declared = {"solution": "next", "signatures": [BLOCK], "priority": Priority.SPECIALIZED - 1}
@@ -95,6 +95,18 @@ def test_without_a_working_nvcc_the_next_kernel_runs(library, recwarn):
     assert ["nvcc not found" in str(warning.message) for warning in recwarn] == [True]
     with pytest.raises(tk.NoKernelFoundError, match="nvcc not found"):
         product(override="deep_gemm")
+
+
+def test_an_error_after_the_first_product_is_raised(library):
+    def refuse(*_, **__):
+        raise RuntimeError("illegal instruction")
+
+    library.fp8_gemm_nt = lambda *_, **__: None
+    product()
+    library.fp8_gemm_nt = refuse
+    with pytest.raises(RuntimeError, match=r"^illegal instruction"):
+        product(alpha=0.5)
+    assert not library_failures()
 
 
 def test_a_failed_import_drops_the_library(library, monkeypatch):

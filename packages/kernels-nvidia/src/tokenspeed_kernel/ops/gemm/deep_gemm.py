@@ -5,18 +5,10 @@ from __future__ import annotations
 import torch
 
 from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel.ops.nvidia_libraries import calling, requiring
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
-from tokenspeed_kernel.ops.tensors import fresh_copy, has_aligned_rows, on_device_of, with_aligned_rows
-from tokenspeed_kernel.platform import (
-    ArchVersion,
-    CapabilityRequirement,
-    LibraryUnavailableError,
-    load_library,
-    mark_library_failed,
-)
+from tokenspeed_kernel.ops.tensors import fresh_copy, has_aligned_rows, with_aligned_rows
 from tokenspeed_kernel.registry import Priority, register_kernel
-
-_has_run = False
 
 
 @register_kernel(
@@ -26,12 +18,7 @@ _has_run = False
     solution="deep_gemm",
     features={"column_major_scales", "out"},
     # On Blackwell DeepGEMM needs scales that are powers of two, so it would give another answer for these.
-    capability=CapabilityRequirement(
-        vendors=frozenset({"nvidia"}),
-        min_arch_version=ArchVersion(9, 0),
-        max_arch_version=ArchVersion(9, 0),
-        required_features=frozenset({"lib:deep_gemm"}),
-    ),
+    capability=requiring((9, 0), (9, 0), "deep_gemm"),
     signatures=[formats.per_block(torch.float8_e4m3fn)],
     traits={"n_align_16": {True}, "k_align_128": {True}, "out_dtype": {torch.bfloat16}},
     priority=Priority.SPECIALIZED,
@@ -48,8 +35,6 @@ def deep_gemm_mm_fp8_blockscale(
     block_size: list[int] | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    global _has_run
-    deep_gemm = load_library("deep_gemm")
     if alpha is not None:
         B_scales = B_scales * alpha
     if B_scales.stride() != (B_scales.shape[1], 1):
@@ -57,17 +42,7 @@ def deep_gemm_mm_fp8_blockscale(
     a = with_aligned_rows(A.detach()), to_column_major(A_scales.detach())
     b = with_aligned_rows(B.detach()), B_scales.detach()
     result = out if out is not None and has_aligned_rows(out) else A.new_empty((len(A), len(B)), dtype=out_dtype)
-    try:
-        with on_device_of(A):
-            deep_gemm.fp8_gemm_nt(a, b, result, compiled_dims="nk")
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        if _has_run:
-            raise
-        # The import succeeds without a working nvcc. The first compile is where that shows.
-        reason = f"its first kernel did not build or run: {error}"
-        mark_library_failed("deep_gemm", reason)
-        raise LibraryUnavailableError("deep_gemm", reason) from error
-    _has_run = True
+    # The import succeeds without a working nvcc. That shows in the first compile, whatever its sizes.
+    with calling("deep_gemm", "fp8_gemm_nt", A) as deep_gemm:
+        deep_gemm.fp8_gemm_nt(a, b, result, compiled_dims="nk")
     return result if out is None or out is result else out.copy_(result)
