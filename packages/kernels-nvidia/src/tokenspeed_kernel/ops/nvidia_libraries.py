@@ -10,6 +10,10 @@ import torch
 
 from tokenspeed_kernel.ops.tensors import fresh_copy, on_device_of
 from tokenspeed_kernel.platform import CapabilityRequirement, LibraryUnavailableError, load_library, mark_library_failed
+from tokenspeed_kernel.registry import Priority
+
+ON_REQUEST = Priority.PORTABLE - 1
+"""Below the portable kernels, for wrappers that are slower, that synchronise, or that are not worth a compile."""
 
 # The device on which each variant first ran.
 first_devices: dict[Hashable, torch.device] = {}
@@ -40,6 +44,21 @@ def calling(library: str, variant: Hashable, tensor: torch.Tensor) -> Iterator[M
         mark_library_failed(library, reason)
         raise LibraryUnavailableError(library, reason) from error
     first_devices.setdefault(variant, tensor.device)
+
+
+def has_aligned_heads(tensor: torch.Tensor) -> bool:
+    """Whether each head is contiguous and starts on 16 bytes, as TMA and vector loads need."""
+    *outer, inner = tensor.stride()
+    return (
+        inner == 1
+        and tensor.data_ptr() % 16 == 0
+        and all(tensor.shape[-1] <= stride < 2**31 and stride * tensor.itemsize % 16 == 0 for stride in outer)
+    )
+
+
+def with_aligned_heads(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    return tensor if has_aligned_heads(tensor) else fresh_copy(tensor)
 
 
 def is_dense(matrix: torch.Tensor) -> bool:

@@ -4,22 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from tokenspeed_kernel.ops.tensors import fresh_copy
+from tokenspeed_kernel.ops.nvidia_libraries import has_aligned_heads, with_aligned_heads
 
-
-def has_aligned_heads(tensor: torch.Tensor) -> bool:
-    """Whether each head is contiguous and starts on 16 bytes, as TMA and vector loads need."""
-    *outer, inner = tensor.stride()
-    return (
-        inner == 1
-        and tensor.data_ptr() % 16 == 0
-        and all(tensor.shape[-1] <= stride < 2**31 and stride * tensor.itemsize % 16 == 0 for stride in outer)
-    )
-
-
-def with_aligned_heads(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach()
-    return tensor if has_aligned_heads(tensor) else fresh_copy(tensor)
+__all__ = ["can_read_caches", "has_aligned_heads", "with_aligned_heads"]
 
 
 def can_read_caches(k_cache: torch.Tensor, v_cache: torch.Tensor) -> bool:

@@ -8,12 +8,9 @@ from typing import Any, TypeVar
 
 from tokenspeed_kernel.ops import nvidia_libraries
 from tokenspeed_kernel.ops.attention.formats import plain_signatures
-from tokenspeed_kernel.registry import Priority, register_kernel
+from tokenspeed_kernel.registry import register_kernel
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
-
-ON_REQUEST = Priority.PORTABLE - 1
-"""Below the portable kernels, for wrappers that are slower or that synchronise."""
 
 _HOPPER = nvidia_libraries.requiring((9, 0), (9, 0), "flashinfer", "triton")
 # FA3 accepts sinks and ignores them, takes no scale from the device, and caps with a tanh that is good to 11 bits.
@@ -21,6 +18,7 @@ _NO_OPTIONS: dict[str, set[Any]] = {
     name: {False} for name in ("sliding_window", "support_logit_cap", "support_sinks", "support_scales")
 }
 
+ON_REQUEST = nvidia_libraries.ON_REQUEST
 calling = functools.partial(nvidia_libraries.calling, "flashinfer")
 first_devices = nvidia_libraries.first_devices
 
