@@ -9,8 +9,17 @@ import torch
 from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.quantization import formats
-from tokenspeed_kernel.ops.quantization.calling import as_rows, check_input, checked_scale, dispatcher, invoke
-from tokenspeed_kernel.platform import platform_for_device
+from tokenspeed_kernel.ops.quantization.calling import (
+    as_rows,
+    check_encoding,
+    check_input,
+    checked_scale,
+    dispatcher,
+    empty_quantized,
+    invoke,
+    platform_fp8,
+    unit_scales,
+)
 
 
 def quantize_fp8(
@@ -61,16 +70,12 @@ def _check_dynamic_options(
     op = "quantize_fp8_with_scale"
     if granularity not in formats.GRANULARITIES:
         raise ValueError(f"{op}: unknown granularity {granularity!r}; use one of {formats.GRANULARITIES}")
-    if scale_encoding not in formats.SCALE_ENCODINGS:
-        known = tuple(formats.SCALE_ENCODINGS)
-        raise ValueError(f"{op}: unknown scale_encoding {scale_encoding!r}; use one of {known}")
+    check_encoding(op, scale_encoding, dtype)
     if granularity != "token_group":
         if group_size is not None:
             raise ValueError(f"{op}: group_size needs granularity='token_group', got {granularity!r}")
     elif not isinstance(group_size, int) or isinstance(group_size, bool) or group_size <= 0:
         raise ValueError(f"{op}: granularity='token_group' needs a positive integer group_size, got {group_size!r}")
-    if dtype is not None and dtype not in formats.FP8_MAX:
-        raise ValueError(f"{op}: dtype must be torch.float8_e4m3fn or torch.float8_e4m3fnuz, got {dtype}")
 
 
 def _static(
@@ -97,8 +102,8 @@ def _dynamic(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if x.numel() == 0:
         values, scales = _fake_dynamic(x, granularity, group_size, scale_encoding, dtype, column_major_scales)
-        return values, scales.fill_(1.0 if scale_encoding == "float32" else 127)
-    rows, dtype = as_rows(x), dtype or _platform_fp8(x)
+        return values, unit_scales(scales)
+    rows, dtype = as_rows(x), dtype or platform_fp8(x)
     encoding = scale_encoding.removeprefix("packed_")
     options: dict[str, Any] = {
         "granularity": granularity,
@@ -110,11 +115,6 @@ def _dynamic(
     selected = dispatcher("fp8_with_scale", rows, traits, override, solution)
     values, scales = selected.run(invoke, ((rows,), options, enable_pdl, column_major_scales))
     return values.reshape(x.shape).contiguous(), _lay_out(scales, scale_encoding, column_major_scales)
-
-
-def _platform_fp8(x: torch.Tensor) -> torch.dtype:
-    dtype: torch.dtype = platform_for_device(x.device).fp8e4m3fn.dtype
-    return dtype
 
 
 def _lay_out(scales: torch.Tensor, scale_encoding: str, column_major: bool) -> torch.Tensor:
@@ -144,11 +144,4 @@ def _fake_dynamic(
     *_: object,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     shape = formats.scale_shape(math.prod(x.shape[:-1]), x.shape[-1], granularity, group_size)
-    if scale_encoding == "packed_ue8m0":
-        shape = (*shape[:-1], (shape[-1] + 3) // 4)
-    scale_dtype = formats.SCALE_ENCODINGS[scale_encoding]
-    if column_major_scales and len(shape) == 2:
-        scales = formats.empty_column_major(shape[0], shape[1], scale_dtype, x.device)
-    else:
-        scales = x.new_empty(shape, dtype=scale_dtype)
-    return x.new_empty(x.shape, dtype=dtype or _platform_fp8(x)), scales
+    return empty_quantized(x, x.shape, dtype or platform_fp8(x), shape, scale_encoding, column_major_scales)

@@ -9,19 +9,20 @@ import torch
 
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.quantization import formats
-from tokenspeed_kernel.ops.tensors import as_factor, check_tensors
+from tokenspeed_kernel.ops.tensors import as_factor, ceil_div, check_tensors
+from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.selection import SelectedKernel
 
 _dispatchers: PlanCache[Dispatcher] = PlanCache()
 
 
-def check_input(op: str, x: torch.Tensor) -> None:
+def check_input(op: str, x: torch.Tensor, name: str = "x") -> None:
     if not isinstance(x, torch.Tensor):
-        raise TypeError(f"{op}: x must be a torch.Tensor, not {type(x).__name__}")
+        raise TypeError(f"{op}: {name} must be a torch.Tensor, not {type(x).__name__}")
     if x.dtype not in formats.FLOAT_DTYPES:
-        raise ValueError(f"{op}: x must be bfloat16, float16 or float32, got {x.dtype}")
+        raise ValueError(f"{op}: {name} must be bfloat16, float16 or float32, got {x.dtype}")
     if x.ndim == 0:
-        raise ValueError(f"{op}: x must have at least one axis; use x.reshape(1)")
+        raise ValueError(f"{op}: {name} must have at least one axis; use {name}.reshape(1)")
 
 
 def checked_scale(
@@ -38,6 +39,42 @@ def checked_scale(
         if scale.numel() != 1:
             raise ValueError(f"{op}: {name} must have one element, got shape {list(scale.shape)}{hint}")
     return as_factor(scale, x.device).detach()
+
+
+def check_encoding(op: str, scale_encoding: str, dtype: torch.dtype | None) -> None:
+    if scale_encoding not in (known := tuple(formats.SCALE_ENCODINGS)):
+        raise ValueError(f"{op}: unknown scale_encoding {scale_encoding!r}; use one of {known}")
+    if dtype is not None and dtype not in formats.FP8_MAX:
+        raise ValueError(f"{op}: dtype must be torch.float8_e4m3fn or torch.float8_e4m3fnuz, got {dtype}")
+
+
+def platform_fp8(x: torch.Tensor) -> torch.dtype:
+    dtype: torch.dtype = platform_for_device(x.device).fp8e4m3fn.dtype
+    return dtype
+
+
+def empty_quantized(
+    x: torch.Tensor,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    scale_shape: tuple[int, ...],
+    scale_encoding: str,
+    column_major: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Unwritten FP8 values and scales on x's device. `scale_shape` counts the scales before any packing."""
+    if scale_encoding == "packed_ue8m0":
+        scale_shape = (*scale_shape[:-1], ceil_div(scale_shape[-1], 4))
+    scale_dtype = formats.SCALE_ENCODINGS[scale_encoding]
+    if column_major and len(scale_shape) == 2:
+        scales = formats.empty_column_major(scale_shape[0], scale_shape[1], scale_dtype, x.device)
+    else:
+        scales = x.new_empty(scale_shape, dtype=scale_dtype)
+    return x.new_empty(shape, dtype=dtype), scales
+
+
+def unit_scales(scales: torch.Tensor) -> torch.Tensor:
+    """Fill in the scales of rows without elements."""
+    return scales.fill_(1.0 if scales.dtype == torch.float32 else 127)
 
 
 def dispatcher(

@@ -1,0 +1,146 @@
+"""`rmsnorm`."""
+
+from __future__ import annotations
+
+from typing import overload
+
+import torch
+from torch.compiler import is_compiling
+
+from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.layernorm import formats
+from tokenspeed_kernel.ops.layernorm.checks import check_norm, checked_eps, norm_key
+from tokenspeed_kernel.ops.quantization.calling import as_rows, invoke
+from tokenspeed_kernel.ops.rows import copied, deliver, new_like, row_dispatcher, same_elements, writable_rows
+
+_OP = "rmsnorm"
+_ONE_BUFFER = f"{_OP}: out and residual_out are the same memory; in place is out=x, residual_out=residual"
+
+_plans: PlanCache[tuple[Dispatcher, float]] = PlanCache()
+
+
+@overload
+def rmsnorm(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    residual: None = None,
+    out: torch.Tensor | None = None,
+    *,
+    residual_out: None = None,
+    gemma: bool = False,
+    enable_pdl: bool = False,
+    override: str | None = None,
+    solution: str | None = None,
+) -> torch.Tensor: ...
+@overload
+def rmsnorm(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    residual: torch.Tensor,
+    out: torch.Tensor | None = None,
+    *,
+    residual_out: torch.Tensor | None = None,
+    gemma: bool = False,
+    enable_pdl: bool = False,
+    override: str | None = None,
+    solution: str | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+def rmsnorm(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    residual: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    *,
+    residual_out: torch.Tensor | None = None,
+    gemma: bool = False,
+    enable_pdl: bool = False,
+    override: str | None = None,
+    solution: str | None = None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """Return `x * rsqrt(mean(x^2) + eps) * weight` along the last axis. `gemma` multiplies by `1 + weight`.
+
+    With a `residual` it normalises the unrounded `x + residual`, and returns (the norm, that sum). Inputs stay as they
+    are unless passed as outputs: `out=x, residual_out=residual` works in place.
+    """
+    if not is_compiling():
+        return _run(x, weight, eps, residual, out, residual_out, gemma, enable_pdl, override, solution)
+    check_norm(_OP, x, weight, residual, out, residual_out)
+    if out is not None and out is residual_out:
+        raise ValueError(_ONE_BUFFER)
+    addend = None if residual is None else residual.detach()
+    results = _traced(x.detach(), weight.detach(), eps, addend, bool(gemma), enable_pdl, override, solution)
+    normed = copied(results[0], out)
+    return normed if residual is None else (normed, copied(results[1], residual_out))
+
+
+def _run(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    residual: torch.Tensor | None,
+    out: torch.Tensor | None,
+    residual_out: torch.Tensor | None,
+    gemma: bool,
+    enable_pdl: bool,
+    override: str | None,
+    solution: str | None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    gemma = bool(gemma)
+    try:
+        about_out = out is None or out is x or (out.shape == x.shape, out.dtype, out.device)
+        key = (norm_key(x, weight, residual, residual_out), about_out, eps, gemma, override, solution)
+        plan = _plans.get(key)
+    except (AttributeError, IndexError, TypeError):  # These name the argument at fault.
+        check_norm(_OP, x, weight, residual, out, residual_out)
+        checked_eps(_OP, eps)
+        raise
+    if plan is None:
+        check_norm(_OP, x, weight, residual, out, residual_out)
+        traits = formats.traits(x.shape[-1], weight.dtype == x.dtype, gemma, residual is not None)
+        dispatcher = row_dispatcher("layernorm", _OP, x, traits, override, solution)
+        plan = _plans.keep(key, (dispatcher, checked_eps(_OP, eps)))
+    if x.numel() == 0:
+        normed = new_like(x) if out is None else out
+        return normed if residual is None else (normed, new_like(x) if residual_out is None else residual_out)
+
+    rows = as_rows(x)
+    direct = writable_rows(_OP, "out", out, (x,), (weight, residual, residual_out))
+    normed = new_like(rows) if direct is None else direct
+    call = {"x": rows, "weight": weight, "eps": plan[1], "gemma": gemma, "out": normed}
+    if residual is None:
+        call["residual"] = call["residual_out"] = None
+        plan[0].run(invoke, ((), call, enable_pdl, False))
+        return deliver(normed, direct, out, x)
+
+    if direct is None and out is not None and residual_out is not None and same_elements(out, residual_out):
+        raise ValueError(_ONE_BUFFER)
+    direct_sum = writable_rows(_OP, "residual_out", residual_out, (residual, x), (weight,))
+    call["residual"] = as_rows(residual)
+    call["residual_out"] = total = new_like(rows) if direct_sum is None else direct_sum
+    plan[0].run(invoke, ((), call, enable_pdl, False))
+    return deliver(normed, direct, out, x), deliver(total, direct_sum, residual_out, x)
+
+
+@torch.library.custom_op("tskernel::rmsnorm", mutates_args=())
+def _traced(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    residual: torch.Tensor | None,
+    gemma: bool,
+    enable_pdl: bool,
+    override: str | None,
+    solution: str | None,
+) -> list[torch.Tensor]:
+    result = _run(x, weight, eps, residual, None, None, gemma, enable_pdl, override, solution)
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+@_traced.register_fake
+def _(
+    x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None, *_: object
+) -> list[torch.Tensor]:
+    return [new_like(x) for _ in range(1 if residual is None else 2)]
