@@ -22,6 +22,7 @@ from tokenspeed_kernel.registry import load_builtin_kernels
 
 from . import deepep_double
 from .flashinfer_double import FlashInfer
+from .pointwise_double import Pointwise
 
 MASKED, KEY_TILE = -5e4, 128
 
@@ -135,6 +136,14 @@ def flashinfer(monkeypatch):
     yield module
     Platform.reset()
     library.first_devices.clear()
+
+
+@pytest.fixture
+def pointwise(flashinfer):
+    """The same, with stand-ins for the norms, activations and rotary embeddings."""
+    double = Pointwise()
+    vars(flashinfer).update(double.functions())
+    return double
 
 
 @pytest.fixture

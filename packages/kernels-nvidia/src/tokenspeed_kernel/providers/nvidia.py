@@ -1,12 +1,15 @@
 """The kernels for NVIDIA GPUs."""
 
 KERNEL_MODULES = (
+    "tokenspeed_kernel.ops.activation.flashinfer.kernels",
     "tokenspeed_kernel.ops.attention.flashinfer.decode",
     "tokenspeed_kernel.ops.attention.flashinfer.extend",
     "tokenspeed_kernel.ops.attention.flashinfer.prefill",
+    "tokenspeed_kernel.ops.embedding.flashinfer",
     "tokenspeed_kernel.ops.gemm.deep_gemm",
     "tokenspeed_kernel.ops.gemm.flashinfer",
     "tokenspeed_kernel.ops.gemm.hopper",
+    "tokenspeed_kernel.ops.layernorm.flashinfer.kernels",
     "tokenspeed_kernel.ops.moe.flashinfer.cutedsl_deepep_nvfp4",
     "tokenspeed_kernel.ops.moe.flashinfer.cutlass_fp8",
     "tokenspeed_kernel.ops.moe.flashinfer.cutlass_nvfp4",
