@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenspeed_kernel.numerics.definition import Params
 
-__all__ = ["choice", "flag_option", "integer_option", "number_option", "shape_list"]
+__all__ = ["choice", "flag_option", "integer_option", "number_option", "pdl_features", "shape_list"]
 
 
 def shape_list(shapes: Iterable[Params] | None) -> list[Params]:
@@ -44,3 +44,8 @@ def flag_option(params: Params, key: str) -> bool:
     if value not in (True, False):
         raise ValueError(f"shape entry {key!r} must be true or false, in lower case on a command line; got {value!r}")
     return bool(value)
+
+
+def pdl_features(params: Params) -> frozenset[str]:
+    """The `features` of an op whose only hint is `enable_pdl`."""
+    return frozenset({"pdl"} if params.get("enable_pdl") else ())

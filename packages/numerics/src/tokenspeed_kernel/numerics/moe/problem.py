@@ -166,10 +166,6 @@ def router_traits(scoring: str, signature: FormatSignature, params: Params) -> d
     return {}
 
 
-def router_features(params: Params) -> frozenset[str]:
-    return frozenset({"pdl"} if params.get("enable_pdl") else ())
-
-
 def _dtype(signature: FormatSignature, role: str) -> torch.dtype:
     if (operand := signature.format_for(role)) is None:
         raise ValueError(f"this op's signature has the role {role}, but this one is {signature}")

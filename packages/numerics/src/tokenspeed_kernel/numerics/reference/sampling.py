@@ -102,6 +102,6 @@ def torch_sample(
     if min_p is not None:
         kept &= ~(weights < _column(min_p, torch.float32, device))
     noise = _exponentials(logits.shape[1], _column(seed, torch.int64, device), _column(offset, torch.int64, device))
-    scores = (log_weights - noise.log()).where(kept.scatter_(1, greedy, True), -math.inf)
+    scores = (log_weights - noise.log()).masked_fill(~kept.scatter_(1, greedy, True), -math.inf)
     ids = scores.argmax(1).where(((heat > 0) & best.isfinite())[:, 0], greedy[:, 0])
     return ids if out is None else out.copy_(ids)

@@ -9,7 +9,7 @@ import torch
 from tokenspeed_kernel.ops.arguments import describe
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.sampling import formats
-from tokenspeed_kernel.ops.tensors import check_tensors, may_overlap
+from tokenspeed_kernel.ops.tensors import check_tensors, check_writable, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
 
 _Call = tuple[torch.Tensor, dict[str, Any], torch.Tensor, bool]  # logits, settings, out, enable_pdl
@@ -28,8 +28,7 @@ def check_rows(op: str, logits: torch.Tensor, out: torch.Tensor | None) -> None:
         return
     if out.dtype not in formats.ID_DTYPES or out.shape != shape[:-1]:
         raise ValueError(f"{op}: out must be int32 or int64 of shape {list(shape[:-1])}, got {describe(out)}")
-    if any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)):
-        raise ValueError(f"{op}: out is expanded, so its rows share memory; pass a tensor of its own")
+    check_writable(op, "out", out)
 
 
 def new_ids(logits: torch.Tensor) -> torch.Tensor:

@@ -43,11 +43,22 @@ def sample(
     values = [checked(name, value, logits) for name, value in zip(NAMES, given, strict=True)]
     if not is_compiling():
         return run("sample", logits, for_kernel(logits, values), out, enable_pdl, override, solution)
-    # An operator's argument is a tensor or a number, never either, so each setting has a place for both.
+    values = [_unspecialized(value, logits) for value in values]
+    # An operator's argument has one type, so each setting gets a place for a tensor and one for a number.
     tensors = [value.detach() if isinstance(value, torch.Tensor) else None for value in values]
     numbers = [None if isinstance(value, torch.Tensor) else value for value in values]
     ids: torch.Tensor = _traced(logits.detach(), tensors, *numbers, enable_pdl, override, solution)
     return ids if out is None else out.copy_(ids)
+
+
+def _unspecialized(value: Any, logits: torch.Tensor) -> Any:
+    """A float that changes between calls becomes a tensor: as an operator's argument, each value would recompile."""
+    # It imports sympy, which eager calls have no use for.
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    if isinstance(value, float) and not has_static_value(value):
+        return logits.new_ones(1, dtype=torch.float32) * value
+    return value
 
 
 @torch.library.custom_op("tskernel::sample", mutates_args=())

@@ -14,6 +14,7 @@ from tokenspeed_kernel.ops.tensors import check_tensors
 
 NAMES = ("temperature", "top_k", "top_p", "min_p", "seed", "offset")
 FILTERS = ("top_k", "top_p", "min_p")
+INTEGERS = ("top_k", "seed", "offset")
 
 _FLOAT_DTYPES = (*LOGIT_DTYPES, torch.float64)
 _WORD = (int, -(2**63), 2**64 - 1, "an integer from -2^63 to 2^64 - 1")
@@ -29,31 +30,29 @@ _NUMBERS: dict[str, tuple[type, float, float, str]] = {
 
 
 def checked(name: str, value: Any, logits: torch.Tensor) -> Any:
-    """A tensor as it is, or a Python number. Integers wrap into signed 64 bits."""
-    kind, least, largest, words = _NUMBERS[name]
-    if type(value) is not kind:
-        if value is None and name in FILTERS:
-            return None
-        if isinstance(value, torch.Tensor):
-            _check_tensor(name, value, kind, logits)
-            return value
-        if not is_number(value, Integral if kind is int else Real):
-            raise ValueError(f"sample: {name} must be {words} or a tensor, got {describe(value)}")
-        value = kind(value)
-    if not least <= value <= largest:
-        raise ValueError(f"sample: {name} must be {words} or a tensor, got {value}")
-    return value - 2**64 if kind is int and value >= 2**63 else value
-
-
-def _check_tensor(name: str, value: torch.Tensor, kind: type, logits: torch.Tensor) -> None:
+    if not isinstance(value, torch.Tensor):
+        return checked_number(name, value)
     if value.device != logits.device:
         check_tensors("sample", {"logits": logits, name: value}, {})
-    dtypes, words = (ID_DTYPES, "an int32 or int64") if kind is int else (_FLOAT_DTYPES, "a float")
+    dtypes, words = (ID_DTYPES, "an int32 or int64") if name in INTEGERS else (_FLOAT_DTYPES, "a float")
     if value.dtype not in dtypes or (value.shape != logits.shape[:-1] and value.numel() != 1):
         raise ValueError(
             f"sample: {name} must be {words} tensor of shape {list(logits.shape[:-1])} or of one element, "
             f"got {describe(value)}"
         )
+    return value
+
+
+def checked_number(name: str, value: Any) -> Any:
+    """A Python number, or None for a filter. Integers wrap into signed 64 bits."""
+    if value is None and name in FILTERS:
+        return None
+    kind, least, largest, words = _NUMBERS[name]
+    if type(value) is not kind and is_number(value, Integral if kind is int else Real):
+        value = kind(value)
+    if type(value) is not kind or not least <= value <= largest:
+        raise ValueError(f"sample: {name} must be {words} or a tensor, got {describe(value)}")
+    return value - 2**64 if kind is int and value >= 2**63 else value
 
 
 def for_kernel(logits: torch.Tensor, values: list[Any]) -> dict[str, Any]:
