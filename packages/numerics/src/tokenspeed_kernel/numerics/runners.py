@@ -159,10 +159,12 @@ def same_bits_again(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     return result
 
 
-def batch_invariant(row_axes: dict[str, int], counts: Collection[int], *, move: bool = True) -> Runner:
+def batch_invariant(
+    row_axes: dict[str, int], counts: Collection[int], *, move: bool = True, output_axis: int = -2
+) -> Runner:
     """Some rows, run in batches of each size in `counts`, must give the bits that they give in the whole batch.
 
-    `row_axes` names the arguments that have an entry per row, and that axis. Outputs have it second to last.
+    `row_axes` names the arguments that have an entry per row, and that axis. Outputs have it at `output_axis`.
     With `move` they are the last rows, so their position changes too; without, the first.
     """
 
@@ -174,8 +176,8 @@ def batch_invariant(row_axes: dict[str, int], counts: Collection[int], *, move: 
         for count in counts:
             alone = kernel(**inputs | {name: rows(inputs[name], axis, count) for name, axis in row_axes.items()})
             for whole, part in zip(outputs_of(result), outputs_of(alone), strict=True):
-                if not torch.equal(bits(rows(whole, -2, count)), bits(part)):
-                    sizes = f"{count} and {whole.shape[-2]}"
+                if not torch.equal(bits(rows(whole, output_axis, count)), bits(part)):
+                    sizes = f"{count} and {whole.shape[output_axis]}"
                     raise KernelFault(f"is tagged determinism, but a row's bits differ between batches of {sizes}")
         return result
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.aliasing import may_share_elements
 from tokenspeed_kernel.ops.dispatch import Dispatcher
 from tokenspeed_kernel.ops.quantization.formats import signature
-from tokenspeed_kernel.ops.tensors import may_overlap
+from tokenspeed_kernel.ops.tensors import check_writable
 
 
 def row_dispatcher(
@@ -44,11 +45,6 @@ def check_like(op: str, name: str, tensor: torch.Tensor | None, x: torch.Tensor,
         raise ValueError(f"{op}: {name} must have shape {list(shape)}, got {list(tensor.shape)}")
 
 
-def check_not_expanded(op: str, name: str, out: torch.Tensor) -> None:
-    if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
-        raise ValueError(f"{op}: {name} is an expanded view, so its elements share memory; pass a tensor of its own")
-
-
 def same_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors of one shape and dtype are the same memory, element for element."""
     return a is b or (a.data_ptr() == b.data_ptr() and a.stride() == b.stride())
@@ -67,13 +63,12 @@ def writable_rows(
     """
     if out is None:
         return None
-    if not out.is_contiguous():
-        check_not_expanded(op, name, out)
+    check_writable(op, name, out)
     for tensor in replaceable:
-        if not same_elements(out, tensor) and may_overlap(out, tensor):
+        if not same_elements(out, tensor) and may_share_elements(out, tensor):
             return None
     for other in others:
-        if other is not None and may_overlap(out, other):
+        if other is not None and may_share_elements(out, other):
             return None
     if out.ndim == 2:
         return out

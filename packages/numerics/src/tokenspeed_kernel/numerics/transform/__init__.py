@@ -1,1 +1,5 @@
-"""The definitions of the transform ops."""
+"""The definition of `transform.hadamard_transform`, registered on import."""
+
+from tokenspeed_kernel.numerics.transform.hadamard import HadamardInputGenerator
+
+__all__ = ["HadamardInputGenerator"]

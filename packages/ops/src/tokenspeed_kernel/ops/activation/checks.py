@@ -11,8 +11,8 @@ import torch
 from tokenspeed_kernel.ops.activation import formats
 from tokenspeed_kernel.ops.arguments import describe, finite, is_number
 from tokenspeed_kernel.ops.quantization.calling import check_input
-from tokenspeed_kernel.ops.rows import check_like, check_not_expanded
-from tokenspeed_kernel.ops.tensors import check_tensors
+from tokenspeed_kernel.ops.rows import check_like
+from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 
 def result_shape(x: torch.Tensor) -> tuple[int, ...]:
@@ -27,7 +27,7 @@ def check_halves(op: str, x: torch.Tensor, out: torch.Tensor | None) -> None:
         raise ValueError(f"{op}: {name}'s last axis is the gate and then up, so it must be even, got {x.shape[-1]}")
     if out is not None:
         check_like(op, "out", out, x, result_shape(x))
-        check_not_expanded(op, "out", out)
+        check_writable(op, "out", out)
 
 
 def checked_limit(op: str, limit: float | None) -> float:

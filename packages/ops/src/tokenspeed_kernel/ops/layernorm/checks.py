@@ -6,8 +6,8 @@ import torch
 
 from tokenspeed_kernel.ops.arguments import finite
 from tokenspeed_kernel.ops.quantization.calling import check_input
-from tokenspeed_kernel.ops.rows import check_like, check_not_expanded
-from tokenspeed_kernel.ops.tensors import check_tensors
+from tokenspeed_kernel.ops.rows import check_like
+from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 
 def checked_eps(op: str, eps: float) -> float:
@@ -35,7 +35,7 @@ def check_norm(
     for name, output in ("out", out), ("residual_out", residual_out):
         check_like(op, name, output, x, x.shape)
         if output is not None:
-            check_not_expanded(op, name, output)
+            check_writable(op, name, output)
 
 
 def norm_key(
