@@ -121,6 +121,31 @@ def microscaled():
     tk.mm(values, values.T, A_scales=scales, B_scales=scales.T, quant="nvfp4", override="triton")
 
 
+def decoder(tokens, fp8):
+    """The rest of a decoder at Llama-3-8B's sizes, with FP8 results if the chip has the type."""
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    x, gate_up, ids = empty(tokens, 4096), empty(tokens, 28672), empty(tokens, dtype=torch.int32)
+    q, k, v = empty(tokens, 6144).split([4096, 1024, 1024], dim=1)
+    cache, table = empty(9, 64, 8, 128, dtype=fp8 or torch.bfloat16), empty(99, 128, dtype=torch.float32)
+    if fp8:
+        tk.rmsnorm_quantize_fp8(x, empty(4096), 1e-5, x, group_size=128, solution="triton")
+        tk.act_and_mul_quantize_fp8(gate_up, "gelu", solution="triton")
+        tk.apply_rope_mla(ids, *[empty(tokens, 16, 128)] * 4, table, False, fp8, solution="triton")
+    else:
+        tk.rmsnorm(x, empty(4096), 1e-5, x, solution="triton")
+        tk.gelu_and_mul(gate_up, solution="triton")
+    tk.qk_rmsnorm(q, k, empty(128), empty(128), 1e-5, solution="triton")
+    store = tk.FusedSetKVBufferArg(v, cache, cache, None, None, ids)
+    tk.apply_rope(ids, q, k, 128, table, fused_set_kv_buffer_arg=store, solution="triton")
+    tk.store_kv_cache(k, v, cache, cache, ids, solution="triton")
+    tk.hadamard_transform(empty(tokens, 128), solution="triton")
+    tk.argmax(empty(tokens, 128256), solution="triton")
+    tk.sample(empty(tokens, 128256), top_k=ids, top_p=0.9, seed=tokens, offset=tokens, solution="triton")
+
+
 def calls(platform, thorough):
     """Yields a label after each group of calls."""
     fp8 = platform.fp8e4m3fn.dtype
@@ -145,6 +170,8 @@ def calls(platform, thorough):
         yield f"moe {weight_dtype}"
     microscaled()
     yield "microscaled"
+    decoder(64, fp8 if has_fp8 else None)
+    yield "decoder"
     if thorough:
         # ptxas 12.8 miscompiles this call if the tiles of its keys and values have rows of different lengths.
         q, k, v = (torch.empty(99, 8, size, dtype=fp8, device="meta") for size in (64, 64, 32))
@@ -157,6 +184,9 @@ def calls(platform, thorough):
             yield label
         expert_layer("mxfp4", range(1, 65))
         yield "moe batch 1 to 64"
+        for tokens in range(1, 65):
+            decoder(tokens, fp8)
+        yield "decoder batch 1 to 64"
 
 
 def main(name):

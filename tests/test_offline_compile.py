@@ -49,7 +49,9 @@ def test_real_launches_compile(name, bf16, fp8):
     # gfx942's FP8 is another type than the checkpoints', so there the weights are widened, as on an A100.
     on_fp8 = [fp8 in kernel["matrix"][0] for kernel in report["moe fp8"] if kernel["name"] == "_project_fp8_kernel"]
     assert on_fp8 == ([] if name in ("a100", "mi300x") else [True, True])
+    assert {"_rmsnorm_kernel", "_rope_kernel", "_draw_kernel"} <= {kernel["name"] for kernel in report["decoder"]}
     if name == "h100":
+        assert len(report["decoder batch 1 to 64"]) <= 4
         assert 0 < len(report["moe batch 1 to 64"]) <= 12
         assert [kernel["unset"] for kernel in report["attention, narrow values"]] == [[]]
         assert not any(kernel["unset"] for kernels in report.values() for kernel in kernels)

@@ -9,7 +9,13 @@ import torch
 
 from tokenspeed_kernel.ops.tensors import on_device_of
 from tokenspeed_kernel.ops.triton_support.library import INTERPRETED, jit, tl, triton
-from tokenspeed_kernel.platform import CapabilityRequirement, LibraryUnavailableError, PlatformInfo, mark_library_failed
+from tokenspeed_kernel.platform import (
+    CapabilityRequirement,
+    LibraryUnavailableError,
+    PlatformInfo,
+    mark_library_failed,
+    platform_for_device,
+)
 
 TRITON = CapabilityRequirement(required_features=frozenset({"lib:triton"}))
 FP8_TRITON = CapabilityRequirement(required_features=frozenset({"lib:triton", "tensor_core:f8"}))
@@ -63,6 +69,11 @@ class Chain:
         """
         early, self._early = early and self._early and self._pdl, True
         return {"PDL": True, "launch_pdl": True} if early else {"PDL": self._pdl}
+
+
+def early(tensor: torch.Tensor, enable_pdl: bool) -> dict[str, bool]:
+    """`Chain.next` for a call that has one launch."""
+    return Chain(platform_for_device(tensor.device), enable_pdl).next()
 
 
 @jit()

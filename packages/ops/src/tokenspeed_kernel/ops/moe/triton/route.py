@@ -7,14 +7,13 @@ import torch
 from tokenspeed_kernel.ops.moe.layer import Routing
 from tokenspeed_kernel.ops.tensors import next_power_of_2
 from tokenspeed_kernel.ops.triton_support import Chain, View, address, jit, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support.values import sort_key
 
 
 @jit()
 def _ranks(values: tl.tensor, ids: tl.tensor, eligible: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """0 for the largest eligible value, 1 for the next, and so on; -1 from `COUNT` on. Ties go to the lowest id."""
-    # Integers that sort as the floats do leave room below -inf for what cannot win, and a warp reduces them at once.
-    bits = tl.where(values == 0, 0.0, values).to(tl.int32, bitcast=True)
-    keys = tl.where(eligible, bits ^ (bits >> 31 & 0x7FFFFFFF), -0x7FFFFFFF)
+    keys = tl.where(eligible, sort_key(values), -0x7FFFFFFF)  # below the key of -inf
     ranks = tl.full(values.shape, -1, tl.int32)
     for rank in range(COUNT):
         winner = (keys == tl.max(keys)) & eligible
