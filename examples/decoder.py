@@ -110,7 +110,8 @@ class Decoder:
         """Adds x to the residual in place, and returns the sum's norm as the next product takes it, in one kernel."""
         if x is None:  # the first layer has nothing to add
             if fp8:
-                return tk.rmsnorm_quantize_fp8(residual, weight, self.eps, group_size=BLOCK, enable_pdl=True)
+                values, scales = tk.rmsnorm_quantize_fp8(residual, weight, self.eps, group_size=BLOCK, enable_pdl=True)
+                return values, scales
             return tk.rmsnorm(residual, weight, self.eps, enable_pdl=True), None
         if fp8:
             values, scales, _ = tk.rmsnorm_quantize_fp8(

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
+from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 from transformers import AutoTokenizer
 
 import checkpoint
@@ -83,6 +85,7 @@ def run(args: argparse.Namespace) -> None:
     settings = {k: v for k in ("temperature", "top_k", "top_p", "min_p") if (v := getattr(args, k)) is not None}
     sampling = Sampling(**settings, seed=args.seed) if settings else None
 
+    disable_progress_bars()
     folder = checkpoint.locate(args.model)
     config = checkpoint.read_config(folder)
     tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -90,6 +93,8 @@ def run(args: argparse.Namespace) -> None:
     prompts = [encode(tokenizer, config, prompt, chat) for prompt in args.prompts]
     stop_ids = checkpoint.read_stop_ids(folder) | {tokenizer.eos_token_id}
 
+    if sys.stderr.isatty():
+        enable_progress_bars()  # for the one long download
     model = checkpoint.load(checkpoint.locate(args.model, weights=True), dtype, device, fp8=args.quant == "fp8")
     outputs = generate(model, prompts, args.max_new_tokens, stop_ids, sampling)
 

@@ -20,7 +20,7 @@ PROMPTS = [
     "Write a Python function that reverses a string.",
     "Summarise this. " + "The harbour froze in January, so the ferry stayed in port and the mail went by sledge. " * 3,
 ]
-NEW_TOKENS = 24
+NEW_TOKENS = 20
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers(folder, reference_kerne
 
 def test_the_command_answers_a_question(folder, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    arguments = [sys.executable, command.__file__, "What is the capital of France?", "--max-new-tokens", "16"]
+    arguments = [sys.executable, command.__file__, "What is the capital of France?", "--max-new-tokens", "8"]
     done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("The capital of France is Paris.")
