@@ -22,6 +22,9 @@ from rich.progress import track
 import scoreboard_attention
 import scoreboard_gemm
 import scoreboard_moe
+import scoreboard_pointwise
+import scoreboard_sampling
+import scoreboard_step
 from scoreboard_measure import SIDES, CustomRow, Score, measure
 from scoreboard_row import Row
 from tokenspeed_kernel.platform import current_platform, installed_libraries
@@ -31,6 +34,9 @@ FAMILIES: dict[str, Sequence[Row | CustomRow]] = {
     "gemm": scoreboard_gemm.rows(),
     "attention": scoreboard_attention.rows(),
     "moe": scoreboard_moe.rows(),
+    "pointwise": scoreboard_pointwise.rows(),
+    "sampling": scoreboard_sampling.rows(),
+    "step": scoreboard_step.rows(),
 }
 ROWS = [row for rows in FAMILIES.values() for row in rows]
 

@@ -1,0 +1,77 @@
+"""The scoreboard's norm and activation rows: those of a Llama-3-8B layer, in a decode step and in a prefill.
+
+FlashInfer uses programmatic dependent launch by default where the GPU has it, so ours ask for it.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+
+from scoreboard_row import Call, Operands, Row
+from tokenspeed_kernel import rmsnorm, silu_and_mul
+from tokenspeed_kernel.ops.activation import formats as activation
+from tokenspeed_kernel.ops.layernorm import formats as layernorm
+from tokenspeed_kernel.platform import load_library
+
+BF16 = torch.bfloat16
+HIDDEN, INNER, EPS = 4096, 14336, 1e-6
+BATCHES = (16, 8192)
+TARGET = 0.97
+# Both sides round once from float32, so only a rare value differs, and by one step of at most 2^-7.
+AGREEMENT = 0.004
+
+
+def _normal(*shape: int) -> torch.Tensor:
+    return torch.randn(*shape, device="cuda", dtype=BF16)
+
+
+def norm(tokens: int) -> Operands:
+    return {"x": _normal(tokens, HIDDEN), "residual": _normal(tokens, HIDDEN), "weight": _normal(HIDDEN), "eps": EPS}
+
+
+def gate(tokens: int) -> Operands:
+    return {"x": _normal(tokens, 2 * INNER)}
+
+
+def _in_place(x: Operands, override: str | None) -> Operands:
+    return {**x, "out": x["x"], "residual_out": x["residual"], "override": override}
+
+
+def fused_add_rmsnorm(x: Operands) -> Call:
+    return partial(load_library("flashinfer").fused_add_rmsnorm, x["x"], x["residual"], x["weight"], x["eps"])
+
+
+def flashinfer_silu_and_mul(x: Operands) -> Call:
+    return partial(load_library("flashinfer").silu_and_mul, x["x"])
+
+
+def rows() -> list[Row]:
+    row = partial(Row, selected_target=TARGET, own_target=TARGET, agreement=AGREEMENT, needs=("flashinfer",))
+    return [
+        entry
+        for tokens in BATCHES
+        for entry in (
+            row(
+                name=f"add-rmsnorm {tokens}x{HIDDEN}",
+                op="layernorm.rmsnorm",
+                signature=layernorm.signature(BF16),
+                shape={"M": tokens, "K": HIDDEN, "residual": True},
+                operands=partial(norm, tokens),
+                ours=partial(rmsnorm, enable_pdl=True),
+                arguments=_in_place,
+                written=("x", "residual"),
+                peers={"FlashInfer": fused_add_rmsnorm},
+            ),
+            row(
+                name=f"silu-mul {tokens}x{INNER}",
+                op="activation.silu_and_mul",
+                signature=activation.signature(BF16),
+                shape={"M": tokens, "K": INNER},
+                operands=partial(gate, tokens),
+                ours=partial(silu_and_mul, enable_pdl=True),
+                peers={"FlashInfer": flashinfer_silu_and_mul},
+            ),
+        )
+    ]
