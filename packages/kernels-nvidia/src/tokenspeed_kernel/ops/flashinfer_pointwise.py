@@ -11,7 +11,6 @@ import torch
 from tokenspeed_kernel.ops.nvidia_libraries import ON_REQUEST, requiring
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.registry import register_kernel
-from tokenspeed_kernel.signature import FormatSignature
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
@@ -20,7 +19,7 @@ WITH_FP8 = requiring((8, 9), (12, 1), "flashinfer")
 
 
 def register(
-    op: str, name: str, signature: Callable[[torch.dtype], FormatSignature], traits: Mapping[str, Set[Any]], **spec: Any
+    op: str, name: str, signature: Callable[[torch.dtype], Any], traits: Mapping[str, Set[Any]], **spec: Any
 ) -> Callable[[Kernel], Kernel]:
     """A kernel of `op` ("family.mode") in bf16 and fp16. It takes `enable_pdl` unless `spec` has other features."""
     family, mode = op.split(".")
