@@ -140,8 +140,7 @@ def _truth(
 ) -> tuple[list[torch.Tensor], dict[str, torch.Tensor]]:
     """The right outputs, and the right contents of the arguments that the op updates in place."""
     arguments = _copy(definition.for_reference(definition.adapt(inputs, spec, reference)))
-    if reference is not None:
-        arguments = definition.prepare(arguments, reference)
+    arguments = definition.prepare(arguments, reference or spec)
     given = tensors(arguments)
     before = {name: Snapshot(tensor) for name, tensor in given.items()}
     if reference is None:
