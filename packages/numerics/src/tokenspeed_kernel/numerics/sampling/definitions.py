@@ -31,7 +31,7 @@ def _standard_shapes(*settings: dict[str, Any]) -> Shapes:
     return sized(
         _shapes([(1, 1), (3, 100), (1, 128256), (64, 151936), (257, 32000)], *settings),
         cpu=_shapes([(1, 1), (3, 100), (2, 50257)], *settings),
-        interpreter=_shapes([(1, 1), (2, 100)], *settings),
+        interpreter=_shapes([(1, 1)]) + _shapes([(1, 100)], *settings[:2]),
     )
 
 

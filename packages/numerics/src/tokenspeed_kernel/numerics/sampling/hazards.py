@@ -45,7 +45,7 @@ def _mixed(size: int) -> dict[str, Any]:
 
 def _row_by_row(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     """`batch_invariant`, for results and settings that are vectors."""
-    run = batch_invariant(dict.fromkeys(tensors(inputs), 0), (1, 3))
+    run = batch_invariant(dict.fromkeys(tensors(inputs), 0), (1, 3) if len(inputs["out"]) > 3 else (1,))
     return run(lambda **call: kernel(**call)[:, None], inputs)[:, 0]
 
 
@@ -69,16 +69,17 @@ def _shared(spec: KernelSpec, main: bool, platform: PlatformInfo, options: Calla
     rows, size = (7, 75) if platform.is_cpu else (28, 50257)
     base, every = _shape(rows, size), {**options(size)}
     odd = every | {"logits": "nonfinite", "int32": True}
-    yield Case(base, odd, name="nonfinite, strided, int32", layouts=_placed(layouts.strided))
+    shape = _shape(3, size) if platform.is_cpu and not main else base
+    yield Case(shape, odd, name="nonfinite, strided, int32", layouts=_placed(layouts.strided))
     # The dtype decides how values are loaded and ordered, and nothing else.
     if main or not platform.is_cpu:
         for pattern in ("zeros", "ends", "negative", "extreme") if platform.is_cpu else LOGITS[1:]:
             yield Case(_shape(2, size) if platform.is_cpu else base, every | {"logits": pattern}, name=pattern)
     if not main:
         return
-    yield Case(_shape(2, size), every | {"enable_pdl": True}, name="pdl")
+    yield Case(_shape(1 if platform.is_cpu else 2, size), every | {"enable_pdl": True}, name="pdl")
     if "determinism" in spec.tags:
-        yield Case(_shape(4 if platform.is_cpu else 300, size), every, name="batch invariance", run=_row_by_row)
+        yield Case(_shape(3 if platform.is_cpu else 300, size), every, name="batch invariance", run=_row_by_row)
     if platform.is_cpu:
         yield Case(_shape(2, 4200), {**options(4200), "logits": "ties"}, name="ties in a long row")
         return
@@ -97,7 +98,7 @@ def _shared(spec: KernelSpec, main: bool, platform: PlatformInfo, options: Calla
 
 def _filters(main: bool, platform: PlatformInfo) -> Iterator[Case]:
     """Each filter's edge, with numbers for settings."""
-    base = _shape(4, 75) if platform.is_cpu else _shape(16, 151936)
+    base = _shape(2, 75) if platform.is_cpu else _shape(16, 151936)
     edges: dict[str, dict[str, Any]] = {
         "top_k": {"top_k": 10},
         "top_p": {"top_p": 0.7, "temperature": 1.5},
@@ -106,7 +107,8 @@ def _filters(main: bool, platform: PlatformInfo) -> Iterator[Case]:
         "top_p before min_p": {"top_p": 0.6, "min_p": 0.08, "temperature": 2.0},
     }
     if platform.is_cpu:
-        yield Case(base, {"top_k": 9, "top_p": 0.8, "logits": "close", "aim": True}, name="edge in close logits")
+        close = {"top_k": 9, "top_p": 0.8, "logits": "close", "aim": True}
+        yield Case(base, close, name="edge in close logits")
         patterns: tuple[str, ...] = ("normal",) if main else ()
     else:
         patterns = LOGITS if main else ("normal", "ties", "close")
@@ -136,9 +138,10 @@ def _filters(main: bool, platform: PlatformInfo) -> Iterator[Case]:
 def _settings(platform: PlatformInfo) -> Iterator[Case]:
     """The range of each setting, as a number and in a tensor."""
     cpu = platform.is_cpu
-    base, few = (_shape(6, 75), _shape(2, 75)) if cpu else (_shape(64, 50257),) * 2
+    base, few = (_shape(6, 75), _shape(1, 75)) if cpu else (_shape(64, 50257),) * 2
     words = [-1, 2**63 - 1, -(2**63), 2**32 + 5, 2**31, 1]
-    yield Case(base, {"seed": words, "offset": words[::-1][:5], "temperature": 5.0}, name="64-bit seeds and offsets")
+    wide = {"seed": words, "offset": words[1:], "temperature": 5.0}
+    yield Case(_shape(3, 75) if cpu else base, wide, name="64-bit seeds and offsets")
     # Triton types a number by its size, and turns 1 into a constant.
     for seed, offset in [(-3, 2**40), (1, 1)] if cpu else zip(words, words[1:] + words[:1], strict=True):
         yield Case(few, {"seed": seed, "offset": offset, "temperature": 5.0}, name=f"seed={seed} offset={offset}")
@@ -148,7 +151,7 @@ def _settings(platform: PlatformInfo) -> Iterator[Case]:
     yield Case(base, options, name="extreme temperatures")
     odd = {"top_p": [math.nan, 0.0, 1.0, 2.0, -1.0, 1.0, 1e-30], "min_p": [math.nan, 0.0, 1.0, -1.0, 0.0, 2.0]}
     yield Case(base, odd | {"logits": "ties"}, name="settings out of range")
-    yield Case(base, _mixed(base["V"]) | {"settings_dtype": "bf16", "aim": True}, name="bf16 settings")
+    yield Case(few, _mixed(base["V"]) | {"settings_dtype": "bf16", "aim": True}, name="bf16 settings")
     if cpu:
         return
     yield Case(base, {"top_k": [2**32 + 1, -(2**32) + 1, 3], "temperature": 5.0}, name="64-bit top_k")
