@@ -29,11 +29,12 @@ def _convert(
 ) -> None:
     rope, nope, rope_out, nope_out = parts
     factor = number(scale)
-    plain, plain_channel, plain_inside = get(nope, token, head, HEADS, NOPE)
-    turned, channel, inside = rotated(rope, table, table_rows, positions, token, head, HEADS, ROTARY, NEOX)
-    plain = saturate(plain.to(tl.float32) * factor, FP8_MAX)
-    tl.store(address(nope_out, token, head, plain_channel), plain, mask=plain_inside)
-    tl.store(address(rope_out, token, head, channel), saturate(turned * factor, FP8_MAX), mask=inside)
+    pieces = (get(nope, token, head, HEADS, NOPE),)
+    pieces += rotated(rope, table, table_rows, positions, token, head, HEADS, ROTARY, NEOX)
+    for i in tl.static_range(len(pieces)):
+        values, channel, inside = pieces[i]
+        converted = saturate(values.to(tl.float32) * factor, FP8_MAX)
+        tl.store(address(nope_out if i == 0 else rope_out, token, head, channel), converted, mask=inside)
 
 
 @jit(varying=("table_rows",))

@@ -11,16 +11,10 @@ from tokenspeed_kernel.ops.triton_support import View, address, early, jit, laun
 
 
 @jit()
-def _write(
-    part: tl.tuple, out: View, token: tl.tensor, head: tl.tensor, NEEDED: tl.constexpr = True
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Store what `rotated` or `get` gave, and return it as it was stored."""
-    values, channel, inside = part
-    values = values.to(out.data.dtype.element_ty)
-    if NEEDED:
-        tl.debug_barrier()  # in place, another thread may store what this one loads
+def _write(parts: tl.tuple, out: View, token: tl.tensor, head: tl.tensor) -> None:
+    for i in tl.static_range(len(parts)):
+        values, channel, inside = parts[i]
         tl.store(address(out, token, head, channel), values, mask=inside)
-    return values, channel, inside
 
 
 @jit(varying=("table_rows", "capacity"))
@@ -62,23 +56,26 @@ def _rope_kernel(
     if tile < Q_TILES:
         _write(rotated(q, table, table_rows, positions, token, head, Q_HEADS, ROTARY, NEOX), q_out, token, head)
         if COPY_Q:
-            _write(get(q, token, head, Q_HEADS, REST), q_out, token, head)
+            _write((get(q, token, head, Q_HEADS, REST),), q_out, token, head)
         return
 
     head -= Q_TILES * TILE
-    if v is not None and slots is not None:
+    if v is not None and slots is not None:  # these loads come first, to overlap with those of the rotation
         slot = tl.load(address(slots, 0, 0, token)).to(tl.int64)
         exists = (slot >= 0) & (slot < capacity)
         values, v_channel, v_inside = get(v, token, head, K_HEADS, V_SPAN)
-    turned = rotated(k, table, table_rows, positions, token, head, K_HEADS, ROTARY, NEOX)
-    keys, channel, inside = _write(turned, k_out, token, head)
-    if v is not None:
-        put(keys, k_cache, slot, head, channel, inside & exists, k_scale, PAGE, FP8_MAX)
-        put(values, v_cache, slot, head, v_channel, v_inside & exists, v_scale, PAGE, FP8_MAX)
+    parts = rotated(k, table, table_rows, positions, token, head, K_HEADS, ROTARY, NEOX)
+    _write(parts, k_out, token, head)
     if REST.start < REST.end:
-        rest, rest_channel, rest_inside = _write(get(k, token, head, K_HEADS, REST), k_out, token, head, COPY_K)
-        if v is not None:
-            put(rest, k_cache, slot, head, rest_channel, rest_inside & exists, k_scale, PAGE, FP8_MAX)
+        rest = (get(k, token, head, K_HEADS, REST),)
+        parts += rest
+        if COPY_K:
+            _write(rest, k_out, token, head)
+    if v is not None:
+        put(values, v_cache, slot, head, v_channel, v_inside & exists, v_scale, PAGE, FP8_MAX)
+        for i in tl.static_range(len(parts)):
+            keys, channel, inside = parts[i]
+            put(keys.to(values.dtype), k_cache, slot, head, channel, inside & exists, k_scale, PAGE, FP8_MAX)
 
 
 def rope(

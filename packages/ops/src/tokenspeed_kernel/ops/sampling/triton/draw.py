@@ -13,10 +13,19 @@ from typing import NamedTuple
 import torch
 
 from tokenspeed_kernel.ops.sampling.triton.noise import log_weight, rate_of
-from tokenspeed_kernel.ops.sampling.triton.order import INFINITE, LAST, LOWEST_FINITE, NO_ID, load_keys
-from tokenspeed_kernel.ops.sampling.triton.passes import Row, kth_key, list_blocks, load_tops, mass, nth_id, winner
+from tokenspeed_kernel.ops.sampling.triton.order import INFINITE, LAST, LOWEST_FINITE, NO_ID, first_best, load_keys
+from tokenspeed_kernel.ops.sampling.triton.passes import (
+    Row,
+    kth_key,
+    list_blocks,
+    load_tops,
+    mass,
+    nth_id,
+    renew_leaders,
+    winner,
+)
 from tokenspeed_kernel.ops.sampling.triton.settings import Settings, of_row
-from tokenspeed_kernel.ops.sampling.triton.survey import SUMMARY, survey_kernel, whole_row
+from tokenspeed_kernel.ops.sampling.triton.survey import SUMMARY, read_summaries, survey_kernel
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import (
     Chain,
@@ -40,10 +49,11 @@ class Tiling(NamedTuple):
 
     chunk: int = 128  # for each program of the survey
     tops: int = 8192  # at a time
-    narrow: int = 128  # at a time, with top-k: about k blocks are listed
-    wide: int = 512  # at a time, without: a flat row lists them all
-    survey_warps: int = 4
+    narrow: int = 64  # at a time, in a short list: top-k lists about k
+    wide: int = 256  # at a time, for a mass without top-k: a flat row lists them all
+    survey_warps: int = 8
     warps: int = 16
+    long_list: int = 512  # beyond this, a winner is found from the chunks' leaders
 
 
 _TILING = Tiling()
@@ -65,12 +75,15 @@ def _settle(
     token: tl.tensor,
     total: tl.tensor,
     count: tl.tensor | None,
+    leaders: tl.tuple | None,
     best: tl.tensor,
-    TILE: tl.constexpr,
-    TOPS: tl.constexpr,
+    T: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """The draw, given the winner of a prefix that holds every kept token. Without `count`, no blocks are listed yet."""
+    """The draw, given the winner and the mass of a prefix that holds every kept token.
+
+    That is either the top k, whose `count` blocks are listed, or the whole row, whose chunks have `leaders`.
+    """
     rate = rate_of(s.temperature)
     least = _min_p_key(s.min_p, best, rate)
     # A min-p above 1 keeps only the best token, as a top-p of 0 does.
@@ -81,25 +94,27 @@ def _settle(
         bound = tl.maximum(key, least), tl.where(key < least, NO_ID, token - 1)
         in_doubt = key < least
         if in_doubt | (most < float("inf")):
-            listed = list_blocks(row, bound[0], TOPS) if count is None else count
+            listed = list_blocks(row, bound[0], T.tops) if count is None else count
             if key >= least:
-                ahead = mass(row, listed, bound, best, rate, TILE)
+                ahead = mass(row, listed, bound, best, rate, T.wide if count is None else T.narrow)
                 in_doubt = (ahead > 0) & (ahead >= most)
             if in_doubt:
-                token = winner(row, listed, bound, best, rate, (s.seed, s.offset), TILE, PTX)
+                if leaders is not None and listed > T.long_list:
+                    token, leaders = renew_leaders(row, leaders, bound, best, rate, s, T.chunk, PTX)
+                else:
+                    token = winner(row, listed, bound, best, rate, s, T.narrow, PTX)
     return token
 
 
 @jit()
-def _among_top_k(
-    row: Row, s: Settings, best: tl.tensor, TILE: tl.constexpr, TOPS: tl.constexpr, PTX: tl.constexpr
-) -> tl.tensor:
+def _among_top_k(row: Row, s: Settings, best: tl.tensor, T: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    TILE: tl.constexpr = T.narrow
     k, rate, key = s.top_k, rate_of(s.temperature), tl.full((), LOWEST_FINITE, tl.int32)
     # If k blocks reach a key, so do k tokens. Blocks that fit into the same tiles cost nothing more.
     room = tl.cdiv(k + k // 4, TILE) * TILE
     if room < row.blocks:
-        key = kth_key(row, row.blocks, k, room - k, key, best, TOPS, True)[0]
-    count = list_blocks(row, key, TOPS)
+        key = kth_key(row, row.blocks, k, room - k, key, best, T.tops, True)[0]
+    count = list_blocks(row, key, T.tops)
     key, reaching, exceeding = kth_key(row, count, k, 0, key, best, TILE, False)
     last = tl.full((), NO_ID, tl.int32)
     if reaching > k:
@@ -107,8 +122,8 @@ def _among_top_k(
     total = tl.full((), 0, tl.float32)
     if s.top_p < 1:
         total = mass(row, count, (key, last), best, rate, TILE)
-    token = winner(row, count, (key, last), best, rate, (s.seed, s.offset), TILE, PTX)
-    return _settle(row, s, token, total, count, best, TILE, TOPS, PTX)
+    token = winner(row, count, (key, last), best, rate, s, TILE, PTX)
+    return _settle(row, s, token, total, count, None, best, T, PTX)
 
 
 @jit(varying=("top_k", "seed", "offset"))
@@ -144,10 +159,11 @@ def _draw_kernel(
 
     if (s.temperature > 0) & (s.top_k != 1) & (best >= LOWEST_FINITE) & (best < INFINITE):
         if s.top_k > 0:
-            token = _among_top_k(row, s, best, T.narrow, T.tops, PTX)
+            token = _among_top_k(row, s, best, T, PTX)
         else:
-            total, token = whole_row(summaries + index * chunks * SUMMARY, chunks, best, rate_of(s.temperature), CHUNKS)
-            token = _settle(row, s, token, total, None, best, T.wide, T.tops, PTX)
+            summaries += index * chunks * SUMMARY
+            total, leaders = read_summaries(summaries, chunks, best, rate_of(s.temperature), CHUNKS)
+            token = _settle(row, s, first_best(leaders[0], leaders[1])[1], total, None, leaders, best, T, PTX)
     else:
         token = nth_id(row, list_blocks(row, best, T.tops), best, tl.full((), 1, tl.int32), T.narrow)
     tl.store(address(out, 0, 0, index), token)

@@ -10,7 +10,6 @@ from tokenspeed_kernel.ops.triton_support import Chain, View, address, jit, laun
 from tokenspeed_kernel.platform import platform_for_device
 
 _CHUNK = 4096
-_WARPS = 8
 
 
 @jit()
@@ -44,7 +43,7 @@ def argmax(logits: torch.Tensor, *, out: torch.Tensor, enable_pdl: bool = False)
     chunks, chain = ceil_div(V, _CHUNK), Chain(platform_for_device(logits.device), enable_pdl)
     winners = logits.new_empty((M, chunks, 2), dtype=torch.int32) if chunks > 1 else None
     with launching(logits):
-        _chunk_kernel[(M * chunks,)](view(logits), V, winners, view(out), _CHUNK, num_warps=_WARPS, **chain.next())
+        _chunk_kernel[(M * chunks,)](view(logits), V, winners, view(out), _CHUNK, **chain.next())
         if winners is not None:
             _row_kernel[(M,)](winners, chunks, view(out), max(next_power_of_2(chunks), 64), num_warps=1, **chain.next())
     return out

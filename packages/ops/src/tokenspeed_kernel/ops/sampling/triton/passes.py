@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tokenspeed_kernel.ops.sampling.triton.noise import BLOCK, log_weight, score_keys
 from tokenspeed_kernel.ops.sampling.triton.order import LAST, NO_ID, better, first_best, load_keys
+from tokenspeed_kernel.ops.sampling.triton.settings import Settings
 from tokenspeed_kernel.ops.triton_support import jit, tl
 
 
@@ -124,7 +125,7 @@ def winner(
     bound: tl.tuple,
     best: tl.tensor,
     rate: tl.tensor,
-    noise: tl.tuple,
+    s: Settings,
     TILE: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
@@ -132,6 +133,34 @@ def winner(
     scores, tokens = tl.full((TILE, BLOCK), LAST, tl.int32), tl.zeros((TILE, BLOCK), tl.int32)
     for start in range(0, count, TILE):
         keys, ids, blocks = load_listed(row, start, count, TILE)
-        drawn = score_keys(log_weight(keys, best, rate), blocks, noise[0], noise[1], PTX)
+        drawn = score_keys(log_weight(keys, best, rate), blocks, s.seed, s.offset, PTX)
         scores, tokens = better(scores, tokens, tl.where(_admitted(keys, ids, bound), drawn, LAST), ids)
     return first_best(scores, tokens)[1]
+
+
+@jit()
+def renew_leaders(
+    row: Row,
+    leaders: tl.tuple,
+    bound: tl.tuple,
+    best: tl.tensor,
+    rate: tl.tensor,
+    s: Settings,
+    CHUNK: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tuple:
+    """`winner` for a long list, from the score and token that won each chunk under an earlier bound.
+
+    No chunk can do better now, so only the leading one is scored again, until its winner is one that `bound` admits.
+    """
+    scores, tokens = leaders
+    token = first_best(scores, tokens)[1]
+    while not _admitted(load_keys(row.logits, row.index, token, token < row.size), token, bound):
+        blocks = token // (CHUNK * BLOCK) * CHUNK + tl.arange(0, CHUNK)[:, None]
+        ids = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+        keys = load_keys(row.logits, row.index, ids, ids < row.size)
+        drawn = score_keys(log_weight(keys, best, rate), blocks, s.seed, s.offset, PTX)
+        score, found = first_best(tl.where(_admitted(keys, ids, bound), drawn, LAST), ids)
+        scores, tokens = tl.where(tokens == token, score, scores), tl.where(tokens == token, found, tokens)
+        token = first_best(scores, tokens)[1]
+    return token, (scores, tokens)

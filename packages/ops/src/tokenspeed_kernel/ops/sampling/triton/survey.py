@@ -57,13 +57,13 @@ def survey_kernel(
 
 
 @jit()
-def whole_row(
+def read_summaries(
     summaries: tl.tensor, chunks: tl.tensor, best: tl.tensor, rate: tl.tensor, CHUNKS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A row's mass, and its winner if every token is kept. A chunk's figures are relative to its own best logit."""
+) -> tl.tuple:
+    """A row's mass, and each chunk's best score and its token. A summary is relative to its chunk's best logit."""
     summary, inside = summaries + tl.arange(0, CHUNKS) * SUMMARY, tl.arange(0, CHUNKS) < chunks
     shift = log_weight(tl.load(summary, mask=inside, other=LAST), best, rate)
     masses = tl.load(summary + 1, mask=inside, other=0).to(tl.float32, bitcast=True)
     scores = key_value(tl.load(summary + 2, mask=inside, other=0))
     tokens = tl.load(summary + 3, mask=inside, other=NO_ID)
-    return tl.sum(masses * tl.exp2(shift)), first_best(sort_key(scores + shift), tokens)[1]
+    return tl.sum(masses * tl.exp2(shift)), (sort_key(scores + shift), tokens)

@@ -30,12 +30,9 @@ def _hadamard_kernel(
     SIZE: tl.constexpr = 1 << BITS
     line, k = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None], tl.arange(0, SIZE)[None, :]
     values = tl.load(address(x, line // PER_ROW, line % PER_ROW, k), mask=line < lines, other=0.0).to(tl.float32)
-    second = tl.arange(0, 2)[None, :, None] == 1
     for bit in tl.static_range(BITS):
-        # Reducing over a pair leaves every value in its thread, where splitting and joining would move them all.
-        pairs = values.reshape(LINES * SIZE >> (bit + 1), 2, 1 << bit)
-        sums, differences = tl.sum(pairs, 1, keep_dims=True), tl.sum(tl.where(second, -pairs, pairs), 1, keep_dims=True)
-        values = tl.where(second, differences, sums).reshape(LINES, SIZE)
+        a, b = values.reshape(LINES * SIZE >> (bit + 1), 2, 1 << bit).permute(0, 2, 1).split()
+        values = tl.join(a + b, a - b).permute(0, 2, 1).reshape(LINES, SIZE)
     tl.store(address(out, line // PER_ROW, line % PER_ROW, k), values * scale, mask=line < lines)
 
 
