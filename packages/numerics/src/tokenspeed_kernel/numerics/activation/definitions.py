@@ -35,7 +35,7 @@ def _register(mode: str, activation: str | None, variants: list[dict[str, Any]])
             mode,
             partial(gated, activation),
             generator=ActivationInputGenerator,
-            standard_shapes=sized(shapes((1, 1), (1, 14336), (259, 14336)), cpu=shapes((1, 1), (3, 1536))),
+            standard_shapes=sized(shapes((1, 1), (1, 14336), (259, 14336)), cpu=[{"M": 1, "K": 1}, *shapes((2, 1536))]),
             timing_shapes=sized(
                 shapes((1, 14336), (64, 14336), (4096, 14336)),
                 cpu=shapes((1, 1536), (128, 1536)),

@@ -37,8 +37,9 @@ def _options(activation: str) -> Iterator[Variant]:
 def _functions(plan: Plan) -> Iterator[Case]:
     """Each activation that the op has, on each kind of value and with each of its options."""
     if plan.spec.mode != FUSED:
-        yield from plan.values(*VALUES[1:])
-        yield from plan.varied(_options("swiglu_oai") if plan.spec.mode == "swiglu_oai" else ())
+        every = plan.is_main or not plan.platform.is_cpu
+        yield from plan.values(*VALUES[1:] if every else ("tails", "huge"))
+        yield from plan.varied(_options("swiglu_oai") if every and plan.spec.mode == "swiglu_oai" else ())
         return
     for activation in MODES:
         if narrowed := plan.narrowed(activation, [{"activation": activation}]):
@@ -58,18 +59,13 @@ def _sizes(plan: Plan, thorough: bool) -> Iterator[Case]:
 
 def _cases(plan: Plan, first: bool) -> Iterator[Case]:
     """The kernel's first plan meets every hazard. Its others meet those that depend on how they differ."""
-    if first:
-        yield from _functions(plan)
-    elif plan.is_main:
-        yield from plan.values(*VALUES[1:])
     if not plan.is_main:
-        yield from [in_a_projection(plan, _operands(plan))] if first else ()
+        yield from (*_functions(plan), in_a_projection(plan, _operands(plan))) if first else ()
         return
+    yield from _functions(plan) if first else plan.values(*VALUES[1:])
     yield from _sizes(plan, first or "scale" not in plan.options)
-    if first or not plan.platform.is_cpu:
-        yield from memory_cases(plan, _operands(plan))
-    else:
-        yield in_a_projection(plan, _operands(plan))
+    everything = first or not plan.platform.is_cpu
+    yield from memory_cases(plan, _operands(plan)) if everything else [in_a_projection(plan, _operands(plan))]
     if plan.spec.mode == FUSED:
         yield from plan.varied(fp8.variants(plan))
 

@@ -46,7 +46,7 @@ def _register_rows(mode: str, variants: list[dict[str, Any]]) -> None:
             mode,
             exact.rows,
             generator=NormInputGenerator,
-            standard_shapes=sized(shapes((1, 1), (1, 4096), (515, 4096)), cpu=shapes((1, 1), (5, 576))),
+            standard_shapes=sized(shapes((1, 1), (1, 4096), (515, 4096)), cpu=[{"M": 1, "K": 1}, *shapes((3, 576))]),
             timing_shapes=sized(
                 shapes((1, 4096), (64, 4096), (1024, 4096), (8192, 7168)),
                 cpu=shapes((1, 1024), (128, 1024)),

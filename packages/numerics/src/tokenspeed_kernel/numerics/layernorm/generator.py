@@ -38,7 +38,8 @@ class NormInputGenerator(RowInputGenerator):
     def generate(self, **shape: Any) -> Inputs:
         size = dimensions(self.op_mode, shape)
         values = shape.get("values", "normal")
-        inputs = {"eps": float(shape.get("eps", 1e-6)), "gemma": flag_option(shape, "gemma")} | self.hints(shape)
+        inputs: Inputs = {"eps": float(shape.get("eps", 1e-6)), "gemma": flag_option(shape, "gemma")}
+        inputs |= self.hints(shape)
         if self.op_mode == PER_HEAD:
             tokens, *heads, D = size
             for name, count in zip("qk", heads, strict=True):

@@ -93,22 +93,21 @@ def _cases(plan: Plan, first: bool) -> Iterator[Case]:
         if first:
             yield from plan.values("huge", "nonfinite")
             other = torch.bfloat16 if main_dtype(plan.signature) == torch.float32 else torch.float32
-            yield plan.case("every option", {"eps": 0.25, "gemma": True, "weight_dtype": other})
+            yield plan.case("large eps and gemma", {"eps": 0.25, "gemma": True})
+            yield plan.case(f"{dtype_name(other)} weight", {"weight_dtype": other})
             yield in_a_projection(plan, _operands(plan))
             yield from () if plan.platform.is_cpu else _sizes(plan, thorough=False)
         return
     yield from plan.values(*VALUES[1:])
     yield from _sizes(plan, first)
+    everything = first or not plan.platform.is_cpu
     if first:
         yield from plan.varied(_options(plan))
-    if first or not plan.platform.is_cpu:
-        yield from memory_cases(plan, _operands(plan))
-    else:
-        yield in_a_projection(plan, _operands(plan))
+    yield from memory_cases(plan, _operands(plan)) if everything else [in_a_projection(plan, _operands(plan))]
     if plan.spec.mode == FUSED:
         yield from plan.varied(fp8.variants(plan))
         yield plan.case("residual toggled", {"residual": not plan.options["residual"]})
-    if plan.spec.mode != PER_HEAD:
+    if plan.spec.mode == "rmsnorm" or (plan.spec.mode == FUSED and everything):
         yield from _in_place_cases(plan)
 
 

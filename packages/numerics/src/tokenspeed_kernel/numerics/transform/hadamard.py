@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
 import torch
 
 from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, register_definition, sized, sizes
@@ -76,15 +77,16 @@ def _cases(plan: Plan) -> Iterator[Case]:
     if plan.is_main:
         yield from plan.values("zeros")
         yield from memory_cases(plan, _OPERANDS)
-        lengths = (1, 13) if on_cpu else range(1, 18)
+        lengths = [1, 13] if on_cpu else list(range(1, 18))
     else:
         yield in_a_projection(plan, _OPERANDS)
-        lengths = () if on_cpu else (5, 15)
+        lengths = [] if on_cpu else [5, 15]
     for bits in lengths:
         yield plan.case("normalised", {"scale": 2 ** (-bits / 2)}, {"M": 2 if on_cpu else 19, "K": 1 << bits})
     if plan.is_main and not on_cpu:
-        long = {"M": 3, "K": 32768}
-        yield in_a_projection(Plan(plan.spec, plan.signature, plan.platform, long), _OPERANDS)
+        # A long row may take a kernel more than one pass, with scratch in between.
+        yield from memory_cases(attrs.evolve(plan, shape={"M": 3, "K": 8192}), _OPERANDS)
+        yield plan.case("", shape={"M": 2, "K": 2**22})
         yield plan.case("more rows than a grid axis", shape={"M": 70001})
 
 
