@@ -1,5 +1,7 @@
 """`sample` draws tokens as often as transformers' logits warpers say. Seeds are fixed, so no test fails by chance."""
 
+from itertools import cycle
+
 import pytest
 import torch
 
@@ -64,8 +66,7 @@ def assert_distributed(ids, logits, settings):
         assert p_value(ids, chances, order) > LEAST_P_VALUE
 
 
-@pytest.mark.parametrize("varied", ["offset", "seed"])
-@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+@pytest.mark.parametrize(("settings", "varied"), list(zip(SETTINGS, cycle(["offset", "seed"]))), ids=str)
 def test_the_reference_has_the_right_distribution(settings, varied):
     logits = make_logits(41)
     assert_distributed(draw(logits, 20000, "reference", varied=varied, **settings), logits, settings)

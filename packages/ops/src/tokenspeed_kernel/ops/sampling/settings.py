@@ -19,7 +19,7 @@ INTEGERS = ("top_k", "seed", "offset")
 _FLOAT_DTYPES = (*LOGIT_DTYPES, torch.float64)
 _WORD = (int, -(2**63), 2**64 - 1, "an integer from -2^63 to 2^64 - 1")
 # The type of each as a number, its least and largest value, and those in words.
-_NUMBERS: dict[str, tuple[type, float, float, str]] = {
+_NUMBERS: dict[str, tuple[Any, float, float, str]] = {
     "temperature": (float, 0, torch.finfo(torch.float32).max, "a finite float32 number of 0 or more"),
     "top_k": (int, -(2**63), 2**63 - 1, "None, a 64-bit integer"),
     "top_p": (float, 0, math.inf, "None, a number of 0 or more"),
