@@ -4,14 +4,13 @@ import math
 
 import torch
 
-from tokenspeed_kernel.ops.sampling.formats import LOGIT_DTYPES, signature
+from tokenspeed_kernel.numerics.reference.rows import reference
+from tokenspeed_kernel.ops.sampling.formats import signature
 from tokenspeed_kernel.ops.sampling.greedy import first_best
 from tokenspeed_kernel.ops.tensors import ceil_div
-from tokenspeed_kernel.registry import Priority, register_kernel
 
 __all__ = ["philox", "torch_argmax", "torch_sample"]
 
-_SIGNATURES = [signature(dtype) for dtype in LOGIT_DTYPES]
 _LOW = 2**32 - 1
 
 
@@ -58,29 +57,13 @@ def _leading(
     return torch.empty_like(order, dtype=torch.bool).scatter_(1, order, kept)
 
 
-@register_kernel(
-    "sampling",
-    "argmax",
-    name="torch_argmax",
-    solution="reference",
-    signatures=_SIGNATURES,
-    priority=Priority.REFERENCE,
-    tags={"portability"},
-)
+@reference("sampling", "argmax", signature)
 def torch_argmax(logits: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
     ids = first_best(logits)
     return ids if out is None else out.copy_(ids)
 
 
-@register_kernel(
-    "sampling",
-    "sample",
-    name="torch_sample",
-    solution="reference",
-    signatures=_SIGNATURES,
-    priority=Priority.REFERENCE,
-    tags={"portability"},
-)
+@reference("sampling", "sample", signature)
 @torch.no_grad()
 def torch_sample(
     logits: torch.Tensor,
