@@ -86,6 +86,16 @@ def test_the_wrapper_hands_over_the_layouts_that_deep_gemm_requires(library):
     assert (out == 65).all()
 
 
+@pytest.mark.parametrize("users_choice", [False, True])
+def test_pdl_is_on_for_the_call_that_asks_and_then_as_it_was(library, users_choice):
+    states, seen = [users_choice], []
+    library.set_pdl, library.get_pdl = states.append, lambda: states[-1]
+    library.fp8_gemm_nt = lambda *_, **__: seen.append(states[-1])
+    product(enable_pdl=True)
+    product()
+    assert seen == [True, users_choice]
+
+
 def test_without_a_working_nvcc_the_next_kernel_runs(library, recwarn):
     def fp8_gemm_nt(*_, **__):
         raise RuntimeError("nvcc not found")

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
 import torch
 
 from tokenspeed_kernel.ops.gemm import formats
@@ -11,12 +15,25 @@ from tokenspeed_kernel.ops.tensors import fresh_copy, has_aligned_rows, with_ali
 from tokenspeed_kernel.registry import Priority, register_kernel
 
 
+@contextmanager
+def _starting_early(deep_gemm: ModuleType, enable_pdl: bool) -> Iterator[None]:
+    """DeepGEMM's PDL is a switch for the whole process, and its older versions have none."""
+    switch = enable_pdl and hasattr(deep_gemm, "set_pdl") and not deep_gemm.get_pdl()
+    if switch:
+        deep_gemm.set_pdl(True)
+    try:
+        yield
+    finally:
+        if switch:
+            deep_gemm.set_pdl(False)
+
+
 @register_kernel(
     "gemm",
     "mm",
     name="deep_gemm_mm_fp8_blockscale",
     solution="deep_gemm",
-    features={"column_major_scales", "out"},
+    features={"column_major_scales", "out", "pdl"},
     # On Blackwell DeepGEMM needs scales that are powers of two, so it would give another answer for these.
     capability=requiring((9, 0), (9, 0), "deep_gemm"),
     signatures=[formats.per_block(torch.float8_e4m3fn)],
@@ -34,6 +51,7 @@ def deep_gemm_mm_fp8_blockscale(
     alpha: torch.Tensor | None = None,
     block_size: list[int] | None = None,
     out: torch.Tensor | None = None,
+    enable_pdl: bool = False,
 ) -> torch.Tensor:
     if alpha is not None:
         B_scales = B_scales * alpha
@@ -43,6 +61,6 @@ def deep_gemm_mm_fp8_blockscale(
     b = with_aligned_rows(B.detach()), B_scales.detach()
     result = out if out is not None and has_aligned_rows(out) else A.new_empty((len(A), len(B)), dtype=out_dtype)
     # The import succeeds without a working nvcc. That shows in the first compile, whatever its sizes.
-    with calling("deep_gemm", "fp8_gemm_nt", A) as deep_gemm:
+    with calling("deep_gemm", "fp8_gemm_nt", A) as deep_gemm, _starting_early(deep_gemm, enable_pdl):
         deep_gemm.fp8_gemm_nt(a, b, result, compiled_dims="nk")
     return result if out is None or out is result else out.copy_(result)

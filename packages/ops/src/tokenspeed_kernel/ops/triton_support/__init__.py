@@ -9,6 +9,7 @@ from tokenspeed_kernel.ops.triton_support.runtime import (
     has_pdl,
     launching,
     pdl_start,
+    prefetch,
     ptx_version,
 )
 from tokenspeed_kernel.ops.triton_support.view import View, address, view
@@ -25,6 +26,7 @@ __all__ = [
     "jit",
     "launching",
     "pdl_start",
+    "prefetch",
     "ptx_version",
     "tl",
     "view",

@@ -77,6 +77,12 @@ def early(tensor: torch.Tensor, enable_pdl: bool) -> dict[str, bool]:
 
 
 @jit()
+def prefetch(lines: tl.tensor) -> None:
+    """Start moving the cache lines at these addresses into L2. NVIDIA only."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+
+
+@jit()
 def pdl_start() -> None:
     """Wait until the previous kernel's writes are visible, then let the next launch begin. Call it before any load."""
     tl.extra.cuda.gdc_wait()

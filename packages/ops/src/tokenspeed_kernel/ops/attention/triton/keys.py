@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tokenspeed_kernel.ops.attention.triton.operands import Heads
-from tokenspeed_kernel.ops.triton_support import jit, tl
+from tokenspeed_kernel.ops.triton_support import jit, prefetch, tl
 
 
 @jit()
@@ -95,4 +95,4 @@ def prefetch_keys(k: Heads, place: tl.tuple, F: tl.constexpr, T: tl.constexpr) -
     pointer, rows = _locate(k, place, F.k_token_stride, F.alignment, F, T)
     channels = tl.minimum(tl.arange(0, 16) * 64, F.main + F.rest - 1)
     lines = pointer + rows[:, None] + channels[None, :]
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+    prefetch(lines)

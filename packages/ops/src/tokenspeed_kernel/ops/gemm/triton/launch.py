@@ -9,7 +9,7 @@ import torch
 from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, epilogue, sum_splits
 from tokenspeed_kernel.ops.gemm.triton.skinny import skinny_kernel
 from tokenspeed_kernel.ops.gemm.triton.tiled import tiled_kernel
-from tokenspeed_kernel.ops.gemm.triton.tiling import Tiling, Workload
+from tokenspeed_kernel.ops.gemm.triton.tiling import Tiling, Workload, lines_ahead
 from tokenspeed_kernel.ops.tensors import ceil_div, has_aligned_rows
 from tokenspeed_kernel.ops.triton_support import View, has_pdl, launching, view
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
@@ -49,7 +49,8 @@ def triton_gemm(
     k_per_split = ceil_div(K, k_step * t.splits) * k_step
     pdl = has_pdl(platform) and (enable_pdl or parts is not None)
     options = {"launch_pdl": True} if pdl and enable_pdl else {}
-    kernel, fold = (skinny_kernel, (t.fold,)) if t.fold else (tiled_kernel, ())
+    ahead = lines_ahead(N * t.splits, k_per_split * B.itemsize) if options and vectorized else 0
+    kernel, skinny = (skinny_kernel, (t.fold, ahead)) if t.fold else (tiled_kernel, ())
     with launching(A):
         kernel[batch * ceil_div(M, t.block_m) * ceil_div(N, t.block_n), t.splits](
             view(A),
@@ -57,7 +58,7 @@ def triton_gemm(
             *blocks,
             *(last if parts is None else Epilogue(view(parts))),
             *(M, N, K, k_per_split),
-            *(t.block_m, t.block_n, t.block_k, t.stages, pdl, *fold),
+            *(t.block_m, t.block_n, t.block_k, t.stages, pdl, *skinny),
             num_warps=t.warps,
             num_stages=t.stages,
             **options,

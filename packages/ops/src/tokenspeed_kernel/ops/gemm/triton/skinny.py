@@ -9,7 +9,7 @@ the rest is dropped: the tensor cores have time to spare.
 from __future__ import annotations
 
 from tokenspeed_kernel.ops.gemm.triton.epilogue import finish, load_terms
-from tokenspeed_kernel.ops.triton_support import View, address, jit, pdl_start, tl
+from tokenspeed_kernel.ops.triton_support import View, address, jit, pdl_start, prefetch, tl
 
 
 @jit(varying=("M",))
@@ -33,10 +33,18 @@ def skinny_kernel(
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
     FOLD: tl.constexpr,
+    AHEAD: tl.constexpr = 0,
 ) -> None:
+    first_n, split = tl.program_id(0) * BLOCK_N, tl.program_id(1)
+    if AHEAD:
+        # Memory idles while the norm or activation before this kernel runs. A prefetch may precede the wait, even if
+        # that kernel is writing B, because every SM reads through the one L2.
+        LINE: tl.constexpr = 128 * 8 // b.data.dtype.element_ty.primitive_bitwidth
+        lines = split * k_per_split + tl.arange(0, AHEAD)[None, :] * LINE
+        b_rows = first_n + tl.arange(0, BLOCK_N)[:, None]
+        prefetch(address(b, 0, tl.minimum(b_rows, N - 1), tl.minimum(lines, K - 1)))
     if PDL:
         pdl_start()
-    first_n, split = tl.program_id(0) * BLOCK_N, tl.program_id(1)
     rows, columns, ks = tl.arange(0, BLOCK_N * FOLD), tl.arange(0, FOLD * BLOCK_M), tl.arange(0, BLOCK_K)
     n, b_slice = first_n + rows // FOLD, rows % FOLD
     m, a_slice = columns % BLOCK_M, columns // BLOCK_M

@@ -15,6 +15,7 @@ from tokenspeed_kernel.platform import PlatformInfo
 _STEP_BYTES = 128
 _MAX_SPLITS = 8
 _SKINNY_ROWS = 32
+_PREFETCH_BYTES = 4 << 20
 
 
 class Workload(NamedTuple):
@@ -72,6 +73,12 @@ def split_k(w: Workload, platform: PlatformInfo) -> Tiling:
     elif t.programs(w) > 2.5 * sms and t.fold:
         t = t._replace(stages=3)
     return _fit(t, w, platform)
+
+
+def lines_ahead(streams: int, stream_bytes: int) -> int:
+    """How many cache lines to prefetch from each row of B and split of K, while the previous kernel ends."""
+    lines = min(_PREFETCH_BYTES // streams, stream_bytes) // _STEP_BYTES
+    return min(next_power_of_2(lines + 1) // 2, 32)
 
 
 def _skinny(w: Workload, platform: PlatformInfo) -> Tiling:
