@@ -1,6 +1,7 @@
 """The scoreboard's norm and activation rows: those of a Llama-3-8B layer, in a decode step and in a prefill.
 
-FlashInfer uses programmatic dependent launch by default where the GPU has it, so ours ask for it.
+FlashInfer uses programmatic dependent launch by default where the GPU has it, as our norm does. Our
+activation asks for it.
 """
 
 from __future__ import annotations
@@ -59,7 +60,7 @@ def rows() -> list[Row]:
                 signature=layernorm.signature(BF16),
                 shape={"M": tokens, "K": HIDDEN, "residual": True},
                 operands=partial(norm, tokens),
-                ours=partial(rmsnorm, enable_pdl=True),
+                ours=rmsnorm,
                 arguments=_in_place,
                 written=("x", "residual"),
                 peers={"FlashInfer": fused_add_rmsnorm},

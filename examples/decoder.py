@@ -110,22 +110,17 @@ class Decoder:
         """Adds x to the residual in place, and returns the sum's norm as the next product takes it, in one kernel."""
         if x is None:  # the first layer has nothing to add
             if fp8:
-                values, scales = tk.rmsnorm_quantize_fp8(residual, weight, self.eps, group_size=BLOCK, enable_pdl=True)
-                return values, scales
-            return tk.rmsnorm(residual, weight, self.eps, enable_pdl=True), None
+                return tk.rmsnorm_quantize_fp8(residual, weight, self.eps, group_size=BLOCK)
+            return tk.rmsnorm(residual, weight, self.eps), None
         if fp8:
-            values, scales, _ = tk.rmsnorm_quantize_fp8(
-                x, weight, self.eps, residual, residual_out=residual, group_size=BLOCK, enable_pdl=True
-            )
-            return values, scales
-        tk.rmsnorm(x, weight, self.eps, residual, out=x, residual_out=residual, enable_pdl=True)
-        return x, None
+            return tk.rmsnorm_quantize_fp8(x, weight, self.eps, residual, residual_out=residual, group_size=BLOCK)[:2]
+        return tk.rmsnorm(x, weight, self.eps, residual, out=x, residual_out=residual)[0], None
 
     def _attend(self, layer: Layer, qkv: Tensor, step: Prefill | Decode, k_cache: Tensor, v_cache: Tensor) -> Tensor:
         """q, k and v stay views of the one projection, and the kernel that rotates k also fills the cache."""
         q, k, v = qkv.view(len(qkv), -1, self.head_dim).split_with_sizes([self.q_heads, *[self.kv_heads] * 2], dim=1)
         if layer.qk_norm is not None:
-            q, k = tk.qk_rmsnorm(q, k, *layer.qk_norm, self.eps, enable_pdl=True)
+            q, k = tk.qk_rmsnorm(q, k, *layer.qk_norm, self.eps)
         store = tk.FusedSetKVBufferArg(v, k_cache, v_cache, k_scale=None, v_scale=None, cache_loc=step.slots)
         tk.apply_rope(step.positions, q, k, self.head_dim, self.cos_sin, fused_set_kv_buffer_arg=store, enable_pdl=True)
         if isinstance(step, Prefill):

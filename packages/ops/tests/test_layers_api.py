@@ -78,9 +78,10 @@ def test_no_tokens_launch_nothing_and_only_a_kernel_with_pdl_hears_of_it(normal,
     KernelRegistry.reset()
     load_builtin_kernels()
     calls = spy(*op.split("."), features={"pdl"})
-    for how in {}, {"enable_pdl": True}, {"solution": "reference"}, {"override": f"torch_{op.split('.')[1]}"}:
+    hints = {"enable_pdl": False}, {"enable_pdl": True}, {}
+    for how in *hints, {"solution": "reference"}, {"override": f"torch_{op.split('.')[1]}"}:
         CALLS[op](x, weight, **how)
-    assert [call.get("enable_pdl") for call in calls] == [None, True]
+    assert [call.get("enable_pdl") for call in calls] == [None, True, op.startswith("layernorm") or None]
 
 
 @pytest.mark.parametrize("op", CALLS)

@@ -29,7 +29,7 @@ def rmsnorm(
     *,
     residual_out: None = None,
     gemma: bool = False,
-    enable_pdl: bool = False,
+    enable_pdl: bool = True,
     override: str | None = None,
     solution: str | None = None,
 ) -> torch.Tensor: ...
@@ -43,7 +43,7 @@ def rmsnorm(
     *,
     residual_out: torch.Tensor | None = None,
     gemma: bool = False,
-    enable_pdl: bool = False,
+    enable_pdl: bool = True,
     override: str | None = None,
     solution: str | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
@@ -56,7 +56,7 @@ def rmsnorm(
     *,
     residual_out: torch.Tensor | None = None,
     gemma: bool = False,
-    enable_pdl: bool = False,
+    enable_pdl: bool = True,
     override: str | None = None,
     solution: str | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:

@@ -27,7 +27,7 @@ def qk_rmsnorm(
     eps: float,
     *,
     gemma: bool = False,
-    enable_pdl: bool = False,
+    enable_pdl: bool = True,
     override: str | None = None,
     solution: str | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:

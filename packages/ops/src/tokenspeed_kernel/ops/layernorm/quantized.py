@@ -33,7 +33,7 @@ def rmsnorm_quantize_fp8(
     scale_encoding: str = "float32",
     dtype: torch.dtype | None = None,
     column_major_scales: bool | None = None,
-    enable_pdl: bool = False,
+    enable_pdl: bool = True,
     override: str | None = None,
     solution: str | None = None,
 ) -> tuple[torch.Tensor, ...]:
