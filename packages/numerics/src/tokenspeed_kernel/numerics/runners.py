@@ -103,6 +103,14 @@ def on_side_stream(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     return result
 
 
+def _replay_twice(graph: torch.cuda.CUDAGraph, result: Any, restore: Callable[[], None]) -> None:
+    for _ in range(2):
+        for output in outputs_of(result):
+            poison(output)
+        restore()
+        graph.replay()
+
+
 def in_cuda_graph(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     """Capture, then replay twice into poisoned outputs: the second replay meets the scratch that the first left."""
     restore, stream, graph = restorer(inputs), torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -111,11 +119,7 @@ def in_cuda_graph(kernel: Callable[..., Any], inputs: Inputs) -> Any:
         kernel(**inputs)
         with torch.cuda.graph(graph, stream=stream):
             result = kernel(**inputs)
-        for _ in range(2):
-            for output in outputs_of(result):
-                poison(output)
-            restore()
-            graph.replay()
+        _replay_twice(graph, result, restore)
     torch.cuda.synchronize()
     return result
 
@@ -138,11 +142,7 @@ def replayed_after_other_calls(
         graph.replay()
         kernel(**larger)
         canaries = [torch.full((size,), 0x5A, dtype=torch.uint8, device=stream.device) for size in _CANARY_BYTES]
-        for _ in range(2):
-            for output in outputs_of(result):
-                poison(output)
-            restore()
-            graph.replay()
+        _replay_twice(graph, result, restore)
     torch.cuda.synchronize()
     if any(bool((canary != 0x5A).any()) for canary in canaries):
         raise KernelFault("wrote, in a graph replay, into memory that it had freed since the capture")

@@ -11,7 +11,6 @@ from tokenspeed_kernel.numerics.moe import calls, exact, problem, routers
 from tokenspeed_kernel.numerics.moe.bound import apply_tolerance
 from tokenspeed_kernel.numerics.moe.generator import MoeInputGenerator
 from tokenspeed_kernel.numerics.moe.hazards import GPU_BATCHES, KEYS, hazards
-from tokenspeed_kernel.numerics.options import pdl_features
 from tokenspeed_kernel.ops.moe.formats import LOGIT_DTYPES, WEIGHT_DTYPES, router_signature, signature
 
 
@@ -77,7 +76,7 @@ def _register_router(mode: str, ids: torch.dtype, experts: int) -> None:
             formats=lambda platform: {dtype_name(dtype): router_signature(dtype) for dtype in LOGIT_DTYPES},
             headline=("bf16",),
             traits=partial(problem.router_traits, routers.SCORING[mode]),
-            features=pdl_features,
+            features=problem.router_features,
             cost=partial(problem.router_cost, routers.SCORING[mode]),
             canonical=routers.canonical,
             for_reference=lambda inputs: {name: value for name, value in inputs.items() if name != "enable_pdl"},

@@ -9,9 +9,8 @@ from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.definition import Case, Inputs
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.moe.logits import router_inputs
-from tokenspeed_kernel.numerics.moe.problem import LOGITS, router_problem
+from tokenspeed_kernel.numerics.moe.problem import LOGITS, router_features, router_problem
 from tokenspeed_kernel.numerics.moe.routing import Routes, route
-from tokenspeed_kernel.numerics.options import pdl_features
 from tokenspeed_kernel.numerics.runners import KernelFault, batch_invariant, in_cuda_graph, on_side_stream, outputs_of
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.moe.formats import router_signature
@@ -108,4 +107,4 @@ def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo
     """The logits' dtype changes only how they are loaded, so one signature meets most cases: bf16 if possible."""
     bf16 = router_signature(torch.bfloat16)
     main = signature == bf16 or bf16 not in spec.format_signatures
-    return [case for case in _cases(spec, main, platform) if pdl_features(case.params) <= spec.features]
+    return [case for case in _cases(spec, main, platform) if router_features(case.params) <= spec.features]

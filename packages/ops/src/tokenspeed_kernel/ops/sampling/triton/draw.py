@@ -48,7 +48,7 @@ class Tiling(NamedTuple):
     """Sizes in blocks of 32 tokens."""
 
     chunk: int = 128  # for each program of the survey
-    tops: int = 8192  # at a time
+    tops: int = 2048  # at a time
     narrow: int = 64  # at a time, in a short list: top-k lists about k
     wide: int = 256  # at a time, for a mass without top-k: a flat row lists them all
     survey_warps: int = 8
