@@ -1,0 +1,206 @@
+"""The checks and the kernel call of `apply_rope`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import attrs
+import torch
+
+from tokenspeed_kernel.ops.aliasing import collide
+from tokenspeed_kernel.ops.arguments import count
+from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.embedding import formats
+from tokenspeed_kernel.ops.embedding.checks import check_rotation, count_heads
+from tokenspeed_kernel.ops.kvcache.operands import (
+    Scale,
+    Store,
+    check_rows,
+    check_store,
+    flat,
+    index_kind,
+    kernel_scale,
+    token_kind,
+    viewed,
+    whole_kind,
+    without_grad,
+)
+from tokenspeed_kernel.ops.quantization.calling import invoke
+from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
+
+_OP = "apply_rope"
+_NO_STORE = dict.fromkeys(("v", "k_cache", "v_cache", "slots", "k_scale", "v_scale"))
+
+
+# Engines expect a dataclass, which `dataclasses.replace` can copy.
+@dataclass
+class FusedSetKVBufferArg:
+    """Makes `apply_rope` also do `store_kv_cache` of the rotated keys and `value`, at the slots `cache_loc`."""
+
+    value: torch.Tensor
+    k_buffer: torch.Tensor
+    v_buffer: torch.Tensor
+    k_scale: Scale
+    v_scale: Scale
+    cache_loc: torch.Tensor
+
+
+@attrs.frozen(eq=False)
+class _Plan:
+    dispatcher: Dispatcher
+    q_heads: int
+    k_heads: int
+    store: Store | None
+    pairs: tuple[tuple[int, int], ...]
+    """The operands that must share no element, as indices into what `_operands` lists."""
+
+
+_plans: PlanCache[_Plan] = PlanCache()
+
+
+def run(
+    positions: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    size: int,
+    table: torch.Tensor,
+    is_neox: bool,
+    fused: FusedSetKVBufferArg | None,
+    q_out: torch.Tensor,
+    k_out: torch.Tensor,
+    enable_pdl: bool,
+    solution: str | None,
+    override: str | None,
+) -> None:
+    size = count(_OP, "head_size", size, least=1)
+    try:
+        tokens = q.shape[0]
+        key = (
+            (index_kind(positions, tokens), token_kind(q, tokens), token_kind(k, tokens), whole_kind(table)),
+            (q_out is q or token_kind(q_out, tokens), k_out is k or token_kind(k_out, tokens)),
+            (size, is_neox, fused is None or _store_kind(fused, tokens), solution, override),
+        )
+        plan = _plans.get(key)
+    except (AttributeError, IndexError, TypeError):
+        _plan(positions, q, k, size, table, is_neox, fused, q_out, k_out, solution, override)  # names the fault
+        raise
+    if plan is None:
+        plan = _plans.keep(key, _plan(positions, q, k, size, table, is_neox, fused, q_out, k_out, solution, override))
+
+    call: dict[str, Any] = _NO_STORE.copy()
+    if fused is not None:
+        scales = kernel_scale(_OP, "k_scale", fused.k_scale, q), kernel_scale(_OP, "v_scale", fused.v_scale, q)
+        if (store := plan.store) is None:
+            fused = None
+        else:
+            call["v"], call["slots"] = viewed(fused.value, tokens, *store.v_shape[2:]), flat(fused.cache_loc)
+            call["k_cache"] = viewed(fused.k_buffer, *store.k_shape)
+            call["v_cache"] = viewed(fused.v_buffer, *store.v_shape)
+            call["k_scale"], call["v_scale"] = scales
+    if not tokens:
+        return
+    call["positions"], call["cos_sin_cache"], call["is_neox"] = flat(positions), without_grad(table), bool(is_neox)
+    call["q"], call["k"] = viewed(q, tokens, plan.q_heads, size), viewed(k, tokens, plan.k_heads, size)
+    call["q_out"] = call["q"] if q_out is q else viewed(q_out, tokens, plan.q_heads, size)
+    call["k_out"] = call["k"] if k_out is k else viewed(k_out, tokens, plan.k_heads, size)
+    if collide(_operands(q, k, q_out, k_out, fused), plan.pairs, (plan, tokens)):
+        _run_apart(plan.dispatcher, call, enable_pdl)
+    else:
+        plan.dispatcher.run(invoke, ((), call, enable_pdl, False))
+
+
+def _run_apart(dispatcher: Dispatcher, call: dict[str, Any], enable_pdl: bool) -> None:
+    """Work on copies, so that every input is read before anything is written."""
+    apart = call | {name: call[name].clone() for name in ("q", "k", "v") if call[name] is not None}
+    for name in "qk":
+        in_place = call[f"{name}_out"] is call[name]
+        apart[f"{name}_out"] = apart[name] if in_place else torch.empty_like(apart[name])
+    dispatcher.run(invoke, ((), apart, enable_pdl, False))
+    for name in "q_out", "k_out":
+        call[name].copy_(apart[name])
+
+
+def _operands(
+    q: torch.Tensor, k: torch.Tensor, q_out: torch.Tensor, k_out: torch.Tensor, fused: FusedSetKVBufferArg | None
+) -> tuple[torch.Tensor, ...]:
+    if fused is None:
+        return q, k, q_out, k_out
+    return q, k, q_out, k_out, fused.value, fused.k_buffer, fused.v_buffer
+
+
+def _pairs(q_in_place: bool, k_in_place: bool, stores: bool) -> tuple[tuple[int, int], ...]:
+    """Each written operand with every other one. An input that is rotated in place counts once, as its output."""
+    read = [index for index, counts in ((0, not q_in_place), (1, not k_in_place), (4, stores)) if counts]
+    written = [2, 3, 5, 6] if stores else [2, 3]
+    among_written = [pair for pair in combinations(written, 2) if pair != (5, 6)]
+    return (*among_written, *((source, target) for source in read for target in written))
+
+
+def _store_kind(fused: FusedSetKVBufferArg, tokens: int) -> Hashable:
+    return (
+        (token_kind(fused.value, tokens), whole_kind(fused.k_buffer), whole_kind(fused.v_buffer)),
+        (index_kind(fused.cache_loc, tokens), fused.k_scale is None, fused.v_scale is None),
+    )
+
+
+def _plan(
+    positions: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    size: int,
+    table: torch.Tensor,
+    is_neox: bool,
+    fused: FusedSetKVBufferArg | None,
+    q_out: torch.Tensor,
+    k_out: torch.Tensor,
+    solution: str | None,
+    override: str | None,
+) -> _Plan:
+    named = {"q": q, "k": k, "positions": positions, "cos_sin_cache": table, "q_rope_out": q_out, "k_rope_out": k_out}
+    check_tensors(_OP, dict(named), {})
+    rotary_dim = check_rotation(_OP, positions, is_neox, {"q": q, "k": k}, table)
+    if rotary_dim > size:
+        raise ValueError(f"{_OP}: cos_sin_cache has {rotary_dim} rotary channels, more than head_size={size}")
+    q_heads, k_heads = _heads("q", q, q_out, size), _heads("k", k, k_out, size)
+    store = None if fused is None else _check_fused(fused, k, k_heads)
+    cache_dtype = fused.k_buffer.dtype if fused and store else None
+
+    sizes = {"num_q_heads": q_heads, "num_kv_heads": k_heads, "head_size": size}
+    apart = q_out is not q, k_out is not k
+    dispatcher = Dispatcher(
+        "embedding",
+        "rope",
+        formats.signature(q.dtype),
+        device=q.device,
+        dtype=q.dtype,
+        shape=lambda call: {"tokens": len(call[1]["q"]), **sizes},
+        traits=formats.traits(q.dtype, size, rotary_dim, table.dtype, bool(is_neox), cache_dtype, *apart),
+        solution=solution,
+        override=override,
+    )
+    return _Plan(dispatcher, q_heads, k_heads, store, _pairs(q_out is q, k_out is k, store is not None))
+
+
+def _heads(name: str, x: torch.Tensor, out: torch.Tensor, size: int) -> int:
+    heads, out_name = count_heads(_OP, name, x, size, "head_size"), name if out is x else f"{name}_rope_out"
+    check_rows(_OP, {name: x, out_name: out})
+    if count_heads(_OP, out_name, out, size, "head_size") != heads:
+        raise ValueError(f"{_OP}: {out_name} must have the {heads} heads of {name}, got shape {list(out.shape)}")
+    check_writable(_OP, out_name, out)
+    return heads
+
+
+def _check_fused(fused: FusedSetKVBufferArg, k: torch.Tensor, heads: int) -> Store | None:
+    """None for a cache without slots, where there is nothing to store."""
+    try:
+        named = {name: getattr(fused, name) for name in ("value", "k_buffer", "v_buffer", "cache_loc")}
+        scales = {"k_scale": fused.k_scale, "v_scale": fused.v_scale}
+    except AttributeError:
+        kind = type(fused).__name__
+        raise TypeError(f"{_OP}: fused_set_kv_buffer_arg must be a FusedSetKVBufferArg or None, not {kind}") from None
+    check_tensors(_OP, {"k": k} | named, {})
+    store = check_store(_OP, {"k": k} | named, scales, heads)
+    return store if store.has_slots else None

@@ -1,0 +1,73 @@
+"""`store_kv_cache` under `torch.compile`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.ops.kvcache import eager
+from tokenspeed_kernel.ops.kvcache.operands import Scale, joined_scale, split_scale, without_grad
+from tokenspeed_kernel.ops.mutation import composite, root_of, through, window_of
+
+_CACHES = ("k_cache", "v_cache")
+
+
+def run(
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+    k_scale: Scale,
+    v_scale: Scale,
+    *options: Any,
+) -> None:
+    """Stands in for `eager.run`."""
+    tensors = [without_grad(tensor) for tensor in (k, v, k_cache, v_cache)]
+    _traced(*tensors, [], [], slots, *split_scale(k_scale), *split_scale(v_scale), *options)
+
+
+def _storing(only: str | None) -> Callable[..., None]:
+    def store(
+        k: torch.Tensor,
+        v: torch.Tensor,
+        k_cache: torch.Tensor,
+        v_cache: torch.Tensor,
+        k_window: Sequence[int],
+        v_window: Sequence[int],
+        slots: torch.Tensor,
+        k_scale: torch.Tensor | None,
+        k_number: float | None,
+        v_scale: torch.Tensor | None,
+        v_number: float | None,
+        enable_pdl: bool,
+        override: str | None,
+        solution: str | None,
+    ) -> None:
+        caches = through(k_cache, k_window), through(v_cache, v_window)
+        scales = joined_scale(k_scale, k_number), joined_scale(v_scale, v_number)
+        eager.run(k, v, *caches, slots, *scales, enable_pdl, override, solution, only)
+
+    return store
+
+
+def may_be_two_parts(k_cache: torch.Tensor, v_cache: torch.Tensor) -> bool:
+    """Whether the caches may be separate graph inputs that lie in one allocation."""
+    return bool(root_of(k_cache).storage_offset() != root_of(v_cache).storage_offset())
+
+
+def rooted(k_cache: torch.Tensor, v_cache: torch.Tensor) -> tuple[Any, ...]:
+    return root_of(k_cache), root_of(v_cache), window_of(k_cache), window_of(v_cache)
+
+
+def expand(k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, *rest: Any) -> None:
+    for store in (_store_k, _store_v) if may_be_two_parts(k_cache, v_cache) else (_store_both,):
+        store(k, v, *rooted(k_cache, v_cache), *rest[2:])
+
+
+_store_k = torch.library.custom_op("tskernel::store_k", _storing("k"), mutates_args=("k_cache",))
+_store_v = torch.library.custom_op("tskernel::store_v", _storing("v"), mutates_args=("v_cache",))
+_store_both = torch.library.custom_op("tskernel::store_kv", _storing(None), mutates_args=_CACHES)
+_traced = composite("store_kv_cache", expand, torch.library.infer_schema(_storing(None), mutates_args=_CACHES))
