@@ -191,6 +191,21 @@ def test_a_decode_step_asks_torch_for_no_copy_or_arithmetic(folders, only, devic
     assert seen == {"embedding"}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "fp8"), [("llama", False), ("qwen3_tied_yarn", True)])
+def test_a_decode_step_compiles_as_one_graph(folders, device, name, fp8):
+    model = checkpoint.load(folders[name], BF16, device, fp8)
+    torch.compiler.reset()
+    for lengths in [3], [3, 20, 9]:
+        batch = Batch(model, [32] * len(lengths), page_size=8)
+        batch.cache.zero_()
+        batch.prefill(sequences(*lengths))
+        before = batch.cache.clone()
+        expected = batch.decode([1] * len(lengths))[0]
+        assert torch.equal(torch.compile(model.__call__, fullgraph=True)(batch._step, before), expected)
+        assert torch.equal(before, batch.cache)
+
+
 def test_requests_stop_one_by_one_and_leave_the_others_alone(folders, reference_kernels):
     model, theirs = checkpoint.load(folders["llama"], FP32, CPU), pretrained(folders["llama"])
     prompts = sequences(5, 60, 17, 91)

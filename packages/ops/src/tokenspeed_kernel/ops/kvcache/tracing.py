@@ -9,7 +9,7 @@ import torch
 
 from tokenspeed_kernel.ops.kvcache import eager
 from tokenspeed_kernel.ops.kvcache.operands import Scale, joined_scale, split_scale, without_grad
-from tokenspeed_kernel.ops.mutation import composite, root_of, through, window_of
+from tokenspeed_kernel.ops.mutation import composite, root_of, rooted, through
 
 _CACHES = ("k_cache", "v_cache")
 
@@ -34,7 +34,7 @@ def _storing(only: str | None) -> Callable[..., None]:
         k: torch.Tensor,
         v: torch.Tensor,
         k_cache: torch.Tensor,
-        v_cache: torch.Tensor,
+        v_cache: torch.Tensor | None,
         k_window: Sequence[int],
         v_window: Sequence[int],
         slots: torch.Tensor,
@@ -46,7 +46,7 @@ def _storing(only: str | None) -> Callable[..., None]:
         override: str | None,
         solution: str | None,
     ) -> None:
-        caches = through(k_cache, k_window), through(v_cache, v_window)
+        caches = through((k_cache, v_cache), k_window), through((k_cache, v_cache), v_window)
         scales = joined_scale(k_scale, k_number), joined_scale(v_scale, v_number)
         eager.run(k, v, *caches, slots, *scales, enable_pdl, override, solution, only)
 
@@ -56,10 +56,6 @@ def _storing(only: str | None) -> Callable[..., None]:
 def may_be_two_parts(k_cache: torch.Tensor, v_cache: torch.Tensor) -> bool:
     """Whether the caches may be separate graph inputs that lie in one allocation."""
     return bool(root_of(k_cache).storage_offset() != root_of(v_cache).storage_offset())
-
-
-def rooted(k_cache: torch.Tensor, v_cache: torch.Tensor) -> tuple[Any, ...]:
-    return root_of(k_cache), root_of(v_cache), window_of(k_cache), window_of(v_cache)
 
 
 def expand(k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, *rest: Any) -> None:
