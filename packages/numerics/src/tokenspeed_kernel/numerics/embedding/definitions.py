@@ -69,7 +69,8 @@ def _rope_cost(signature: FormatSignature, params: Params) -> Cost:
 
 
 def _latent_cost(signature: FormatSignature, params: Params) -> Cost:
-    problem, moved = latent_problem(params), {}
+    problem = latent_problem(params)
+    moved: dict[str, int] = {}
     rotation = problem.rotation
     for name, heads in ("q", rotation.q_heads), ("k", rotation.k_heads):
         elements = rotation.tokens * heads * (rotation.rotary_dim + problem.nope_dim)

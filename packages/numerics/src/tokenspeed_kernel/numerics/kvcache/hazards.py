@@ -73,7 +73,7 @@ def store_cases(base: Params, cache_dtype: str, main: bool, platform: PlatformIn
     guarded: dict[str, layouts.Layout] = dict.fromkeys(_OPERANDS, layouts.padded)
     yield case("every store option", guarded, **every, v_head_dim=40)
     if cache_dtype != "same":
-        yield case("overflow", values="huge", **SCALES)
+        yield case("overflow", None, values="huge", **SCALES)
     if main or not platform.is_cpu:
         yield case("special values", values="special")
     if not main:
@@ -89,7 +89,8 @@ def store_cases(base: Params, cache_dtype: str, main: bool, platform: PlatformIn
             yield case(f"{name} alone", None, **{name: scale})
             yield case(f"{name} alone, as a tensor", None, **{name: scale}, tensor_scales=True)
     for layout in (layouts.strided,) if platform.is_cpu else LAYOUTS:
-        placed = dict.fromkeys(_OPERANDS, layout) | dict.fromkeys(SCALES, layouts.misaligned)
+        placed: dict[str, layouts.Layout] = dict.fromkeys(SCALES, layouts.misaligned)
+        placed |= dict.fromkeys(_OPERANDS, layout)
         yield case(label(layout), placed, **every)
     if platform.is_cpu:
         return
