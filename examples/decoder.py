@@ -109,12 +109,14 @@ class Decoder:
     def _add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, fp8: bool) -> tuple[Tensor, Tensor | None]:
         """Adds x to the residual in place, and returns the sum's norm as the next product takes it, in one kernel."""
         if x is None:  # the first layer has nothing to add
-            if fp8:
-                return tk.rmsnorm_quantize_fp8(residual, weight, self.eps, group_size=BLOCK)
-            return tk.rmsnorm(residual, weight, self.eps), None
-        if fp8:
-            return tk.rmsnorm_quantize_fp8(x, weight, self.eps, residual, residual_out=residual, group_size=BLOCK)[:2]
-        return tk.rmsnorm(x, weight, self.eps, residual, out=x, residual_out=residual)[0], None
+            if not fp8:
+                return tk.rmsnorm(residual, weight, self.eps), None
+            result = tk.rmsnorm_quantize_fp8(residual, weight, self.eps, group_size=BLOCK)
+        elif fp8:
+            result = tk.rmsnorm_quantize_fp8(x, weight, self.eps, residual, residual_out=residual, group_size=BLOCK)
+        else:
+            return tk.rmsnorm(x, weight, self.eps, residual, out=x, residual_out=residual)[0], None
+        return result[0], result[1]
 
     def _attend(self, layer: Layer, qkv: Tensor, step: Prefill | Decode, k_cache: Tensor, v_cache: Tensor) -> Tensor:
         """q, k and v stay views of the one projection, and the kernel that rotates k also fills the cache."""
