@@ -281,7 +281,7 @@ def test_bench_follows_selection_when_a_library_fails_on_first_use(tskernel, fla
         ("explain", "gemm.bmm, gemm.mm"),
         ("explain torch_mm", "its op, gemm.mm"),
         ("verify torch_mn", "did you mean torch_mm"),
-        ("list zzz", "the ops are attention."),
+        ("list zzz", "the ops are activation."),
         ("info --platform h1000", "h100"),
         ("bench --platform b200", "simulated b200 cannot"),
         ("verify --platform h100", "simulated h100 cannot"),
