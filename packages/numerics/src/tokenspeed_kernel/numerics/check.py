@@ -79,6 +79,12 @@ def main_dtype(signature: FormatSignature) -> Any:
     return signature.roles[0][1].storage_dtype if signature.roles else torch.bfloat16
 
 
+def is_main(spec: KernelSpec, signature: FormatSignature) -> bool:
+    """The dtype changes only loads and the last rounding, so one signature meets most cases: bf16 if possible."""
+    dtypes = {main_dtype(other) for other in spec.format_signatures}
+    return main_dtype(signature) == torch.bfloat16 or torch.bfloat16 not in dtypes
+
+
 def make_inputs(
     spec: KernelSpec,
     signature: FormatSignature,

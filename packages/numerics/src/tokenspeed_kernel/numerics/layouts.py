@@ -12,6 +12,7 @@ from tokenspeed_kernel.numerics.memory import bits, poison
 from tokenspeed_kernel.numerics.runners import SkipCase, require_memory
 
 __all__ = [
+    "AWKWARD",
     "Layout",
     "broadcast",
     "far",
@@ -87,6 +88,10 @@ def framed(tensor: torch.Tensor) -> torch.Tensor:
 def broadcast(tensor: torch.Tensor) -> torch.Tensor:
     """The first entry of the first axis, repeated with stride 0. This layout changes the values."""
     return padded(tensor[:1])[0].expand(tensor.shape)
+
+
+AWKWARD = (misaligned, odd_pitch, strided, transposed)
+"""Those that defeat vector loads, and that an output can have too."""
 
 
 def far(axis: int) -> Layout:

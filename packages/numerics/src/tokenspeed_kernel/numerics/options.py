@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tokenspeed_kernel.numerics.definition import Params
+from tokenspeed_kernel.numerics.definition import Inputs, Params
 
-__all__ = ["choice", "flag_option", "integer_option", "number_option", "pdl_features", "shape_list"]
+__all__ = ["choice", "flag_option", "integer_option", "number_option", "pdl_features", "shape_list", "without_hints"]
 
 
 def shape_list(shapes: Iterable[Params] | None) -> list[Params]:
@@ -49,3 +49,7 @@ def flag_option(params: Params, key: str) -> bool:
 def pdl_features(params: Params) -> frozenset[str]:
     """The `features` of an op whose only hint is `enable_pdl`."""
     return frozenset({"pdl"} if params.get("enable_pdl") else ())
+
+
+def without_hints(inputs: Inputs) -> Inputs:
+    return {name: value for name, value in inputs.items() if name != "enable_pdl"}

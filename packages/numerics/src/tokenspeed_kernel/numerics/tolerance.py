@@ -14,6 +14,7 @@ __all__ = [
     "ToleranceFn",
     "ToleranceOverride",
     "ToleranceOverrides",
+    "finite_part",
     "get_family_tolerance",
     "list_family_tolerances",
     "set_family_tolerance",
@@ -63,3 +64,8 @@ def get_family_tolerance(family: str) -> ToleranceFn:
 
 def list_family_tolerances() -> list[str]:
     return sorted(family_tolerances())
+
+
+def finite_part(bound: torch.Tensor) -> torch.Tensor:
+    """Where the right answer is NaN or infinite, only that answer passes."""
+    return bound.nan_to_num(nan=0.0, posinf=0.0)

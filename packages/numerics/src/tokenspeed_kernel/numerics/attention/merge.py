@@ -16,7 +16,7 @@ from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.memory import bits
 from tokenspeed_kernel.numerics.options import choice, flag_option, number_option
 from tokenspeed_kernel.numerics.runners import KernelFault, in_cuda_graph, on_side_stream, require_memory, tensors
-from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.attention import traits as op_traits
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
@@ -87,8 +87,8 @@ def tolerance(inputs: Inputs) -> tuple[Tolerance, ...]:
     out = (arithmetic + rounding) * (1 + limits.eps / 2)
     lse = ((weights * errors).sum(dim=0) + logit_error(lses.logsumexp(dim=0))) / to_natural
     pair = (
-        Tolerance(out.nan_to_num(nan=0.0, posinf=0.0), 0.0),
-        Tolerance(lse.nan_to_num(nan=0.0, posinf=0.0), 0.0, match_nonfinite=True),
+        Tolerance(finite_part(out), 0.0),
+        Tolerance(finite_part(lse), 0.0, match_nonfinite=True),
     )
     return pair * 2 if inputs.get("inplace") else pair
 

@@ -15,7 +15,7 @@ from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
 from tokenspeed_kernel.numerics.kvcache import exact as kvcache
 from tokenspeed_kernel.numerics.kvcache.exact import Interval, within
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8
-from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.tensors import as_factor
 
 # Each of the two products and the sum may be flushed to zero.
@@ -38,7 +38,7 @@ def _rotate(x: torch.Tensor, inputs: Inputs, roundings: int) -> tuple[torch.Tens
     for channels, one, other in (first, a * cos, -b * sin), (second, b * cos, a * sin):
         truth[..., channels] = one + other
         error[..., channels] = ((1 + FP32_STEP / 2) ** roundings - 1) * (one.abs() + other.abs()) + _FLUSHED
-    return truth, error.nan_to_num(nan=0.0, posinf=0.0)
+    return truth, finite_part(error)
 
 
 def _narrow(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -6,17 +6,15 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.check import main_dtype
+from tokenspeed_kernel.numerics.check import is_main, main_dtype
 from tokenspeed_kernel.numerics.definition import Case, Inputs, Params, dtype_name
 from tokenspeed_kernel.numerics.embedding.generator import LATENT_KEYS, PARTS, ROPE_KEYS
 from tokenspeed_kernel.numerics.kvcache import exact as kvcache
 from tokenspeed_kernel.numerics.kvcache.hazards import (
     CACHES,
-    LAYOUTS,
     cache_dtypes,
     every_option,
     far_cases,
-    is_main,
     label,
     store_cases,
     stream_cases,
@@ -124,7 +122,7 @@ def _plain_rope_cases(spec: KernelSpec, main: bool, platform: PlatformInfo, plai
     if platform.is_cpu:
         return
     yield case(_rope_shape(70001, 1, 1, 32), "many tokens")
-    for layout in LAYOUTS:
+    for layout in layouts.AWKWARD:
         yield case(base, label(layout), everywhere(layout))
         yield case(partial, f"{label(layout)}, every option", everywhere(layout), **every, **_APART)
     yield from far_cases(partial, plain, dict.fromkeys("qk", 3), suffix)
@@ -180,7 +178,7 @@ def _latent_cases_into(dtype: str, spec: KernelSpec, main: bool, platform: Platf
     yield case(base, "unlike strides", {"q_nope": layouts.heads_first, "k_rope_out": layouts.strided})
     outside = plain | {"positions": "outside"}
     yield Case({**base, "tokens": tokens + 1}, outside, name=f"outside the table{suffix}", run=_outside_the_table)
-    for layout in (layouts.strided,) if platform.is_cpu else LAYOUTS:
+    for layout in (layouts.strided,) if platform.is_cpu else layouts.AWKWARD:
         yield case(base, label(layout), everywhere(layout), **every)
     sizes = [(5, 5, 32, 96), (3, 2, 6, 7), (1, 1, 2, 1)]
     if not platform.is_cpu:

@@ -7,7 +7,7 @@ import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs
 from tokenspeed_kernel.numerics.gemm.microscaled import is_microscaled
-from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, FP8_DTYPES
 
 # One fp32 addition that truncates, as tensor cores do, loses up to this share of the running sum.
@@ -109,7 +109,7 @@ def tolerance(
     if inputs.keys() >= {"A", "B", "out_dtype"}:
         bound = _bound(inputs)
         has_nan = bool(bound.isnan().any() if is_microscaled(inputs) else inputs["A"].float().isnan().any())
-        return Tolerance(bound.nan_to_num(nan=0.0, posinf=0.0) * slack, 0.0, match_nonfinite=has_nan)
+        return Tolerance(finite_part(bound) * slack, 0.0, match_nonfinite=has_nan)
     if K is None and "A" not in inputs:
         raise ValueError("the GEMM tolerance requires K or inputs")
     length = inputs["A"].shape[-1] if K is None else K

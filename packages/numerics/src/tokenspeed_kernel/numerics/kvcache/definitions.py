@@ -7,7 +7,6 @@ import torch
 from tokenspeed_kernel.numerics.check import main_dtype
 from tokenspeed_kernel.numerics.definition import (
     Cost,
-    Inputs,
     OpDefinition,
     Params,
     Shapes,
@@ -24,7 +23,7 @@ from tokenspeed_kernel.numerics.kvcache.generator import (
     store_options,
 )
 from tokenspeed_kernel.numerics.kvcache.hazards import CACHES, hazards
-from tokenspeed_kernel.numerics.options import pdl_features
+from tokenspeed_kernel.numerics.options import pdl_features, without_hints
 from tokenspeed_kernel.ops.kvcache import formats
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES
 from tokenspeed_kernel.platform import PlatformInfo
@@ -43,10 +42,6 @@ def with_caches(shapes: Shapes, *caches: str | None) -> Shapes:
         return [shape | ({"cache_dtype": name} if name else {}) for name in names for shape in shapes(platform)]
 
     return shapes_for
-
-
-def without_hints(inputs: Inputs) -> Inputs:
-    return {name: value for name, value in inputs.items() if name != "enable_pdl"}
 
 
 def store_bytes(tokens: int, heads: int, head_dim: int, dtype: torch.dtype, store: StoreOptions) -> dict[str, int]:

@@ -11,7 +11,7 @@ import torch
 from tokenspeed_kernel.numerics.definition import Inputs
 from tokenspeed_kernel.numerics.memory import bits
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8
-from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.tensors import as_factor
 
 Interval = tuple[torch.Tensor, torch.Tensor]
@@ -19,7 +19,7 @@ Interval = tuple[torch.Tensor, torch.Tensor]
 
 def within(low: torch.Tensor, high: torch.Tensor) -> Tolerance:
     """For a result that may be anything from `low` to `high`, as the expected one is."""
-    return Tolerance((high.double() - low.double()).nan_to_num(nan=0.0, posinf=0.0), 0.0, match_nonfinite=True)
+    return Tolerance(finite_part(high.double() - low.double()), 0.0, match_nonfinite=True)
 
 
 def _stored(inputs: Inputs, name: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

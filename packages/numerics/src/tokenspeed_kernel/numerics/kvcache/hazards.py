@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.check import main_dtype
+from tokenspeed_kernel.numerics.check import is_main, main_dtype
 from tokenspeed_kernel.numerics.definition import Case, Params, dtype_option
 from tokenspeed_kernel.numerics.kvcache.generator import KEYS
 from tokenspeed_kernel.numerics.options import pdl_features
@@ -18,16 +18,9 @@ from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
 CACHES = ("k_cache", "v_cache")
-LAYOUTS = (layouts.misaligned, layouts.odd_pitch, layouts.strided, layouts.transposed)
 # Many 16-bit values over 7 / 32 are exact ties, which a multiplication by the reciprocal misses. 0.3 is no float32.
 SCALES = {"k_scale": 7 / 32, "v_scale": 0.3}
 _OPERANDS = ("k", "v", *CACHES, "slots")
-
-
-def is_main(spec: KernelSpec, signature: FormatSignature) -> bool:
-    """The dtype changes only loads and the last rounding, so one signature meets most cases: bf16 if possible."""
-    dtypes = {main_dtype(other) for other in spec.format_signatures}
-    return main_dtype(signature) == torch.bfloat16 or torch.bfloat16 not in dtypes
 
 
 def cache_dtypes(spec: KernelSpec, dtype: torch.dtype) -> list[str]:
@@ -88,7 +81,7 @@ def store_cases(base: Params, cache_dtype: str, main: bool, platform: PlatformIn
         for name, scale in SCALES.items():
             yield case(f"{name} alone", None, **{name: scale})
             yield case(f"{name} alone, as a tensor", None, **{name: scale}, tensor_scales=True)
-    for layout in (layouts.strided,) if platform.is_cpu else LAYOUTS:
+    for layout in (layouts.strided,) if platform.is_cpu else layouts.AWKWARD:
         placed: dict[str, layouts.Layout] = dict.fromkeys(SCALES, layouts.misaligned)
         placed |= dict.fromkeys(_OPERANDS, layout)
         yield case(label(layout), placed, **every)

@@ -15,7 +15,7 @@ from tokenspeed_kernel.numerics.definition import Inputs
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP, accumulation_step
 from tokenspeed_kernel.numerics.moe.exact import Linear, gate_factor, up_factor, visits
 from tokenspeed_kernel.numerics.moe.routing import EXP_STEP
-from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.moe.layer import Activation, layer_of
 from tokenspeed_kernel.registry import KernelRegistry
 
@@ -145,4 +145,4 @@ def apply_tolerance(
         spec = KernelRegistry.get().get_by_name(inputs["plan"]["apply_kernel_name"])
         activation_rounding = spec.traits.get("activation_rounding", ()) if spec else ()
     bound = _bound(inputs, _Arithmetic(inputs["w"], inputs["x"].dtype, activation_rounding))
-    return Tolerance(bound.nan_to_num(nan=0.0, posinf=0.0), 0.0)
+    return Tolerance(finite_part(bound), 0.0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from tokenspeed_kernel.numerics.quantization.exact import power_of_two_below
-from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 
 # Relative errors: of one fp32 operation, and of a GPU's approximate exp2, division, reciprocal or rsqrt.
 ROUNDING, APPROXIMATION = 2.0**-24, 2.0**-22
@@ -17,11 +17,6 @@ class Exact(NamedTuple):
     value: torch.Tensor
     error: torch.Tensor
     """What fp32 arithmetic may have added to each element before it is stored."""
-
-
-def finite_part(bound: torch.Tensor) -> torch.Tensor:
-    """Where the right answer is NaN or infinite, only that answer passes."""
-    return bound.nan_to_num(nan=0.0, posinf=0.0)
 
 
 def rounded_once(exact: Exact, dtype: torch.dtype) -> Tolerance:

@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.check import case_misfits, main_dtype
+from tokenspeed_kernel.numerics.check import case_misfits, is_main
 from tokenspeed_kernel.numerics.definition import Case, Inputs, Params
 from tokenspeed_kernel.numerics.memory import bits
 from tokenspeed_kernel.numerics.runners import (
@@ -28,7 +28,6 @@ from tokenspeed_kernel.signature import FormatSignature
 Variant = tuple[str, dict[str, Any]]
 """A case's name, and the options that it changes."""
 
-_AWKWARD = (layouts.misaligned, layouts.odd_pitch, layouts.strided, layouts.transposed)
 # Right answers to these hold NaN or infinity.
 _NONFINITE = ("nonfinite", "huge")
 
@@ -46,9 +45,7 @@ class Plan:
 
     @property
     def is_main(self) -> bool:
-        """The dtype changes only how values are loaded and stored, so one signature meets most cases."""
-        dtypes = {main_dtype(signature) for signature in self.spec.format_signatures}
-        return main_dtype(self.signature) == torch.bfloat16 or torch.bfloat16 not in dtypes
+        return is_main(self.spec, self.signature)
 
     def case(self, name: str, options: Params | None = None, shape: Params | None = None, **how: Any) -> Case:
         merged = {**self.options, **(options or {})}
@@ -114,8 +111,8 @@ def memory_cases(plan: Plan, operands: Operands) -> Iterator[Case]:
     names, on_cpu = (*operands.inputs, *operands.outputs, *operands.shared), plan.platform.is_cpu
     yield in_a_projection(plan, operands)
     # Each tensor takes each layout in turn and differs from its neighbours, so that borrowed strides show.
-    for turn, first in enumerate(_AWKWARD):
-        placed = {name: _AWKWARD[(turn + index) % len(_AWKWARD)] for index, name in enumerate(names)}
+    for turn, first in enumerate(layouts.AWKWARD):
+        placed = {name: layouts.AWKWARD[(turn + index) % len(layouts.AWKWARD)] for index, name in enumerate(names)}
         yield plan.case(f"{first.__name__.replace('_', ' ')} {names[0]} among other layouts", layouts=placed)
     yield plan.case("broadcast", layouts=dict.fromkeys((operands.inputs[0], *operands.shared), layouts.broadcast))
     yield plan.case("pdl", {"enable_pdl": True})

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, OpDefinition, dtype_name
-from tokenspeed_kernel.numerics.options import pdl_features
+from tokenspeed_kernel.numerics.options import pdl_features, without_hints
 from tokenspeed_kernel.numerics.rowwise import fp8
 from tokenspeed_kernel.numerics.rowwise.bound import Exact, rounded_once
 from tokenspeed_kernel.numerics.tolerance import Tolerance
@@ -28,7 +28,7 @@ def _outputs(inputs: Inputs) -> list[str]:
 def _for_reference(inputs: Inputs) -> Inputs:
     """A reference with a float64 output works in float64. One with an FP8 output needs that dtype to know its range."""
     wide = {name: inputs[name].double() for name in _ROUNDED if name in inputs and "scales" not in inputs}
-    return {name: value for name, value in inputs.items() if name != "enable_pdl"} | wide
+    return without_hints(inputs) | wide
 
 
 def _evaluate(results: Results, inputs: Inputs) -> tuple[torch.Tensor, ...]:

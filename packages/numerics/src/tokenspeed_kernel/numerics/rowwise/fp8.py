@@ -9,9 +9,9 @@ from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option
 from tokenspeed_kernel.numerics.memory import poison
 from tokenspeed_kernel.numerics.options import choice, flag_option, number_option
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8, scaled
-from tokenspeed_kernel.numerics.rowwise.bound import APPROXIMATION, FLUSHED, ROUNDING, Exact, finite_part
+from tokenspeed_kernel.numerics.rowwise.bound import APPROXIMATION, FLUSHED, ROUNDING, Exact
 from tokenspeed_kernel.numerics.rowwise.cases import Plan, Variant
-from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX, SCALE_ENCODINGS
 from tokenspeed_kernel.ops.quantization.fused import GROUP_SIZES, Quantization
 from tokenspeed_kernel.ops.tensors import ceil_div

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import is_main
 from tokenspeed_kernel.numerics.definition import Case, Inputs, Params
 from tokenspeed_kernel.numerics.options import pdl_features
 from tokenspeed_kernel.numerics.runners import (
@@ -18,7 +19,6 @@ from tokenspeed_kernel.numerics.runners import (
     tensors,
 )
 from tokenspeed_kernel.numerics.sampling.problem import LOGITS
-from tokenspeed_kernel.ops.sampling.formats import signature as signature_of
 from tokenspeed_kernel.ops.sampling.settings import NAMES
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
@@ -44,9 +44,8 @@ def _mixed(size: int) -> dict[str, Any]:
 
 
 def _row_by_row(kernel: Callable[..., Any], inputs: Inputs) -> Any:
-    """`batch_invariant`, for results and settings that are vectors."""
-    run = batch_invariant(dict.fromkeys(tensors(inputs), 0), (1, 3) if len(inputs["out"]) > 3 else (1,))
-    return run(lambda **call: kernel(**call)[:, None], inputs)[:, 0]
+    counts = (1, 3) if len(inputs["out"]) > 3 else (1,)
+    return batch_invariant(dict.fromkeys(tensors(inputs), 0), counts, output_axis=0)(kernel, inputs)
 
 
 def _replayed_on_new_rows(kernel: Callable[..., Any], inputs: Inputs) -> Any:
@@ -168,8 +167,7 @@ def _settings(platform: PlatformInfo) -> Iterator[Case]:
 
 def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     """One signature meets most cases: bf16 if possible, whose logits have the most ties."""
-    bf16 = signature_of(torch.bfloat16)
-    main = signature == bf16 or bf16 not in spec.format_signatures
+    main = is_main(spec, signature)
     if spec.mode == "argmax":
         cases = list(_shared(spec, main, platform, lambda size: {}))
     else:
