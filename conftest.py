@@ -8,6 +8,8 @@ from hypothesis import settings
 
 for _name in [name for name in os.environ if name.startswith("TOKENSPEED_KERNEL_")]:
     del os.environ[_name]
+# A file that cannot exist, so that no test reads the user's measurements or adds to them.
+os.environ["TOKENSPEED_KERNEL_TUNING_FILE"] = os.path.join(os.devnull, "tuning.json")
 
 # Triton reads this once, when it is imported.
 if not torch.cuda.is_available():

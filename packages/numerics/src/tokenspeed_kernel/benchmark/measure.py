@@ -24,7 +24,23 @@ from tokenspeed_kernel.profiling import kernel_scope
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["Workload", "measure"]
+__all__ = ["Usage", "Workload", "measure"]
+
+
+@attrs.frozen
+class Usage:
+    """Where a model or an engine makes a call."""
+
+    source: str = ""
+    """The model's name, or the shapes file's."""
+    part: str = ""
+    """Such as "qkv projection"."""
+    phase: str = ""
+    """One of "decode" and "prefill", or empty if it is not known."""
+    batch: int = 0
+    """The requests of a decode step, or the tokens of a prefill."""
+    calls: int = 0
+    """In one step of the model, or in the whole capture."""
 
 
 @attrs.frozen
@@ -35,6 +51,7 @@ class Workload:
     signature: FormatSignature
     shape: Mapping[str, Any]
     dtype: torch.dtype = attrs.field(default=attrs.Factory(lambda self: main_dtype(self.signature), takes_self=True))
+    usage: Usage = attrs.field(default=Usage(), kw_only=True)
 
     @property
     def case(self) -> Case:
@@ -63,6 +80,7 @@ class Workload:
             signature=str(self.signature),
             format_name=self.definition.format_name(self.signature),
             device_name=platform.device_name,
+            **attrs.asdict(self.usage),
         )
 
 
@@ -142,6 +160,8 @@ def _time(
         spec.family, spec.mode, workload.shape, median, dtype=workload.dtype, signature=workload.signature
     )
     result.ceiling_share = ceiling_share(cost, median, platform) if cost else None
+    result.peak_tflops = platform.peak_tflops(cost.math) if cost and cost.math else None
+    result.peak_bandwidth_gb_s = platform.memory_bandwidth
 
 
 def _sample(timer: Timer, config: BenchmarkConfig) -> list[float]:

@@ -62,6 +62,15 @@ class BenchmarkResult:
     selected: bool | None = attrs.field(default=None, validator=optional(_FLAG))
     note: str = attrs.field(default="", validator=_TEXT)
     error: str | None = attrs.field(default=None, validator=optional(_TEXT))
+    launch_config: dict[str, Any] | None = attrs.field(default=None, validator=optional(instance_of(dict)))
+    peak_tflops: float | None = attrs.field(default=None, validator=optional(_NUMBER))
+    peak_bandwidth_gb_s: float | None = attrs.field(default=None, validator=optional(_NUMBER))
+    # Where a model or an engine makes this call: the fields of `Usage`.
+    source: str = attrs.field(default="", validator=_TEXT)
+    part: str = attrs.field(default="", validator=_TEXT)
+    phase: str = attrs.field(default="", validator=_TEXT)
+    batch: int = attrs.field(default=0, validator=instance_of(int))
+    calls: int = attrs.field(default=0, validator=instance_of(int))
 
     @property
     def failed(self) -> bool:
