@@ -1,0 +1,7 @@
+"""The calls that a model or an engine makes, for tuning, timing and warming up."""
+
+from tokenspeed_kernel.workloads.calls import model_workloads
+from tokenspeed_kernel.workloads.loading import load_model
+from tokenspeed_kernel.workloads.model import WEIGHT_FORMATS, Model
+
+__all__ = ["WEIGHT_FORMATS", "Model", "load_model", "model_workloads"]

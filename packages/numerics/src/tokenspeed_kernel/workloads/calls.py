@@ -1,0 +1,224 @@
+"""The calls that one step of a model makes, as workloads. `layers.py` makes the same calls on tensors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from tokenspeed_kernel.benchmark.measure import Usage, Workload
+from tokenspeed_kernel.numerics.definition import dtype_name, get_definition
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.workloads.model import (
+    CONTEXT,
+    FP8_BLOCK,
+    PAGE_SIZE,
+    Attention,
+    Cache,
+    Experts,
+    LatentAttention,
+    Linear,
+    Mlp,
+    Model,
+    check_sizes,
+    default_sizes,
+)
+
+__all__ = ["model_workloads"]
+
+# Stands for each calibrated scale of a checkpoint, whose value changes no choice.
+_SCALE = 2.0**-5
+
+
+def model_workloads(
+    model: Model,
+    platform: PlatformInfo,
+    batches: Sequence[int] | None = None,
+    prefills: Sequence[int] | None = None,
+    *,
+    context: int = CONTEXT,
+    page_size: int = PAGE_SIZE,
+    kv_dtype: str | None = None,
+) -> list[Workload]:
+    """Every call of a decode step of each of `batches` requests, and of one prompt of each of `prefills` tokens.
+
+    A decoding request has `context` keys. Layers that make the same call share a workload, whose usage counts them.
+    """
+    usual = default_sizes(platform)
+    batches, prefills = usual[0] if batches is None else batches, usual[1] if prefills is None else prefills
+    check_sizes(batches=batches, prefills=prefills, context=[context])
+    cache = Cache.of(model, platform, page_size, kv_dtype)
+    steps = [*(("decode", size) for size in batches), *(("prefill", size) for size in prefills)]
+    return [
+        workload
+        for phase, tokens in dict.fromkeys(steps)
+        for workload in _Step(model, platform, cache, context, phase, tokens).workloads()
+    ]
+
+
+@attrs.frozen
+class _Step:
+    model: Model
+    platform: PlatformInfo
+    cache: Cache
+    context: int
+    phase: str
+    tokens: int
+    calls: Counter[tuple[str, str, str, tuple[tuple[str, Any], ...]]] = attrs.field(factory=Counter, init=False)
+
+    @property
+    def dtype(self) -> str:
+        return dtype_name(self.model.dtype)
+
+    @property
+    def fp8(self) -> dict[str, str]:
+        """The option of a quantizer, where the platform's type is not the default one."""
+        dtype = self.platform.fp8e4m3fn.dtype
+        return {} if dtype == torch.float8_e4m3fn else {"dtype": dtype_name(dtype)}
+
+    @property
+    def paged(self) -> str:
+        return f"{self.dtype}-fp8kv" if self.cache.is_fp8 else self.dtype
+
+    @property
+    def store(self) -> dict[str, Any]:
+        stored = dtype_name(self.cache.dtype) if self.cache.is_fp8 else "same"
+        return {"cache_dtype": stored, "page_size": self.cache.page_size, **self.scales("k_scale", "v_scale")}
+
+    def scales(self, *names: str) -> dict[str, float]:
+        return dict.fromkeys(names, _SCALE) if self.cache.is_fp8 else {}
+
+    def workloads(self) -> list[Workload]:
+        for index, layer in enumerate(self.model.layers):
+            if isinstance(layer.attention, Attention):
+                self.attention(layer.attention, residual=index > 0)
+            else:
+                self.latent(layer.attention, residual=index > 0)
+            if isinstance(layer.mlp, Mlp):
+                self.mlp("", layer.mlp, self.norm("MLP norm", self.model.hidden_size, True, layer.mlp.gate_up))
+            else:
+                self.experts(layer.mlp)
+        rows = self.tokens if self.phase == "decode" else 1
+        self.add("final norm", "layernorm.rmsnorm", M=rows, K=self.model.hidden_size, residual=True)
+        self.linear("LM head", self.model.head, rows=rows)
+        self.add("argmax", "sampling.argmax", M=rows, V=self.model.vocab_size)
+
+        workloads = []
+        for (part, op, form, shape), calls in self.calls.items():
+            definition = get_definition(*op.split("."))
+            usage = Usage(source=self.model.name, part=part, phase=self.phase, batch=self.tokens, calls=calls)
+            workloads.append(Workload(definition, definition.formats(self.platform)[form], dict(shape), usage=usage))
+        return workloads
+
+    def add(self, part: str, op: str, form: str | None = None, /, **shape: Any) -> None:
+        """An option that is None is left out."""
+        self.calls[part, op, form or self.dtype, tuple(item for item in shape.items() if item[1] is not None)] += 1
+
+    def fused(self, into: Linear) -> dict[str, Any]:
+        """The options of an op that quantizes its own result for this FP8 product."""
+        options: dict[str, dict[str, Any]] = {"fp8-block": {"group_size": FP8_BLOCK}, "fp8-tensor": {"scale": _SCALE}}
+        return {**options.get(into.weights, {}), **self.fp8}
+
+    def norm(self, part: str, width: int, residual: bool, into: Linear | None = None) -> bool:
+        """Returns whether it has quantized its result."""
+        shape = {"M": self.tokens, "K": width, "residual": residual or None}
+        if into is not None and into.is_fp8:
+            self.add(part, "layernorm.rmsnorm_quantize_fp8", **shape, **self.fused(into))
+            return True
+        self.add(part, "layernorm.rmsnorm", **shape)
+        return False
+
+    def linear(
+        self, part: str, linear: Linear, quantized: bool = False, rows: int | None = None, out_dtype: str | None = None
+    ) -> None:
+        M, weights, alpha = rows or self.tokens, linear.weights, None
+        quantizer, x = f"{part} quantizer", {"M": M, "K": linear.inputs}
+        if linear.is_fp8:
+            form = "fp8-channel" if weights == "fp8-tensor-dynamic" else weights
+            if not quantized and form == "fp8-tensor" and not self.fp8:
+                self.add(quantizer, "quantization.fp8", **x, scale=_SCALE)
+            elif not quantized:
+                granularity = {"fp8-tensor": "tensor", "fp8-channel": "token", "fp8-block": "token_group"}[form]
+                options = {"granularity": granularity, "group_size": FP8_BLOCK if form == "fp8-block" else None}
+                self.add(quantizer, "quantization.fp8_with_scale", **x, **options, **self.fp8)
+        elif linear.takes_fp4(self.platform):
+            self.add(quantizer, "quantization.nvfp4", **x, scale=_SCALE)
+            form = "nvfp4"
+        else:
+            form = self.dtype if weights == "unquant" else f"{self.dtype}-{weights.removesuffix('-a16')}"
+        if weights.startswith("nvfp4"):
+            alpha = _SCALE
+        if self.dtype != "bf16" and not form.startswith(self.dtype):  # a quantized A gives bf16 by default
+            out_dtype = self.dtype
+        bias = self.dtype if linear.bias else None
+        self.add(
+            part, "gemm.mm", form, M=M, N=linear.outputs, K=linear.inputs, bias=bias, alpha=alpha, out_dtype=out_dtype
+        )
+
+    def attention(self, a: Attention, residual: bool) -> None:
+        self.linear("qkv projection", a.qkv, self.norm("attention norm", self.model.hidden_size, residual, a.qkv))
+        T, heads = self.tokens, {"num_q_heads": a.q_heads, "num_kv_heads": a.kv_heads}
+        if a.qk_norm:
+            self.add("qk norm", "layernorm.qk_rmsnorm", tokens=T, **heads, head_dim=a.head_dim)
+        self.add("rope and KV store", "embedding.rope", tokens=T, **heads, head_size=a.head_dim, **self.store)
+        slides = a.window_left >= 0
+        part = "sliding attention" if slides else "attention"
+        options = {"window_left": a.window_left if slides else None, "sinks": self.dtype if a.sinks else None}
+        if self.phase == "prefill":
+            self.add(part, "attention.mha_prefill", batch=1, seq_len=T, **heads, head_dim=a.head_dim, **options)
+        else:
+            sizes = {"batch": T, "kv_len": self.context, **heads, "head_dim": a.head_dim}
+            paging = {"page_size": self.cache.page_size, **self.scales("k_scale", "v_scale")}
+            self.add(part, "attention.mha_decode_with_kvcache", self.paged, **sizes, **paging, **options)
+        self.linear("output projection", a.out)
+
+    def latent(self, a: LatentAttention, residual: bool) -> None:
+        T, rank = self.tokens, a.kv_lora_rank
+        quantized = self.norm("attention norm", self.model.hidden_size, residual, a.down if a.q_lora_rank else None)
+        self.linear("latent projection", a.down, quantized)
+        self.linear("q projection", a.q, a.q_lora_rank > 0 and self.norm("q norm", a.q_lora_rank, False, a.q))
+        self.norm("latent norm", rank, False)
+        rotation = {"num_q_heads": a.heads, "num_kv_heads": 1, "head_size": a.rope_dim, "is_neox": a.is_neox}
+        self.add("rope", "embedding.rope", tokens=T, **rotation)
+        row = {"num_kv_heads": 1, "head_dim": rank, "v_head_dim": a.rope_dim}
+        self.add("KV store", "kvcache.store_kv_cache", tokens=T, **row, **self.store)
+        if self.phase == "prefill":
+            self.linear("kv projection", a.kv_up)
+            heads = {"num_q_heads": a.heads, "num_kv_heads": a.heads}
+            dims = {"qk_head_dim": a.nope_dim + a.rope_dim, "v_head_dim": a.v_dim}
+            self.add("attention", "attention.mla_prefill", batch=1, q_len=T, kv_len=T, **heads, **dims)
+        else:
+            self.add("absorbed k projection", "gemm.bmm", B=a.heads, M=T, N=rank, K=a.nope_dim)
+            sizes = {"batch": T, "kv_len": self.context, "num_q_heads": a.heads, "kv_lora_rank": rank}
+            sizes |= {"qk_rope_head_dim": a.rope_dim, "qk_nope_head_dim": a.nope_dim, "page_size": self.cache.page_size}
+            self.add("attention", "attention.mla_decode_with_kvcache", self.paged, **sizes, **self.scales("k_scale"))
+            self.add("absorbed v projection", "gemm.bmm", B=a.heads, M=T, N=a.v_dim, K=rank)
+        self.linear("output projection", a.out)
+
+    def mlp(self, prefix: str, mlp: Mlp, quantized: bool) -> None:
+        self.linear(f"{prefix}gate and up projection", mlp.gate_up, quantized)
+        shape = {"M": self.tokens, "K": mlp.down.inputs}
+        if mlp.down.is_fp8:
+            self.add(f"{prefix}activation", "activation.act_and_mul_quantize_fp8", **shape, **self.fused(mlp.down))
+        else:
+            self.add(f"{prefix}activation", "activation.silu_and_mul", **shape)
+        self.linear(f"{prefix}down projection", mlp.down, mlp.down.is_fp8)
+
+    def experts(self, e: Experts) -> None:
+        hidden = self.model.hidden_size
+        self.norm("MLP norm", hidden, True)
+        self.linear("router", e.router, out_dtype="fp32" if e.groups else None)
+        shape: dict[str, Any] = {"tokens": self.tokens, "num_experts": e.count, "top_k": e.top_k, "hidden_size": hidden}
+        shape |= {"intermediate_size": e.intermediate_size, "weight_dtype": e.weight_dtype}
+        if e.groups:
+            shape |= {"scoring": "sigmoid", "n_group": e.groups[0], "topk_group": e.groups[1], "logits_dtype": "fp32"}
+            shape |= {"routed_scaling_factor": e.routed_scaling_factor}
+        if e.swiglu:
+            shape |= {"alpha": e.swiglu[0], "limit": e.swiglu[1], "beta": 1.0, "interleaved": True}
+        shape |= {"bias": self.dtype if e.bias else None, "normalize": None if e.normalize else False}
+        self.add("experts", "moe.apply", **shape)
+        if e.shared:
+            self.mlp("shared ", e.shared, quantized=False)

@@ -1,0 +1,121 @@
+"""Finding a Hugging Face config.json, and reading its entries with checks."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@attrs.frozen
+class Config:
+    """A JSON object. Each reader takes the value for an entry that is absent or null."""
+
+    entries: Mapping[str, Any]
+
+    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value = self._get(key, default)
+        if type(value) is float and value.is_integer():
+            value = int(value)
+        if type(value) is not int or value < least:
+            raise ValueError(f"{key} must be an integer of {least} or more, got {json.dumps(value)}")
+        return value
+
+    def number(self, key: str, default: float) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise ValueError(f"{key} must be a positive number, got {json.dumps(value)}")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        return bool(self._typed(key, False, bool, "true or false"))
+
+    def text(self, key: str, default: str = "") -> str:
+        return str(self._typed(key, default, str, "a string"))
+
+    def section(self, key: str) -> Config:
+        return Config(self._typed(key, {}, dict, "an object"))
+
+    def items(self, key: str, kind: type) -> list[Any]:
+        values = self._typed(key, [], list, "a list")
+        for value in values:
+            if type(value) is not kind:
+                raise ValueError(f"{key} must list {'strings' if kind is str else 'integers'}, got {json.dumps(value)}")
+        return list(values)
+
+    def _get(self, key: str, default: object) -> Any:
+        return default if self.entries.get(key) is None else self.entries[key]
+
+    def _typed(self, key: str, default: object, kind: type, words: str) -> Any:
+        if not isinstance(value := self._get(key, default), kind):
+            raise ValueError(f"{key} must be {words}, got {json.dumps(value)}")
+        return value
+
+
+def read_config(name: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
+    """The model's name and its config, from a folder, a file or the hub."""
+    given = os.fspath(name)
+    if not given.strip():
+        raise ValueError("the model's name is empty; give a folder, a config file or a hub name")
+    path = Path(os.path.expanduser(given))
+    if not path.exists():
+        return given, _parse(_download(given, path))
+    if path.is_dir():
+        path /= "config.json"
+        if not path.exists():
+            raise ValueError(f"{given} has no config.json")
+    entries = _parse(path)
+    if path.name != "config.json":
+        return path.stem, entries
+    # Older ModelOpt checkpoints keep their quantization in a file of its own.
+    if not entries.get("quantization_config") and (beside := path.with_name("hf_quant_config.json")).exists():
+        entries["quantization_config"] = {"quant_method": "modelopt", **_parse(beside)}
+    return Path(os.path.abspath(path)).parent.name, entries
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        entries = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}") from error
+    if not isinstance(entries, dict):
+        raise ValueError(f"{path} must hold a JSON object, as a model's config.json does")
+    return entries
+
+
+def _download(name: str, path: Path) -> Path:
+    missing = f"there is no file or folder {name}"
+    if not _HUB_NAME.fullmatch(name) or path.suffix == ".json":
+        raise ValueError(f"{missing}; a model on the hub is named like Qwen/Qwen3-8B")
+
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # the hub's errors and those of its HTTP client share no other base
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if path.parent.is_dir():  # more likely a slip in a path than a model's owner
+            raise ValueError(missing) from error
+        if isinstance(error, errors.GatedRepoError):
+            reason = "on the hub it is gated: accept its licence and set HF_TOKEN"
+        elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            reason = "the hub has no such model, or it is private and needs HF_TOKEN"
+        elif isinstance(error, errors.LocalEntryNotFoundError):
+            reason = (
+                f"the hub refused it (HTTP {status})" if status else "the hub cannot be reached, or is switched off"
+            )
+        elif isinstance(error, errors.EntryNotFoundError):
+            reason = "on the hub it has no config.json"
+        else:
+            reason = f"the hub failed: {str(error).strip().splitlines()[0] if str(error).strip() else repr(error)}"
+        raise ValueError(f"{missing}, and {reason}") from error

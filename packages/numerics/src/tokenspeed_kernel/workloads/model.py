@@ -1,0 +1,149 @@
+"""A model as one tensor-parallel rank holds it: sizes and weight formats, and no tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import attrs
+import torch
+
+from tokenspeed_kernel.platform import PlatformInfo
+
+__all__ = ["WEIGHT_FORMATS", "Attention", "Experts", "LatentAttention", "Layer", "Linear", "Mlp", "Model"]
+
+# "fp8-tensor" and "nvfp4" come with a scale for their activations. "fp8-tensor-dynamic" and "nvfp4-a16" have none.
+WEIGHT_FORMATS = (
+    *("unquant", "fp8-tensor", "fp8-tensor-dynamic", "fp8-channel", "fp8-block"),
+    *("mxfp4", "nvfp4", "nvfp4-a16"),
+)
+FP8_BLOCK = 128
+CONTEXT, PAGE_SIZE = 2048, 64
+
+
+@attrs.frozen
+class Linear:
+    outputs: int
+    inputs: int
+    weights: str = "unquant"
+    """One of `WEIGHT_FORMATS`."""
+    bias: bool = False
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.weights.startswith("fp8")
+
+    def takes_fp4(self, platform: PlatformInfo) -> bool:
+        """Whether its activations are rounded to 4 bits, which gains nothing without FP4 tensor cores."""
+        return self.weights == "nvfp4" and "tensor_core:f4" in platform.features
+
+
+@attrs.frozen(kw_only=True)
+class Attention:
+    qkv: Linear
+    out: Linear
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    qk_norm: bool = False
+    sinks: bool = False
+    window_left: int = -1
+
+
+@attrs.frozen(kw_only=True)
+class LatentAttention:
+    """DeepSeek's. `down` gives the compressed query if there is one, then the latent, then the rotary key."""
+
+    down: Linear
+    q: Linear
+    """From the compressed query, or from the hidden state if `q_lora_rank` is 0."""
+    kv_up: Linear
+    out: Linear
+    heads: int
+    q_lora_rank: int
+    kv_lora_rank: int
+    nope_dim: int
+    rope_dim: int
+    v_dim: int
+    is_neox: bool
+
+
+@attrs.frozen
+class Mlp:
+    gate_up: Linear
+    down: Linear
+
+
+@attrs.frozen(kw_only=True)
+class Experts:
+    """Every expert, with this rank's share of its intermediate size."""
+
+    router: Linear
+    top_k: int
+    intermediate_size: int
+    weight_dtype: str
+    """As `moe_plan` names it."""
+    normalize: bool = True
+    groups: tuple[int, int] | None = None
+    """`n_group` and `topk_group` of DeepSeek's sigmoid routing, whose logits are float32. None is a softmax."""
+    routed_scaling_factor: float = 1.0
+    swiglu: tuple[float, float] | None = None
+    """Alpha and the limit of GPT-OSS's activation, whose gate and up rows are interleaved. None is SiLU."""
+    bias: bool = False
+    shared: Mlp | None = None
+
+    @property
+    def count(self) -> int:
+        return self.router.outputs
+
+
+@attrs.frozen
+class Layer:
+    attention: Attention | LatentAttention
+    mlp: Mlp | Experts
+
+
+@attrs.frozen(kw_only=True)
+class Model:
+    name: str
+    architecture: str
+    """The config's `model_type`."""
+    tp: int
+    dtype: torch.dtype
+    hidden_size: int
+    vocab_size: int
+    """Of the logits that are gathered from all ranks."""
+    layers: tuple[Layer, ...] = attrs.field(repr=lambda layers: f"<{len(layers)}>")
+    head: Linear
+
+
+@attrs.frozen
+class Cache:
+    """The paged KV cache."""
+
+    page_size: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, model: Model, platform: PlatformInfo, page_size: int, kv_dtype: str | None) -> Cache:
+        check_sizes(page_size=[page_size])
+        if kv_dtype not in (None, "fp8"):
+            raise ValueError(f"kv_dtype must be 'fp8', or None for the model's dtype; got {kv_dtype!r}")
+        return cls(page_size, platform.fp8e4m3fn.dtype if kv_dtype else model.dtype)
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype.itemsize == 1
+
+
+def check_sizes(**named: Iterable[object]) -> None:
+    for name, sizes in named.items():
+        for size in sizes:
+            if type(size) is not int or size < 1:
+                raise ValueError(f"{name} takes positive integers, got {size!r}")
+
+
+def default_sizes(platform: PlatformInfo) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The requests of each decode step, and the tokens of each prefill. A CPU runs the references, so it gets few."""
+    if platform.is_cpu:
+        return (1, 8), (32,)
+    return (1, 2, 4, 8, 16, 32, 64, 128, 256), (512, 1024, 2048, 4096, 8192)
