@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
 from tokenspeed_kernel.benchmark.tables import format_table
+from tokenspeed_kernel.numerics.text import plain
 
 __all__ = ["format_report"]
 
@@ -36,10 +37,7 @@ def format_report(results: Iterable[BenchmarkResult], *, group_by: str = "shape"
 
 def _heading(result: BenchmarkResult) -> str:
     device = f" ({result.device_name})" if result.device_name else ""
-    return (
-        f"Op: {result.op_family}.{result.op_mode}  Format: {result.format_name or result.signature or result.dtype}  "
-        f"Platform: {result.platform_arch}{device}"
-    )
+    return f"Op: {result.op}  Format: {result.format}  Platform: {result.platform_arch}{device}"
 
 
 def _table(results: Sequence[BenchmarkResult]) -> str:
@@ -69,7 +67,7 @@ def fastest_first(results: Iterable[BenchmarkResult]) -> list[BenchmarkResult]:
 
 
 def shape_key(result: BenchmarkResult) -> str:
-    return json.dumps(result.to_dict()["shape_params"], sort_keys=True)
+    return json.dumps(plain(result.shape_params), sort_keys=True)
 
 
 def shape_label(shape: Mapping[str, object]) -> str:
@@ -80,13 +78,32 @@ def number(value: float | None, spec: str) -> str:
     return "-" if value is None or not math.isfinite(value) else format(value, spec)
 
 
+def figure(value: float | None) -> str:
+    """Three significant digits where five decimals allow, and no exponent, whether on a laptop or a B200."""
+    decimals = sum((value or 0) < 10.0**power for power in range(-2, 3)) if value else 0
+    return number(value, f".{decimals}f")
+
+
+def printable(text: str, limit: int = 400) -> str:
+    """Text from a file as one line that is safe to show: controls and lone surrogates become escapes."""
+    shown = text if len(text) <= limit else text[: limit - 3] + "..."
+    return shown if shown.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
+
+
+def case_label(result: BenchmarkResult) -> str:
+    return f"{result.op} {result.format} {shape_label(result.shape_params)}".strip()
+
+
 def check_mark(result: BenchmarkResult) -> str:
     return "ERROR" if result.error is not None else {True: "ok", False: "WRONG", None: "-"}[result.numerics_passed]
 
 
+def timing_methods(results: Iterable[BenchmarkResult]) -> str:
+    return "; ".join(dict.fromkeys(_TIMING.get(result.timing, result.timing) for result in results if result.timing))
+
+
 def timing_line(results: Iterable[BenchmarkResult]) -> str:
-    methods = dict.fromkeys(_TIMING.get(result.timing, result.timing) for result in results if result.timing)
-    return f"Timing: {'; '.join(methods)}" if methods else ""
+    return f"Timing: {methods}" if (methods := timing_methods(results)) else ""
 
 
 def remarks(results: Iterable[BenchmarkResult]) -> list[str]:

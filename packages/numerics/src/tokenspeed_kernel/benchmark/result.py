@@ -20,6 +20,7 @@ __all__ = ["BenchmarkResult", "export_results", "import_results"]
 _TEXT = instance_of(str)
 _NUMBER = instance_of((int, float))
 _FLAG = instance_of(bool)
+_MOST_DIGITS = 30
 
 
 def _latency(value: float | None) -> float:
@@ -77,6 +78,24 @@ class BenchmarkResult:
         """Whether the kernel raised or gave a wrong answer."""
         return self.error is not None or self.numerics_passed is False
 
+    @property
+    def timed(self) -> bool:
+        """Whether the median is a time to go by: the kernel did not fail, and took from a picosecond to days."""
+        return not self.failed and 1e-6 <= self.median_latency_us <= 1e12
+
+    @property
+    def op(self) -> str:
+        return f"{self.op_family}.{self.op_mode}"
+
+    @property
+    def format(self) -> str:
+        """The shortest name that the release which wrote the result had for it."""
+        return self.format_name or self.signature or self.dtype
+
+    @property
+    def device(self) -> str:
+        return self.device_name or self.platform_arch
+
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON values, in which NaN and infinities are None."""
         return {name: plain(value) for name, value in attrs.asdict(self, recurse=False).items()}
@@ -105,6 +124,12 @@ def check_exportable(path: str | os.PathLike[str]) -> None:
         raise ValueError(f"Cannot export to {path}: {folder} is not a writable folder")
 
 
+def same_file(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool:
+    """Whether writing to one path would replace the file at the other, however they are spelled or linked."""
+    first, second = Path(one).expanduser().resolve(), Path(other).expanduser().resolve()
+    return first.is_file() and second.is_file() and first.samefile(second)
+
+
 def _is_stream(path: Path) -> bool:
     return path.is_fifo() or path.is_char_device()
 
@@ -112,6 +137,10 @@ def _is_stream(path: Path) -> bool:
 def export_results(results: Iterable[BenchmarkResult], path: str | os.PathLike[str]) -> None:
     """Writes a JSON array. A reader sees the old file or the new one, never a part of either."""
     text = json.dumps([result.to_dict() for result in results], indent=2, sort_keys=True, allow_nan=False) + "\n"
+    write_atomically(text, path)
+
+
+def write_atomically(text: str, path: str | os.PathLike[str]) -> None:
     target = Path(path).expanduser()
     if _is_stream(target):  # A pipe or a device has to be written to, not replaced.
         target.write_text(text, encoding="utf-8")
@@ -129,10 +158,20 @@ def export_results(results: Iterable[BenchmarkResult], path: str | os.PathLike[s
         partial.unlink(missing_ok=True)
 
 
+def _integer(digits: str) -> int:
+    """JSON's integers have no limit, and arithmetic with floats has."""
+    if len(digits) > _MOST_DIGITS:
+        raise ValueError(f"the number {digits[:_MOST_DIGITS]}... is too large")
+    return int(digits)
+
+
 def import_results(path: str | os.PathLike[str]) -> list[BenchmarkResult]:
     """Reads what `export_results` or `tskernel bench --json` wrote, in this release or another."""
+    content = Path(path).expanduser().read_bytes()  # Bytes, so that a BOM and UTF-16 are detected.
+    if not content.strip():
+        raise ValueError(f"{path} is not a JSON results file: it is empty")
     try:
-        records = json.loads(Path(path).expanduser().read_bytes())  # Bytes, so that a BOM and UTF-16 are detected.
+        records = json.loads(content, parse_int=_integer)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not a JSON results file: {error}") from None
     if not isinstance(records, list):

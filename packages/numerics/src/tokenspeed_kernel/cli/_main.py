@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from tokenspeed_kernel.cli import _bench, _explain, _info, _list, _verify
+from tokenspeed_kernel.cli import _bench, _explain, _info, _list, _report, _verify
 from tokenspeed_kernel.cli._output import Outcome, chatter_to_stderr
 from tokenspeed_kernel.numerics.cli import discard_stdout
 from tokenspeed_kernel.numerics.text import did_you_mean
@@ -16,7 +16,7 @@ from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import load_builtin_kernels
 
 # Each module has `add_arguments(parser)` and `run(args) -> Outcome`. Its docstring is the command's help.
-_COMMANDS = {"info": _info, "list": _list, "explain": _explain, "verify": _verify, "bench": _bench}
+_COMMANDS = {"info": _info, "list": _list, "explain": _explain, "verify": _verify, "bench": _bench, "report": _report}
 
 
 def _parser() -> argparse.ArgumentParser:
