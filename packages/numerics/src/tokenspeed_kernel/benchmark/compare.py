@@ -81,6 +81,11 @@ class Change:
         return Verdict.SLOWER if slowdown > 0 else Verdict.FASTER
 
     @property
+    def looks_slower(self) -> bool:
+        """Beyond the threshold, whatever the noise: a disturbed run can hide a regression as well as fake one."""
+        return self.verdict in (Verdict.SLOWER, Verdict.NOISY) and (self.slowdown or 0) > 0
+
+    @property
     def is_regression(self) -> bool:
         return self.verdict in (Verdict.BROKEN, Verdict.SLOWER)
 
@@ -149,7 +154,7 @@ def confirm_slowdowns(
     results = list(new)
     for _ in range(_RETRIES):
         changes = compare_results(old, results, threshold=threshold).changes
-        if not (slower := [change.new for change in changes if change.verdict is Verdict.SLOWER]):
+        if not (slower := [change.new for change in changes if change.looks_slower]):
             break
         tries = {(call_key(result), result.kernel_name): result for result in measure_again(slower)}
         suspects = {(call_key(result), result.kernel_name) for result in slower}

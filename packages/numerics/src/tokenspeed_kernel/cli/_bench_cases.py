@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 
 import attrs
@@ -133,8 +134,11 @@ class Calls:
         return runner.benchmark_selected(list(workloads.values()), rivals=rivals)
 
     def for_each_usage(self, results: Sequence[BenchmarkResult]) -> list[BenchmarkResult]:
-        return [
-            attrs.evolve(result, **attrs.asdict(workload.usage))
-            for result in results
-            for workload in self._groups[call_key(result)]
-        ]
+        """A copy of each result for each place that makes its call. Repeats of one place have their calls added."""
+        copies = []
+        for result in results:
+            calls: Counter[Usage] = Counter()
+            for workload in self._groups[call_key(result)]:
+                calls[attrs.evolve(workload.usage, calls=0)] += workload.usage.calls
+            copies += [attrs.evolve(result, **attrs.asdict(usage) | {"calls": count}) for usage, count in calls.items()]
+        return copies

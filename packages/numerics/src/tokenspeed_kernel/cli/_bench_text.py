@@ -91,7 +91,7 @@ def _breakdown(breakdown: Breakdown) -> str:
 def comparison_blocks(comparison: Comparison, baseline: str, threshold: float) -> list[str]:
     """A table of the cases that changed, those that could not be compared, and a count of all."""
     blocks = [wrap(f"Compared with {printable(baseline, 4096)}, at a threshold of {threshold * 100:g}%")]
-    changed = [change for change in comparison.compared if change.verdict is not Verdict.SAME or _switched(change)]
+    changed = [change for change in comparison.compared if _is_notable(change)]
     by_result = {id(change.new): change for change in changed}
     for section in grouped((change.new for change in changed), _section_key):
         blocks.append(_changes([by_result[id(result)] for result in section]))
@@ -104,6 +104,10 @@ def comparison_blocks(comparison: Comparison, baseline: str, threshold: float) -
         verdicts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
         blocks.append(wrap(f"{counted(counts.total(), 'case')} compared: {verdicts}"))
     return blocks
+
+
+def _is_notable(change: Change) -> bool:
+    return change.verdict not in (Verdict.SAME, Verdict.NOISY) or change.looks_slower or _switched(change)
 
 
 def _switched(change: Change) -> bool:

@@ -73,7 +73,7 @@ def inline_svg(figure: Figure, prefix: str, description: str, tips: Tips) -> str
 
 
 def _rename(element: ElementTree.Element, prefix: str, tips: Tips) -> None:
-    name = element.attrib.pop("id", None)
+    name = element.attrib.pop("id", "")
     if name in tips:
         for mark, lines in zip(list(element.iter("use")) or [element], tips[name], strict=True):
             ElementTree.SubElement(mark, "title").text = "\n".join(printable(line, 200) for line in lines)
