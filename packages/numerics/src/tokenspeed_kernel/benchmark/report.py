@@ -5,12 +5,15 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
 from tokenspeed_kernel.benchmark.tables import format_table
 from tokenspeed_kernel.numerics.text import plain
 
 __all__ = ["format_report"]
+
+Item = TypeVar("Item")
 
 _TIMING = {
     "cuda_graph": "CUDA-graph replay, cold L2",
@@ -52,11 +55,9 @@ def _table(results: Sequence[BenchmarkResult]) -> str:
     return format_table(["Kernel", *numeric, "Check"], rows, right=numeric)
 
 
-def grouped(
-    results: Iterable[BenchmarkResult], key: Callable[[BenchmarkResult], Hashable]
-) -> list[list[BenchmarkResult]]:
+def grouped(results: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
     """Groups in order of first appearance."""
-    groups: dict[Hashable, list[BenchmarkResult]] = {}
+    groups: dict[Hashable, list[Item]] = {}
     for result in results:
         groups.setdefault(key(result), []).append(result)
     return list(groups.values())

@@ -40,13 +40,13 @@ class Charts:
         self._tips: dict[str, list[Sequence[str]]] = {}
 
     def roofline(self, roofline: Roofline) -> str:
-        canvas, axes = _canvas(480, 310, left=58, bottom=42)
+        canvas, axes = _canvas(480, 310, left=64, bottom=42)
         xs = [point.x for series in roofline.series for point in series.points]
         ys = [point.y for series in roofline.series for point in series.points]
         slope, peaks = (roofline.bandwidth_gb_s or 0) / 1e3, list(roofline.peaks)
         ridges = [peak / slope for peak in peaks if slope]
-        left, right = min(xs + ridges) / 2, max(2 * max(xs), 12 * max(ridges, default=0))
-        top = 2.5 * max(ys + (peaks or [slope * right / 2]))
+        left, right = min(xs + [ridge / 100 for ridge in ridges]) / 2, 3 * max(xs + ridges)
+        top = 3 * max(ys + (peaks or [slope * right / 2]))
         bottom = min(ys + peaks + ([2 * slope * left] if slope else [])) / 2
         _log_axes(axes, (left, right), (bottom, top))
         axes.set(xlabel="Arithmetic intensity (FLOP/byte)", ylabel="TFLOP/s")
@@ -67,10 +67,11 @@ class Charts:
             )
         for peak, kind in roofline.peaks.items():
             axes.plot([peak / slope if slope else left, right], [peak, peak], color=_CEILING, linewidth=1.3)
-            # The highest is named above its line and the others below, as they may be only a factor of two apart.
+            axes.plot([left, right], [peak, peak], color=_CEILING, linewidth=0.6, linestyle=":")
+            # Names go over the slope, where no point can be. Only the highest is above its line, as they may be close.
             lift = 4 if peak == peaks[-1] else -10
             label = f"{kind} {peak:g} TFLOP/s".strip()
-            axes.annotate(label, (right, peak), xytext=(-2, lift), textcoords="offset points", ha="right", zorder=5)
+            axes.annotate(label, (left, peak), xytext=(4, lift), textcoords="offset points")
         for series in roofline.series:
             self._markers(axes, series, size=5 if len(xs) < 500 else 3.5)
         return self._finish(canvas, "Roofline: TFLOP/s against FLOPs per byte")

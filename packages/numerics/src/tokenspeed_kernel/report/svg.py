@@ -76,7 +76,7 @@ def _rename(element: ElementTree.Element, prefix: str, tips: Tips) -> None:
     name = element.attrib.pop("id", "")
     if name in tips:
         for mark, lines in zip(list(element.iter("use")) or [element], tips[name], strict=True):
-            ElementTree.SubElement(mark, "title").text = "\n".join(printable(line, 200) for line in lines)
+            ElementTree.SubElement(mark, "title").text = "\n".join(map(printable, lines))
     if name and element.tag != "g":  # Nothing refers to a group.
         element.set("id", f"{prefix}-{name}")
     for reference in ("href", "clip-path"):
