@@ -15,16 +15,24 @@ import torch
 from tokenspeed_kernel.benchmark.config import BenchmarkConfig
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
 from tokenspeed_kernel.benchmark.throughput import ThroughputCalculator, call_cost, ceiling_share
-from tokenspeed_kernel.benchmark.timing import Call, GraphTimer, Timer, WallTimer, cold_calls
-from tokenspeed_kernel.numerics.check import Status, check_kernel, main_dtype, make_inputs
-from tokenspeed_kernel.numerics.definition import Case, OpDefinition
+from tokenspeed_kernel.benchmark.timing import GraphTimer, Timer, WallTimer, cold_calls
+from tokenspeed_kernel.numerics.check import (
+    Config,
+    Status,
+    check_launches,
+    copy_inputs,
+    generate_inputs,
+    launcher,
+    main_dtype,
+)
+from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition
 from tokenspeed_kernel.numerics.runners import SkipCase, tensors
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.profiling import kernel_scope
-from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
+from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["Usage", "Workload", "measure"]
+__all__ = ["Usage", "Workload", "cold_inputs", "measure"]
 
 
 @attrs.frozen
@@ -85,13 +93,22 @@ class Workload:
 
 
 def measure(
-    spec: KernelSpec, workload: Workload, config: BenchmarkConfig, device: torch.device, *, check: bool
+    spec: KernelSpec,
+    workload: Workload,
+    config: BenchmarkConfig,
+    device: torch.device,
+    *,
+    check: bool,
+    launch: Config = None,
 ) -> BenchmarkResult:
     """An exception from the kernel goes into the result. A wrong answer is marked, and still timed.
+
+    `launch` is a launch configuration for the kernel.
 
     Raises `SkipCase` if no inputs can be made for the kernel, as when its weight preprocessor refuses them.
     """
     result = workload.blank_result(spec, platform_for_device(device))
+    result.launch_config = None if launch is None else dict(launch)
     try:
         if check:
             _check(result, spec, workload, config, device)
@@ -107,8 +124,14 @@ def measure(
 def _check(
     result: BenchmarkResult, spec: KernelSpec, workload: Workload, config: BenchmarkConfig, device: torch.device
 ) -> None:
-    checked = check_kernel(
-        spec, workload.signature, workload.case, device=device, seed=config.seed, dtype=workload.dtype
+    (checked,) = check_launches(
+        spec,
+        workload.signature,
+        workload.case,
+        [result.launch_config],
+        device=device,
+        seed=config.seed,
+        dtype=workload.dtype,
     )
     if checked.status is Status.ERROR:
         result.error = checked.reason
@@ -120,24 +143,25 @@ def _check(
         result.max_abs_diff, result.max_rel_diff = checked.comparison.max_abs_diff, checked.comparison.max_rel_diff
 
 
+def cold_inputs(spec: KernelSpec, workload: Workload, device: torch.device, seed: int = 42) -> list[Inputs]:
+    """The arguments of each call in one sample: enough copies that none is found in the cache."""
+    original = generate_inputs(spec, workload.signature, workload.case, device, seed, workload.dtype)
+    cost = call_cost(spec.family, spec.mode, workload.shape, workload.dtype, workload.signature)
+    held = sum(tensor.nbytes for tensor in tensors(original).values())
+
+    def build() -> Inputs:
+        return workload.definition.prepare(copy_inputs(spec, original), spec)
+
+    return cold_calls(build, cost.bytes if cost else held, platform_for_device(device), bytes_held=held)
+
+
 def _time(
     result: BenchmarkResult, spec: KernelSpec, workload: Workload, config: BenchmarkConfig, device: torch.device
 ) -> None:
     platform = platform_for_device(device)
-    impl = KernelRegistry.get().get_impl(spec.name)
-    if impl is None:
-        raise LookupError(f"{spec.name} was unregistered while it was being measured")
-    inputs = functools.partial(
-        make_inputs, spec, workload.signature, workload.case, device=device, seed=config.seed, dtype=workload.dtype
-    )
+    impl = launcher(spec, result.launch_config)
+    calls = [functools.partial(impl, **inputs) for inputs in cold_inputs(spec, workload, device, config.seed)]
     cost = call_cost(spec.family, spec.mode, workload.shape, workload.dtype, workload.signature)
-    unused = [inputs()]
-    held = sum(tensor.nbytes for tensor in tensors(unused[0]).values())
-
-    def build() -> Call:
-        return functools.partial(impl, **(unused.pop() if unused else inputs()))
-
-    calls = cold_calls(build, cost.bytes if cost else held, platform, bytes_held=held)
 
     metrics = {key: size for key, size in workload.shape.items() if isinstance(size, int)}
     with kernel_scope(spec.family, spec.mode, workload.dtype, kernel_name=spec.name, **metrics):

@@ -11,7 +11,8 @@ import torch
 from tokenspeed_kernel.benchmark.config import BenchmarkConfig
 from tokenspeed_kernel.benchmark.measure import Workload, measure
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
-from tokenspeed_kernel.numerics.check import case_misfits
+from tokenspeed_kernel.numerics.check import Config, case_misfits
+from tokenspeed_kernel.numerics.classes import class_of
 from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition, list_definitions
 from tokenspeed_kernel.numerics.options import shape_list
 from tokenspeed_kernel.numerics.runners import SkipCase
@@ -125,23 +126,34 @@ class BenchmarkRunner:
 
     def _measure_selected(self, workload: Workload) -> BenchmarkResult:
         op, signature = workload.definition, workload.signature
-        traits = op.traits(signature, workload.shape)
+        traits, shape = op.traits(signature, workload.shape), class_of(op, signature, workload.shape)
         result, refusals = None, dict[str, str]()
         while result is None:
             try:
-                spec = select_kernel(op.family, op.mode, signature, platform=self._platform, traits=traits).spec
+                kernel = select_kernel(
+                    op.family, op.mode, signature, platform=self._platform, traits=traits, shape=shape
+                )
+                spec = kernel.spec
                 if spec.name in refusals:
                     raise NoKernelFoundError(f"{spec.name} is selected, but {refusals[spec.name]}")
             except NoKernelFoundError as error:
                 result = workload.blank_result(None, self._platform)
                 result.error = str(error)
             else:
-                result = self._measure(spec, workload, check=self.config.verify, refusals=refusals)
+                result = self._measure(
+                    spec, workload, check=self.config.verify, refusals=refusals, launch=kernel.config
+                )
         result.selected = True
         return result
 
     def _measure(
-        self, spec: KernelSpec, workload: Workload, *, check: bool, refusals: dict[str, str] | None = None
+        self,
+        spec: KernelSpec,
+        workload: Workload,
+        *,
+        check: bool,
+        refusals: dict[str, str] | None = None,
+        launch: Config = None,
     ) -> BenchmarkResult | None:
         """None if the kernel does not fit, and `refusals` then says why.
 
@@ -149,7 +161,7 @@ class BenchmarkRunner:
         """
         try:
             if not self._misfits(spec, workload):
-                result = measure(spec, workload, self.config, self.device, check=check)
+                result = measure(spec, workload, self.config, self.device, check=check, launch=launch)
                 if result.error is None or not self._misfits(spec, workload):
                     return result
             reason = "; ".join(self._misfits(spec, workload))

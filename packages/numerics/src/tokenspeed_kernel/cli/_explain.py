@@ -9,6 +9,7 @@ from typing import Any
 from tokenspeed_kernel.benchmark.report import shape_label
 from tokenspeed_kernel.cli._options import (
     add_case_options,
+    add_objective,
     add_target,
     by_op,
     chosen_formats,
@@ -21,9 +22,10 @@ from tokenspeed_kernel.cli._options import (
     platform_label,
 )
 from tokenspeed_kernel.cli._output import Outcome, counted, split_shapes, wrap
+from tokenspeed_kernel.numerics.classes import class_of
 from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.numerics.text import did_you_mean
-from tokenspeed_kernel.selection import Explanation, SelectionObjective, explain
+from tokenspeed_kernel.selection import Explanation, explain
 from tokenspeed_kernel.signature import FormatSignature
 
 Shape = dict[str, Any]
@@ -34,10 +36,11 @@ _CRITERIA = {"oracle": "the oracle's score", "objective": "the objective's score
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target(parser, "an op, such as gemm.mm", metavar="OP")
     add_case_options(parser)
-    objectives = [objective.value for objective in SelectionObjective]
-    parser.add_argument("--objective", type=str.lower, choices=objectives, default="default", help="what to favour")
+    add_objective(parser)
     parser.add_argument("--solution", metavar="NAME", help="only kernels of this solution, such as triton")
-    parser.add_argument("--verbose", action="store_true", help="every score and rejection, for each format and shape")
+    parser.add_argument(
+        "--verbose", action="store_true", help="every score, time and rejection, for each format and shape"
+    )
 
 
 def run(args: argparse.Namespace) -> Outcome:
@@ -58,6 +61,7 @@ def run(args: argparse.Namespace) -> Outcome:
                 objective=args.objective,
                 traits=traits,
                 solution=args.solution,
+                shape=class_of(op, signature, shape),
             )
             decisions.append((shape, decision))
             data.append({"format": name, "shape": shape, **decision.to_dict()})
@@ -69,7 +73,7 @@ def run(args: argparse.Namespace) -> Outcome:
                 blocks.append(_summary(name, list(group), foreign))
     if not args.verbose:
         blocks.insert(0, f"Op: {op.name}\nPlatform: {platform_label(args)}")
-        blocks.append("Kernels for other formats are left out; --verbose shows every kernel and score.")
+        blocks.append("Kernels for other formats are left out; --verbose shows all kernels and times.")
     misses = sum(record["selected"] is None for record in data)
     failure = f"no kernel fits {misses} of {counted(len(data), 'case')}" if misses or not data else None
     return Outcome("\n\n".join(blocks), data, failure)
@@ -132,8 +136,10 @@ def _reasons(decision: Explanation) -> list[str]:
     winner, *others = decision.candidates
     if decision.decided_by == "override" and decision.override:
         return [f"override {decision.override.target!r} from {decision.override.source}", *notes]
-    if decision.decided_by == "tuner":
-        return ["the fastest when measured", *notes]
+    if decision.decided_by in ("measurement", "tuner"):
+        timed = sorted((each for each in decision.candidates if each.time_us), key=lambda each: each.time_us or 0)
+        times = [f"{each.time_us:.2f} us {each.label}" for each in timed]
+        return [f"the fastest when measured {decision.evidence or ''}".strip() + ":", *times, *notes]
     if not others:
         return ["the only kernel that fits", *notes]
     for part, words in _CRITERIA.items():

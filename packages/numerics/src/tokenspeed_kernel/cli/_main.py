@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from tokenspeed_kernel.cli import _bench, _explain, _info, _list, _report, _verify
+from tokenspeed_kernel.cli import _bench, _explain, _info, _list, _report, _tune, _verify, _warmup
 from tokenspeed_kernel.cli._output import Outcome, chatter_to_stderr
 from tokenspeed_kernel.numerics.cli import discard_stdout
 from tokenspeed_kernel.numerics.text import did_you_mean
@@ -16,7 +16,16 @@ from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import load_builtin_kernels
 
 # Each module has `add_arguments(parser)` and `run(args) -> Outcome`. Its docstring is the command's help.
-_COMMANDS = {"info": _info, "list": _list, "explain": _explain, "verify": _verify, "bench": _bench, "report": _report}
+_COMMANDS = {
+    "info": _info,
+    "list": _list,
+    "explain": _explain,
+    "verify": _verify,
+    "bench": _bench,
+    "tune": _tune,
+    "warmup": _warmup,
+    "report": _report,
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         names = ", ".join(builtin_platform_names())
-        command.add_argument("--platform", metavar="NAME", help=f"one of {names}; verify and bench take only cpu")
+        command.add_argument("--platform", metavar="NAME", help=f"one of {names}; what runs kernels takes only cpu")
         command.add_argument("--json", action="store_true", help="print JSON, and nothing else, on stdout")
     return parser
 

@@ -16,6 +16,7 @@ from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform, current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
+from tokenspeed_kernel.selection import SelectionObjective
 from tokenspeed_kernel.signature import FormatSignature, parse_signature
 
 
@@ -37,6 +38,11 @@ def add_case_options(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPE",
         help="M=1,N=4096,K=4096, or JSON: an object or an array of objects; may be repeated",
     )
+
+
+def add_objective(parser: argparse.ArgumentParser) -> None:
+    objectives = [objective.value for objective in SelectionObjective]
+    parser.add_argument("--objective", type=str.lower, choices=objectives, default="default", help="what to favour")
 
 
 def chosen_platform(args: argparse.Namespace) -> PlatformInfo:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -26,7 +26,10 @@ from tokenspeed_kernel.registry import (
 )
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["CheckResult", "Status", "case_misfits", "check_kernel", "make_inputs"]
+__all__ = ["CheckResult", "Status", "case_misfits", "check_kernel", "check_launches", "make_inputs"]
+
+Config = Mapping[str, Any] | None
+"""A launch configuration, or None for the kernel's own choice."""
 
 
 def definition_of(spec: KernelSpec) -> OpDefinition:
@@ -98,10 +101,10 @@ def make_inputs(
 
     `dtype` is what the generator is told; the default is that of the signature's first role.
     """
-    return definition_of(spec).prepare(_generate(spec, signature, case, device, seed, dtype), spec)
+    return definition_of(spec).prepare(generate_inputs(spec, signature, case, device, seed, dtype), spec)
 
 
-def _generate(
+def generate_inputs(
     spec: KernelSpec, signature: FormatSignature, case: Case, device: Device, seed: int, dtype: torch.dtype | None
 ) -> Inputs:
     generator = get_input_generator(
@@ -121,16 +124,19 @@ def _copy(inputs: Inputs) -> Inputs:
     return map_tensors(inputs, lambda _, tensor: tensor.clone())
 
 
-def _impl(spec: KernelSpec) -> Callable[..., Any]:
+def copy_inputs(spec: KernelSpec, inputs: Inputs) -> Inputs:
+    """Unprepared inputs in new memory, laid out again as the kernel likes best."""
+    return definition_of(spec).adapt(_copy(inputs), spec, spec)
+
+
+def launcher(spec: KernelSpec, config: Config = None) -> Callable[..., Any]:
     impl = KernelRegistry.get().get_impl(spec.name)
     if impl is None:
         raise ValueError(f"The implementation of kernel {spec.name!r} is missing from the registry")
-    return impl
+    return impl if config is None else functools.partial(impl, config=config)
 
 
-def _run(spec: KernelSpec, case: Case, inputs: Inputs, device: torch.device) -> Any:
-    impl = _impl(spec)
-
+def _run(impl: Callable[..., Any], case: Case, inputs: Inputs, device: torch.device) -> Any:
     def kernel(**arguments: Any) -> Any:
         with PoisonedAllocations():
             return impl(**arguments)
@@ -153,7 +159,7 @@ def _truth(
         assert definition.evaluate is not None
         result = definition.evaluate(arguments)
     else:
-        result = _impl(reference)(**arguments)
+        result = launcher(reference)(**arguments)
     updated = {name: given[name] for name in before if name in definition.writes or before[name].changed()}
     try:
         return outputs_of(definition.canonical(result, arguments)), updated
@@ -193,37 +199,52 @@ def _bound(tolerance_fn: ToleranceFn, dtype: torch.dtype, case: Case, inputs: In
     return tuple(attrs.evolve(entry, match_nonfinite=True) for entry in bound)
 
 
-def _compare(
-    spec: KernelSpec,
-    reference: KernelSpec | None,
-    case: Case,
-    inputs: Inputs,
-    bound: Callable[[Inputs], Any],
-    device: torch.device,
-) -> ComparisonResult:
-    definition = definition_of(spec)
-    original = _copy(inputs)
-    inputs = definition.prepare(inputs, spec)
-    given = tensors(inputs)
-    before = {name: Snapshot(tensor) for name, tensor in given.items()}
-    # The kernel goes first, so that no freed memory holds the right answer yet.
-    result = _run(spec, case, inputs, device)
-    expected, updated = _truth(definition, spec, reference, original)
-    outputs = outputs_of(definition.canonical(result, original))
+@attrs.define
+class _Judge:
+    """One case of one kernel. Its inputs, truth and bound are worked out once, however many launches are judged."""
 
-    got, wanted = ([tuple(output.shape) for output in side] for side in (outputs, expected))
-    if got != wanted:
-        raise KernelFault(f"returned outputs of shapes {got} instead of {wanted}")
-    comparison = compare_outputs(
-        [*outputs, *(given[name] for name in updated)],
-        [*expected, *updated.values()],
-        tolerance=bound(definition.adapt(original, spec, None)),
-    )
-    dtypes = definition.output_dtypes(original) if definition.output_dtypes else tuple(e.dtype for e in expected)
-    fault = _fault(inputs, before, definition.writes | updated.keys(), outputs, dtypes)
-    if not fault and not comparison.total_elements:
-        raise SkipCase("the op gave no values to compare")
-    return attrs.evolve(comparison, passed=False, fault=fault) if fault else comparison
+    spec: KernelSpec
+    reference: KernelSpec | None
+    case: Case
+    generate: Callable[[], Inputs]
+    bound: Callable[[Inputs], Any]
+    device: torch.device
+    kernels_turn: bool = False
+    """Whether an exception that is raised now is the kernel's doing."""
+    _original: Inputs | None = None
+    _answer: tuple[list[torch.Tensor], dict[str, torch.Tensor], Any] | None = None
+
+    def compare(self, config: Config) -> ComparisonResult:
+        spec, definition, self.kernels_turn = self.spec, definition_of(self.spec), False
+        if self._original is None or self.case.layouts:
+            inputs = self.generate()
+            self._original = _copy(inputs)
+        else:
+            inputs = copy_inputs(spec, self._original)
+        original, self.kernels_turn = self._original, True
+        inputs = definition.prepare(inputs, spec)
+        given = tensors(inputs)
+        before = {name: Snapshot(tensor) for name, tensor in given.items()}
+        # The kernel goes first, so that no freed memory holds the right answer yet.
+        result = _run(launcher(spec, config), self.case, inputs, self.device)
+        if self._answer is None:
+            self.kernels_turn = False
+            truth = _truth(definition, spec, self.reference, original)
+            self._answer, self.kernels_turn = (*truth, self.bound(definition.adapt(original, spec, None))), True
+        expected, updated, tolerance = self._answer
+        outputs = outputs_of(definition.canonical(result, original))
+
+        got, wanted = ([tuple(output.shape) for output in side] for side in (outputs, expected))
+        if got != wanted:
+            raise KernelFault(f"returned outputs of shapes {got} instead of {wanted}")
+        comparison = compare_outputs(
+            [*outputs, *(given[name] for name in updated)], [*expected, *updated.values()], tolerance=tolerance
+        )
+        dtypes = definition.output_dtypes(original) if definition.output_dtypes else tuple(e.dtype for e in expected)
+        fault = _fault(inputs, before, definition.writes | updated.keys(), outputs, dtypes)
+        if not fault and not comparison.total_elements:
+            raise SkipCase("the op gave no values to compare")
+        return attrs.evolve(comparison, passed=False, fault=fault) if fault else comparison
 
 
 def _describe(comparison: ComparisonResult) -> str:
@@ -250,11 +271,26 @@ def check_kernel(
 
     The truth comes from the registered reference. A reference is itself judged by the definition's float64 evaluation.
     """
+    return check_launches(spec, signature, case, [None], device=device, seed=seed, tolerance=tolerance, dtype=dtype)[0]
+
+
+def check_launches(
+    spec: KernelSpec,
+    signature: FormatSignature,
+    case: Case,
+    configs: Sequence[Config],
+    *,
+    device: Device = None,
+    seed: int = 42,
+    tolerance: ToleranceOverride | None = None,
+    dtype: torch.dtype | None = None,
+) -> list[CheckResult]:
+    """`check_kernel` with each of these launch configurations."""
     definition = definition_of(spec)
     tolerance_fn = as_tolerance_fn(tolerance) or definition.tolerance
     target = torch.device(default_device(device))
     platform = platform_for_device(target)
-    skipped = CheckResult(
+    blank = CheckResult(
         kernel=spec.name,
         op=definition.name,
         signature=signature,
@@ -269,31 +305,53 @@ def check_kernel(
             raise SkipCase(f"No input generator registered for {definition.name}")
         if tolerance_fn is None:
             raise SkipCase(f"No tolerance function registered for {definition.name}")
-        reference = None
-        if spec.solution != "reference" or definition.evaluate is None:
-            reference = find_reference(KernelRegistry.get(), spec, signature, platform)
-            if reference is None and spec.solution == "reference":
-                raise SkipCase("it is the reference, and there is nothing independent to check it against")
-            if reference is None:
-                raise SkipCase(f"No compatible reference kernel found for {definition.name} on {signature}")
-        skipped = attrs.evolve(skipped, judge=reference.name if reference else "float64")
+        reference = _judging_reference(spec, signature, platform)
+    except Exception as error:
+        return [_unfinished(blank, error, ran=False)] * len(configs)
 
-        bound = functools.partial(_bound, tolerance_fn, dtype or main_dtype(signature), case)
-        with torch.cuda.device(target) if target.type == "cuda" else contextlib.nullcontext():
-            inputs = _generate(spec, signature, case, target, seed, dtype)
-            comparison = _compare(spec, reference, case, inputs, bound, target)
-            del inputs
-            # The cases with huge offsets leave gigabytes in the allocator's cache, which other processes may need.
-            if target.type == "cuda" and (case.layouts or case.run):
-                torch.cuda.empty_cache()
+    blank = attrs.evolve(blank, judge=reference.name if reference else "float64")
+    generate = functools.partial(generate_inputs, spec, signature, case, target, seed, dtype)
+    bound = functools.partial(_bound, tolerance_fn, dtype or main_dtype(signature), case)
+    judge = _Judge(spec, reference, case, generate, bound, target)
+    results = [_result(blank, judge, config) for config in configs]
+    del judge
+    # The cases with huge offsets leave gigabytes in the allocator's cache, which other processes may need.
+    if target.type == "cuda" and (case.layouts or case.run):
+        with contextlib.suppress(RuntimeError):  # A kernel that broke the device has been reported above.
+            torch.cuda.empty_cache()
+    return results
+
+
+def _judging_reference(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> KernelSpec | None:
+    """None stands for the definition's float64 evaluation."""
+    definition = definition_of(spec)
+    if spec.solution == "reference" and definition.evaluate is not None:
+        return None
+    reference = find_reference(KernelRegistry.get(), spec, signature, platform)
+    if reference is None and spec.solution == "reference":
+        raise SkipCase("it is the reference, and there is nothing independent to check it against")
+    if reference is None:
+        raise SkipCase(f"No compatible reference kernel found for {definition.name} on {signature}")
+    return reference
+
+
+def _result(blank: CheckResult, judge: _Judge, config: Config) -> CheckResult:
+    try:
+        with torch.cuda.device(judge.device) if judge.device.type == "cuda" else contextlib.nullcontext():
+            comparison = judge.compare(config)
     except KernelFault as fault:
         comparison = ComparisonResult(False, 0.0, 0.0, 0.0, 0, 0, 0.0, fault=str(fault))
-    except SkipCase as skip:
-        cause = skip.__cause__ if isinstance(skip.__cause__, Exception) else None
-        return attrs.evolve(skipped, reason=str(skip), judge=None, exception=cause)
     except Exception as error:
-        # The frames hold the case's tensors, which may be gigabytes.
-        traceback.clear_frames(error.__traceback__)
-        return attrs.evolve(skipped, status=Status.ERROR, reason=f"{type(error).__name__}: {error}", exception=error)
+        return _unfinished(blank, error, ran=judge.kernels_turn)
     status = Status.PASSED if comparison.passed else Status.FAILED
-    return attrs.evolve(skipped, status=status, reason=_describe(comparison), comparison=comparison)
+    return attrs.evolve(blank, status=status, reason=_describe(comparison), comparison=comparison)
+
+
+def _unfinished(blank: CheckResult, error: Exception, *, ran: bool) -> CheckResult:
+    if isinstance(error, SkipCase):
+        cause = error.__cause__ if isinstance(error.__cause__, Exception) else None
+        return attrs.evolve(blank, reason=str(error), judge=None, exception=cause)
+    # The frames hold the case's tensors, which may be gigabytes.
+    traceback.clear_frames(error.__traceback__)
+    reason = f"{type(error).__name__}: {error}"
+    return attrs.evolve(blank, status=Status.ERROR, reason=reason, exception=error, ran=ran)

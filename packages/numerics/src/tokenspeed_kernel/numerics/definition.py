@@ -159,6 +159,10 @@ class OpDefinition:
     features: Callable[[Params], frozenset[str]] = lambda params: frozenset()
     """What a kernel must declare to be given such a call's options."""
     cost: Callable[[FormatSignature, Params], Cost | None] = lambda signature, params: None
+    recorded_sizes: Callable[[Params], dict[str, int]] | None = None
+    """The sizes that the public op records for such a call. By default, the integers in every standard shape."""
+    keys_for: Callable[[Params, PlatformInfo], dict[str, Any]] = lambda call, platform: {}
+    """The reverse of `traits`, for tuning: from a call's recorded sizes and its traits, the shape keys it needs."""
 
     writes: frozenset[str] = frozenset()
     """The arguments that a kernel may write. Those that the reference also receives are compared as outputs."""

@@ -38,6 +38,8 @@ class CheckResult:
     judge: str | None = None
     """The reference kernel that gave the truth, or "float64" for the definition's own evaluation."""
     exception: Exception | None = attrs.field(default=None, eq=False, repr=False)
+    ran: bool = attrs.field(default=True, eq=False, repr=False)
+    """False if the exception came from making the inputs or from the reference, rather than from the kernel."""
 
     @property
     def error_share(self) -> float | None:

@@ -1,4 +1,4 @@
-"""The reference kernels: the ground truth for every other kernel, and what runs on a CPU."""
+"""The reference kernels, which are the ground truth for every other and what runs on a CPU, and the tuner."""
 
 KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.reference.activation",
@@ -14,3 +14,4 @@ KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.reference.sampling",
     "tokenspeed_kernel.numerics.reference.transform",
 )
+TUNERS: tuple[str, ...] = ("tokenspeed_kernel.tuning",)

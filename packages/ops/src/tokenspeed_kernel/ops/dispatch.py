@@ -6,16 +6,18 @@ An op checks its arguments once for each combination of shapes, dtypes and optio
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import LibraryUnavailableError
 from tokenspeed_kernel.profiling import ShapeCapture, instrumentation, kernel_scope
 from tokenspeed_kernel.registry import load_builtin_kernels
-from tokenspeed_kernel.selection import SelectedKernel, Selector
+from tokenspeed_kernel.selection import SelectedKernel, Selector, ShapeClass
 from tokenspeed_kernel.signature import FormatSignature
 
 Args = TypeVar("Args")
@@ -35,26 +37,34 @@ class PlanCache(dict[Hashable, Plan]):
         return plan
 
 
-class _Chosen:
-    """Stands in for a `Selector` when the choice was made beforehand."""
+class _Choice(NamedTuple):
+    """What the calls of one shape class share."""
 
-    __slots__ = ("_kernel",)
-
-    def __init__(self, kernel: SelectedKernel) -> None:
-        self._kernel = kernel
-
-    def get(self) -> SelectedKernel:
-        return self._kernel
+    selector: Selector
+    shape_class: ShapeClass
 
 
 class Dispatcher:
     """Selects the kernel for one kind of call, records the call, and runs it in a profiling scope.
 
-    If its calls differ in size, `shape` is a function of `run`'s `args`. It is called only when something records it.
-    Given a `kernel`, it runs that one whatever overrides are in force.
+    If its calls differ in size, `shape` is a function of `run`'s `args`. `size` may then be a cheaper function, whose
+    value determines the shape class. Given a `kernel`, it runs that one whatever overrides are in force, and `traits`
+    only describe the call.
     """
 
-    __slots__ = ("_dtype", "_family", "_mode", "_package", "_selector", "_shape")
+    __slots__ = (
+        "_by_size",
+        "_choice",
+        "_choose",
+        "_dtype",
+        "_kernel",
+        "_op",
+        "_package",
+        "_shape",
+        "_signature",
+        "_size",
+        "_traits",
+    )
 
     def __init__(
         self,
@@ -70,41 +80,59 @@ class Dispatcher:
         override: str | None = None,
         expected_kernel_name: str | None = None,
         kernel: SelectedKernel | None = None,
+        size: Callable[[Any], Hashable] | None = None,
     ) -> None:
-        self._family, self._mode, self._dtype = family, mode, dtype
-        self._shape = shape if callable(shape) else dict(shape)
+        self._op, self._signature, self._dtype, self._traits = (family, mode), signature, dtype, dict(traits)
+        self._kernel = kernel
         # Tracing tools replace `kernel_scope` on the family's package, so it is looked up there on every call.
         self._package = sys.modules[f"tokenspeed_kernel.ops.{family}"]
-        self._selector: Selector | _Chosen
-        if kernel is not None:
-            self._selector = _Chosen(kernel)
-            return
-        self._selector = Selector(
-            family,
-            mode,
-            signature,
-            device=device,
-            traits=traits,
-            solution=solution,
-            override=override,
-            expected_kernel_name=expected_kernel_name,
-            prepare=load_builtin_kernels,
-        )
+
+        def choose(shape_class: ShapeClass) -> _Choice:
+            selector = Selector(
+                family,
+                mode,
+                signature,
+                device=device,
+                traits=None if kernel else self._traits,
+                solution=solution,
+                override=override,
+                expected_kernel_name=expected_kernel_name,
+                prepare=load_builtin_kernels,
+                shape=shape_class,
+                kernel=kernel.name if kernel else None,
+            )
+            return _Choice(selector, shape_class)
+
+        self._choice: _Choice | None = None
+        if callable(shape):
+            self._shape, self._size = shape, size or (lambda args: tuple(shape(args).values()))
+            self._by_size: PlanCache[_Choice] = PlanCache()
+            self._choose = functools.cache(choose)
+        else:
+            fixed = dict(shape)
+            self._shape, self._choice = lambda args: fixed, choose(shape_class(mode, fixed, traits))
 
     def run(self, invoke: Callable[[SelectedKernel, Args], Result], args: Args) -> Result:
         """Return `invoke(kernel, args)` for the selected kernel."""
-        kernel = self._selector.get()
+        choice = self._choice or self._by_size.get(self._size(args)) or self._first_of_size(args)
+        kernel = choice.selector.get()
         scope = self._package.kernel_scope
         try:
             if scope is kernel_scope and not instrumentation.active:
                 return invoke(kernel, args)
-            shape = dict(self._shape(args)) if callable(self._shape) else self._shape
-            with scope(self._family, self._mode, self._dtype, kernel_name=kernel.name, **shape):
+            shape = self._shape(args)
+            with scope(*self._op, self._dtype, kernel_name=kernel.name, **shape):
                 result = invoke(kernel, args)
-            ShapeCapture.get().record(self._family, self._mode, kernel.name, self._dtype, shape)
+            ShapeCapture.get().record(
+                *self._op, kernel.name, self._dtype, shape, signature=self._signature, shape_class=choice.shape_class
+            )
             return result
         except LibraryUnavailableError:
             # The failure has taken that library's kernels out of the running.
-            if self._selector.get().name == kernel.name:
+            if self._kernel is not None or choice.selector.get().name == kernel.name:
                 raise
             return self.run(invoke, args)
+
+    def _first_of_size(self, args: Any) -> _Choice:
+        choice = self._choose(shape_class(self._op[1], self._shape(args), self._traits))
+        return self._by_size.keep(self._size(args), choice)

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
@@ -19,27 +19,42 @@ from tokenspeed_kernel.profiling import outputs
 from tokenspeed_kernel.profiling.shapes_file import CapturedShape, write_shapes
 from tokenspeed_kernel.profiling.switch import instrumentation
 
+if TYPE_CHECKING:
+    from tokenspeed_kernel.selection import ShapeClass
+    from tokenspeed_kernel.signature import FormatSignature
+
 MAX_DISTINCT_SHAPES = 100_000
+# Room for calls beyond those, which are kept with their batch sizes rounded up.
+MAX_SHAPE_CLASSES = 20_000
+
+_Key = tuple[str, str, str, str, Hashable, str, "ShapeClass | None"]
 
 
 @attrs.define(eq=False)
 class _Tally:
-    """Distinct calls in first-call order. Each key is (family, mode, kernel, dtype, params)."""
+    """Distinct calls in first-call order. Each key is (family, mode, kernel, dtype, params, signature, class)."""
 
-    seen: dict[tuple[str, str, str, str, Hashable], list[int]] = attrs.Factory(dict)  # [first time, count]
+    seen: dict[_Key, list[int]] = attrs.Factory(dict)  # [first time, count]
     dropped: int = 0
 
-    def add(self, key: tuple[str, str, str, str, Hashable]) -> None:
-        if (entry := self.seen.get(key)) is not None:
+    def add(self, key: _Key) -> None:
+        entry, room, shape_class = self.seen.get(key), MAX_DISTINCT_SHAPES, key[6]
+        if entry is None and len(self.seen) >= room and shape_class is not None:
+            key = (*key[:4], _freeze(shape_class.largest), key[5], shape_class)
+            entry, room = self.seen.get(key), room + MAX_SHAPE_CLASSES
+        if entry is not None:
             entry[1] += 1
-        elif len(self.seen) < MAX_DISTINCT_SHAPES:
+        elif len(self.seen) < room:
             self.seen[key] = [time.time_ns(), 1]
         else:
             self.dropped += 1
 
     def shapes(self) -> list[CapturedShape]:
         with instrumentation.lock:
-            return [CapturedShape(*key[:4], _thaw(key[4]), first, count) for key, (first, count) in self.seen.items()]
+            return [
+                CapturedShape(*key[:4], _thaw(key[4]), first, count, key[5], dict(key[6].options) if key[6] else {})
+                for key, (first, count) in self.seen.items()
+            ]
 
     def write(self, path: Path) -> None:
         write_shapes(self.shapes(), path)
@@ -95,11 +110,29 @@ class ShapeCapture:
                 self._started = bool(on)
             self._switch(bool(on))
 
-    def record(self, family: str, mode: str, kernel_name: str, dtype: object, shape_params: Mapping[str, Any]) -> None:
-        """Count one call, unless capture is off."""
+    def record(
+        self,
+        family: str,
+        mode: str,
+        kernel_name: str,
+        dtype: object,
+        shape_params: Mapping[str, Any],
+        *,
+        signature: FormatSignature | None = None,
+        shape_class: ShapeClass | None = None,
+    ) -> None:
+        """Count one call, unless capture is off. Tuning needs the keywords to make the same call again."""
         if not self._enabled:
             return
-        key = (family, mode, kernel_name, str(dtype), _freeze(shape_params))
+        key = (
+            family,
+            mode,
+            kernel_name,
+            str(dtype),
+            _freeze(shape_params),
+            signature.text if signature else "",
+            shape_class,
+        )
         with instrumentation.lock:
             if self._started:
                 self._main.add(key)

@@ -13,7 +13,10 @@ import attrs
 
 @attrs.frozen
 class CapturedShape:
-    """A call that was made ``count`` times, first at ``timestamp_ns`` since the Unix epoch."""
+    """A call that was made ``count`` times, first at ``timestamp_ns`` since the Unix epoch.
+
+    ``signature`` and ``options`` tell apart the calls that have the same sizes. A capture may lack them.
+    """
 
     family: str
     mode: str
@@ -22,6 +25,8 @@ class CapturedShape:
     shape_params: dict[str, Any]
     timestamp_ns: int
     count: int = 1
+    signature: str = ""
+    options: dict[str, Any] = attrs.Factory(dict)
 
 
 _FIELD_TYPES = {
@@ -32,11 +37,18 @@ _FIELD_TYPES = {
     "shape_params": dict,
     "timestamp_ns": int,
     "count": int,
+    "signature": str,
+    "options": dict,
 }
 
 
+def _is_written(field: attrs.Attribute[Any], value: object) -> bool:
+    return bool(value) or field.name not in ("signature", "options")
+
+
 def write_shapes(shapes: Iterable[CapturedShape], path: Path) -> None:
-    lines = ",\n".join(json.dumps(attrs.asdict(shape, recurse=False), sort_keys=True) for shape in shapes)
+    records = (attrs.asdict(shape, recurse=False, filter=_is_written) for shape in shapes)
+    lines = ",\n".join(json.dumps(record, sort_keys=True) for record in records)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"[\n{lines}\n]\n" if lines else "[]\n", encoding="utf-8")
 
@@ -55,7 +67,7 @@ def read_shapes(path: str | os.PathLike[str]) -> list[CapturedShape]:
 def _parse(record: object, where: str) -> CapturedShape:
     if not isinstance(record, dict):
         raise ValueError(f"{where}: expected an object with {', '.join(_FIELD_TYPES)}")
-    fields: dict[str, Any] = {"count": 1, **record}
+    fields: dict[str, Any] = {"count": 1, "signature": "", "options": {}, **record}
     for name, kind in _FIELD_TYPES.items():
         if name not in fields:
             raise ValueError(f"{where}: {name!r} is missing")

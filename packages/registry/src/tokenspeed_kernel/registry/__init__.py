@@ -11,19 +11,22 @@ from tokenspeed_kernel.registry._fit import (
     spec_matches_traits,
 )
 from tokenspeed_kernel.registry._missing import ErrorClass, error_fn
+from tokenspeed_kernel.registry._providers import provided
 from tokenspeed_kernel.registry._registry import KernelRegistry
-from tokenspeed_kernel.registry._spec import KernelSpec, Priority
+from tokenspeed_kernel.registry._spec import KernelSpec, LaunchConfigs, Priority
 
 __all__ = [
     "ErrorClass",
     "KernelRegistry",
     "KernelSpec",
+    "LaunchConfigs",
     "Misfit",
     "Priority",
     "describe_kernel",
     "error_fn",
     "load_builtin_kernels",
     "misfits",
+    "provided",
     "ref_compatible_with_spec",
     "register_kernel",
     "spec_matches_shape_traits",

@@ -12,7 +12,7 @@ from tokenspeed_kernel.registry._providers import listed_as
 from tokenspeed_kernel.registry._records import record
 from tokenspeed_kernel.registry._registration import Registration
 from tokenspeed_kernel.registry._registry import KernelRegistry, registering_origin
-from tokenspeed_kernel.registry._spec import PRIORITIES, KernelSpec
+from tokenspeed_kernel.registry._spec import PRIORITIES, KernelSpec, LaunchConfigs
 from tokenspeed_kernel.signature import FormatSignature
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
@@ -31,6 +31,7 @@ def register_kernel(
     priority: int = 10,
     tags: str | Iterable[str] | None = None,
     weight_preprocessor: Callable[..., Any] | None = None,
+    launch_configs: LaunchConfigs | None = None,
 ) -> Callable[[_Kernel], _Kernel]:
     """Register the decorated callable as a kernel of ``family.mode``, and hand it back unchanged.
 
@@ -48,6 +49,7 @@ def register_kernel(
         priority=priority,
         tags=tags,
         weight_preprocessor=weight_preprocessor,
+        launch_configs=launch_configs,
     )
     if spec.priority not in PRIORITIES:
         raise ValueError(f"priority must be in [0, {PRIORITIES[-1]}], such as Priority.PERFORMANT + 1; got {priority}")

@@ -1,12 +1,31 @@
-"""Which modules hold the built-in kernels."""
+"""What the installed packages provide: the modules that hold the built-in kernels, and what serves tuning."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import pkgutil
 from collections.abc import Container
+from typing import Any
 
 NAMESPACE = "tokenspeed_kernel.providers"
+
+
+def _providers() -> list[str]:
+    try:
+        namespace = importlib.import_module(NAMESPACE)
+    except ModuleNotFoundError:
+        return []
+    return sorted(info.name for info in pkgutil.iter_modules(namespace.__path__, f"{NAMESPACE}."))
+
+
+def provided(name: str) -> list[Any]:
+    """The items of every provider's tuple of this name, in provider-name order."""
+    items: list[Any] = []
+    for provider in _providers():
+        with contextlib.suppress(Exception):  # Loading the kernels reports a broken provider.
+            items += getattr(importlib.import_module(provider), name, ())
+    return items
 
 
 def kernel_modules() -> tuple[list[str], dict[str, Exception]]:
@@ -14,13 +33,9 @@ def kernel_modules() -> tuple[list[str], dict[str, Exception]]:
 
     This imports, so the caller must not hold the registry's lock.
     """
-    try:
-        namespace = importlib.import_module(NAMESPACE)
-    except ModuleNotFoundError:
-        return [], {}
     modules: list[str] = []
     failures: dict[str, Exception] = {}
-    for provider in sorted(info.name for info in pkgutil.iter_modules(namespace.__path__, f"{NAMESPACE}.")):
+    for provider in _providers():
         try:
             listed = importlib.import_module(provider).KERNEL_MODULES
             if not isinstance(listed, tuple | list) or not all(isinstance(name, str) for name in listed):

@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from tokenspeed_kernel.platform import CapabilityRequirement
+from tokenspeed_kernel.platform import CapabilityRequirement, PlatformInfo
 from tokenspeed_kernel.signature import DType, DTypeLike, FormatSignature, SignatureSet
 
 if TYPE_CHECKING:
     import torch
+
+LaunchConfigs = Callable[[FormatSignature, Mapping[str, Any], PlatformInfo], Iterable[Mapping[str, Any]]]
+"""The launches worth timing for a shape class, given its largest sizes and its options. Each maps names to JSON values.
+
+Tuning may pass one to the kernel as `config=`, in any call of that class.
+"""
 
 
 class Priority(enum.IntEnum):
@@ -121,6 +127,7 @@ class KernelSpec:
     priority: int = attrs.field(default=10, converter=_priority)
     tags: frozenset[str] = attrs.field(default=frozenset(), converter=_tags)
     weight_preprocessor: Callable[..., Any] | None = None
+    launch_configs: LaunchConfigs | None = None
 
     def __attrs_post_init__(self) -> None:
         for field in ("family", "mode", "solution", "name"):
@@ -131,8 +138,9 @@ class KernelSpec:
                 raise ValueError(f"a kernel's {field} must be a name without surrounding spaces; got {value!r}")
         if "." in self.family:
             raise ValueError(f"family {self.family!r} has a dot; give family and mode apart, as in ('gemm', 'mm')")
-        if self.weight_preprocessor is not None and not callable(self.weight_preprocessor):
-            raise TypeError(f"weight_preprocessor must be callable or None; got {self.weight_preprocessor!r}")
+        for field in ("weight_preprocessor", "launch_configs"):
+            if (value := getattr(self, field)) is not None and not callable(value):
+                raise TypeError(f"{field} must be callable or None; got {value!r}")
 
     def supports_format_signature(self, format_signature: FormatSignature) -> bool:
         """Whether exactly this signature is declared."""

@@ -1,12 +1,15 @@
-"""Chooses the kernel for a request, and says why: ranking, objectives, oracles, overrides and explanations."""
+"""Chooses the kernel for a request, and says why: ranking, overrides, measurements and explanations."""
 
 from tokenspeed_kernel.registry import ref_compatible_with_spec, spec_matches_shape_traits, spec_matches_traits
 from tokenspeed_kernel.selection._config import OverridesFileError, clear_config_overrides, load_config_overrides
 from tokenspeed_kernel.selection._config import _get_config_override as _get_config_override
 from tokenspeed_kernel.selection._config_parser import _parse_overrides as _parse_overrides
 from tokenspeed_kernel.selection._errors import NoKernelFoundError
+from tokenspeed_kernel.selection._evidence import Evidence, is_tuned, record_measurement
 from tokenspeed_kernel.selection._explain import explain, explain_selection
 from tokenspeed_kernel.selection._explanation import Candidate, Explanation, Rejection
+from tokenspeed_kernel.selection._measured import tuning_request
+from tokenspeed_kernel.selection._measurement import Measurement, Trial
 from tokenspeed_kernel.selection._policy import (
     AutotuneParams,
     SelectionObjective,
@@ -22,18 +25,33 @@ from tokenspeed_kernel.selection._ranking import _rank_by_objective as _rank_by_
 from tokenspeed_kernel.selection._ranking import _score as _score
 from tokenspeed_kernel.selection._ranking import _score_objective as _score_objective
 from tokenspeed_kernel.selection._ranking import _score_priority as _score_priority
+from tokenspeed_kernel.selection._ranks import agree_on_tuning
 from tokenspeed_kernel.selection._request import _make_cache_key as _make_cache_key
 from tokenspeed_kernel.selection._resolve import SelectedKernel
 from tokenspeed_kernel.selection._scope import _global_overrides as _global_overrides
-from tokenspeed_kernel.selection._scope import kernel_objective, kernel_override
+from tokenspeed_kernel.selection._scope import kernel_objective, kernel_override, without_tuning
 from tokenspeed_kernel.selection._selector import Selector, select_kernel
-from tokenspeed_kernel.selection._tuning import Tuner, TuningRequest, set_tuner
+from tokenspeed_kernel.selection._shape import ShapeClass
+from tokenspeed_kernel.selection._store import TuningFile, TuningFileError
+from tokenspeed_kernel.selection._tables import current_tuning_file, load_tuning_file
+from tokenspeed_kernel.selection._tuning import (
+    CannotTune,
+    Tuner,
+    TuningRequest,
+    autotune_frozen,
+    freeze_autotuning,
+    set_tuner,
+    unfreeze_autotuning,
+)
 from tokenspeed_kernel.selection._warmup import warmup_selection
 
 __all__ = [
     "AutotuneParams",
     "Candidate",
+    "CannotTune",
+    "Evidence",
     "Explanation",
+    "Measurement",
     "NoKernelFoundError",
     "OverridesFileError",
     "Rejection",
@@ -44,15 +62,26 @@ __all__ = [
     "SelectionPolicy",
     "SelectionStrategy",
     "Selector",
+    "ShapeClass",
+    "Trial",
     "Tuner",
+    "TuningFile",
+    "TuningFileError",
     "TuningRequest",
+    "agree_on_tuning",
+    "autotune_frozen",
     "clear_config_overrides",
+    "current_tuning_file",
     "explain",
     "explain_selection",
+    "freeze_autotuning",
     "get_selection_policy",
+    "is_tuned",
     "kernel_objective",
     "kernel_override",
     "load_config_overrides",
+    "load_tuning_file",
+    "record_measurement",
     "ref_compatible_with_spec",
     "register_oracle",
     "select_kernel",
@@ -60,5 +89,8 @@ __all__ = [
     "set_tuner",
     "spec_matches_shape_traits",
     "spec_matches_traits",
+    "tuning_request",
+    "unfreeze_autotuning",
     "warmup_selection",
+    "without_tuning",
 ]

@@ -12,55 +12,29 @@ from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits
 from tokenspeed_kernel.selection import _errors
 from tokenspeed_kernel.selection._explanation import Candidate, DecidedBy, Explanation, Rejection
 from tokenspeed_kernel.selection._log import warn_once
-from tokenspeed_kernel.selection._policy import SelectionStrategy, get_selection_policy, objective_tag
+from tokenspeed_kernel.selection._measured import Findings, consult_measurements
+from tokenspeed_kernel.selection._policy import objective_tag
 from tokenspeed_kernel.selection._ranking import _rank_by_objective
 from tokenspeed_kernel.selection._request import Request, Settings
-from tokenspeed_kernel.selection._tuning import TuningRequest, consult_tuner
 
 
-def decide(registry: KernelRegistry, request: Request, platform: PlatformInfo, settings: Settings) -> Explanation:
-    """Filter, rank and, under AUTOTUNE, measure. An override narrows the field, but its kernel must still fit."""
-    specs = registry.list_kernels(request.family, request.mode)
+def decide(
+    registry: KernelRegistry, request: Request, platform: PlatformInfo, settings: Settings
+) -> tuple[Explanation, bool]:
+    """Filter, rank and look at measurements. An override narrows the field, but its kernel must still fit.
+
+    Also says whether the answer is provisional, because tuning had to wait.
+    """
+    specs = [
+        spec for spec in registry.list_kernels(request.family, request.mode) if request.kernel in (None, spec.name)
+    ]
     override = settings.override
     forced_name, solution = override_meaning(override.target, specs) if override else (None, request.solution)
 
     fitting, rejected = _filter(specs, request, platform, solution)
-    ranked = [Candidate(*pair) for pair in _rank_by_objective(fitting, settings.objective, platform, request.traits)]
-
-    winner: Candidate | None = None
-    decided_by: DecidedBy | None = None
-    error = None
-    notes: list[str] = []
-    if override and forced_name is None and solution is None:
-        error = _errors.override_unknown(registry, request, override, specs)
-    elif forced_name:
-        winner = next((candidate for candidate in ranked if candidate.name == forced_name), None)
-        decided_by = "override" if winner else None
-    elif ranked:
-        if settings.strategy is SelectionStrategy.AUTOTUNE:
-            ranked, reason = _with_times(ranked, request, platform, settings)
-            if reason:
-                notes.append(f"The strategy is autotune, but {reason}, so the ranking decided.")
-        if timed := [
-            (candidate.time_us, rank) for rank, candidate in enumerate(ranked) if candidate.time_us is not None
-        ]:
-            winner, decided_by = ranked[min(timed)[1]], "tuner"
-        else:
-            winner, decided_by = ranked[0], "ranking"
-            notes += _tie_notes(ranked)
-
-    if winner:
-        notes += _determinism_notes(winner, ranked, request, platform, settings)
-        ranked = [winner, *(candidate for candidate in ranked if candidate is not winner)]
-    elif override and not error:
-        named = [each for each in rejected if each.name == forced_name or each.spec.solution == solution]
-        error = _errors.override_misfits(request, platform, override, named, _filter(specs, request, platform, None)[0])
-    elif not error:
-        error = _errors.nothing_fits(registry, request, platform, rejected)
-    if override and request.solution:
-        notes.append(f"The override replaces the requested solution {request.solution!r}.")
-
-    return Explanation(
+    scored = _rank_by_objective(fitting, settings.objective, platform, request.traits)
+    ranked = [Candidate(*pair, rank=rank) for rank, pair in enumerate(scored)]
+    undecided = Explanation(
         family=request.family,
         mode=request.mode,
         format_signature=request.format_signature,
@@ -74,11 +48,49 @@ def decide(registry: KernelRegistry, request: Request, platform: PlatformInfo, s
         override=override,
         candidates=tuple(ranked),
         rejected=tuple(rejected),
+        selected=None,
+        decided_by=None,
+        notes=(),
+        error=None,
+        shape=request.shape,
+    )
+
+    winner: Candidate | None = None
+    decided_by: DecidedBy | None = None
+    error, findings = None, Findings()
+    notes: list[str] = []
+    if override and forced_name is None and solution is None:
+        error = _errors.override_unknown(registry, request, override, specs)
+    elif forced_name:
+        winner = next((candidate for candidate in ranked if candidate.name == forced_name), None)
+        decided_by = "override" if winner else None
+    elif ranked:
+        findings = consult_measurements(registry, undecided, request.device)
+        ranked = [findings.annotate(candidate) for candidate in ranked]
+        winner, decided_by, notes = _best(ranked, findings)
+
+    if winner:
+        if not request.kernel:
+            notes += _determinism_notes(winner, ranked, request, platform, settings)
+        ranked = [winner, *(candidate for candidate in ranked if candidate is not winner)]
+    elif override and not error:
+        named = [each for each in rejected if each.name == forced_name or each.spec.solution == solution]
+        error = _errors.override_misfits(request, platform, override, named, _filter(specs, request, platform, None)[0])
+    elif not error:
+        error = _errors.nothing_fits(registry, request, platform, rejected)
+    if override and request.solution:
+        notes.append(f"The override replaces the requested solution {request.solution!r}.")
+
+    explanation = attrs.evolve(
+        undecided,
+        candidates=tuple(ranked),
         selected=winner.name if winner else None,
         decided_by=decided_by,
         notes=tuple(notes),
         error=error,
+        evidence=findings.evidence,
     )
+    return explanation, findings.provisional
 
 
 def override_meaning(target: str, specs: Sequence[KernelSpec]) -> tuple[str | None, str | None]:
@@ -112,28 +124,22 @@ def _filter(
     return fitting, rejected
 
 
-def _with_times(
-    ranked: list[Candidate], request: Request, platform: PlatformInfo, settings: Settings
-) -> tuple[list[Candidate], str | None]:
-    """Have the tuner time the candidates that serve the objective best. Also says why, if none was timed."""
-    tagged = [candidate for candidate in ranked if candidate.score.objective]
-    if not tagged and objective_tag(settings.objective) == "determinism":
-        # A choice made by timing would add one more thing that differs from run to run.
-        return ranked, "no candidate is deterministic"
-    times, reason = consult_tuner(
-        TuningRequest(
-            family=request.family,
-            mode=request.mode,
-            format_signature=request.format_signature,
-            platform=platform,
-            features=request.features,
-            traits=MappingProxyType(request.traits or {}),
-            objective=settings.objective,
-            candidates=tuple(candidate.spec for candidate in tagged or ranked),
-            params=get_selection_policy().autotune_params,
-        )
-    )
-    return [attrs.evolve(candidate, time_us=times.get(candidate.name)) for candidate in ranked], reason
+def _best(ranked: list[Candidate], findings: Findings) -> tuple[Candidate, DecidedBy, list[str]]:
+    """The fastest candidate or, without times, the best-ranked one that is not known to be wrong."""
+    notes = [f"{each.name} is set aside: {each.set_aside}" for each in ranked if each.set_aside]
+    decided_by: DecidedBy
+    if timed := [(each.time_us, each.rank) for each in ranked if each.time_us is not None]:
+        winner, decided_by = ranked[min(timed)[1]], "measurement" if findings.evidence else "tuner"
+    else:
+        standing = [each for each in ranked if not each.set_aside] or ranked
+        winner, decided_by = standing[0], "ranking"
+        notes += _tie_notes(standing)
+    if winner.set_aside:
+        warn_once(f"{winner.name} runs for want of another kernel, though it failed when tuned: {winner.set_aside}")
+    if findings.why_untuned:
+        fallback = "the ranking" if decided_by == "ranking" else "an earlier measurement"
+        notes.insert(0, f"The strategy is autotune, but {findings.why_untuned}, so {fallback} decided.")
+    return winner, decided_by, notes
 
 
 def _tie_notes(ranked: list[Candidate]) -> list[str]:
@@ -150,7 +156,9 @@ def _determinism_notes(
         return []
     tagged = ", ".join(candidate.name for candidate in ranked if candidate.score.objective)
     override = settings.override
-    if tagged and not (override and override.target.lower() == winner.name.lower()):
+    if tagged and all(candidate.set_aside for candidate in ranked if candidate.score.objective):
+        cause = f"tuning set {tagged} aside"
+    elif tagged and not (override and override.target.lower() == winner.name.lower()):
         cause = f"the {request.family} oracle scores it above {tagged}"
     elif override:
         cause = f"the override {override.target!r} (from {override.source}) allows no kernel that has it"

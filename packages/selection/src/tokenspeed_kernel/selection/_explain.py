@@ -16,6 +16,7 @@ from tokenspeed_kernel.selection._request import Request
 from tokenspeed_kernel.selection._resolve import resolve
 from tokenspeed_kernel.selection._scope import current_scope
 from tokenspeed_kernel.selection._selector import checked_platform
+from tokenspeed_kernel.selection._shape import ShapeClass
 from tokenspeed_kernel.signature import FormatSignature
 
 
@@ -30,9 +31,10 @@ def explain(
     traits: Mapping[str, Any] | None = None,
     solution: str | None = None,
     override: str | None = None,
+    shape: ShapeClass | None = None,
 ) -> Explanation:
     """The very decision that `select_kernel` acts on for these arguments. Does not raise when nothing fits."""
-    request = Request(family, mode, format_signature, features, objective, traits, solution, override)
+    request = Request(family, mode, format_signature, features, objective, traits, solution, override, shape)
     load_config_if_unread()
     platform = checked_platform(platform) or current_platform()
     explanation = resolve(request, platform, current_scope(), os.environ.get(request.override_variable)).explanation
@@ -49,6 +51,7 @@ def explain_selection(
     objective: SelectionObjective | str = SelectionObjective.DEFAULT,
     traits: Mapping[str, Any] | None = None,
     solution: str | None = None,
+    shape: ShapeClass | None = None,
 ) -> str:
     """`explain(...)` as text."""
     return str(
@@ -61,5 +64,6 @@ def explain_selection(
             objective=objective,
             traits=traits,
             solution=solution,
+            shape=shape,
         )
     )

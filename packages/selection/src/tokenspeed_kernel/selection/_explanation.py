@@ -9,25 +9,36 @@ import attrs
 
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, Misfit
+from tokenspeed_kernel.selection._evidence import Evidence
+from tokenspeed_kernel.selection._measurement import launch_label
 from tokenspeed_kernel.selection._policy import SelectionObjective, SelectionStrategy
 from tokenspeed_kernel.selection._ranking import ScoreBreakdown
 from tokenspeed_kernel.selection._request import Override
+from tokenspeed_kernel.selection._shape import ShapeClass
 from tokenspeed_kernel.signature import FormatSignature
 
-DecidedBy = Literal["ranking", "tuner", "override"]
+DecidedBy = Literal["ranking", "measurement", "tuner", "override"]
 
 
 @attrs.frozen
 class Candidate:
-    """A kernel that fits. `time_us` is set if a tuner timed it."""
+    """A kernel that fits. If it was timed, `time_us` is that of its fastest launch, which `config` describes."""
 
     spec: KernelSpec
     score: ScoreBreakdown
     time_us: float | None = None
+    config: Mapping[str, Any] | None = None
+    set_aside: str | None = None
+    """How it went wrong when it was tuned."""
+    rank: int = attrs.field(default=0, eq=False)
 
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def label(self) -> str:
+        return launch_label(self.name, self.config)
 
 
 @attrs.frozen
@@ -69,6 +80,8 @@ class Explanation:
     decided_by: DecidedBy | None
     notes: tuple[str, ...]
     error: str | None
+    shape: ShapeClass | None = None
+    evidence: Evidence | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for `json.dumps`."""
@@ -85,12 +98,16 @@ class Explanation:
             "override": attrs.asdict(self.override) if self.override else None,
             "selected": self.selected,
             "decided_by": self.decided_by,
+            "shape_class": attrs.asdict(self.shape) if self.shape else None,
+            "evidence": self.evidence.to_dict() if self.evidence else None,
             "candidates": [
                 {
                     "name": candidate.name,
                     "solution": candidate.spec.solution,
                     "score": attrs.asdict(candidate.score),
                     "time_us": candidate.time_us,
+                    "config": candidate.config and dict(candidate.config),
+                    "set_aside": candidate.set_aside,
                 }
                 for candidate in self.candidates
             ],
@@ -108,6 +125,13 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [*self._request_lines(), "", *self._candidate_lines()]
+        if self.evidence:
+            lines += ["", f"Measured {self.evidence}:"]
+            for trial in self.evidence.trials:
+                timed = f"{trial.time_us:9.2f} us  {trial.label}"
+                lines.append(
+                    f"  {timed}" if trial.status == "timed" else f"  {trial.status:>12}  {trial.label}: {trial.reason}"
+                )
         if self.rejected:
             lines += ["", "Filtered out:", *(f"  - {rejection}" for rejection in self.rejected)]
         closing = [f"Note: {note}" for note in self.notes]
@@ -126,6 +150,8 @@ class Explanation:
             lines.append(f"Features: {', '.join(sorted(self.features))}")
         if self.traits:
             lines.append(f"Traits: {format_traits(self.traits)}")
+        if self.shape:
+            lines.append(f"Shape class: {self.shape}")
         source = f" (from {self.objective_source})" if self.objective_source else ""
         lines += [f"Solution: {self.solution or 'any'}", f"Objective: {self.objective.value}{source}"]
         if self.override:
@@ -141,6 +167,8 @@ class Explanation:
         width = max((len(candidate.name) for candidate in self.candidates), default=0)
         for rank, candidate in enumerate(self.candidates, start=1):
             time = "" if candidate.time_us is None else f"  {candidate.time_us:.2f} us"
+            if candidate.set_aside:
+                time = "  set aside"
             mark = "  [SELECTED]" if candidate.name == self.selected else ""
             lines.append(f"  {rank}. {candidate.name:<{width}}  {candidate.score}{time}{mark}")
         return lines

@@ -26,7 +26,7 @@ class SelectionObjective(Enum):
 
 
 class SelectionStrategy(Enum):
-    """HEURISTIC takes the best-ranked kernel. AUTOTUNE asks the installed tuner first."""
+    """HEURISTIC times nothing: it goes by earlier measurements, else by the ranking. AUTOTUNE measures what is new."""
 
     HEURISTIC = "heuristic"
     AUTOTUNE = "autotune"
@@ -75,6 +75,8 @@ class SelectionPolicy:
         factory=AutotuneParams, validator=attrs.validators.instance_of(AutotuneParams)
     )
     default_objective: SelectionObjective = attrs.field(default=SelectionObjective.DEFAULT, converter=to_objective)
+    use_measurements: bool = True
+    """False leaves HEURISTIC to the ranking alone, without the tuning file and the shipped defaults."""
 
     def get_strategy(self, family: str, mode: str) -> SelectionStrategy:
         return self.op_strategies.get((family, mode), self.default_strategy)

@@ -11,6 +11,7 @@ from tokenspeed_kernel.selection._config import _get_config_override
 from tokenspeed_kernel.selection._names import require_name
 from tokenspeed_kernel.selection._policy import SelectionObjective, SelectionStrategy, active_policy, to_objective
 from tokenspeed_kernel.selection._scope import Scope
+from tokenspeed_kernel.selection._shape import ShapeClass
 from tokenspeed_kernel.signature import FormatSignature
 
 
@@ -60,6 +61,9 @@ class Request:
     traits: dict[str, Any] | None = attrs.field(default=None, converter=_freeze_traits)
     solution: str | None = attrs.field(default=None, converter=optional_name)
     override: str | None = attrs.field(default=None, converter=optional_name)
+    shape: ShapeClass | None = None
+    kernel: str | None = attrs.field(default=None, converter=optional_name)
+    device: Any = None
 
     def __attrs_post_init__(self) -> None:
         require_name(self.family, "family")
@@ -69,6 +73,8 @@ class Request:
                 "format_signature must be one FormatSignature, from format_signature(...) or parse_signature(...); "
                 f"got {self.format_signature!r}"
             )
+        if self.shape is not None and not isinstance(self.shape, ShapeClass):
+            raise TypeError(f"shape must be a ShapeClass, such as ops.tuning.shape_class gives; got {self.shape!r}")
 
     @property
     def override_variable(self) -> str:
@@ -105,7 +111,7 @@ def settings_for(request: Request, scope: Scope, variable_value: str | None) -> 
     ]
     if entry is not None and request.solution is None:
         overrides.append((entry.name or entry.solution, entry.location))
-    override = next((Override(target, source) for target, source in overrides if target), None)
+    override = next((Override(target, source) for target, source in overrides if target and not request.kernel), None)
 
     objective: SelectionObjective
     source: str | None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import attrs
@@ -20,7 +22,7 @@ from tokenspeed_kernel.selection._scope import Scope
 
 @attrs.frozen(unsafe_hash=True)
 class SelectedKernel:
-    """The kernel that selection chose. Calling it calls `impl`."""
+    """The kernel that selection chose. Calling it calls `impl`, to which a tuned `config` is already bound."""
 
     name: str
     impl: Callable[..., Any] = attrs.field(hash=False, repr=False)
@@ -29,6 +31,7 @@ class SelectedKernel:
         hash=False,
         repr=False,
     )
+    config: Mapping[str, Any] | None = attrs.field(default=None, hash=False, repr=False)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.impl(*args, **kwargs)
@@ -38,13 +41,14 @@ class SelectedKernel:
 class Resolution:
     explanation: Explanation
     kernel: SelectedKernel | None
+    provisional: bool = False
 
 
 _store_lock = threading.Lock()
 
 
 def resolve(request: Request, platform: PlatformInfo, scope: Scope, variable_value: str | None) -> Resolution:
-    """The cached decision, or a fresh one. Failures are returned but not cached."""
+    """The cached decision, or a fresh one. Failures and provisional answers are returned but not cached."""
     while True:
         # Read before anything that the decision depends on, so that a change made meanwhile is noticed.
         generation, platform_generation = KernelRegistry.generation, Platform.generation
@@ -63,28 +67,32 @@ def resolve(request: Request, platform: PlatformInfo, scope: Scope, variable_val
                 request.solution,
             ),
             settings,
+            request.shape,
+            request.kernel,
             frozenset(library_failures()),
         )
         cached: Resolution | None = registry.cache_get(key)
         if cached is not None:
             return cached
 
-        explanation = decide(registry, request, platform, settings)
+        explanation, provisional = decide(registry, request, platform, settings)
         if explanation.selected is None:
             return Resolution(explanation, None)
-        spec = explanation.candidates[0].spec
+        spec, config = explanation.candidates[0].spec, explanation.candidates[0].config
         impl = registry.get_impl(spec.name)
         if impl is not None and registry.get_by_name(spec.name) is spec:
             break
         # Another thread replaced or removed the winner in the meantime.
 
-    resolution = Resolution(explanation, SelectedKernel(spec.name, impl, spec))
+    if config is not None:
+        impl = functools.partial(impl, config=MappingProxyType(config))
+    resolution = Resolution(explanation, SelectedKernel(spec.name, impl, spec, config), provisional)
     with _store_lock:
         # Threads that decided at once all leave with the first answer, though their tuner's timings may differ.
         first: Resolution | None = registry.cache_get(key)
         if first is not None:
             return first
-        if platform_generation == Platform.generation:
+        if platform_generation == Platform.generation and not provisional:
             registry.cache_put(key, resolution, generation=generation)
     if is_verbose():
         log_verbose(

@@ -70,8 +70,8 @@ def kernel_objective(objective: SelectionObjective | str) -> Iterator[None]:
         yield
 
 
-def while_tuning() -> AbstractContextManager[None]:
-    """Marks the selections that a tuner itself causes, which must not start it again."""
+def without_tuning() -> AbstractContextManager[None]:
+    """Time nothing for the selections in this thread or task, as for those that a tuner itself causes."""
     return _entered(Scope(tuning=True))
 
 

@@ -15,6 +15,7 @@ from tokenspeed_kernel.selection._policy import SelectionObjective
 from tokenspeed_kernel.selection._request import Request, optional_name
 from tokenspeed_kernel.selection._resolve import SelectedKernel, resolve
 from tokenspeed_kernel.selection._scope import Scope, current_scope
+from tokenspeed_kernel.selection._shape import ShapeClass
 from tokenspeed_kernel.signature import FormatSignature
 
 _MAX_SCOPES = 16
@@ -26,6 +27,7 @@ class Selector:
 
     `get()` gives what `select_kernel` would give at that moment on `device`'s platform (by default the current
     platform). `prepare` is called before each answer that is not remembered, for instance to load kernels.
+    With `kernel`, the name of one that was chosen beforehand, only its launch is left open and no override applies.
     """
 
     __slots__ = ("_answers", "_device", "_expected", "_platform", "_prepare", "_request", "_variable")
@@ -45,10 +47,14 @@ class Selector:
         override: str | None = None,
         expected_kernel_name: str | None = None,
         prepare: Callable[[], object] | None = None,
+        shape: ShapeClass | None = None,
+        kernel: str | None = None,
     ) -> None:
         if device is not None and platform is not None:
             raise ValueError("Give a device or a platform, not both")
-        self._request = Request(family, mode, format_signature, features, objective, traits, solution, override)
+        self._request = Request(
+            family, mode, format_signature, features, objective, traits, solution, override, shape, kernel, device
+        )
         self._device = device
         self._platform = checked_platform(platform)
         self._expected = optional_name(expected_kernel_name)
@@ -94,7 +100,7 @@ class Selector:
                 f"but {self._expected!r} was expected. explain_selection() says why."
             )
         # A plain "cuda" means whichever device is current, which can change without notice.
-        if str(self._device) != "cuda":
+        if str(self._device) != "cuda" and not resolution.provisional:
             if len(self._answers) >= _MAX_SCOPES and scope not in self._answers:
                 self._answers.clear()
             self._answers[scope] = (generation, platform_generation, value, kernel)
@@ -130,6 +136,7 @@ def select_kernel(
     solution: str | None = None,
     override: str | None = None,
     expected_kernel_name: str | None = None,
+    shape: ShapeClass | None = None,
 ) -> SelectedKernel:
     """The best registered kernel that fits the request. A repeat call returns the identical object.
 
@@ -142,7 +149,7 @@ def select_kernel(
             features = frozenset(features)
         where = None if platform is None else platform.fingerprint
         text = format_signature.text  # Hashing and comparing the signature itself would each be a Python call.
-        key = (family, mode, text, features, where, objective, solution, override, expected_kernel_name)
+        key = (family, mode, text, features, where, objective, solution, override, expected_kernel_name, shape)
         if traits is not None:
             key = (key, *traits, *traits.values())
         selector = _selectors.get(key)
@@ -161,6 +168,7 @@ def select_kernel(
             solution=solution,
             override=override,
             expected_kernel_name=expected_kernel_name,
+            shape=shape,
         )
         if key is not None:
             if len(_selectors) >= _MAX_SELECTORS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -9,10 +10,11 @@ from typing import Any, Protocol
 import attrs
 
 from tokenspeed_kernel.platform import PlatformInfo
-from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
+from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, provided
 from tokenspeed_kernel.selection._log import warn_once
-from tokenspeed_kernel.selection._policy import AutotuneParams, SelectionObjective
-from tokenspeed_kernel.selection._scope import while_tuning
+from tokenspeed_kernel.selection._policy import AutotuneParams, SelectionObjective, objective_tag
+from tokenspeed_kernel.selection._scope import without_tuning
+from tokenspeed_kernel.selection._shape import ShapeClass
 from tokenspeed_kernel.signature import FormatSignature
 
 
@@ -29,6 +31,24 @@ class TuningRequest:
     objective: SelectionObjective
     candidates: tuple[KernelSpec, ...]
     params: AutotuneParams
+    shape: ShapeClass | None = None
+    device: Any = None
+    """Where the call's tensors are, if the request came from an op."""
+
+    @property
+    def op(self) -> str:
+        return f"{self.family}.{self.mode}"
+
+    def launch_configs(self, spec: KernelSpec) -> list[dict[str, Any]]:
+        """Those that a kernel offers for this class. None under `determinism`, as they change the order of sums."""
+        if spec.launch_configs is None or self.shape is None or objective_tag(self.objective) == "determinism":
+            return []
+        call = {**self.shape.options, **self.shape.largest}
+        return [dict(config) for config in spec.launch_configs(self.format_signature, call, self.platform)]
+
+
+class CannotTune(Exception):
+    """Raised by a tuner to say why it times nothing. The explanation gives the reason, and there is no warning."""
 
 
 class Tuner(Protocol):
@@ -37,10 +57,40 @@ class Tuner(Protocol):
 
         Leave out a candidate that is wrong or raises. The platform may be a simulated one. The same request can
         come again, from any thread, after the selection cache has dropped it: remember what was measured.
+        To have it stored, pass it to `record_measurement` and return None.
         """
 
 
-_tuner: Tuner | None = None
+class _ProvidedTuner:
+    """The tuner that an installed package names in its provider file. It is imported when first needed."""
+
+    def measure(self, request: TuningRequest) -> Mapping[str, float] | None:
+        for module in provided("TUNERS"):
+            tuner: Tuner = importlib.import_module(module).TUNER
+            return tuner.measure(request)
+        raise CannotTune("no tuner is installed (tskernel-numerics has one)")
+
+
+_tuner: Tuner | None = _ProvidedTuner()
+_frozen = False
+
+
+def freeze_autotuning() -> None:
+    """Time nothing more in this process. What has been measured stays in use."""
+    global _frozen
+    _frozen = True
+
+
+def unfreeze_autotuning() -> None:
+    """Allow tuning again, also for the shapes that were first seen while it was frozen."""
+    global _frozen
+    if _frozen:
+        _frozen = False
+        KernelRegistry.get().clear_cache()
+
+
+def autotune_frozen() -> bool:
+    return _frozen
 
 
 def set_tuner(tuner: Tuner | None) -> Tuner | None:
@@ -59,13 +109,14 @@ def consult_tuner(request: TuningRequest) -> tuple[dict[str, float], str | None]
     if tuner is None:
         return {}, "no tuner is installed"
     try:
-        with while_tuning():
+        with without_tuning():
             measured = tuner.measure(request) or {}
         times = {spec.name: float(measured[spec.name]) for spec in request.candidates if spec.name in measured}
+    except CannotTune as reason:
+        return {}, str(reason)
     except Exception as error:
-        reason = f"the tuner failed with {type(error).__name__}: {error}"
-        operator = f"{request.family}.{request.mode}"
-        warn_once(f"{operator} falls back to the ranking: {reason}", key=("tuner", operator, type(error).__name__))
-        return {}, reason
+        failure = f"the tuner failed with {type(error).__name__}: {error}"
+        warn_once(f"{request.op} falls back to the ranking: {failure}", key=("tuner", request.op, type(error).__name__))
+        return {}, failure
     times = {name: time for name, time in times.items() if 0 <= time < math.inf}
     return times, None if times else "the tuner could time no candidate"

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.activation.exact import gated
 from tokenspeed_kernel.numerics.activation.generator import FUSED, ActivationInputGenerator, dimensions, settings
 from tokenspeed_kernel.numerics.activation.hazards import hazards
@@ -43,6 +44,7 @@ def _register(mode: str, activation: str | None, variants: list[dict[str, Any]])
             ),
             hazards=hazards,
             traits=partial(_traits, mode),
+            keys_for=class_keys.activation,
             cost=partial(_cost, mode),
         )
     )

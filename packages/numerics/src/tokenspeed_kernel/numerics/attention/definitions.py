@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.attention import bound, merge, problem
 from tokenspeed_kernel.numerics.attention.exact import evaluate
 from tokenspeed_kernel.numerics.attention.generator import AttentionInputGenerator
@@ -85,6 +86,8 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             formats=partial(_formats, mode),
             headline=("bf16", "fp8") if mode in DECODES else ("bf16",),
             traits=partial(problem.traits, mode),
+            recorded_sizes=partial(problem.recorded_sizes, mode),
+            keys_for=class_keys.attention,
             features=problem.features,
             cost=partial(problem.cost, mode),
             writes=frozenset({"out"}),

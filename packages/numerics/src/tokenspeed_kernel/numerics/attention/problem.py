@@ -162,6 +162,17 @@ def traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, A
     )
 
 
+def recorded_sizes(mode: str, params: Params) -> dict[str, int]:
+    """A ragged batch is recorded by its mean lengths."""
+    p = parse(mode, params)
+    batch = len(p.q_lens)
+    q_len, kv_len = (-(-(sum(lengths) + p.padding_rows) // batch) for lengths in (p.q_lens, p.kv_lens))
+    found = {"batch": batch} | ({"seq_len": q_len} if mode == MHA_PREFILL else {"q_len": q_len, "kv_len": kv_len})
+    found |= {key: params[key] for key in GEOMETRY[mode]}
+    found |= {"is_causal": int(p.is_causal)} if "is_causal" in OPTIONS[mode] else {}
+    return found | ({"window_left": p.window_left} if p.window_left >= 0 else {})
+
+
 def features(params: Params) -> frozenset[str]:
     return frozenset({"out"} if params.get("out") else ())
 

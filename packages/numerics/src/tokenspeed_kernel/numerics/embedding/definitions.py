@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.check import main_dtype
 from tokenspeed_kernel.numerics.definition import (
     Cost,
@@ -115,6 +116,7 @@ register_definition(
         formats=lambda platform: {dtype_name(dtype): formats.signature(dtype) for dtype in FLOAT_DTYPES},
         headline=("bf16",),
         traits=_rope_traits,
+        keys_for=class_keys.embedding,
         features=pdl_features,
         cost=_rope_cost,
         writes=frozenset({"q", "k", "q_out", "k_out", *CACHES}),
@@ -135,6 +137,7 @@ register_definition(
         formats=lambda platform: {dtype_name(dtype): formats.mla_signature(dtype) for dtype in FLOAT_DTYPES},
         headline=("bf16",),
         traits=_latent_traits,
+        keys_for=class_keys.embedding,
         features=pdl_features,
         cost=_latent_cost,
         writes=frozenset(f"{name}_out" for name in PARTS),

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import torch
 
+from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.definition import (
     Case,
     Inputs,
@@ -122,6 +123,7 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             formats=partial(_formats, mode),
             headline=("bf16", "fp8-channel", "fp8-block"),
             traits=partial(problem.traits, mode),
+            keys_for=class_keys.gemm,
             features=problem.features,
             cost=partial(problem.cost, mode),
             writes=frozenset({"out"}),

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.check import main_dtype
 from tokenspeed_kernel.numerics.definition import (
     Cost,
@@ -92,6 +93,7 @@ register_definition(
         formats=_formats,
         headline=("bf16",),
         traits=_traits,
+        keys_for=class_keys.kvcache,
         features=pdl_features,
         cost=_cost,
         writes=frozenset(CACHES),

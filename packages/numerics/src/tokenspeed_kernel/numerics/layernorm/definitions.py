@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.definition import Cost, Params, register_definition, sized
 from tokenspeed_kernel.numerics.layernorm import exact
 from tokenspeed_kernel.numerics.layernorm.generator import FUSED, PER_HEAD, NormInputGenerator, dimensions, weight_dtype
@@ -54,6 +55,7 @@ def _register_rows(mode: str, variants: list[dict[str, Any]]) -> None:
             ),
             hazards=hazards,
             traits=partial(_traits, mode),
+            keys_for=class_keys.layernorm,
             cost=partial(_row_cost, mode),
         )
     )
@@ -79,6 +81,7 @@ register_definition(
         ),
         hazards=hazards,
         traits=partial(_traits, PER_HEAD),
+        keys_for=class_keys.layernorm,
         cost=_head_cost,
     )
 )

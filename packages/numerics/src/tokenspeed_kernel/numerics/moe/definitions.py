@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.definition import OpDefinition, dtype_name, register_definition, sized
 from tokenspeed_kernel.numerics.moe import calls, exact, problem, routers
 from tokenspeed_kernel.numerics.moe.bound import apply_tolerance
@@ -41,6 +42,8 @@ register_definition(
         variant_trait="weight_dtype",
         variants=WEIGHT_DTYPES,
         traits=problem.layer_traits,
+        recorded_sizes=problem.recorded_sizes,
+        keys_for=class_keys.moe,
         cost=problem.layer_cost,
         # The reference declares these for `moe_plan` to read. It judges a kernel that has any part of them.
         layout_traits=frozenset(

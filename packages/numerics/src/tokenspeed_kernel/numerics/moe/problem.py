@@ -20,6 +20,7 @@ IDS = ("distinct", "repeated", "absent", "one", "foreign")
 VALUES = ("normal", "extreme", "nan_rows")
 
 _ROUTER_KEYS = ("tokens", "num_experts", "top_k")
+_LAYER_KEYS = (*_ROUTER_KEYS, "hidden_size", "intermediate_size")
 _SOFTMAX_OPTIONS = ("normalize", "routed_scaling_factor", "logits", "enable_pdl")
 _SIGMOID_OPTIONS = (*_SOFTMAX_OPTIONS, "correction_bias", "n_group", "topk_group")
 _LAYER_OPTIONS = (
@@ -99,8 +100,7 @@ def _activation(params: Params) -> tuple[str, Activation]:
 
 
 def layer_problem(params: Params) -> LayerProblem:
-    keys = (*_ROUTER_KEYS, "hidden_size", "intermediate_size")
-    tokens, experts, top_k, hidden, inner = sizes(params, *keys, options=_LAYER_OPTIONS)
+    tokens, experts, top_k, hidden, inner = sizes(params, *_LAYER_KEYS, options=_LAYER_OPTIONS)
     scoring = choice("scoring", params.get("scoring", "softmax"), ("softmax", "sigmoid"))
     router = _router(scoring, params, tokens, experts, top_k)
     weight_dtype = choice("weight_dtype", params.get("weight_dtype", "unquant"), WEIGHT_DTYPES)
@@ -159,6 +159,11 @@ def plan_request(problem: LayerProblem, dtype: torch.dtype) -> dict[str, Any]:
 
 def layer_traits(signature: FormatSignature, params: Params) -> dict[str, Any]:
     return traits_of(plan_request(layer_problem(params), _dtype(signature, "x")))
+
+
+def recorded_sizes(params: Params) -> dict[str, int]:
+    shared = ("ep_size",) if params.get("ep_size", 1) > 1 else ()
+    return {key: params[key] for key in (*_LAYER_KEYS, *shared)}
 
 
 def router_traits(scoring: str, signature: FormatSignature, params: Params) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import torch
 
+from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.definition import (
     Cost,
     Inputs,
@@ -79,6 +80,7 @@ def base_definition(mode: str, variants: list[dict[str, Any]]) -> OpDefinition:
         formats=formats,
         headline=("bf16",),
         traits=partial(traits, mode),
+        keys_for=class_keys.quantization,
         features=features,
         for_reference=_without_layout,
     )

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import torch
 
+from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, register_definition, sized, sizes
 from tokenspeed_kernel.numerics.options import choice, number_option
 from tokenspeed_kernel.numerics.quantization.definitions import base_definition, cost
@@ -161,6 +162,7 @@ for _mode, _stored in FORMATS.items():
             ),
             hazards=_hazards,
             traits=partial(_traits, _mode),
+            keys_for=class_keys.quantization,
             cost=partial(_cost, _mode),
             output_dtypes=partial(_output_dtypes, _mode),
             evaluate=partial(evaluate, _mode),

@@ -100,6 +100,7 @@ def _dispatcher(call: Call, override: str | None, solution: str | None) -> Dispa
         device=out.device,
         dtype=out.dtype,
         shape=_measure,
+        size=lambda call: call["out_a"].shape,
         traits=traits.merge(sizes["head_dim"]),
         solution=solution,
         override=override,

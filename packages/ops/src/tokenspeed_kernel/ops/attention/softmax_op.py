@@ -45,6 +45,7 @@ class SoftmaxOp(ABC):
     def __init__(self) -> None:
         self.plans: PlanCache[_Plan] = PlanCache()
         self._layouts = {**self.operands, **self.indices, "sinks": ("num_q_heads",)}
+        self._keys = formats.ROLES[self.mode][1]
         self._vectors = [name for name, axes in self.indices.items() if len(axes) == 1 and name not in self.withheld]
 
     @abstractmethod
@@ -134,7 +135,7 @@ class SoftmaxOp(ABC):
     def _plan(self, call: Call, has_scales: bool, override: str | None, solution: str | None) -> _Plan:
         sizes = self.check_tensors(call)
         self.check_sizes(call, sizes)
-        q, keys = call["q"], call[formats.ROLES[self.mode][1]]
+        q, keys = call["q"], call[self._keys]
         dispatcher = None
         if all(sizes.values()):
             wanted = traits.option_traits(
@@ -151,6 +152,7 @@ class SoftmaxOp(ABC):
                 device=q.device,
                 dtype=keys.dtype,
                 shape=self._recorded_shape,
+                size=self._size,
                 traits=self.traits(call, sizes) | wanted,
                 solution=solution,
                 override=override,
@@ -168,7 +170,12 @@ class SoftmaxOp(ABC):
             call["page_table"] = fresh_copy(table)
 
     def _recorded_shape(self, call: Call) -> dict[str, int]:
-        return self.shape(call, checks.measure(self.mode, dict.fromkeys(self.withheld) | call, self._layouts))
+        shape = self.shape(call, checks.measure(self.mode, dict.fromkeys(self.withheld) | call, self._layouts))
+        return shape | {"window_left": call["window_left"]} if call["window_left"] >= 0 else shape
+
+    def _size(self, call: Call) -> Hashable:
+        """With the plan's key, the numbers of queries, keys and requests give the shape class."""
+        return call["q"].shape[0], call[self._keys].shape[0], call[self._vectors[0]].shape[0], call["window_left"]
 
 
 def _invoke(kernel: SelectedKernel, call: Call) -> Result:

@@ -12,14 +12,16 @@ from tokenspeed_kernel.ops.arguments import describe
 from tokenspeed_kernel.ops.dispatch import Dispatcher
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.attributes import (
+    BIASES,
     PREPARATION_ATTRIBUTE,
     TENSORS,
+    Attributes,
     attributes_of,
     check_holder,
     correction_bias_in,
 )
-from tokenspeed_kernel.ops.moe.layer import Layer
-from tokenspeed_kernel.ops.moe.plan import check_plan, kernel_on
+from tokenspeed_kernel.ops.moe.layer import SILU, Layer
+from tokenspeed_kernel.ops.moe.plan import check_plan, kernel_on, traits_of
 from tokenspeed_kernel.ops.moe.routers import check_bias, check_logits
 from tokenspeed_kernel.ops.moe.settings import check_routable, read_layer
 from tokenspeed_kernel.ops.moe.weights import suits_kernels, tensors_in
@@ -92,7 +94,8 @@ def bind(call: Call) -> Binding:
         device=x.device,
         dtype=x.dtype,
         shape=functools.partial(_measure, layer),
-        traits={},
+        size=lambda call: call["x"].shape[0],
+        traits=traits_of(plan | _as_built(layer, found)),
         kernel=kernel,
     )
     op_routes = not has_topk and (exchanges or not plan["support_routing"])
@@ -139,6 +142,16 @@ def _shared(layer: Layer) -> Layer:
     return layer
 
 
+def _as_built(layer: Layer, found: Attributes) -> dict[str, object]:
+    """The plan's optional entries, from the layer itself: its shape class must not depend on which were given."""
+    return {
+        "activation": "silu" if layer.activation == SILU else "swiglu",
+        "with_bias": any(found.get(name) is not None for name in BIASES),
+        "ep_size": layer.experts // layer.local_experts,
+        "ispp": layer.inner,
+    }
+
+
 def _measure(layer: Layer, call: Call) -> dict[str, int]:
     return {
         "tokens": call["x"].shape[0],
@@ -146,4 +159,5 @@ def _measure(layer: Layer, call: Call) -> dict[str, int]:
         "top_k": layer.routing.top_k,
         "hidden_size": layer.hidden,
         "intermediate_size": layer.inner,
+        **({"ep_size": layer.experts // layer.local_experts} if layer.local_experts < layer.experts else {}),
     }

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tokenspeed_kernel.ops.attention.options import Scale
 from tokenspeed_kernel.ops.attention.triton.problem import Options, Problem
-from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
+from tokenspeed_kernel.platform import platform_for_device
 
-Run = Callable[[Problem, PlatformInfo], None]
+Run = Callable[..., None]
+"""Takes the problem, the platform and the entries of a tuned launch configuration."""
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
-def _solve(run: Run, p: Problem) -> Result:
-    run(p, platform_for_device(p.q.device))
+def _solve(run: Run, p: Problem, config: Mapping[str, int] | None = None) -> Result:
+    run(p, platform_for_device(p.q.device), **config or {})
     return p.out if p.lse is None else (p.out, p.lse)
 
 
@@ -57,11 +58,12 @@ def mha_decode(
     cache_seqlens: torch.Tensor,
     max_seqlen_k: int,
     max_seqlen_q: int,
+    config: Mapping[str, int] | None = None,
     **options: Any,
 ) -> Result:
     requests = q.unflatten(0, (-1, max_seqlen_q))
     p = Problem(requests, None, k_cache, v_cache, cache_seqlens, page_table, Options(**options))
-    run(p, platform_for_device(q.device))
+    run(p, platform_for_device(q.device), **config or {})
     return p.out.flatten(0, 1) if p.lse is None else (p.out.flatten(0, 1), p.lse.flatten(0, 1))
 
 
@@ -88,8 +90,9 @@ def mla_decode(
     max_seqlen_k: int,
     kv_lora_rank: int,
     k_scale: Scale = None,
+    config: Mapping[str, int] | None = None,
     **options: Any,
 ) -> Result:
     settings = Options(k_scale=k_scale, v_scale=k_scale, **options)
     values = kv_cache[..., :kv_lora_rank]
-    return _solve(run, Problem(q, None, kv_cache, values, cache_seqlens, page_table, settings, latent=True))
+    return _solve(run, Problem(q, None, kv_cache, values, cache_seqlens, page_table, settings, latent=True), config)

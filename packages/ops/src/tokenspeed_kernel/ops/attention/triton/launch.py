@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from tokenspeed_kernel.ops.attention.triton.tiled import LEAST_SPLIT_KEYS, tiled
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import has_pdl, launching
 from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.signature import FormatSignature
 
 _MOST_FIXED_SPLITS = 16
 _FIXED_PART_BYTES = 1 << 20  # for each request
@@ -44,11 +46,18 @@ def split_keys(p: Problem, platform: PlatformInfo) -> None:
     _tiled(p, t, min(max(splits, 1), _MOST_SPLITS), platform)
 
 
-def balanced(p: Problem, platform: PlatformInfo) -> None:
+def balanced_configs(
+    signature: FormatSignature, call: Mapping[str, Any], platform: PlatformInfo
+) -> list[dict[str, int]]:
+    """Fewer programs leave fewer parts to merge. Only the grid changes, so these need no compile of their own."""
+    return [{"programs_per_sm": count} for count in (1, 2)]
+
+
+def balanced(p: Problem, platform: PlatformInfo, programs_per_sm: int | None = None) -> None:
     """Equal shares of the batch's keys, found on the device."""
     t = tiling.choose(p.form, p.q_len * p.form.group, platform)
     programs = p.kv_heads * ceil_div(p.q_len * p.form.group, t.rows)
-    workers = max(platform.sm_count * t.per_sm // programs, 2)
+    workers = max(platform.sm_count * min(programs_per_sm or t.per_sm, t.per_sm) // programs, 2)
     if t.wide and workers % p.batch <= workers // 16:
         # A part this large costs more than a few idle SMs, and requests of equal length then have no more than needed.
         workers -= workers % p.batch

@@ -45,5 +45,9 @@ def register_attention(
         register(name=name + suffix, priority=Priority.PORTABLE, tags=tags)(partial(kernel, launch.invariant))
         if faster is not None:
             label, run = faster
-            tags = {"latency", "portability"}
-            register(name=f"{name}_{label}{suffix}", priority=Priority.PORTABLE + 2, tags=tags)(partial(kernel, run))
+            register(
+                name=f"{name}_{label}{suffix}",
+                priority=Priority.PORTABLE + 2,
+                tags={"latency", "portability"},
+                launch_configs=launch.balanced_configs if run is launch.balanced else None,
+            )(partial(kernel, run))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -28,13 +28,16 @@ def triton_gemm(
     bias: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     enable_pdl: bool = False,
+    config: Mapping[str, int] | None = None,
 ) -> torch.Tensor:
-    """`mm` or `bmm` with the tiles that `choose` gives. Only `mm` may split K or fold."""
+    """`mm` or `bmm` with a tuned `config`'s tiles, else those from `choose`. Only `mm` may split K or fold."""
     (M, K), N = A.shape[-2:], B.shape[-2]
     batch = A.shape[0] if A.ndim == 3 else 1
     platform = platform_for_device(A.device)
     vectorized = K % 16 == 0 and has_aligned_rows(A) and has_aligned_rows(B)
-    t = choose(Workload(batch, M, N, K, A.itemsize, block_size is not None, vectorized), platform)
+    t = Tiling(**config) if config and vectorized else None  # It was checked and timed on aligned operands.
+    if t is None or (t.fold and t.block_m < M):
+        t = choose(Workload(batch, M, N, K, A.itemsize, block_size is not None, vectorized), platform)
 
     if out is None:
         out = A.new_empty((*A.shape[:-1], N), dtype=out_dtype)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.gemm.triton import sweep_tiling, tiling
+from tokenspeed_kernel.ops.gemm.triton import choices, sweep_tiling, tiling
 from tokenspeed_kernel.ops.gemm.triton.launch import triton_gemm
 from tokenspeed_kernel.ops.gemm.triton.microscaled import triton_microscaled
 from tokenspeed_kernel.ops.triton_support import TRITON
@@ -18,6 +18,8 @@ from tokenspeed_kernel.signature import FormatSignature
 
 _FEATURES = frozenset({"bias", "out", "pdl"})
 _SPLIT_K_CLASSES = ("tiny", "small", "medium")
+# One object under every name, so that tuning times it once.
+_split_k = partial(triton_gemm, choose=tiling.split_k)
 
 
 def register_whole_k(
@@ -34,6 +36,7 @@ def register_whole_k(
         signatures=signatures,
         priority=Priority.PORTABLE,
         tags={"determinism", "portability"},
+        launch_configs=choices.whole_k_configs,
     )(partial(triton_gemm, choose=tiling.whole_k))
 
 
@@ -56,7 +59,8 @@ def register_split_k(
         traits={"m_class": set(m_classes)},
         priority=priority,
         tags={"latency", "portability"},
-    )(partial(triton_gemm, choose=tiling.split_k))
+        launch_configs=choices.split_k_configs,
+    )(_split_k)
 
 
 def register_fp8(dtype: torch.dtype, capability: CapabilityRequirement, suffix: str = "") -> None:

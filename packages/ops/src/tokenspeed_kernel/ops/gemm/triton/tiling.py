@@ -12,9 +12,9 @@ from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.platform import PlatformInfo
 
 # One step along K reads a full cache line from each row. For FP8 that is also one block of scales.
-_STEP_BYTES = 128
+STEP_BYTES = 128
 _MAX_SPLITS = 8
-_SKINNY_ROWS = 32
+SKINNY_ROWS = 32
 _PREFETCH_BYTES = 4 << 20
 
 
@@ -43,18 +43,18 @@ class Tiling(NamedTuple):
 
 def whole_k(w: Workload, platform: PlatformInfo) -> Tiling:
     """Tiles whose sums do not depend on M: every choice has the same matrix instruction and the same step along K."""
-    step = _STEP_BYTES // w.itemsize
+    step = STEP_BYTES // w.itemsize
     small = Tiling(64, 64, step, stages=4)
     large = Tiling(64, 128, step, stages=4) if w.itemsize == 1 else Tiling(128, 128, step, stages=3, warps=8)
     fills_gpu = w.M > 64 and large.programs(w) >= platform.sm_count
     # Only on Hopper has it been shown that the two sizes give the same bits.
     use_large = platform.is_hopper and w.vectorized and w.itemsize < 4 and fills_gpu
-    return _fit(large if use_large else small, w, platform)
+    return fit(large if use_large else small, w, platform)
 
 
 def split_k(w: Workload, platform: PlatformInfo) -> Tiling:
     """Tiles for a small M, with K split until every SM has work."""
-    t = _skinny(w, platform) if w.M <= _SKINNY_ROWS else Tiling(64, 64, _STEP_BYTES // w.itemsize, stages=4)
+    t = _skinny(w, platform) if w.M <= SKINNY_ROWS else Tiling(64, 64, STEP_BYTES // w.itemsize, stages=4)
     # Block scales and 64 rows both put arithmetic between the loads, which a second program on the SM can hide.
     # A plain stream does better with one program and a deep pipeline, and without the second launch.
     streaming = t.fold > 0 and not w.block_scaled
@@ -72,17 +72,17 @@ def split_k(w: Workload, platform: PlatformInfo) -> Tiling:
         t = t._replace(stages=6)
     elif t.programs(w) > 2.5 * sms and t.fold:
         t = t._replace(stages=3)
-    return _fit(t, w, platform)
+    return fit(t, w, platform)
 
 
 def lines_ahead(streams: int, stream_bytes: int) -> int:
     """How many cache lines to prefetch from each row of B and split of K, while the previous kernel ends."""
-    lines = min(_PREFETCH_BYTES // streams, stream_bytes) // _STEP_BYTES
+    lines = min(_PREFETCH_BYTES // streams, stream_bytes) // STEP_BYTES
     return min(next_power_of_2(lines + 1) // 2, 32)
 
 
 def _skinny(w: Workload, platform: PlatformInfo) -> Tiling:
-    rows, step = max(next_power_of_2(w.M), 8), _STEP_BYTES // w.itemsize
+    rows, step = max(next_power_of_2(w.M), 8), STEP_BYTES // w.itemsize
     if not (platform.is_hopper and w.vectorized):
         return Tiling(max(rows, 16), 64, step, stages=4, fold=1)
     # Folding multiplies the programs, and with them the copies of A that pass through L2.
@@ -98,7 +98,7 @@ def _skinny(w: Workload, platform: PlatformInfo) -> Tiling:
     return Tiling(rows, 64 // fold, step, stages=4, fold=fold)
 
 
-def _fit(t: Tiling, w: Workload, platform: PlatformInfo) -> Tiling:
+def fit(t: Tiling, w: Workload, platform: PlatformInfo) -> Tiling:
     """Shorten the pipeline to what the chip can hold and use."""
     if platform.is_amd or not w.vectorized:  # these loads pass through registers, so depth only adds spills
         return t._replace(stages=2)

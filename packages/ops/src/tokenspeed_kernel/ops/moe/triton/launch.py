@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.moe.layer import Layer, correction_bias_of, layer_of
+from tokenspeed_kernel.ops.moe.layer import correction_bias_of, layer_of
 from tokenspeed_kernel.ops.moe.triton.combine import combine
 from tokenspeed_kernel.ops.moe.triton.project import project
 from tokenspeed_kernel.ops.moe.triton.project_fp8 import project_fp8
@@ -18,7 +18,7 @@ from tokenspeed_kernel.ops.moe.triton.tiling import Strategy
 from tokenspeed_kernel.ops.quantization.triton.per_group import quantize_per_group
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import Chain, launching
-from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
+from tokenspeed_kernel.platform import platform_for_device
 
 
 def _to_fp8(x: torch.Tensor, chain: Chain) -> tuple[torch.Tensor, torch.Tensor]:
@@ -28,7 +28,7 @@ def _to_fp8(x: torch.Tensor, chain: Chain) -> tuple[torch.Tensor, torch.Tensor]:
 
 def triton_moe(
     *,
-    choose: Callable[[Layer, torch.Tensor, PlatformInfo], Strategy],
+    choose: Callable[..., Strategy],
     x: torch.Tensor,
     w: Any,
     router_logits: torch.Tensor,
@@ -36,13 +36,14 @@ def triton_moe(
     topk_ids: torch.Tensor | None = None,
     do_finalize: bool = True,
     enable_pdl: bool = False,
+    config: Mapping[str, int] | None = None,
     plan: object = None,
     num_tokens_global: int | None = None,
     max_num_tokens_per_gpu: int | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """`moe.apply` by the strategy that `choose` gives. The last three arguments matter to other kernels only."""
     layer, platform = layer_of(w), platform_for_device(x.device)
-    strategy, chain = choose(layer, x, platform), Chain(platform, enable_pdl)
+    strategy, chain = choose(layer, x, platform, **config or {}), Chain(platform, enable_pdl)
     with launching(x):
         if topk_weights is None or topk_ids is None:
             topk_weights, topk_ids = route(router_logits, correction_bias_of(w), layer.routing, torch.int32, chain)

@@ -39,4 +39,5 @@ def register_layer(weight_dtype: str, rounding: str = "input", **traits: object)
             traits={**_TRAITS, "weight_dtype": {weight_dtype}, "activation_rounding": {rounds_to}, **traits},
             priority=priority,
             tags={"portability", *tags},
+            launch_configs=tiling.launch_configs if choose is tiling.fastest else None,
         )(partial(triton_moe, choose=choose))

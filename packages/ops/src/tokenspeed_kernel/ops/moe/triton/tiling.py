@@ -7,13 +7,15 @@ chips get tiles that fit their shared memory, and have not been timed.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import Operands, Tile, fit, microscaled, order_for, token_tile
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.signature import FormatSignature
 
 
 class Strategy(NamedTuple):
@@ -23,22 +25,39 @@ class Strategy(NamedTuple):
     fp8_activations: bool = False
 
 
-def fastest(layer: Layer, x: torch.Tensor, platform: PlatformInfo) -> Strategy:
+def fastest(layer: Layer, x: torch.Tensor, platform: PlatformInfo, token_rows: int | None = None) -> Strategy:
+    """A tuned `token_rows` is the number of sorted rows in a tile, or 0 for no sorting."""
     rows, (up, down) = len(x) * layer.routing.top_k, _operands(layer, x)
     if platform.is_cpu:
         return _interpreted(rows, up, down, platform)
-    # Sorting costs a launch, and pays once enough rows share their weights.
-    if len(x) == 1 or rows <= min(layer.experts // 4, 64):
+    if token_rows is None:
+        token_rows = _token_rows(len(x), layer.routing.top_k, layer.experts, platform)
+    if not token_rows:
         here = rows * layer.local_experts / layer.experts
         tiles = _decode_tile(here * 2 * layer.inner, up, platform), _decode_tile(here * layer.hidden, down, platform)
         return Strategy(*tiles, sort=False)
-    # A second tile reads an expert's weights again, so the first has room for nearly every expert's rows.
-    mean = rows / layer.experts
-    tokens = token_tile(mean + 2 * math.sqrt(mean), 128, platform)
-    if layer.weight_dtype == "fp8" and tokens > 16 and _has_e4m3fn(platform):
+    if layer.weight_dtype == "fp8" and token_rows > 16 and _has_e4m3fn(platform):
         t = fit(Tile(64, 128, 128, stages=4), 1, platform, token_bytes=1)
         return Strategy(t, t._replace(stages=min(t.stages, 3)), fp8_activations=True)
-    return Strategy(_sorted_tile(tokens, up, platform), _sorted_tile(tokens, down, platform))
+    return Strategy(_sorted_tile(token_rows, up, platform), _sorted_tile(token_rows, down, platform))
+
+
+def launch_configs(signature: FormatSignature, call: Mapping[str, Any], platform: PlatformInfo) -> list[dict[str, int]]:
+    """The tiles on either side of the one that `fastest` picks for the largest batch of a class."""
+    if platform.is_cpu or call["tokens"] == 1:
+        return []
+    ladder = [0, *dict.fromkeys(token_tile(rows, 128, platform) for rows in (8, 16, 32, 64, 128))]
+    here = ladder.index(_token_rows(call["tokens"], call["top_k"], call["num_experts"], platform))
+    return [{"token_rows": rows} for step, rows in enumerate(ladder) if abs(step - here) == 1]
+
+
+def _token_rows(tokens: int, top_k: int, experts: int, platform: PlatformInfo) -> int:
+    # Sorting costs a launch, and pays once enough rows share their weights.
+    if tokens == 1 or tokens * top_k <= min(experts // 4, 64):
+        return 0
+    # A second tile reads an expert's weights again, so the first has room for nearly every expert's rows.
+    mean = tokens * top_k / experts
+    return token_tile(mean + 2 * math.sqrt(mean), 128, platform)
 
 
 def invariant(layer: Layer, x: torch.Tensor, platform: PlatformInfo) -> Strategy:

@@ -1,0 +1,144 @@
+"""Checking and timing each candidate, with each of its launch configurations, on one shape class."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import statistics
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import attrs
+import torch
+
+from tokenspeed_kernel.benchmark.measure import Workload, cold_inputs
+from tokenspeed_kernel.benchmark.timing import GraphTimer, Timer, WallTimer
+from tokenspeed_kernel.numerics.check import Config, case_misfits, check_launches, launcher, make_inputs
+from tokenspeed_kernel.numerics.definition import Case, OpDefinition, Params
+from tokenspeed_kernel.numerics.results import CheckResult, Status
+from tokenspeed_kernel.platform import LibraryUnavailableError
+from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
+from tokenspeed_kernel.selection import AutotuneParams, CannotTune, Trial, TuningRequest
+
+_MOST_COMPILERS = 8
+_SECONDS_PER_TRIAL = 0.25
+_REASON_LENGTH = 300
+
+
+def run_trials(request: TuningRequest, op: OpDefinition, calls: Sequence[Params], device: torch.device) -> list[Trial]:
+    """Every call is checked, and the first is timed. A launch is timed only if it was right in all."""
+    workload = Workload(op, request.format_signature, calls[0])
+    # On a GPU a reference is far slower than any kernel, so it is tried only if no other is left.
+    last_resorts = [spec for spec in request.candidates if spec.solution == "reference" and device.type == "cuda"]
+    trials: list[Trial] = []
+    done: list[tuple[KernelSpec, list[Trial]]] = []
+    if device.type == "cuda":
+        _compile_side_by_side(request, [s for s in request.candidates if s not in last_resorts], workload, device)
+    for spec in sorted(request.candidates, key=last_resorts.__contains__):
+        if spec in last_resorts and any(trial.status == "timed" and trial.config is None for trial in trials):
+            trials.append(Trial(spec.name, status="skipped", reason="a reference"))
+        elif twin := next((found for other, found in done if _is_alias(spec, other, workload)), None):
+            trials += [attrs.evolve(trial, kernel=spec.name) for trial in twin]
+        else:
+            done.append((spec, _try_kernel(spec, request, workload, calls, device)))
+            trials += done[-1][1]
+    return trials
+
+
+def _is_alias(spec: KernelSpec, other: KernelSpec, workload: Workload) -> bool:
+    """A vendor package may register a portable kernel again at another rank."""
+
+    def essence(each: KernelSpec) -> tuple[object, ...]:
+        layouts = [each.traits.get(name) for name in workload.definition.layout_traits]
+        impl = KernelRegistry.get().get_impl(each.name)
+        return impl, each.features, each.launch_configs, each.weight_preprocessor, layouts
+
+    return essence(spec) == essence(other)
+
+
+def _compile_side_by_side(
+    request: TuningRequest, specs: Sequence[KernelSpec], workload: Workload, device: torch.device
+) -> None:
+    """Compilers release the interpreter's lock. What goes wrong here does so again in the check, which says it."""
+
+    def launch(spec: KernelSpec, config: Config, inputs: dict[str, object]) -> None:
+        with contextlib.suppress(Exception), torch.cuda.device(device), torch.cuda.stream(stream):
+            launcher(spec, config)(**inputs)
+
+    stream = torch.cuda.current_stream()
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as pool:
+        for index, spec in enumerate(specs):
+            configs = request.launch_configs(spec)
+            if configs and not any(_is_alias(spec, other, workload) for other in specs[:index]):
+                with contextlib.suppress(Exception):
+                    inputs = make_inputs(spec, workload.signature, workload.case, device=device)
+                    for config in [None, *configs]:
+                        pool.submit(launch, spec, config, inputs)
+
+
+def _try_kernel(
+    spec: KernelSpec, request: TuningRequest, workload: Workload, calls: Sequence[Params], device: torch.device
+) -> list[Trial]:
+    right: list[Config] = [None, *request.launch_configs(spec)]
+    trials = []
+    for params in calls:
+        if params is not calls[0] and case_misfits(spec, workload.signature, Case(params)):
+            continue
+        results = check_launches(spec, workload.signature, Case(params), right, device=device)
+        trials += [_verdict(spec, c, r, device) for c, r in zip(right, results, strict=True) if r.status != "passed"]
+        right = [config for config, result in zip(right, results, strict=True) if result.status is Status.PASSED]
+        if None not in right:  # The kernel may fall back on its own launch at any time.
+            return [trial for trial in trials if trial.config is None]
+
+    copies = cold_inputs(spec, workload, device)
+    for config in right:
+        impl = launcher(spec, config)
+        try:
+            timed = [lambda inputs=inputs, impl=impl: impl(**inputs) for inputs in copies]
+            on_device = device.type == "cuda" and request.params.use_cuda_events
+            timer: Timer = GraphTimer(timed, device) if on_device else WallTimer(timed, device)
+            trials.append(Trial(spec.name, config, time_us=_median(timer, request.params)))
+            del timer
+        except Exception as error:
+            trials.append(_raised(spec, config, error, device))
+    return trials
+
+
+def _verdict(spec: KernelSpec, config: Config, result: CheckResult, device: torch.device) -> Trial:
+    if result.status is Status.ERROR and result.exception is not None:
+        if not result.ran and not isinstance(result.exception, torch.OutOfMemoryError):
+            return Trial(spec.name, config, "skipped", reason=_brief(f"it could not be checked: {result.reason}"))
+        return _raised(spec, config, result.exception, device)
+    if result.status is Status.FAILED:
+        return Trial(spec.name, config, "failed", reason=_brief(f"wrong on {result.case.label[:100]}: {result.reason}"))
+    return Trial(spec.name, config, "skipped", reason=_brief(f"it could not be checked: {result.reason}"))
+
+
+def _raised(spec: KernelSpec, config: Config, error: Exception, device: torch.device) -> Trial:
+    """Only a fault of the kernel's own is held against it."""
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as fatal:
+            raise CannotTune(f"{spec.name} left the device unusable: {_brief(str(fatal))}") from error
+    reason = _brief(f"it raised {type(error).__name__}: {error}")
+    return Trial(
+        spec.name, config, "skipped" if isinstance(error, LibraryUnavailableError) else "failed", reason=reason
+    )
+
+
+def _brief(text: str) -> str:
+    return " ".join(text.split())[:_REASON_LENGTH]
+
+
+def _median(timer: Timer, params: AutotuneParams) -> float:
+    """A slow kernel stops early, after one sample at least."""
+    deadline, samples = time.monotonic() + _SECONDS_PER_TRIAL, list[float]()
+    while len(samples) < params.warmup_iters + params.bench_iters and not (samples and time.monotonic() > deadline):
+        samples.append(timer.sample())
+    median = statistics.median(samples[-params.bench_iters :])
+    return max(round(median, 2 - min(math.floor(math.log10(max(median, 1e-3))), 0)), 1e-3)

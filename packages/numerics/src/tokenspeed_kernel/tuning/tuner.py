@@ -1,0 +1,109 @@
+"""The `Tuner` behind AUTOTUNE: which device, which calls, and when to give up."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
+
+import attrs
+import torch
+
+from tokenspeed_kernel.numerics.classes import call_of, class_of
+from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition
+from tokenspeed_kernel.platform import PlatformInfo, detection
+from tokenspeed_kernel.selection import CannotTune, Measurement, ShapeClass, TuningRequest, is_tuned, record_measurement
+from tokenspeed_kernel.tuning.trials import run_trials
+
+# Two threads that timed at once would each measure the other.
+_one_at_a_time = threading.RLock()
+
+
+class DeviceTuner:
+    """Runs on inputs that the op's definition generates, on the device that the request is for."""
+
+    def measure(self, request: TuningRequest) -> None:
+        device = device_of(request)
+        if len(request.candidates) == 1 and not request.launch_configs(request.candidates[0]):
+            raise CannotTune("there is nothing to choose between")
+        with _one_at_a_time:
+            if not is_tuned(request):  # Another thread may have done it meanwhile.
+                for shape in [request.shape] if request.shape else _examples(request):
+                    measure_class(attrs.evolve(request, shape=shape), device)
+
+
+TUNER = DeviceTuner()
+
+
+def measure_class(request: TuningRequest, device: torch.device, *, strict: bool = False) -> Measurement:
+    """Check and time the candidates, and record the trials. Raises `CannotTune` if the fault is no kernel's."""
+    op, shape = _definition(request), request.shape
+    assert shape is not None
+    # The largest call is timed. An odd size from the same class shows what a kernel does with partial tiles.
+    odd = {name: 3 * size // 4 | 1 if size > 2 else size for name, size in shape.batch.items()}
+    try:
+        calls = [
+            call_of(op, request.format_signature, {**batch, **shape.sizes}, shape.options, request.platform)
+            for batch in ([shape.batch] if odd == shape.batch else [shape.batch, odd])
+        ]
+    except ValueError as error:
+        raise CannotTune(str(error)) from error
+    with _one_at_a_time, _apart_from_the_caller(device):
+        try:
+            trials = run_trials(request, op, calls, device)
+        except torch.OutOfMemoryError:
+            raise CannotTune("the device has too little free memory for the inputs and their reference") from None
+    return record_measurement(request, trials, strict=strict)
+
+
+def device_of(request: TuningRequest) -> torch.device:
+    """The real device that a request's platform describes, whatever `Platform.override` says."""
+    if request.platform.is_cpu:
+        if _same_device(request.platform, detection.detect_cpu()):
+            return torch.device("cpu")
+    elif detection.gpu_available():
+        named = None if request.device is None else torch.device(request.device).index
+        index = detection.current_gpu() if named is None else named
+        if _same_device(request.platform, detection.detect_gpu(index)):
+            return torch.device("cuda", index)
+    raise CannotTune(f"{request.platform.device_name} is simulated")
+
+
+def _same_device(platform: PlatformInfo, real: PlatformInfo) -> bool:
+    return (platform.device_name, platform.total_memory) == (real.device_name, real.total_memory)
+
+
+def _definition(request: TuningRequest) -> OpDefinition:
+    op = find_definition(request.family, request.mode)
+    if op is None or op.generator is None or op.tolerance is None:
+        raise CannotTune(f"{request.op} has no definition with inputs and an error bound")
+    return op
+
+
+def _examples(request: TuningRequest) -> list[ShapeClass]:
+    """A request without a shape is timed on those of the op's benchmark shapes that have its traits."""
+    op, signature = _definition(request), request.format_signature
+    classes = []
+    for params in op.in_variants(op.benchmark_shapes(request.platform), op.variants):
+        if all(request.traits.get(name, value) == value for name, value in op.traits(signature, params).items()):
+            classes.append(class_of(op, signature, params))
+    if not classes:
+        raise CannotTune("the request has no shape, and none of the op's benchmark shapes has its traits")
+    return list(dict.fromkeys(classes))
+
+
+@contextlib.contextmanager
+def _apart_from_the_caller(device: torch.device) -> Iterator[None]:
+    """The caller's modes must not change what is checked, and the caller gets back the memory that was used."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Timing with CUDA events")
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.callback(torch.cuda.empty_cache)
+            torch.cuda.synchronize()
+        yield

@@ -1,0 +1,41 @@
+"""What an engine needs of tuning, and which calls of an op share a tuned choice."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from tokenspeed_kernel.selection import (
+    ShapeClass,
+    agree_on_tuning,
+    autotune_frozen,
+    freeze_autotuning,
+    load_tuning_file,
+    unfreeze_autotuning,
+)
+
+__all__ = [
+    "agree_on_tuning",
+    "autotune_frozen",
+    "freeze_autotuning",
+    "load_tuning_file",
+    "shape_class",
+    "unfreeze_autotuning",
+]
+
+_BATCH_SIZES = frozenset({"M", "tokens", "batch", "seq_len", "q_len", "kv_len"})
+# These follow from the sizes, or narrow the candidates without changing the time of any.
+_NO_OPTION = re.compile(
+    r"[nk]_(align|min|max)_\d+|m_class|[mnk]|batch|graph_capture|routing_mode|supports_deferred_finalize"
+)
+
+
+def shape_class(mode: str, shape: Mapping[str, int], traits: Mapping[str, object]) -> ShapeClass:
+    """The class of a call with these sizes, as a shape capture names them, and these traits."""
+    sizes = dict(shape)
+    if "page_size" in sizes:
+        # A paged cache's lengths are on the device. The host has only a bound, often the model's context limit.
+        sizes.pop("kv_len", None)
+    varying = _BATCH_SIZES - {"q_len"} if "decode" in mode else _BATCH_SIZES
+    batch = {name: sizes.pop(name) for name in list(sizes) if name in varying}
+    return ShapeClass(batch, sizes, {name: value for name, value in traits.items() if not _NO_OPTION.fullmatch(name)})

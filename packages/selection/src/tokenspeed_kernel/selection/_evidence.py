@@ -1,0 +1,179 @@
+"""Finding the measurements that bear on one choice."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import attrs
+
+from tokenspeed_kernel.registry import KernelSpec
+from tokenspeed_kernel.selection._environment import (
+    architecture_key,
+    device_key,
+    libraries_of,
+    library_versions,
+    versions_agree,
+)
+from tokenspeed_kernel.selection._measurement import Measurement, Trial
+from tokenspeed_kernel.selection._shape import ShapeClass, plain_options
+from tokenspeed_kernel.selection._source import source_digest
+from tokenspeed_kernel.selection._tables import current_store, shipped
+from tokenspeed_kernel.selection._tuning import TuningRequest
+
+SHIPPED = "the shipped defaults"
+# How far, in doublings, a measurement speaks for the choice of a kernel, and for that of a launch configuration.
+KERNEL_REACH = 2.0
+CONFIG_REACH = 0.5
+
+
+def _fastest_first(trials: Iterable[Trial]) -> tuple[Trial, ...]:
+    return tuple(sorted(trials, key=lambda trial: trial.time_us))
+
+
+@attrs.frozen(kw_only=True)
+class Evidence:
+    """The trials behind a decision, fastest first. `shape` is the class that they were run on, or None for several."""
+
+    origin: str
+    device: str
+    measured_at: str
+    shape: ShapeClass | None
+    trials: tuple[Trial, ...] = attrs.field(converter=_fastest_first)
+
+    def verdict(self, kernel: str) -> Trial | None:
+        """A kernel's fastest trial. If its own launch failed, that one: it may fall back on it at any time."""
+        trials = [trial for trial in self.trials if trial.kernel == kernel]
+        return next((trial for trial in trials if trial.config is None and trial.status != "timed"), None) or next(
+            iter(trials), None
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return attrs.asdict(self) | {"trials": [trial.to_dict() for trial in self.trials]}
+
+    def __str__(self) -> str:
+        what = "as the geometric mean of the tuned shapes" if self.shape is None else f"at {self.shape}"
+        when = f", {self.measured_at[:10]}" if self.measured_at else ""
+        return f"{what} on {self.device}{when}, from {self.origin}"
+
+
+def record_measurement(request: TuningRequest, trials: Sequence[Trial], *, strict: bool = False) -> Measurement:
+    """Add a tuner's trials of one shape class to the tuning file. Without a single time, they stay in memory.
+
+    A file that cannot be written gives a warning, or with `strict` a `TuningFileError`.
+    """
+    if request.shape is None:
+        raise ValueError("A measurement needs the shape class that it was made on, but the request has none")
+    measurement = Measurement(
+        op=request.op,
+        signature=str(request.format_signature),
+        shape=request.shape,
+        device=device_key(request.platform),
+        libraries=dict(library_versions()),
+        sources={name: source_digest(name) for name in dict.fromkeys(trial.kernel for trial in trials)},
+        measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        trials=tuple(trials),
+    )
+    current_store().add(measurement, strict=strict)
+    return measurement
+
+
+def is_tuned(request: TuningRequest) -> bool:
+    """Whether the tuning file, as it is now, has a current verdict on each candidate for this very shape class."""
+    current_store().refresh()
+    return any(
+        any(trial.status == "timed" for trial in measurement.trials)
+        for measurement in _complete(request, _own(request))
+    )
+
+
+def find_evidence(request: TuningRequest, *, exact: bool) -> Evidence | None:
+    """The nearest measurement that knows the best-ranked candidate. The user's comes before a shipped one."""
+    own, origin = _own(request), current_store().origin
+    if request.shape is None:
+        return _overall(request, _complete(request, own), origin)
+    offers = [(measurement, origin) for measurement in own]
+    if not exact:
+        offers += [(measurement, SHIPPED) for measurement in _shipped(request)]
+    distances = [request.shape.distance(measurement.shape) for measurement, _ in offers]
+    for distance, position in sorted(zip(distances, range(len(offers)), strict=True)):
+        if distance > (0 if exact else KERNEL_REACH):
+            break
+        measurement, origin = offers[position]
+        evidence = Evidence(
+            origin=origin,
+            device=measurement.device,
+            measured_at=measurement.measured_at,
+            shape=measurement.shape,
+            trials=_applicable(request, measurement, with_configs=not exact and distance <= CONFIG_REACH),
+        )
+        if (verdict := evidence.verdict(request.candidates[0].name)) and verdict.status != "skipped":
+            return evidence
+    return None
+
+
+def _own(request: TuningRequest) -> list[Measurement]:
+    """The store's measurements of this op that are not stale, newest first."""
+    device = device_key(request.platform)
+    found = [
+        measurement
+        for measurement in current_store().index.get((request.op, str(request.format_signature)), ())
+        if measurement.device == device and versions_agree(measurement.libraries)
+    ]
+    digests = {spec.name: source_digest(spec.name) for spec in request.candidates} if found else {}
+    current = (m for m in found if all(m.sources.get(name) == digests[name] for name in m.kernels & digests.keys()))
+    return sorted(current, key=lambda measurement: measurement.measured_at, reverse=True)
+
+
+def _shipped(request: TuningRequest) -> list[Measurement]:
+    """They come with the kernels' code, and are the best guess for any card of their architecture."""
+    if request.platform.is_cpu:
+        return []
+    architecture = f"{architecture_key(request.platform)},"
+    return [m for m in shipped().get((request.op, str(request.format_signature)), ()) if architecture in m.device]
+
+
+def _complete(request: TuningRequest, measurements: Sequence[Measurement]) -> list[Measurement]:
+    """Those of the request's class that cover every candidate. Without a class, any whose options it agrees with."""
+    traits = plain_options(request.traits)
+
+    def matches(shape: ShapeClass) -> bool:
+        if request.shape is None:
+            return all(traits.get(name, value) == value for name, value in shape.options.items())
+        return shape == request.shape
+
+    names = {spec.name for spec in request.candidates}
+    return [measurement for measurement in measurements if matches(measurement.shape) and measurement.kernels >= names]
+
+
+def _applicable(request: TuningRequest, measurement: Measurement, *, with_configs: bool) -> Iterator[Trial]:
+    """A launch configuration counts only if the kernel offers it here, on a like card and with the same compiler."""
+    with_configs = with_configs and measurement.device.endswith(device_key(request.platform).rpartition(",")[2])
+    for spec in request.candidates:
+        trials = [trial for trial in measurement.trials if trial.kernel == spec.name]
+        trusted = with_configs and len(trials) > 1 and _same_versions(spec, measurement.libraries)
+        offered = request.launch_configs(spec) if trusted else []
+        yield from (trial for trial in trials if trial.config is None or trial.config in offered)
+
+
+def _same_versions(spec: KernelSpec, measured: Mapping[str, str]) -> bool:
+    installed = library_versions()
+    return all(installed.get(name, measured.get(name)) == measured.get(name) for name in libraries_of(spec))
+
+
+def _overall(request: TuningRequest, measurements: Sequence[Measurement], origin: str) -> Evidence | None:
+    """For a choice that must serve every shape, such as an expert layer's plan."""
+    trials = []
+    for spec in request.candidates:
+        own = [t for m in measurements for t in m.trials if t.kernel == spec.name and t.config is None]
+        if untimed := [trial for trial in own if trial.time_us == math.inf]:
+            trials.append(min(untimed, key=lambda trial: trial.status != "failed"))
+        elif own:
+            trials.append(Trial(spec.name, time_us=statistics.geometric_mean(trial.time_us for trial in own)))
+    if not trials or (trials[0].kernel, trials[0].status) == (request.candidates[0].name, "skipped"):
+        return None
+    newest = measurements[0]
+    return Evidence(origin=origin, device=newest.device, measured_at=newest.measured_at, shape=None, trials=trials)

@@ -1,0 +1,103 @@
+"""What tuning found for one shape class, as records and as JSON."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any, Literal
+
+import attrs
+from attrs.validators import deep_iterable, deep_mapping, in_, instance_of, optional
+
+from tokenspeed_kernel.selection._shape import ShapeClass
+
+_TEXT = instance_of(str)
+_TEXTS = deep_mapping(_TEXT, _TEXT, instance_of(dict))
+
+
+@attrs.frozen
+class Trial:
+    """One kernel with one launch configuration. None stands for the launch that the kernel picks by itself.
+
+    "failed" means wrong or raising, and "skipped" that nothing is known. Both come with a `reason`.
+    """
+
+    kernel: str = attrs.field(validator=_TEXT)
+    config: Mapping[str, Any] | None = attrs.field(default=None, validator=optional(instance_of(dict)))
+    status: Literal["timed", "failed", "skipped"] = attrs.field(
+        default="timed", validator=in_(("timed", "failed", "skipped"))
+    )
+    time_us: float = attrs.field(default=math.inf, validator=instance_of((int, float)))
+    reason: str = attrs.field(default="", validator=_TEXT)
+
+    def __attrs_post_init__(self) -> None:
+        if (self.status == "timed") != (0 < self.time_us < math.inf):
+            raise ValueError(f"a trial has a positive time_us if, and only if, it was timed; {self.kernel} has not")
+
+    @property
+    def label(self) -> str:
+        return launch_label(self.kernel, self.config)
+
+    def to_dict(self) -> dict[str, Any]:
+        return attrs.asdict(self, filter=lambda field, value: value != field.default)
+
+
+def launch_label(kernel: str, config: Mapping[str, Any] | None) -> str:
+    return f"{kernel} [{' '.join(f'{name}={value}' for name, value in config.items())}]" if config else kernel
+
+
+@attrs.frozen(kw_only=True)
+class Measurement:
+    """`sources` has a digest of each kernel's code, and `libraries` the versions that were installed."""
+
+    op: str = attrs.field(validator=_TEXT)
+    signature: str = attrs.field(validator=_TEXT)
+    shape: ShapeClass = attrs.field(validator=instance_of(ShapeClass))
+    device: str = attrs.field(validator=_TEXT)
+    libraries: Mapping[str, str] = attrs.field(validator=_TEXTS)
+    sources: Mapping[str, str] = attrs.field(factory=dict, validator=_TEXTS)
+    measured_at: str = attrs.field(default="", validator=_TEXT)
+    trials: tuple[Trial, ...] = attrs.field(validator=deep_iterable(instance_of(Trial), instance_of(tuple)))
+
+    @property
+    def key(self) -> Hashable:
+        """A store holds one measurement for each."""
+        return self.op, self.signature, self.shape, self.device, frozenset(self.libraries.items())
+
+    @property
+    def kernels(self) -> set[str]:
+        return {trial.kernel for trial in self.trials}
+
+    def over(self, older: Measurement | None) -> Measurement:
+        """This one, with what an older one knows of other kernels."""
+        if older is None:
+            return self
+        kept = tuple(trial for trial in older.trials if trial.kernel not in self.kernels)
+        return attrs.evolve(self, trials=self.trials + kept, sources={**older.sources, **self.sources})
+
+    def to_dict(self) -> dict[str, Any]:
+        return attrs.asdict(self) | {"trials": [trial.to_dict() for trial in self.trials]}
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Measurement:
+        """Raises a ValueError that says what is wrong."""
+        fields = _fields(cls, data)
+        if not isinstance(fields["trials"], list):
+            raise ValueError("'trials' must be an array")
+        try:
+            fields["shape"] = ShapeClass(**_fields(ShapeClass, fields["shape"]))
+            fields["trials"] = tuple(Trial(**_fields(Trial, trial)) for trial in fields["trials"])
+            return cls(**fields)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{error.args[0]:.200}") from None
+
+
+def _fields(record: type[attrs.AttrsInstance], data: Any) -> dict[str, Any]:
+    if not isinstance(data, dict):
+        raise ValueError(f"expected an object, found {data!r:.60}")
+    known = attrs.fields_dict(record)
+    if missing := [name for name, field in known.items() if field.default is attrs.NOTHING and name not in data]:
+        raise ValueError(f"{missing[0]!r} is missing")
+    if unknown := data.keys() - known.keys():
+        raise ValueError(f"{min(unknown)!r:.60} is not one of {', '.join(known)}")
+    return dict(data)

@@ -1,0 +1,76 @@
+"""The set of calls that share one tuned choice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+Option = bool | int | float | str | None
+
+
+def _sizes(sizes: Mapping[str, int]) -> dict[str, int]:
+    if not isinstance(sizes, Mapping) or not all(
+        isinstance(name, str) and type(size) is int and size >= 0 for name, size in sizes.items()
+    ):
+        raise TypeError(f"sizes must map names to integers, none negative, such as {{'M': 16}}; got {sizes!r}")
+    return dict(sizes)
+
+
+def _rounded_up(sizes: Mapping[str, int]) -> dict[str, int]:
+    return {name: 1 << max(size - 1, 0).bit_length() for name, size in _sizes(sizes).items()}
+
+
+def plain_options(options: Mapping[str, Any]) -> dict[str, Option]:
+    """As JSON holds them: a dtype or a block shape becomes its text."""
+    if not isinstance(options, Mapping):
+        raise TypeError(f"options must map names to values; got {options!r}")
+    return {name: _plain(value) for name, value in options.items()}
+
+
+def _plain(value: Any) -> Option:
+    if value is None or isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, set | frozenset):
+        return str(sorted(map(str, value)))
+    return str(tuple(value) if isinstance(value, list) else value)
+
+
+def _items(mapping: Mapping[str, Any]) -> frozenset[tuple[str, Any]]:
+    return frozenset(mapping.items())
+
+
+@attrs.frozen(cache_hash=True)
+class ShapeClass:
+    """`batch` holds the sizes that change from step to step, each rounded up to a power of two.
+
+    `sizes` are those that the model fixes, and `options` whatever else bears on a kernel's time.
+    """
+
+    batch: Mapping[str, int] = attrs.field(factory=dict, converter=_rounded_up, eq=_items)
+    sizes: Mapping[str, int] = attrs.field(factory=dict, converter=_sizes, eq=_items)
+    options: Mapping[str, Option] = attrs.field(factory=dict, converter=plain_options, eq=_items)
+
+    @property
+    def largest(self) -> dict[str, int]:
+        """The shape of its largest call, which is the one that is timed."""
+        return {**self.batch, **self.sizes}
+
+    def distance(self, other: ShapeClass) -> float:
+        """In doublings, summed over the sizes. Infinite between classes that differ in anything but size."""
+        if (self.options, self.batch.keys(), self.sizes.keys()) != (
+            other.options,
+            other.batch.keys(),
+            other.sizes.keys(),
+        ):
+            return math.inf
+        theirs = other.largest
+        return sum(abs(math.log2(max(size, 1) / max(theirs[name], 1))) for name, size in self.largest.items())
+
+    def __str__(self) -> str:
+        batch = (
+            f"{name}={size // 2 + 1}..{size}" if size > 2 else f"{name}={size}" for name, size in self.batch.items()
+        )
+        return " ".join([*batch, *(f"{name}={size}" for name, size in self.sizes.items())])

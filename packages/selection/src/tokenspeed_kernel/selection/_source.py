@@ -1,0 +1,110 @@
+"""A digest of a kernel's code, the same in every process that has the same files."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import hashlib
+import inspect
+import sys
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from importlib.util import resolve_name
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from tokenspeed_kernel.platform.libraries import LIBRARIES
+from tokenspeed_kernel.registry import KernelRegistry
+
+# These layers are no part of any kernel, and the libraries are known by their versions.
+_UNHASHED = (
+    *(f"tokenspeed_kernel.{name}." for name in ("platform", "signature", "registry", "selection", "profiling")),
+    *(f"{name}." for name in ("torch", *LIBRARIES)),
+)
+
+
+def source_digest(name: str) -> str:
+    """Covers the kernel's file, and each file of the same top-level package that it imports, however indirectly."""
+    parts, files = [], set[str]()
+    for piece in _pieces(KernelRegistry.get().get_impl(name)):
+        if piece is None or isinstance(piece, bool | int | float | str):
+            parts.append(repr(piece))
+            continue
+        named = piece if hasattr(piece, "__qualname__") else type(piece)
+        parts += [named.__qualname__, *_bytecode(getattr(piece, "__code__", None))]
+        files |= _files_behind(getattr(named, "__module__", None) or "")
+    return _digest("\n".join([*parts, *sorted(files)]).encode(errors="replace"))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _pieces(impl: Any, depth: int = 3) -> Iterator[Any]:
+    """A callable, the functions that it wraps, and the arguments that are bound to it."""
+    if isinstance(impl, functools.partial):
+        for piece in (impl.func, *impl.args, *impl.keywords.values()):
+            yield from _pieces(piece, depth)
+        return
+    yield impl
+    if inspect.isfunction(impl) and depth:
+        for cell in impl.__closure__ or ():
+            with contextlib.suppress(ValueError):  # an empty cell
+                if inspect.isfunction(cell.cell_contents) or isinstance(cell.cell_contents, functools.partial):
+                    yield from _pieces(cell.cell_contents, depth - 1)
+
+
+def _bytecode(code: object) -> Iterator[str]:
+    """For a function without a file, as in a notebook."""
+    if isinstance(code, CodeType) and not Path(code.co_filename).is_file():
+        yield from (code.co_code.hex(), *code.co_names)
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                yield from _bytecode(constant)
+            elif not isinstance(constant, frozenset):  # whose order differs between processes
+                yield repr(constant)
+
+
+def _files_behind(module: str) -> set[str]:
+    """Import statements are read, not run: what a process happens to have imported must not matter."""
+    digests, seen, waiting = set(), {module}, [module]
+    while waiting:
+        name = waiting.pop()
+        if not f"{name}.".startswith(_UNHASHED) and (path := _locate(name)[0]):
+            digest, imported = _read(name, path, id(getattr(sys.modules.get(name), "__spec__", None)))
+            digests.add(digest)
+            waiting += imported - seen
+            seen |= imported
+    return digests
+
+
+def _locate(name: str) -> tuple[str | None, list[str]]:
+    """A module's file and, for a package, its folders."""
+    if (module := sys.modules.get(name)) is not None:
+        return getattr(module, "__file__", None), list(getattr(module, "__path__", ()))
+    folders = _locate(name.rpartition(".")[0])[1] if "." in name else []
+    spec = PathFinder.find_spec(name.rpartition(".")[2], folders) if folders else None
+    return (spec.origin, list(spec.submodule_search_locations or ())) if spec else (None, [])
+
+
+@functools.lru_cache(maxsize=4096)
+def _read(name: str, path: str, execution: int) -> tuple[str, frozenset[str]]:
+    """A file's digest and imports, read once for each time that the module is executed."""
+    try:
+        source = Path(path).read_bytes()
+    except OSError:
+        return "", frozenset()
+    package = name if Path(path).stem == "__init__" else name.rpartition(".")[0]
+    imported = set()
+    with contextlib.suppress(SyntaxError, ValueError, ImportError):  # A compiled module, or a script's relative import.
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                if base.partition(".")[0] == name.partition(".")[0]:
+                    members = (f"{base}.{alias.name}" for alias in node.names)
+                    imported |= {member if _locate(member)[0] else base for member in members}
+    return _digest(source), frozenset(each for each in imported if each.partition(".")[0] == name.partition(".")[0])
