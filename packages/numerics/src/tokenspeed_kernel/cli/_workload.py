@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+import torch
+
 from tokenspeed_kernel.benchmark.measure import Workload
 from tokenspeed_kernel.platform import PlatformInfo
-from tokenspeed_kernel.workloads import WEIGHT_FORMATS, Model, load_model, model_workloads
+from tokenspeed_kernel.workloads import WEIGHT_FORMATS, Model, captured_workloads, load_model, model_workloads
 from tokenspeed_kernel.workloads.model import CONTEXT, PAGE_SIZE, default_sizes
 
-_MODEL_ONLY = ("tp", "batch", "prefill", "context", "page_size", "kv_dtype", "weights")
+_MODEL_ONLY = ("tp", "batch", "prefill", "context", "page_size", "dtype", "kv_dtype", "weights")
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def add_workload_options(parser: argparse.ArgumentParser, *, shapes_file: bool = True) -> None:
@@ -41,6 +44,7 @@ def add_workload_options(parser: argparse.ArgumentParser, *, shapes_file: bool =
     )
     group.add_argument("--context", type=_size, metavar="N", help=f"keys of a decoding request (default: {CONTEXT})")
     group.add_argument("--page-size", type=_size, metavar="N", help=f"tokens in a cache page (default: {PAGE_SIZE})")
+    group.add_argument("--dtype", type=str.lower, choices=_DTYPES, help="of the activations (default: the config's)")
     group.add_argument(
         "--kv-dtype", type=str.lower, choices=("auto", "fp8"), help="of the KV cache (default: auto, the model's)"
     )
@@ -60,15 +64,12 @@ def chosen_workloads(args: argparse.Namespace, platform: PlatformInfo) -> list[W
     for name in _MODEL_ONLY:
         if getattr(args, name) is not None:
             raise ValueError(f"--{name.replace('_', '-')} needs --model")
-    if not getattr(args, "shapes_file", None):
-        return None
-    from tokenspeed_kernel.workloads.captured import captured_workloads
-
-    return captured_workloads(args.shapes_file, platform)
+    paths = getattr(args, "shapes_file", None)
+    return captured_workloads(paths, platform) if paths else None
 
 
 def chosen_model(args: argparse.Namespace) -> Model:
-    return load_model(args.model, tp=args.tp or 1, weights=args.weights)
+    return load_model(args.model, tp=args.tp or 1, weights=args.weights, dtype=_DTYPES.get(args.dtype))
 
 
 def chosen_sizes(args: argparse.Namespace, platform: PlatformInfo) -> dict[str, Any]:

@@ -35,15 +35,21 @@ _MOST_LAYERS = 4096
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
-def load_model(name: str | os.PathLike[str], *, tp: int = 1, weights: str | None = None) -> Model:
+def load_model(
+    name: str | os.PathLike[str], *, tp: int = 1, weights: str | None = None, dtype: torch.dtype | None = None
+) -> Model:
     """One of `tp` ranks of the model whose config is in this folder or file, or on the hub under this name.
 
-    `weights` replaces the config's quantization, as in an engine that quantizes at load.
+    `weights` replaces the config's quantization, as in an engine that quantizes at load, and `dtype` its dtype.
     """
     check_sizes(tp=[tp])
     if weights is not None and weights not in WEIGHT_FORMATS:
         raise ValueError(f"weights must be one of {', '.join(WEIGHT_FORMATS)}; got {weights!r}")
+    if dtype not in (None, *_DTYPES.values()):
+        raise ValueError(f"dtype must be torch.bfloat16 or torch.float16; got {dtype!r}")
     label, entries = read_config(name)
+    if dtype is not None:
+        entries["dtype"] = str(dtype)
     try:
         architecture, config = identify(entries)
         quantization = read_quantization(config) if weights is None else everywhere(weights)

@@ -1,0 +1,65 @@
+"""Compile a model's kernels ahead, so that serving it compiles nothing."""
+
+from __future__ import annotations
+
+import argparse
+
+import attrs
+import torch
+
+from tokenspeed_kernel.benchmark.progress import progress
+from tokenspeed_kernel.benchmark.tables import format_table
+from tokenspeed_kernel.cli._options import chosen_platform, running_device
+from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
+from tokenspeed_kernel.cli._workload import add_workload_options, chosen_model, chosen_sizes
+from tokenspeed_kernel.workloads import WarmUp, warm_up
+from tokenspeed_kernel.workloads.layers import SAMPLING_FORMS
+
+_PDL = {"both": None, "on": True, "off": False}
+_SAMPLING = {"both": SAMPLING_FORMS, **{form: (form,) for form in SAMPLING_FORMS}, "none": ()}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_workload_options(parser, shapes_file=False)
+    parser.add_argument("--pdl", choices=_PDL, default="both", help="the engine's enable_pdl (default: both)")
+    parser.add_argument(
+        "--sampling",
+        choices=_SAMPLING,
+        default="both",
+        help="how the engine gives temperature, top_k, top_p and min_p; none for greedy only (default: both)",
+    )
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    device, platform = running_device(args), chosen_platform(args)
+    model, sizes = chosen_model(args), chosen_sizes(args, platform)
+    try:
+        with progress() as update:
+            done = warm_up(
+                model, device, **sizes, pdl=_PDL[args.pdl], sampling=_SAMPLING[args.sampling], on_progress=update
+            )
+    except torch.OutOfMemoryError as error:
+        raise ValueError(
+            f"one layer of {model.name} does not fit the free memory of {platform.device_name}; give the engine's "
+            "--tp, or a smaller --prefill"
+        ) from error
+
+    requests, tokens = max(sizes["batches"], default=0), max(sizes["prefills"], default=0)
+    limits = f"up to {counted(requests, 'request')}, with prompts of up to {counted(tokens, 'token')}"
+    lines = [f"Platform: {platform.device_name}", wrap(f"Model: {model.name}, tp={model.tp}; {limits}"), ""]
+    summary = f"Ran {counted(done.steps, 'step')} in {done.seconds:.1f} s."
+    if platform.is_cpu:
+        summary += " A CPU compiles nothing: run this on the GPU that will serve."
+    else:
+        lines += [_table(done), ""]
+        summary += f" Triton compiled {counted(sum(done.compiled.values()), 'variant')}"
+        summary += f" and had {sum(done.loaded.values())} in its cache."
+    data = {"platform": platform.device_name, "model": model.name, "tp": model.tp}
+    data |= {"max_batch": requests, "max_prefill": tokens, **attrs.asdict(done)}
+    return Outcome("\n".join([*lines, wrap(summary)]), data)
+
+
+def _table(done: WarmUp) -> str:
+    names = sorted(done.compiled | done.loaded)
+    rows = [[name, str(done.compiled.get(name, 0)), str(done.loaded.get(name, 0))] for name in names]
+    return format_table(["Triton kernel", "Compiled", "Cached"], rows, right=["Compiled", "Cached"], width=width())

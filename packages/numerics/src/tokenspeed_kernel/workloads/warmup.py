@@ -1,0 +1,212 @@
+"""Compiling ahead: each kind of layer runs through the public ops, at every size that may choose another kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from tokenspeed_kernel.ops.triton_support.library import triton
+from tokenspeed_kernel.ops.triton_support.runtime import has_pdl
+from tokenspeed_kernel.profiling import ShapeCapture
+from tokenspeed_kernel.selection import autotune_frozen, freeze_autotuning, unfreeze_autotuning
+from tokenspeed_kernel.workloads.attention import AttentionBlock, attention_block
+from tokenspeed_kernel.workloads.layers import SAMPLING_FORMS, ExpertBlock, Head, MlpBlock
+from tokenspeed_kernel.workloads.model import CONTEXT, PAGE_SIZE, Cache, Mlp, Model, check_sizes, default_sizes
+from tokenspeed_kernel.workloads.steps import INDEX_FORMS, Batch, Step, ragged_batches, token_counts
+from tokenspeed_kernel.workloads.weights import Maker
+
+__all__ = ["WarmUp", "warm_up"]
+
+# Several prompts may share a prefill. From this many tokens on, no Triton kernel changes its tiles.
+_MOST_JOINT_TOKENS = 8192
+
+
+@attrs.frozen
+class WarmUp:
+    """What a warm-up did. Variants are Triton's, by kernel name. Other libraries do not tell what they compile."""
+
+    steps: int
+    seconds: float
+    compiled: dict[str, int]
+    loaded: dict[str, int]
+    """From the disk cache. Variants that the process had already are in neither count."""
+
+
+def warm_up(
+    model: Model,
+    device: torch.device | str,
+    batches: Sequence[int] | None = None,
+    prefills: Sequence[int] | None = None,
+    *,
+    context: int = CONTEXT,
+    page_size: int = PAGE_SIZE,
+    kv_dtype: str | None = None,
+    pdl: bool | None = None,
+    sampling: Sequence[str] = SAMPLING_FORMS,
+    on_progress: Callable[[int, int, str], None] | None = None,
+) -> WarmUp:
+    """Compile and load the kernels for requests up to the largest of `batches`, with prompts up to that of `prefills`.
+
+    `pdl` is the engine's `enable_pdl`, or None for both. `sampling` says how it gives the settings of `sample`.
+    Meanwhile nothing is tuned, and shape capture pauses.
+    """
+    started, device = time.monotonic(), torch.device(device)
+    make = Maker(model, device)
+    usual = default_sizes(make.platform)
+    batches, prefills = usual[0] if batches is None else batches, usual[1] if prefills is None else prefills
+    check_sizes(batches=batches, prefills=prefills, context=[context])
+    if isinstance(sampling, str) or not set(sampling) <= set(SAMPLING_FORMS):
+        raise ValueError(f"sampling must list some of {', '.join(SAMPLING_FORMS)}; got {sampling!r}")
+    if not batches and not prefills:
+        raise ValueError("there is nothing to warm up without batches or prefills")
+    hints = [pdl] if pdl is not None else [True, False] if has_pdl(make.platform) else [False]
+    cache = Cache.of(model, make.platform, page_size, kv_dtype)
+    sweep = _Sweep(model, make, cache, batches, prefills, context, hints, sampling)
+
+    done, parts = 0, list(sweep.parts())
+    total = sum(len(part.batches) for part in parts)
+    with _undisturbed(), _counting() as (compiled, loaded), _on(device):
+        for part in parts:
+            for batch in part.run():
+                if on_progress is not None:
+                    on_progress(done, total, f"{part.name}, {batch.phase} of {batch.tokens}")
+                done += 1
+    return WarmUp(total, time.monotonic() - started, dict(sorted(compiled.items())), dict(sorted(loaded.items())))
+
+
+@attrs.frozen
+class _Part:
+    name: str
+    build: Callable[[], Any]
+    step: Callable[[Any, Batch], None]
+    batches: list[Batch]
+
+    def run(self) -> Iterator[Batch]:
+        """Yields each batch before it runs. The weights live only this long, so a device holds one part at a time."""
+        block = self.build()
+        for batch in self.batches:
+            yield batch
+            self.step(block, batch)
+
+
+@attrs.frozen
+class _Sweep:
+    model: Model
+    make: Maker
+    cache: Cache
+    batches: Sequence[int]
+    prefills: Sequence[int]
+    context: int
+    hints: list[bool]
+    sampling: Sequence[str]
+
+    def parts(self) -> Iterator[_Part]:
+        requests, longest = max(self.batches, default=0), max(self.prefills, default=0)
+        tokens = longest if self.make.platform.is_cpu else max(longest, min(requests * longest, _MOST_JOINT_TOKENS))
+        decoded, prefilled = list(range(1, requests + 1)), token_counts(tokens)
+        ragged = list(ragged_batches(max(requests, 1), tokens, self.context))
+        if self.make.platform.is_cpu:  # nothing compiles there, so the given sizes do
+            decoded, prefilled, ragged = sorted(self.batches), sorted(self.prefills), ragged[-1:]
+        decodes = [Batch("decode", size, size, self.context - 1) for size in decoded]
+        prefills = [Batch("prefill", 1, size) for size in prefilled]
+        # The largest batch comes first, so that the others reuse its memory, and too little memory shows at once.
+        by_tokens = sorted({b.tokens: b for b in prefills + decodes}.values(), key=lambda batch: -batch.tokens)
+
+        capacity = max(requests, tokens + self.context)
+        for attention in dict.fromkeys(layer.attention for layer in self.model.layers):
+            build = partial(attention_block, attention, self.make, self.cache, capacity)
+            yield _Part("attention", build, self.attention, [*reversed(prefills), *decodes])
+            yield _Part("attention", build, self.attend, [*ragged, *decodes])
+        for mlp in dict.fromkeys(layer.mlp for layer in self.model.layers):
+            if isinstance(mlp, Mlp):
+                yield _Part("MLP", partial(MlpBlock, mlp, self.make), self.mlp, by_tokens)
+            else:
+                yield _Part("experts", partial(ExpertBlock, mlp, self.make), self.mlp, by_tokens)
+        yield _Part("head", partial(Head, self.model, self.make), self.head, decodes or [Batch("prefill", 1, 1)])
+
+    def rows(self, batch: Batch) -> Tensor:
+        return self.make.normal(batch.tokens, self.model.hidden_size)
+
+    def attention(self, block: AttentionBlock, batch: Batch) -> None:
+        x, residual, step = self.rows(batch), self.rows(batch), Step(batch, self.cache.page_size, self.make.device)
+        for pdl in self.hints:
+            block.norm(x, pdl=pdl)  # the first layer has no residual yet
+            block(x, residual, step, pdl)
+
+    def attend(self, block: AttentionBlock, batch: Batch) -> None:
+        parts = block.project(self.rows(batch), None, self.hints[0])
+        for form in INDEX_FORMS:
+            step = Step(batch, self.cache.page_size, self.make.device, form)
+            for scale, pdl in product(block.scales, self.hints):
+                block.attend(parts, step, scale, pdl)
+
+    def mlp(self, block: MlpBlock | ExpertBlock, batch: Batch) -> None:
+        x, residual = self.rows(batch), self.rows(batch)
+        for pdl in self.hints:
+            block(x, residual, pdl)
+            if isinstance(block, ExpertBlock) and block.takes_routes:
+                block.route_first(x, pdl)
+
+    def head(self, block: Head, batch: Batch) -> None:
+        x, residual = self.rows(batch), self.rows(batch)
+        for pdl in self.hints:
+            logits = block(x, residual, pdl)
+            for form in self.sampling:
+                block.sample(logits, form, pdl)
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """The sweep's sizes are not the engine's, so none of them should be tuned or recorded."""
+    capture = ShapeCapture.get()
+    with contextlib.ExitStack() as stack:
+        if not autotune_frozen():
+            freeze_autotuning()
+            stack.callback(unfreeze_autotuning)
+        if capture.enabled:
+            capture.enabled = False
+            stack.callback(setattr, capture, "enabled", True)
+        yield
+
+
+@contextlib.contextmanager
+def _counting() -> Iterator[tuple[Counter[str], Counter[str]]]:
+    """The variants that Triton compiles, and those that it reads from its disk cache."""
+    counts = Counter[str](), Counter[str]()
+    if triton is None:
+        yield counts
+        return
+    settings = triton.knobs.compilation
+    previous = settings.listener
+
+    def listen(**event: Any) -> None:
+        counts[bool(event["cache_hit"])][event["src"].name] += 1
+        if previous is not None:
+            previous(**event)
+
+    settings.listener = listen
+    try:
+        yield counts
+    finally:
+        settings.listener = previous
+
+
+@contextlib.contextmanager
+def _on(device: torch.device) -> Iterator[None]:
+    """Afterwards the GPU is idle, and has the memory back."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device):
+        yield
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()

@@ -1,0 +1,259 @@
+"""Reading configs: geometry, quantization, tensor parallelism, and what is refused."""
+
+import ast
+import importlib.util
+import json
+from collections import Counter
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub import errors
+
+from tokenspeed_kernel.workloads import load_model
+from tokenspeed_kernel.workloads.architectures import DEFAULTS
+from tokenspeed_kernel.workloads.model import Experts, Linear, Mlp
+
+MODELS = Path(__file__).parents[3] / "benchmarks/models"
+LLAMA, QWEN, QWEN_MOE, DEEPSEEK, GPT = "Llama-3-8B", "Qwen3-8B-FP8", "Qwen3-30B-A3B", "DeepSeek-V3", "GPT-OSS-20B"
+
+
+@pytest.fixture
+def load(tmp_path):
+    """A published config with some entries changed."""
+
+    def changed(name, tp=1, weights=None, **entries):
+        (tmp_path / "config.json").write_text(json.dumps(json.loads((MODELS / f"{name}.json").read_text()) | entries))
+        return load_model(tmp_path, tp=tp, weights=weights)
+
+    return changed
+
+
+def parameters(model):
+    """Of the matrices, with the embedding."""
+
+    def count(part):
+        if isinstance(part, Linear):
+            return part.outputs * part.inputs
+        fields = (getattr(part, field.name) for field in getattr(part, "__attrs_attrs__", ()))
+        experts = 3 * part.count * part.intermediate_size * model.hidden_size if isinstance(part, Experts) else 0
+        return experts + sum(map(count, fields))
+
+    return sum(map(count, model.layers)) + 2 * count(model.head)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [(LLAMA, 8.03), (QWEN, 8.19), (QWEN_MOE, 30.53), (DEEPSEEK, 671.03), (GPT, 20.91)]
+)
+def test_a_model_has_its_published_size(name, billions):
+    model = load_model(MODELS / f"{name}.json")
+    assert (model.name, model.dtype) == (name, torch.bfloat16)
+    assert parameters(model) / 1e9 == pytest.approx(billions, abs=0.01)
+
+
+def test_defaults_are_those_of_transformers():
+    """Its config classes are read as text, since importing them takes seconds."""
+    if (spec := importlib.util.find_spec("transformers")) is None:
+        pytest.skip("needs transformers")
+    for kind, defaults in DEFAULTS.items():
+        source = Path(spec.origin).parent / "models" / kind / f"configuration_{kind}.py"
+        fields = [node for node in ast.walk(ast.parse(source.read_bytes())) if isinstance(node, ast.AnnAssign)]
+        assert {f.target.id: ast.literal_eval(f.value) for f in fields if f.target.id in defaults} == defaults
+
+
+def test_kv_heads_are_split_and_then_replicated(load):
+    attention = [load(QWEN_MOE, tp).layers[0].attention for tp in (2, 4, 8)]
+    assert [(a.q_heads, a.kv_heads) for a in attention] == [(16, 2), (8, 1), (4, 1)]
+    assert (attention[2].qkv, attention[2].out) == (Linear(768, 2048), Linear(2048, 512))
+
+
+def test_the_vocabulary_and_4_bit_experts_are_padded(load):
+    assert [load(LLAMA, tp, vocab_size=32001).head.outputs for tp in (1, 2)] == [32001, 16032]
+    assert [load(GPT, tp).layers[0].mlp.intermediate_size for tp in (1, 2, 4, 8)] == [2880, 1440, 736, 384]
+
+
+def test_which_layers_have_experts(load):
+    def dense(model):
+        return [index for index, layer in enumerate(model.layers) if isinstance(layer.mlp, Mlp)]
+
+    assert dense(load(DEEPSEEK)) == [0, 1, 2]
+    assert dense(load(QWEN_MOE, num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3])) == [0, 2, 3, 4]
+    assert load(DEEPSEEK, 8, n_shared_experts=2).layers[3].mlp.shared.down == Linear(7168, 512, "fp8-block")
+    assert load(DEEPSEEK, n_shared_experts=None).layers[3].mlp.shared is None
+
+
+def test_which_layers_slide(load):
+    def windows(name, **entries):
+        return [layer.attention.window_left for layer in load(name, num_hidden_layers=3, **entries).layers]
+
+    assert windows(GPT) == [127, -1, 127]
+    assert windows(GPT, layer_types=["full_attention", "sliding_attention", "full_attention"]) == [-1, 127, -1]
+    assert windows(QWEN, sliding_window=512, max_window_layers=2) == [-1, -1, -1]
+    assert windows(QWEN, sliding_window=512, max_window_layers=2, use_sliding_window=True) == [-1, -1, 511]
+    assert windows(QWEN_MOE, use_sliding_window=True) == [4095] * 3
+
+
+def test_optional_entries(load):
+    plain = load(DEEPSEEK, 8, q_lora_rank=None).layers[0].attention
+    assert (plain.down.outputs, plain.q.outputs, plain.q.inputs) == (576, 3072, 7168)
+    biased = load(LLAMA, attention_bias=True, mlp_bias=True, head_dim=64, num_key_value_heads=None).layers[0]
+    assert (biased.attention.qkv, biased.mlp.down.bias) == (Linear(6144, 4096, bias=True), True)
+    assert load(LLAMA, dtype="float16").dtype == load(LLAMA, torch_dtype="float16").dtype == torch.float16
+    assert load(LLAMA, torch_dtype="float32").dtype == torch.bfloat16
+    assert load_model(MODELS / f"{LLAMA}.json", dtype=torch.float16).dtype == torch.float16
+    assert (
+        load(DEEPSEEK, model_type="kimi_k2", n_routed_experts=384, n_group=1, topk_group=1).layers[3].mlp.count == 384
+    )
+
+
+def compressed(weights, activations=None, ignore=("lm_head",), targets=("Linear",)):
+    group = {
+        "targets": targets,
+        "weights": {"type": "float", "num_bits": 8} | weights,
+        "input_activations": activations,
+    }
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, "ignore": ignore}
+
+
+FP4 = {"num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        (None, "unquant"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8-block"),
+        ({"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]}, "fp8-tensor"),
+        ({"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": None}, "fp8-tensor-dynamic"),
+        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, "fp8-channel"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8-tensor"),
+        ({"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}}, "nvfp4"),
+        (compressed({"strategy": "tensor"}, {"dynamic": False}), "fp8-tensor"),
+        (compressed({"strategy": "tensor"}), "fp8-tensor-dynamic"),
+        (compressed({"strategy": "channel"}, {"dynamic": True}), "fp8-channel"),
+        (compressed({"strategy": "block", "block_structure": [128, 128]}), "fp8-block"),
+        (compressed(FP4, {"dynamic": "local"}), "nvfp4"),
+        (compressed(FP4), "nvfp4-a16"),
+    ],
+)
+def test_a_quantization_config_gives_the_format_of_all_but_the_head(load, settings, weights):
+    model = load(LLAMA, quantization_config=settings)
+    assert {model.layers[5].attention.qkv.weights, model.layers[0].mlp.down.weights} == {weights}
+    assert model.head.weights == "unquant"
+
+
+def test_listed_modules_stay_unquantized(load):
+    def formats(name, settings):
+        layers = load(name, quantization_config=settings).layers
+        return Counter(
+            (layer.attention.out.weights, getattr(layer.mlp, "weight_dtype", None) or layer.mlp.gate_up.weights)
+            for layer in layers
+        )
+
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    listed = fp8 | {"modules_to_not_convert": ["model.layers.1", "mlp.gate", "model.layers.2.self_attn.o_proj"]}
+    assert formats(LLAMA, listed) == {("fp8-block",) * 2: 30, ("unquant",) * 2: 1, ("unquant", "fp8-block"): 1}
+    modelopt = {"quant_algo": "NVFP4", "ignore": ["model.layers.*.self_attn*"]}
+    assert formats(DEEPSEEK, modelopt) == {("unquant", "nvfp4"): 61}
+    assert formats(QWEN_MOE, compressed(FP4, ignore=["re:.*mlp.gate$", "re:.*_attn"])) == {("unquant", "nvfp4"): 48}
+    assert formats(LLAMA, compressed(FP4, targets=["re:.*mlp.*"])) == {("unquant", "nvfp4-a16"): 32}
+    assert formats(GPT, {"quant_method": "mxfp4"}) == {("unquant", "mxfp4"): 24}
+    whole = compressed({"strategy": "channel"}, ignore=[])
+    heads = [load(LLAMA, quantization_config=whole, tie_word_embeddings=tied).head.weights for tied in (False, True)]
+    assert heads == ["fp8-channel", "unquant"]
+
+
+def test_weights_replace_even_a_format_without_a_kernel(load):
+    model = load(QWEN_MOE, 4, "fp8-block", quantization_config={"quant_method": "awq"})
+    assert (model.layers[0].mlp.weight_dtype, model.layers[0].mlp.router.weights) == ("fp8", "unquant")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        (LLAMA, {"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaForCausalLM .model_type 'mamba'"),
+        (LLAMA, {"architectures": None, "model_type": "gemma3"}, "'gemma3' is not supported, only LlamaForCausalLM"),
+        (LLAMA, {"architectures": None, "model_type": None}, "no Hugging Face model config"),
+        (LLAMA, {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "no kernel for quant_method 'gptq'"),
+        (LLAMA, {"quantization_config": {"load_in_8bit": True}}, "no quant_method"),
+        (LLAMA, {"quantization_config": {"quant_algo": "W4A16_AWQ"}}, "no kernel for .* 'W4A16_AWQ'"),
+        (LLAMA, {"quantization_config": compressed({"type": "int", "strategy": "channel"})}, "no kernel for .* INT8"),
+        (LLAMA, {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}, r"\[64, 64\]"),
+        (LLAMA, {"quantization_config": compressed(FP4, ignore=["k_proj"])}, "fused .*k_proj is unquant"),
+        (LLAMA, {"quantization_config": compressed(FP4, ignore=["re:("])}, "bad pattern"),
+        (QWEN_MOE, {"quantization_config": {"quant_method": "fbgemm_fp8"}}, "experts in FP8 per channel"),
+        (LLAMA, {"tp": 3}, r"tp=3 does not divide num_attention_heads \(32\)"),
+        (LLAMA, {"tp": 2, "num_attention_heads": 24, "num_key_value_heads": 3}, "not divide num_key_value_heads"),
+        (DEEPSEEK, {"tp": 32}, "576 channels of .*FP8 blocks"),
+        (LLAMA, {"tp": 0}, "tp takes positive integers"),
+        (LLAMA, {"weights": "int4"}, "weights must be one of"),
+        (LLAMA, {"hidden_size": "4096"}, 'hidden_size must be an integer of 1 or more, got "4096"'),
+        (LLAMA, {"hidden_act": "relu"}, "hidden_act 'relu'"),
+        (GPT, {"layer_types": ["full_attention"]}, "each of the 24 layers"),
+        (GPT, {"num_experts_per_tok": 33}, "exceeds the 32 experts"),
+        (DEEPSEEK, {"n_group": 7}, "n_group=7"),
+    ],
+)
+def test_a_refusal_names_its_cause(load, name, changes, message):
+    with pytest.raises(ValueError, match=message):
+        load(name, **changes)
+
+
+def test_a_folder_or_a_file_in_any_unicode_encoding(tmp_path):
+    folder = tmp_path / "my-model"
+    folder.mkdir()
+    (folder / "config.json").write_text('{"model_type": "qwen3_moe", "num_local_experts": 16}', encoding="utf-16")
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}', encoding="utf-8-sig")
+    model = load_model(folder)
+    assert model == load_model(folder / "config.json")
+    assert (model.name, model.layers[0].mlp.count, model.layers[0].mlp.weight_dtype) == ("my-model", 16, "nvfp4")
+
+
+def test_a_bad_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: pytest.fail("the hub was asked"))
+    (tmp_path / "cut.json").write_text('{"model_type": ')
+    (tmp_path / "list.json").write_text("[]")
+    for name, message in [
+        (tmp_path / "absent", "no file or folder"),
+        ("./absent", "no file or folder"),
+        ("models/absent.json", "no file or folder"),
+        ("absent", "no file or folder"),
+        (tmp_path, "has no config.json"),
+        (tmp_path / "cut.json", "is not JSON"),
+        (tmp_path / "list.json", "JSON object"),
+        ("", "empty"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load_model(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "message"),
+    [
+        ("owner/model", errors.GatedRepoError, "gated"),
+        ("owner/model", errors.RepositoryNotFoundError, "no such model"),
+        ("owner/model", errors.LocalEntryNotFoundError, "cannot be reached"),
+        ("owner/model", errors.EntryNotFoundError, "has no config.json"),
+        ("models/slip", errors.LocalEntryNotFoundError, "^there is no file or folder models/slip$"),
+    ],
+)
+def test_a_failure_of_the_hub_is_one_line(tmp_path, monkeypatch, name, kind, message):
+    def download(*_):
+        raise kind.__new__(kind)
+
+    (tmp_path / "models").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(ValueError, match=message):
+        load_model(name)
+
+
+def test_a_config_from_the_hub():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except Exception as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+    model = load_model(name)
+    assert (model.name, len(model.layers), model.layers[0].attention.qkv) == (name, 30, Linear(960, 576))
