@@ -140,5 +140,6 @@ class Calls:
             calls: Counter[Usage] = Counter()
             for workload in self._groups[call_key(result)]:
                 calls[attrs.evolve(workload.usage, calls=0)] += workload.usage.calls
-            copies += [attrs.evolve(result, **attrs.asdict(usage) | {"calls": count}) for usage, count in calls.items()]
+            for usage, count in calls.items():
+                copies.append(attrs.evolve(result, **attrs.asdict(attrs.evolve(usage, calls=count))))
         return copies
