@@ -20,11 +20,11 @@ import torch
 from tokenspeed_kernel.benchmark.measure import Workload
 from tokenspeed_kernel.benchmark.progress import progress
 from tokenspeed_kernel.benchmark.tables import format_table
-from tokenspeed_kernel.numerics.classes import class_of
+from tokenspeed_kernel.numerics.classes import explain_call
 from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.platform import PlatformInfo, current_platform
 from tokenspeed_kernel.registry import load_builtin_kernels
-from tokenspeed_kernel.selection import explain, tuning_request
+from tokenspeed_kernel.selection import tuning_request
 from tokenspeed_kernel.tuning.trials import run_trials
 from tokenspeed_kernel.workloads import load_model, model_workloads
 
@@ -56,8 +56,7 @@ def groups(platform: PlatformInfo) -> Iterator[tuple[str, list[Workload]]]:
 
 def compare(workload: Workload, device: torch.device) -> dict[str, Any]:
     op, signature = workload.definition, workload.signature
-    traits, shape = op.traits(signature, workload.shape), class_of(op, signature, workload.shape)
-    decision = explain(op.family, op.mode, signature, traits=traits, shape=shape)
+    decision = explain_call(op, signature, workload.shape)
     request, chosen = tuning_request(decision), decision.candidates[0]
     assert request is not None
     trials = run_trials(request, op, [workload.shape], device)
@@ -84,7 +83,7 @@ def main() -> int:
         parser.error("this needs a GPU")
     load_builtin_kernels()
 
-    rows, results, missed = [], {}, False
+    rows, results, missed = [], dict[str, list[dict[str, Any]]](), False
     for name, workloads in groups(platform):
         if args.group in name:
             found = results[name] = []

@@ -1,4 +1,8 @@
-"""The kernels for NVIDIA GPUs."""
+"""The kernels for NVIDIA GPUs, and which of them are fastest on Hopper."""
+
+from pathlib import Path
+
+MEASUREMENTS = (Path(__file__).with_name("hopper.json"),)
 
 KERNEL_MODULES = (
     "tokenspeed_kernel.ops.activation.flashinfer.kernels",

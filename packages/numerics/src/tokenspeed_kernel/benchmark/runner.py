@@ -12,7 +12,7 @@ from tokenspeed_kernel.benchmark.config import BenchmarkConfig
 from tokenspeed_kernel.benchmark.measure import Workload, measure
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
 from tokenspeed_kernel.numerics.check import Config, case_misfits
-from tokenspeed_kernel.numerics.classes import class_of
+from tokenspeed_kernel.numerics.classes import explain_call
 from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition, list_definitions
 from tokenspeed_kernel.numerics.options import shape_list
 from tokenspeed_kernel.numerics.runners import SkipCase
@@ -20,7 +20,6 @@ from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, current_platform, platform_for_device
 from tokenspeed_kernel.profiling import ProfilingConfig, profiling
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits
-from tokenspeed_kernel.selection import NoKernelFoundError, select_kernel
 
 __all__ = ["BenchmarkRunner"]
 
@@ -125,23 +124,18 @@ class BenchmarkRunner:
         return results
 
     def _measure_selected(self, workload: Workload) -> BenchmarkResult:
-        op, signature = workload.definition, workload.signature
-        traits, shape = op.traits(signature, workload.shape), class_of(op, signature, workload.shape)
         result, refusals = None, dict[str, str]()
         while result is None:
-            try:
-                kernel = select_kernel(
-                    op.family, op.mode, signature, platform=self._platform, traits=traits, shape=shape
-                )
-                spec = kernel.spec
-                if spec.name in refusals:
-                    raise NoKernelFoundError(f"{spec.name} is selected, but {refusals[spec.name]}")
-            except NoKernelFoundError as error:
+            decision = explain_call(workload.definition, workload.signature, workload.shape, platform=self._platform)
+            if decision.selected is None or decision.selected in refusals:
                 result = workload.blank_result(None, self._platform)
-                result.error = str(error)
+                result.error = (
+                    decision.error or f"{decision.selected} is selected, but {refusals[str(decision.selected)]}"
+                )
             else:
+                chosen = decision.candidates[0]
                 result = self._measure(
-                    spec, workload, check=self.config.verify, refusals=refusals, launch=kernel.config
+                    chosen.spec, workload, check=self.config.verify, refusals=refusals, launch=chosen.config
                 )
         result.selected = True
         return result

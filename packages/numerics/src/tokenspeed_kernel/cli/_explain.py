@@ -22,10 +22,10 @@ from tokenspeed_kernel.cli._options import (
     platform_label,
 )
 from tokenspeed_kernel.cli._output import Outcome, counted, split_shapes, wrap
-from tokenspeed_kernel.numerics.classes import class_of
+from tokenspeed_kernel.numerics.classes import explain_call
 from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.numerics.text import did_you_mean
-from tokenspeed_kernel.selection import Explanation, explain
+from tokenspeed_kernel.selection import Explanation
 from tokenspeed_kernel.signature import FormatSignature
 
 Shape = dict[str, Any]
@@ -52,16 +52,8 @@ def run(args: argparse.Namespace) -> Outcome:
     for signature in signatures:
         name, decisions = op.format_name(signature), []
         for shape in op.in_variants(shapes or _size_classes(op, signature), chosen_variants(args, op)):
-            traits = op.traits(signature, shape)
-            decision = explain(
-                op.family,
-                op.mode,
-                signature,
-                platform=platform,
-                objective=args.objective,
-                traits=traits,
-                solution=args.solution,
-                shape=class_of(op, signature, shape),
+            decision = explain_call(
+                op, signature, shape, platform=platform, objective=args.objective, solution=args.solution
             )
             decisions.append((shape, decision))
             data.append({"format": name, "shape": shape, **decision.to_dict()})

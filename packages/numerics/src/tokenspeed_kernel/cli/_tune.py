@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_case_options(parser)
     add_objective(parser)
     parser.add_argument("--force", action="store_true", help="measure again what the tuning file has already")
+    parser.add_argument("--eager", action="store_true", help="count the cost of launching, as without CUDA graphs")
     parser.add_argument("--verbose", action="store_true", help="list the choice for every shape class")
     add_workload_options(parser)
 
@@ -51,6 +52,7 @@ def run(args: argparse.Namespace) -> Outcome:
                 device=device,
                 objective=args.objective,
                 force=args.force,
+                eager=args.eager,
                 on_progress=update,
             )
     except KeyboardInterrupt:

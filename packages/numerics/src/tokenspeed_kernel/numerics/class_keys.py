@@ -82,6 +82,7 @@ def moe(call: Params, platform: PlatformInfo) -> Keys:
 
 
 def attention(call: Params, platform: PlatformInfo) -> Keys:
+    """A `context` in the call is the typical length of its requests, where the caller knows it."""
     keys = _copied(call, "is_causal", "qk_nope_head_dim") | _switched(
         call,
         support_logit_cap={"logit_cap": 30.0},
@@ -94,7 +95,8 @@ def attention(call: Params, platform: PlatformInfo) -> Keys:
     if "page_size" not in call:
         return keys
     batch, q_len = call["batch"], call.get("q_len", 1)
-    share = min(1, _FULL_LENGTH_REQUESTS / batch) * (_CPU_SHARE if platform.is_cpu else 1)
+    usual = _TYPICAL_CONTEXT * (_CPU_SHARE if platform.is_cpu else 1)
+    share = min(call.get("context") or usual, usual * _FULL_LENGTH_REQUESTS / batch) / _TYPICAL_CONTEXT
     if "kv_len" in call:  # only a bound
         return keys | {"kv_len": min(call["kv_len"], q_len - 1 + max(int(_TYPICAL_CONTEXT * share), 1))}
     return keys | {"kv_lens": [q_len + int(context * share) for context in islice(cycle(_CONTEXTS), batch)]}

@@ -3,18 +3,45 @@
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
+
 from tokenspeed_kernel.numerics.definition import OpDefinition, Params
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import PlatformInfo
-from tokenspeed_kernel.selection import ShapeClass
+from tokenspeed_kernel.selection import Explanation, ShapeClass, explain
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["call_of", "class_of"]
+__all__ = ["call_of", "class_of", "explain_call"]
 
 
 def class_of(op: OpDefinition, signature: FormatSignature, params: Params) -> ShapeClass:
     """The class in which the public op puts such a call."""
     return shape_class(op.mode, _sizes(op, params), op.traits(signature, params))
+
+
+def explain_call(op: OpDefinition, signature: FormatSignature, params: Params, **request: Any) -> Explanation:
+    """What the public op would run for such a call. `request` has further keywords of `explain`."""
+    about, shape = (op.family, op.mode, signature), class_of(op, signature, params)
+    decision = explain(*about, traits=op.traits(signature, params), shape=None if op.planned else shape, **request)
+    if not op.planned or decision.selected is None:
+        return decision
+    launch = explain(*about, shape=shape, kernel=decision.selected, **request)
+    if launch.evidence is None:
+        return attrs.evolve(decision, shape=shape)
+    # The rivals' times, if they have any, are means over every shape.
+    winner, *rivals = decision.candidates
+    tuned = attrs.evolve(launch.candidates[0], rank=winner.rank)
+    candidates = (tuned, *(attrs.evolve(rival, time_us=None) for rival in rivals))
+    how = "its mean time over the tuned shapes" if decision.decided_by == "measurement" else decision.decided_by
+    notes = (f"The plan takes {winner.name} for every batch size, by {how}.", *decision.notes)
+    return attrs.evolve(
+        decision,
+        shape=shape,
+        evidence=launch.evidence,
+        candidates=candidates,
+        decided_by=launch.decided_by,
+        notes=notes,
+    )
 
 
 def _sizes(op: OpDefinition, params: Params) -> dict[str, int]:

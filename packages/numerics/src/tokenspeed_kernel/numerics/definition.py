@@ -163,6 +163,8 @@ class OpDefinition:
     """The sizes that the public op records for such a call. By default, the integers in every standard shape."""
     keys_for: Callable[[Params, PlatformInfo], dict[str, Any]] = lambda call, platform: {}
     """The reverse of `traits`, for tuning: from a call's recorded sizes and its traits, the shape keys it needs."""
+    planned: bool = False
+    """A plan picks the kernel before any size is known, so a call's shape decides only how it is launched."""
 
     writes: frozenset[str] = frozenset()
     """The arguments that a kernel may write. Those that the reference also receives are compared as outputs."""

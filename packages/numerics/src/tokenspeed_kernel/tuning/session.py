@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 import attrs
 import torch
 
 from tokenspeed_kernel.benchmark.measure import Workload
-from tokenspeed_kernel.numerics.classes import class_of
+from tokenspeed_kernel.numerics.classes import class_of, explain_call
 from tokenspeed_kernel.platform import current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 from tokenspeed_kernel.selection import (
@@ -18,6 +18,7 @@ from tokenspeed_kernel.selection import (
     SelectionObjective,
     Trial,
     TuningFile,
+    TuningRequest,
     autotune_frozen,
     current_tuning_file,
     explain,
@@ -25,7 +26,10 @@ from tokenspeed_kernel.selection import (
     tuning_request,
     without_tuning,
 )
+from tokenspeed_kernel.tuning.compiling import Job, compile_side_by_side
 from tokenspeed_kernel.tuning.tuner import device_of, measure_class
+
+Status = Literal["measured", "kept", "untimed"]
 
 
 @attrs.frozen
@@ -33,7 +37,7 @@ class Tuned:
     """One shape class. "kept" means that the tuning file had it already. `decision` is what selection now makes."""
 
     workload: Workload
-    status: Literal["measured", "kept", "untimed"]
+    status: Status
     decision: Explanation
     reason: str = ""
 
@@ -57,10 +61,12 @@ def tune(
     device: torch.device | str | None = None,
     objective: SelectionObjective | str = SelectionObjective.DEFAULT,
     force: bool = False,
+    eager: bool = False,
     on_progress: Callable[[int, int, str], None] = lambda done, total, label: None,
 ) -> list[Tuned]:
     """Measure each shape class among the workloads that the tuning file lacks, or with `force` every one.
 
+    With `eager`, the times include the host's cost of launching, which a CUDA graph would hide.
     Each is stored as soon as it is done, so a run that was interrupted goes on where it stopped. A tuning
     file that is damaged, newer or read-only raises `TuningFileError` before anything is timed.
     """
@@ -70,44 +76,62 @@ def tune(
     load_builtin_kernels()
     device = torch.device(device or ("cpu" if current_platform().is_cpu else "cuda"))
 
-    def decide(workload: Workload) -> Explanation:
+    def request_for(workload: Workload) -> TuningRequest | str:
+        """Made afresh each time, because a library that fails to load takes its kernels with it."""
         op, signature = workload.definition, workload.signature
-        with without_tuning():
-            return explain(
-                op.family,
-                op.mode,
-                signature,
-                platform=platform_for_device(device),
-                objective=objective,
-                traits=op.traits(signature, workload.shape),
-                shape=class_of(op, signature, workload.shape),
+        traits, shape = op.traits(signature, workload.shape), class_of(op, signature, workload.shape)
+        platform = platform_for_device(device)
+        decision = explain(
+            op.family, op.mode, signature, platform=platform, objective=objective, traits=traits, shape=shape
+        )
+        if (request := tuning_request(decision)) is None:
+            return (decision.error or "no candidate is deterministic").splitlines()[0]
+        return attrs.evolve(
+            request,
+            device=device,
+            params=attrs.evolve(request.params, use_cuda_events=request.params.use_cuda_events and not eager),
+        )
+
+    with without_tuning():
+        classes: dict[object, tuple[Workload, TuningRequest | str]] = {}
+        for workload in workloads:
+            request = request_for(workload)
+            key = workload.label if isinstance(request, str) else (request.op, request.format_signature, request.shape)
+            classes.setdefault(key, (workload, request))
+        if device.type == "cuda":
+            on_progress(0, len(classes), "compiling")
+            _make_first_calls(
+                [(w, r) for w, r in classes.values() if not isinstance(r, str) and (force or not is_tuned(r))], device
             )
 
-    classes: dict[object, Workload] = {}
-    for workload in workloads:
-        decision = decide(workload)
-        request = tuning_request(decision)
-        classes.setdefault((workload.definition.name, workload.signature, (request or decision).shape), workload)
-
-    outcomes = []
-    for done, workload in enumerate(classes.values()):
-        on_progress(done, len(classes), workload.label)
-        status, reason = _tune_class(decide(workload), device, force)
-        outcomes.append(Tuned(workload, status, decide(workload), reason))
-    return outcomes
+        verdicts = []
+        for done, (workload, _) in enumerate(classes.values()):
+            on_progress(done, len(classes), workload.label)
+            verdicts.append((workload, *_tune_class(request_for(workload), workload, force)))
+        about = {"platform": platform_for_device(device), "objective": objective}
+        return [
+            Tuned(each, status, explain_call(each.definition, each.signature, each.shape, **about), reason)
+            for each, status, reason in verdicts
+        ]
 
 
-def _tune_class(
-    decision: Explanation, device: torch.device, force: bool
-) -> tuple[Literal["measured", "kept", "untimed"], str]:
-    request = tuning_request(decision)
-    if request is None:
-        return "untimed", (decision.error or "no candidate is deterministic").splitlines()[0]
-    request = attrs.evolve(request, device=device)
+def _make_first_calls(classes: Sequence[tuple[Workload, TuningRequest]], device: torch.device) -> None:
+    """A vendor library may take minutes over each kernel's first call, so those calls are made all at once."""
+    first: dict[str, Job] = {}
+    for workload, request in classes:
+        for spec in request.candidates:
+            if spec.solution != "reference":
+                first.setdefault(spec.name, (spec, workload, [None]))
+    compile_side_by_side(list(first.values()), device)
+
+
+def _tune_class(request: TuningRequest | str, workload: Workload, force: bool) -> tuple[Status, str]:
+    if isinstance(request, str):
+        return "untimed", request
     try:
         if not force and is_tuned(request):
             return "kept", ""
-        trials = measure_class(request, device_of(request), strict=True).trials
+        trials = measure_class(request, device_of(request), context=workload.shape.get("kv_len"), strict=True).trials
     except CannotTune as reason:
         return "untimed", str(reason)
     finally:

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
 import statistics
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import torch
 
 from tokenspeed_kernel.benchmark.measure import Workload, cold_inputs
 from tokenspeed_kernel.benchmark.timing import GraphTimer, Timer, WallTimer
-from tokenspeed_kernel.numerics.check import Config, case_misfits, check_launches, launcher, make_inputs
-from tokenspeed_kernel.numerics.definition import Case, OpDefinition, Params
+from tokenspeed_kernel.numerics.check import Config, case_misfits, check_launches, launcher
+from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, Params
 from tokenspeed_kernel.numerics.results import CheckResult, Status
+from tokenspeed_kernel.numerics.runners import tensors
 from tokenspeed_kernel.platform import LibraryUnavailableError
-from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
+from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.selection import AutotuneParams, CannotTune, Trial, TuningRequest
+from tokenspeed_kernel.tuning.compiling import compile_side_by_side, is_alias
 
-_MOST_COMPILERS = 8
+_SAMPLE_BYTES = 1 << 30
 _SECONDS_PER_TRIAL = 0.25
 _REASON_LENGTH = 300
 
@@ -35,47 +34,17 @@ def run_trials(request: TuningRequest, op: OpDefinition, calls: Sequence[Params]
     trials: list[Trial] = []
     done: list[tuple[KernelSpec, list[Trial]]] = []
     if device.type == "cuda":
-        _compile_side_by_side(request, [s for s in request.candidates if s not in last_resorts], workload, device)
+        tunable = [(spec, configs) for spec in request.candidates if (configs := request.launch_configs(spec))]
+        compile_side_by_side([(spec, workload, [None, *configs]) for spec, configs in tunable], device)
     for spec in sorted(request.candidates, key=last_resorts.__contains__):
         if spec in last_resorts and any(trial.status == "timed" and trial.config is None for trial in trials):
             trials.append(Trial(spec.name, status="skipped", reason="a reference"))
-        elif twin := next((found for other, found in done if _is_alias(spec, other, workload)), None):
+        elif twin := next((found for other, found in done if is_alias(spec, other, workload)), None):
             trials += [attrs.evolve(trial, kernel=spec.name) for trial in twin]
         else:
             done.append((spec, _try_kernel(spec, request, workload, calls, device)))
             trials += done[-1][1]
     return trials
-
-
-def _is_alias(spec: KernelSpec, other: KernelSpec, workload: Workload) -> bool:
-    """A vendor package may register a portable kernel again at another rank."""
-
-    def essence(each: KernelSpec) -> tuple[object, ...]:
-        layouts = [each.traits.get(name) for name in workload.definition.layout_traits]
-        impl = KernelRegistry.get().get_impl(each.name)
-        return impl, each.features, each.launch_configs, each.weight_preprocessor, layouts
-
-    return essence(spec) == essence(other)
-
-
-def _compile_side_by_side(
-    request: TuningRequest, specs: Sequence[KernelSpec], workload: Workload, device: torch.device
-) -> None:
-    """Compilers release the interpreter's lock. What goes wrong here does so again in the check, which says it."""
-
-    def launch(spec: KernelSpec, config: Config, inputs: dict[str, object]) -> None:
-        with contextlib.suppress(Exception), torch.cuda.device(device), torch.cuda.stream(stream):
-            launcher(spec, config)(**inputs)
-
-    stream = torch.cuda.current_stream()
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as pool:
-        for index, spec in enumerate(specs):
-            configs = request.launch_configs(spec)
-            if configs and not any(_is_alias(spec, other, workload) for other in specs[:index]):
-                with contextlib.suppress(Exception):
-                    inputs = make_inputs(spec, workload.signature, workload.case, device=device)
-                    for config in [None, *configs]:
-                        pool.submit(launch, spec, config, inputs)
 
 
 def _try_kernel(
@@ -92,18 +61,24 @@ def _try_kernel(
         if None not in right:  # The kernel may fall back on its own launch at any time.
             return [trial for trial in trials if trial.config is None]
 
-    copies = cold_inputs(spec, workload, device)
+    copies = _shortened(cold_inputs(spec, workload, device))
     for config in right:
         impl = launcher(spec, config)
         try:
             timed = [lambda inputs=inputs, impl=impl: impl(**inputs) for inputs in copies]
-            on_device = device.type == "cuda" and request.params.use_cuda_events
-            timer: Timer = GraphTimer(timed, device) if on_device else WallTimer(timed, device)
+            timer: Timer = GraphTimer(timed, device) if request.timing == "device" else WallTimer(timed, device)
             trials.append(Trial(spec.name, config, time_us=_median(timer, request.params)))
             del timer
         except Exception as error:
             trials.append(_raised(spec, config, error, device))
     return trials
+
+
+def _shortened(copies: list[Inputs]) -> list[Inputs]:
+    """Copies repeat to spread the cost of a replay. Large calls need that less than tuning needs the time."""
+    distinct = len(set(map(id, copies)))
+    rotation = distinct * sum(tensor.nbytes for tensor in tensors(copies[0]).values())
+    return copies[: distinct * math.ceil(_SAMPLE_BYTES / max(rotation, 1))]
 
 
 def _verdict(spec: KernelSpec, config: Config, result: CheckResult, device: torch.device) -> Trial:

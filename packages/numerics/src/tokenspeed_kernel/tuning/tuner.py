@@ -36,15 +36,21 @@ class DeviceTuner:
 TUNER = DeviceTuner()
 
 
-def measure_class(request: TuningRequest, device: torch.device, *, strict: bool = False) -> Measurement:
-    """Check and time the candidates, and record the trials. Raises `CannotTune` if the fault is no kernel's."""
+def measure_class(
+    request: TuningRequest, device: torch.device, *, context: int | None = None, strict: bool = False
+) -> Measurement:
+    """Check and time the candidates, and record the trials. Raises `CannotTune` if the fault is no kernel's.
+
+    `context` is the typical length of the requests in a paged cache, which a shape class does not say.
+    """
     op, shape = _definition(request), request.shape
     assert shape is not None
     # The largest call is timed. An odd size from the same class shows what a kernel does with partial tiles.
     odd = {name: 3 * size // 4 | 1 if size > 2 else size for name, size in shape.batch.items()}
+    options = {**shape.options, "context": context}
     try:
         calls = [
-            call_of(op, request.format_signature, {**batch, **shape.sizes}, shape.options, request.platform)
+            call_of(op, request.format_signature, {**batch, **shape.sizes}, options, request.platform)
             for batch in ([shape.batch] if odd == shape.batch else [shape.batch, odd])
         ]
     except ValueError as error:

@@ -75,6 +75,7 @@ def record_measurement(request: TuningRequest, trials: Sequence[Trial], *, stric
         libraries=dict(library_versions()),
         sources={name: source_digest(name) for name in dict.fromkeys(trial.kernel for trial in trials)},
         measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        timing=request.timing,
         trials=tuple(trials),
     )
     current_store().add(measurement, strict=strict)
@@ -84,10 +85,8 @@ def record_measurement(request: TuningRequest, trials: Sequence[Trial], *, stric
 def is_tuned(request: TuningRequest) -> bool:
     """Whether the tuning file, as it is now, has a current verdict on each candidate for this very shape class."""
     current_store().refresh()
-    return any(
-        any(trial.status == "timed" for trial in measurement.trials)
-        for measurement in _complete(request, _own(request))
-    )
+    alike = (measurement for measurement in _complete(request, _own(request)) if measurement.timing == request.timing)
+    return any(trial.status == "timed" for measurement in alike for trial in measurement.trials)
 
 
 def find_evidence(request: TuningRequest, *, exact: bool) -> Evidence | None:

@@ -32,9 +32,10 @@ def explain(
     solution: str | None = None,
     override: str | None = None,
     shape: ShapeClass | None = None,
+    kernel: str | None = None,
 ) -> Explanation:
     """The very decision that `select_kernel` acts on for these arguments. Does not raise when nothing fits."""
-    request = Request(family, mode, format_signature, features, objective, traits, solution, override, shape)
+    request = Request(family, mode, format_signature, features, objective, traits, solution, override, shape, kernel)
     load_config_if_unread()
     platform = checked_platform(platform) or current_platform()
     explanation = resolve(request, platform, current_scope(), os.environ.get(request.override_variable)).explanation

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Hashable, Mapping
+from functools import cached_property
 from typing import Any, Literal
 
 import attrs
@@ -57,26 +59,35 @@ class Measurement:
     libraries: Mapping[str, str] = attrs.field(validator=_TEXTS)
     sources: Mapping[str, str] = attrs.field(factory=dict, validator=_TEXTS)
     measured_at: str = attrs.field(default="", validator=_TEXT)
+    timing: str = attrs.field(default="device", validator=in_(("device", "wall_clock")))
     trials: tuple[Trial, ...] = attrs.field(validator=deep_iterable(instance_of(Trial), instance_of(tuple)))
 
-    @property
+    @cached_property
     def key(self) -> Hashable:
         """A store holds one measurement for each."""
         return self.op, self.signature, self.shape, self.device, frozenset(self.libraries.items())
 
-    @property
+    @cached_property
     def kernels(self) -> set[str]:
         return {trial.kernel for trial in self.trials}
 
     def over(self, older: Measurement | None) -> Measurement:
         """This one, with what an older one knows of other kernels."""
-        if older is None:
+        if older is None or older.timing != self.timing:
             return self
         kept = tuple(trial for trial in older.trials if trial.kernel not in self.kernels)
         return attrs.evolve(self, trials=self.trials + kept, sources={**older.sources, **self.sources})
 
     def to_dict(self) -> dict[str, Any]:
         return attrs.asdict(self) | {"trials": [trial.to_dict() for trial in self.trials]}
+
+    @cached_property
+    def json(self) -> str:
+        """A line for what was measured, one for where, and one for each trial."""
+        fields = self.to_dict()
+        trials = ",\n".join(f"    {json.dumps(trial)}" for trial in fields.pop("trials"))
+        what = json.dumps({name: fields.pop(name) for name in ("op", "signature", "shape")})[1:-1]
+        return f' {{{what},\n  {json.dumps(fields)[1:-1]},\n  "trials": [\n{trials}]}}'
 
     @classmethod
     def from_dict(cls, data: Any) -> Measurement:

@@ -57,7 +57,7 @@ class TuningFile:
             merged = dict(self.read())
             for new in measurements:
                 merged[new.key] = new.over(merged.get(new.key))
-            data = dumps(merged.values()).encode()
+            data = self.text(merged.values()).encode()
             # Only the lock's holder uses this name, so a killed writer leaves one stray file at most.
             partial = target.with_name(f".{target.name}.partial")
             partial.unlink(missing_ok=True)
@@ -115,14 +115,7 @@ class TuningFile:
             found[measurement.key] = measurement.over(found.get(measurement.key))
         return found
 
-
-def dumps(measurements: Iterable[Measurement]) -> str:
-    """A line for what was measured, one for where, and one for each trial."""
-    records = []
-    for measurement in measurements:
-        fields = measurement.to_dict()
-        trials = ",\n".join(f"    {json.dumps(trial)}" for trial in fields.pop("trials"))
-        what = json.dumps({name: fields.pop(name) for name in ("op", "signature", "shape")})[1:-1]
-        records.append(f' {{{what},\n  {json.dumps(fields)[1:-1]},\n  "trials": [\n{trials}]}}')
-    body = ",\n".join(records)
-    return f'{{"version": {FORMAT_VERSION}, "measurements": [\n{body}\n]}}\n'
+    @staticmethod
+    def text(measurements: Iterable[Measurement]) -> str:
+        body = ",\n".join(measurement.json for measurement in measurements)
+        return f'{{"version": {FORMAT_VERSION}, "measurements": [\n{body}\n]}}\n'

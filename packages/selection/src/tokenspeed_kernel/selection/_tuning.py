@@ -39,6 +39,11 @@ class TuningRequest:
     def op(self) -> str:
         return f"{self.family}.{self.mode}"
 
+    @property
+    def timing(self) -> str:
+        """Either "device", which leaves out the cost of launching, or "wall_clock"."""
+        return "device" if self.params.use_cuda_events and not self.platform.is_cpu else "wall_clock"
+
     def launch_configs(self, spec: KernelSpec) -> list[dict[str, Any]]:
         """Those that a kernel offers for this class. None under `determinism`, as they change the order of sums."""
         if spec.launch_configs is None or self.shape is None or objective_tag(self.objective) == "determinism":

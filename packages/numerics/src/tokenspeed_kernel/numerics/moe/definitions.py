@@ -44,6 +44,7 @@ register_definition(
         traits=problem.layer_traits,
         recorded_sizes=problem.recorded_sizes,
         keys_for=class_keys.moe,
+        planned=True,
         cost=problem.layer_cost,
         # The reference declares these for `moe_plan` to read. It judges a kernel that has any part of them.
         layout_traits=frozenset(

@@ -20,8 +20,8 @@ from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.signature import FormatSignature
 
 # Rows, columns, stages and warps. Sums of FP8 products are held twice, so their tiles are smaller.
-_WHOLE_16_BIT = ((64, 128, 4, 4), (128, 128, 4, 8), (128, 256, 3, 8), (64, 32, 4, 4))
-_WHOLE_FP8 = ((64, 64, 4, 4), (64, 128, 4, 4), (128, 128, 4, 8), (128, 64, 4, 4), (64, 32, 4, 4))
+_WHOLE_16_BIT = ((64, 128, 4, 4), (128, 128, 4, 8), (128, 256, 3, 8))
+_WHOLE_FP8 = ((64, 64, 4, 4), (64, 128, 4, 4), (128, 128, 4, 8), (128, 64, 4, 4))
 _SPLIT = ((64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 128, 8))
 _SPLITS = (1, 2, 4, 8)
 
@@ -34,8 +34,7 @@ def whole_k_configs(
         return []
     tiles = _WHOLE_FP8 if w.itemsize == 1 else _WHOLE_16_BIT
     tilings = (Tiling(m, n, STEP_BYTES // w.itemsize, stages, warps) for m, n, stages, warps in tiles)
-    # Narrow tiles are only for products that cannot fill the GPU with wider ones.
-    useful = (t for t in tilings if t.block_m <= w.M and (t.block_n > 32 or t.programs(w) <= 2 * platform.sm_count))
+    useful = (t for t in tilings if t.block_m <= w.M and t.programs(w) >= 0.6 * platform.sm_count)
     return _configs(useful, whole_k(w, platform), w, platform)
 
 
@@ -71,7 +70,7 @@ def _unsplit(w: Workload, platform: PlatformInfo) -> Iterator[Tiling]:
 
 
 def _with_splits(tilings: Iterable[Tiling], w: Workload, platform: PlatformInfo) -> Iterator[Tiling]:
-    """For each, the two smallest splits that come near filling the GPU, at two depths of the pipeline."""
+    """For each, the two smallest splits that come near filling the GPU, at the depths of pipeline that may suit."""
     sms = max(platform.sm_count, 1)
     for t in tilings:
         steps = w.K // (t.block_k * max(t.fold, 1))
@@ -79,7 +78,9 @@ def _with_splits(tilings: Iterable[Tiling], w: Workload, platform: PlatformInfo)
         filling = [each for each in possible if each.programs(w) >= 0.6 * sms] or possible[-1:]
         for each in itertools.islice(filling, 2):
             if each is filling[0] or each.programs(w) <= 4 * sms:
-                depths = (4, 6) if each.programs(w) <= 2 * sms else (3, 4)
+                # The programs on an SM share its memory. One that streams alone there wants all of it.
+                alone, crowded = each.programs(w) <= sms and not w.block_scaled, each.programs(w) > 2 * sms
+                depths = (6,) if alone else (3, 4) if crowded else (4, 6)
                 yield from (each._replace(stages=stages) for stages in depths)
 
 
