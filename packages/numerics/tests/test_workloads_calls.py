@@ -1,6 +1,7 @@
 """A model's workloads are the calls that its layers make, and the commands' options choose them."""
 
 import argparse
+import itertools
 import json
 from collections import Counter
 from contextlib import ExitStack
@@ -24,7 +25,7 @@ from tokenspeed_kernel.workloads import WEIGHT_FORMATS, load_model, model_worklo
 from tokenspeed_kernel.workloads.attention import attention_block
 from tokenspeed_kernel.workloads.layers import ExpertBlock, Head, MlpBlock
 from tokenspeed_kernel.workloads.model import Cache, Mlp
-from tokenspeed_kernel.workloads.steps import Batch, Step, ragged_batches, token_counts
+from tokenspeed_kernel.workloads.steps import Batch, Step, prefixed_batches, ragged_batches, token_counts
 from tokenspeed_kernel.workloads.weights import Maker
 
 MODELS = Path(__file__).parents[3] / "benchmarks/models"
@@ -173,6 +174,14 @@ def test_the_sweep_touches_every_class_of_prefill(most_requests, most_tokens):
     swept = list(ragged_batches(most_requests, most_tokens, 2048))
     for phase in "prefill", "extend":
         assert classes(batch for batch in swept if batch.phase == phase) == classes(every)
+
+
+def test_the_sweep_touches_every_class_of_latent_extend():
+    def classes(triples):
+        return {tuple((size - 1).bit_length() for size in triple) for triple in triples}
+
+    every = [(r, *pair) for r in range(1, 7) for pair in itertools.product(range(1, 70 // r + 1), repeat=2)]
+    assert classes((b.requests, b.longest, b.cached) for b in prefixed_batches(6, 70)) == classes(every)
 
 
 def test_the_sweep_touches_every_count_of_tiles_with_both_kinds_of_stride():

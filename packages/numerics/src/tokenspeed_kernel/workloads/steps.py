@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, product
 
 import attrs
 import torch
@@ -76,6 +76,17 @@ def ragged_batches(most_requests: int, most_tokens: int, context: int) -> Iterat
         for tokens in sorted(total for total in totals if total <= most_tokens):
             yield Batch("prefill", requests, tokens)
             yield Batch("extend", requests, tokens, cached=min(context, most_tokens // requests))
+
+
+def prefixed_batches(most_requests: int, most_tokens: int) -> Iterator[Batch]:
+    """An extend in each class of requests, new tokens and cached tokens, for kernels that know all three."""
+    for requests in _class_starts(min(most_requests, most_tokens)):
+        for new, cached in product(_class_starts(most_tokens // requests), repeat=2):
+            yield Batch("extend", requests, requests * new, cached)
+
+
+def _class_starts(most: int) -> list[int]:
+    return [1, *(2**power + 1 for power in range((most - 1).bit_length()))] if most else []
 
 
 def _edges(most: int) -> list[int]:

@@ -20,13 +20,22 @@ from tokenspeed_kernel.profiling import ShapeCapture
 from tokenspeed_kernel.selection import autotune_frozen, freeze_autotuning, unfreeze_autotuning
 from tokenspeed_kernel.workloads.attention import AttentionBlock, attention_block
 from tokenspeed_kernel.workloads.layers import SAMPLING_FORMS, ExpertBlock, Head, MlpBlock
-from tokenspeed_kernel.workloads.model import CONTEXT, PAGE_SIZE, Cache, Mlp, Model, check_sizes, default_sizes
-from tokenspeed_kernel.workloads.steps import INDEX_FORMS, Batch, Step, ragged_batches, token_counts
+from tokenspeed_kernel.workloads.model import (
+    CONTEXT,
+    PAGE_SIZE,
+    Cache,
+    LatentAttention,
+    Mlp,
+    Model,
+    check_sizes,
+    default_sizes,
+)
+from tokenspeed_kernel.workloads.steps import INDEX_FORMS, Batch, Step, prefixed_batches, ragged_batches, token_counts
 from tokenspeed_kernel.workloads.weights import Maker
 
 __all__ = ["WarmUp", "warm_up"]
 
-# Several prompts may share a prefill. From this many tokens on, no Triton kernel changes its tiles.
+# Several prompts may share a prefill. This many tokens fill a GPU, so more of them get the same Triton tiles.
 _MOST_JOINT_TOKENS = 8192
 
 
@@ -114,8 +123,9 @@ class _Sweep:
         tokens = longest if self.make.platform.is_cpu else max(longest, min(requests * longest, _MOST_JOINT_TOKENS))
         decoded, prefilled = list(range(1, requests + 1)), token_counts(tokens)
         ragged = list(ragged_batches(max(requests, 1), tokens, self.context))
+        prefixed = list(prefixed_batches(max(requests, 1), tokens))
         if self.make.platform.is_cpu:  # nothing compiles there, so the given sizes do
-            decoded, prefilled, ragged = sorted(self.batches), sorted(self.prefills), ragged[-1:]
+            decoded, prefilled, ragged, prefixed = sorted(self.batches), sorted(self.prefills), ragged[-1:], []
         decodes = [Batch("decode", size, size, self.context - 1) for size in decoded]
         prefills = [Batch("prefill", 1, size) for size in prefilled]
         # The largest batch comes first, so that the others reuse its memory, and too little memory shows at once.
@@ -125,7 +135,9 @@ class _Sweep:
         for attention in dict.fromkeys(layer.attention for layer in self.model.layers):
             build = partial(attention_block, attention, self.make, self.cache, capacity)
             yield _Part("attention", build, self.attention, [*reversed(prefills), *decodes])
-            yield _Part("attention", build, self.attend, [*ragged, *decodes])
+            # A paged cache's lengths stay on the device, but the host sees those of an expanded latent one.
+            latent = isinstance(attention, LatentAttention)
+            yield _Part("attention", build, self.attend, [*ragged, *(prefixed if latent else ()), *decodes])
         for mlp in dict.fromkeys(layer.mlp for layer in self.model.layers):
             if isinstance(mlp, Mlp):
                 yield _Part("MLP", partial(MlpBlock, mlp, self.make), self.mlp, by_tokens)

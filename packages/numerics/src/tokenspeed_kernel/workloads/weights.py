@@ -154,8 +154,9 @@ def _expert_tensors(e: Experts, make: Maker, parts: int, rows: int, columns: int
         is_nvfp4 = e.weight_dtype == "nvfp4"
         each = (E, parts) if is_nvfp4 and parts > 1 else (E,)
         tensors["weight_scale"] = make.block_scales(e.weight_dtype, E, N, columns // FORMATS[e.weight_dtype].block)
+        tensors["input_scale"] = make.full(_SPREAD, *each)
         if is_nvfp4:
-            tensors |= {"weight_scale_2": make.full(1, *each), "input_scale": make.full(_SPREAD, *each)}
+            tensors["weight_scale_2"] = make.full(1, *each)
     if e.bias:
         tensors["weight_bias"] = make.normal(E, N)
     return tensors
