@@ -17,7 +17,7 @@ import attrs
 from tokenspeed_kernel.benchmark.measure import Workload
 from tokenspeed_kernel.benchmark.progress import progress
 from tokenspeed_kernel.numerics.definition import get_definition
-from tokenspeed_kernel.platform import PlatformInfo, current_platform
+from tokenspeed_kernel.platform import PlatformInfo, current_platform, library_failures
 from tokenspeed_kernel.selection import Measurement, TuningFile, current_tuning_file
 from tokenspeed_kernel.tuning import tune
 from tokenspeed_kernel.workloads import load_model, model_workloads
@@ -72,6 +72,8 @@ def main() -> None:
     output = parser.parse_args().output
     with progress() as update:
         outcomes = tune(workloads(current_platform()), on_progress=update)
+    if failures := library_failures():
+        raise SystemExit(f"The defaults would lack the kernels of these libraries: {failures}")
     for outcome in outcomes:
         if faults := outcome.reason or "; ".join(
             f"{t.label}: {t.reason}" for t in outcome.trials if t.status == "failed"

@@ -11,7 +11,12 @@ from torch._dynamo.backends.registry import lookup_backend
 from torch.utils._pytree import tree_leaves
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.numerics.classes import class_of
 from tokenspeed_kernel.ops.gemm import fp8_utils
+from tokenspeed_kernel.ops.tuning import shape_class
+from tokenspeed_kernel.platform import platform_for_device
+from tokenspeed_kernel.profiling import read_shapes, shape_capture
+from tokenspeed_kernel.workloads import captured_workloads
 
 OPS = {name: getattr(module, name) for module in (tk, fp8_utils) for name in module.__all__}
 RUN_NO_KERNEL = {"FusedSetKVBufferArg", "NoKernelFoundError", "mha_plan", "moe_plan", "moe_process_weights"}
@@ -303,3 +308,14 @@ def test_a_captured_call_follows_new_values(device, name, tokens):
         expected = eager(call, tensors)
         graph.replay()
         assert_same((results, tensors), expected)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_captured_shape_can_be_tuned_for(device, kernels, name, tmp_path):
+    """Tuning finds a call's class through the op's definition, and serving through the op. They must be the same."""
+    call, tensors = build(name, device, 17, seed=0)
+    with shape_capture(path := tmp_path / "shapes.json"):
+        call(*tensors)
+    served = {shape_class(each.mode, each.shape_params, each.options) for each in read_shapes(path)}
+    workloads = captured_workloads([path], platform_for_device(device))
+    assert {class_of(each.definition, each.signature, each.shape) for each in workloads} == served

@@ -39,7 +39,7 @@ def test_a_class_is_a_power_of_two_of_the_batch_and_ignores_a_cache_s_bound():
     decode = "mha_decode_with_kvcache"
     assert of(decode, q_len=3, kv_len=9, page_size=4) == of(decode, q_len=3, kv_len=9999, page_size=4)
     assert of(decode, q_len=3, page_size=4) != of(decode, q_len=4, page_size=4)
-    assert of("mm", M=4, N=8).distance(of("mm", M=16, N=4)) == 3
+    assert of("mm", M=4, N=8).distance(of("mm", M=16, N=4)) == 5
     assert of("mm", M=4).distance(of("mm", N=4)) == math.inf
 
 

@@ -7,7 +7,6 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-import attrs
 import pytest
 import torch
 
@@ -57,11 +56,6 @@ def references():
         yield
 
 
-def sized(found):
-    """A shape says nothing of strides."""
-    return attrs.evolve(found, options={key: value for key, value in found.options.items() if "stride" not in key})
-
-
 def run_step(model, batch, kv_dtype):
     make = Maker(model, CPU)
     cache, step = Cache.of(model, make.platform, 16, kv_dtype), Step(batch, 16, CPU)
@@ -97,11 +91,9 @@ def test_the_workloads_are_the_calls_of_the_layers(small, tmp_path, kind, weight
 
         made, listed = Counter(), Counter()
         for call in read_shapes(tmp_path / "shapes.json"):
-            made[call.mode, call.signature, sized(shape_class(call.mode, call.shape_params, call.options))] += (
-                call.count
-            )
+            made[call.mode, call.signature, shape_class(call.mode, call.shape_params, call.options)] += call.count
         for w in workloads:
-            found = sized(class_of(w.definition, w.signature, w.shape))
+            found = class_of(w.definition, w.signature, w.shape)
             listed[w.definition.mode, w.signature.text, found] += w.usage.calls
         assert made == listed
 
@@ -150,7 +142,7 @@ def test_the_options_choose_the_steps():
     attention = by_part["decode", "attention"]
     assert attention.label.startswith("attention.mha_decode_with_kvcache fp16-fp8kv batch=4 kv_len=999 num_q_heads=16")
     assert attention.shape["page_size"] == 16
-    assert attention.usage == Usage("Llama-3-8B", "attention", "decode", 4, 32)
+    assert attention.usage == Usage("Llama-3-8B, tp=2", "attention", "decode", 4, 32)
     assert by_part["prefill", "LM head"].shape == {"M": 1, "N": 64128, "K": 4096}
 
 

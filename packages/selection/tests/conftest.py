@@ -18,6 +18,8 @@ def _reset():
     selection._global_overrides.clear()
     selection.set_selection_policy(selection.SelectionPolicy())
     selection.set_tuner(None)
+    selection.unfreeze_autotuning()
+    selection.load_tuning_file()
 
 
 @pytest.fixture(autouse=True)
@@ -97,3 +99,11 @@ def warned(caplog):
         for record in caplog.records
         if record.name == "tokenspeed_kernel.selection" and record.levelno == logging.WARNING
     ]
+
+
+@pytest.fixture
+def tuning_file(tmp_path, monkeypatch):
+    """The path of the process's tuning file, which does not exist yet."""
+    path = tmp_path / "tuning.json"
+    monkeypatch.setenv("TOKENSPEED_KERNEL_TUNING_FILE", str(path))
+    return path

@@ -9,7 +9,7 @@ import attrs
 from tokenspeed_kernel.benchmark.compare import call_key
 from tokenspeed_kernel.benchmark.report import case_label, figure, grouped
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
-from tokenspeed_kernel.platform.datasheets import _DATASHEETS
+from tokenspeed_kernel.platform.datasheets import find_datasheet
 from tokenspeed_kernel.report.series import COLOURS, Point, Series, plottable
 
 # The finest of these that gives no more groups than there are colours is used.
@@ -60,7 +60,7 @@ def _ceilings(results: Sequence[BenchmarkResult]) -> tuple[float | None, dict[fl
     bandwidths = {peak for result in results if (peak := result.peak_bandwidth_gb_s) and plottable(peak)}
     peaks = {peak for result in results if (peak := result.peak_tflops) and plottable(peak)}
     names: dict[float | None, str] = {}
-    if sheet := _DATASHEETS.get(results[0].device_name):
+    if sheet := find_datasheet(results[0].device_name):
         names = {sheet.fp32: "FP32", sheet.half: "16-bit", sheet.fp8: "FP8"}
         bandwidths = bandwidths or {sheet.memory_bandwidth}
         for dtype in {result.dtype for result in results if not peaks or result.peak_bandwidth_gb_s is None}:

@@ -36,6 +36,7 @@ def compile_side_by_side(jobs: Sequence[Job], device: torch.device) -> None:
 
     def launch(spec: KernelSpec, config: Config, inputs: Inputs) -> None:
         with contextlib.suppress(Exception), torch.cuda.device(device), torch.cuda.stream(stream), torch.no_grad():
+            stream.synchronize()  # A new thread has no CUDA context until it calls the runtime.
             launcher(spec, config)(**inputs)
 
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))

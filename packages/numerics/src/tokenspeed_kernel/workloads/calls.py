@@ -106,10 +106,10 @@ class _Step:
         self.linear("LM head", self.model.head, rows=rows)
         self.add("argmax", "sampling.argmax", M=rows, V=self.model.vocab_size)
 
-        workloads = []
+        workloads, source = [], self.model.name + (f", tp={self.model.tp}" if self.model.tp > 1 else "")
         for (part, op, form, shape), calls in self.calls.items():
             definition = get_definition(*op.split("."))
-            usage = Usage(source=self.model.name, part=part, phase=self.phase, batch=self.tokens, calls=calls)
+            usage = Usage(source=source, part=part, phase=self.phase, batch=self.tokens, calls=calls)
             workloads.append(Workload(definition, definition.formats(self.platform)[form], dict(shape), usage=usage))
         return workloads
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from tokenspeed_kernel.ops.triton_support.library import triton
 from tokenspeed_kernel.ops.triton_support.runtime import has_pdl
 from tokenspeed_kernel.profiling import ShapeCapture
-from tokenspeed_kernel.selection import autotune_frozen, freeze_autotuning, unfreeze_autotuning
+from tokenspeed_kernel.selection import without_tuning
 from tokenspeed_kernel.workloads.attention import AttentionBlock, attention_block
 from tokenspeed_kernel.workloads.layers import SAMPLING_FORMS, ExpertBlock, Head, MlpBlock
 from tokenspeed_kernel.workloads.model import (
@@ -181,9 +181,7 @@ def _undisturbed() -> Iterator[None]:
     """The sweep's sizes are not the engine's, so none of them should be tuned or recorded."""
     capture = ShapeCapture.get()
     with contextlib.ExitStack() as stack:
-        if not autotune_frozen():
-            freeze_autotuning()
-            stack.callback(unfreeze_autotuning)
+        stack.enter_context(without_tuning())
         if capture.enabled:
             capture.enabled = False
             stack.callback(setattr, capture, "enabled", True)

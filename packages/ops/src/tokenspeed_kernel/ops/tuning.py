@@ -24,9 +24,9 @@ __all__ = [
 ]
 
 _BATCH_SIZES = frozenset({"M", "tokens", "batch", "seq_len", "q_len", "kv_len"})
-# These follow from the sizes, or narrow the candidates without changing the time of any.
+# These follow from the sizes, or narrow the candidates and are not worth classes of their own.
 _NO_OPTION = re.compile(
-    r"[nk]_(align|min|max)_\d+|m_class|[mnk]|batch|graph_capture|routing_mode|supports_deferred_finalize"
+    r"[nk]_(align|min|max)_\d+|m_class|[mnk]|batch|\w+_stride_one|graph_capture|routing_mode|supports_deferred_finalize"
 )
 
 

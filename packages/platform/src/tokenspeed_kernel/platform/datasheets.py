@@ -41,7 +41,7 @@ _DATASHEETS = {
 }
 
 
-def find_datasheet(device_name: str, sm_count: int) -> Datasheet | None:
-    """The whole name and the SM count must match: a variant or a partition of a card has other ceilings."""
+def find_datasheet(device_name: str, sm_count: int | None = None) -> Datasheet | None:
+    """The whole name must match, and the SM count if given: a card's variant or partition has other ceilings."""
     sheet = _DATASHEETS.get(device_name)
-    return sheet if sheet is not None and sheet.sm_count == sm_count else None
+    return sheet if sheet is not None and sm_count in (None, sheet.sm_count) else None

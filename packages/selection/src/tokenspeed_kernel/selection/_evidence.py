@@ -22,12 +22,12 @@ from tokenspeed_kernel.selection._measurement import Measurement, Trial
 from tokenspeed_kernel.selection._shape import ShapeClass, plain_options
 from tokenspeed_kernel.selection._source import source_digest
 from tokenspeed_kernel.selection._tables import current_store, shipped
-from tokenspeed_kernel.selection._tuning import TuningRequest
+from tokenspeed_kernel.selection._tuning import TuningRequest, autotune_frozen
 
 SHIPPED = "the shipped defaults"
-# How far, in doublings, a measurement speaks for the choice of a kernel, and for that of a launch configuration.
-KERNEL_REACH = 2.0
-CONFIG_REACH = 0.5
+# The `ShapeClass.distance` up to which a measurement is a better guess than the ranking. It was fitted on Hopper's
+# products, by choosing for each weight from the measurements of the others.
+_REACH = 3.0
 
 
 def _fastest_first(trials: Iterable[Trial]) -> tuple[Trial, ...]:
@@ -84,7 +84,8 @@ def record_measurement(request: TuningRequest, trials: Sequence[Trial], *, stric
 
 def is_tuned(request: TuningRequest) -> bool:
     """Whether the tuning file, as it is now, has a current verdict on each candidate for this very shape class."""
-    current_store().refresh()
+    if not autotune_frozen():  # Serving must not change course when another process stores something.
+        current_store().refresh()
     alike = (measurement for measurement in _complete(request, _own(request)) if measurement.timing == request.timing)
     return any(trial.status == "timed" for measurement in alike for trial in measurement.trials)
 
@@ -99,7 +100,7 @@ def find_evidence(request: TuningRequest, *, exact: bool) -> Evidence | None:
         offers += [(measurement, SHIPPED) for measurement in _shipped(request)]
     distances = [request.shape.distance(measurement.shape) for measurement, _ in offers]
     for distance, position in sorted(zip(distances, range(len(offers)), strict=True)):
-        if distance > (0 if exact else KERNEL_REACH):
+        if distance > (0 if exact else _REACH):
             break
         measurement, origin = offers[position]
         evidence = Evidence(
@@ -107,7 +108,7 @@ def find_evidence(request: TuningRequest, *, exact: bool) -> Evidence | None:
             device=measurement.device,
             measured_at=measurement.measured_at,
             shape=measurement.shape,
-            trials=_applicable(request, measurement, with_configs=not exact and distance <= CONFIG_REACH),
+            trials=_applicable(request, measurement, with_configs=not exact),
         )
         if (verdict := evidence.verdict(request.candidates[0].name)) and verdict.status != "skipped":
             return evidence

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import attrs
@@ -13,10 +14,10 @@ Option = bool | int | float | str | None
 
 def _sizes(sizes: Mapping[str, int]) -> dict[str, int]:
     if not isinstance(sizes, Mapping) or not all(
-        isinstance(name, str) and type(size) is int and size >= 0 for name, size in sizes.items()
+        isinstance(name, str) and isinstance(size, Integral) and int(size) >= 0 for name, size in sizes.items()
     ):
         raise TypeError(f"sizes must map names to integers, none negative, such as {{'M': 16}}; got {sizes!r}")
-    return dict(sizes)
+    return {name: int(size) for name, size in sizes.items()}
 
 
 def _rounded_up(sizes: Mapping[str, int]) -> dict[str, int]:
@@ -36,6 +37,10 @@ def _plain(value: Any) -> Option:
     if isinstance(value, set | frozenset):
         return str(sorted(map(str, value)))
     return str(tuple(value) if isinstance(value, list) else value)
+
+
+def _doublings(ours: Mapping[str, int], theirs: Mapping[str, int]) -> float:
+    return sum(abs(math.log2(max(size, 1) / max(theirs[name], 1))) for name, size in ours.items())
 
 
 def _items(mapping: Mapping[str, Any]) -> frozenset[tuple[str, Any]]:
@@ -59,15 +64,14 @@ class ShapeClass:
         return {**self.batch, **self.sizes}
 
     def distance(self, other: ShapeClass) -> float:
-        """In doublings, summed over the sizes. Infinite between classes that differ in anything but size."""
+        """In doublings, summed over the sizes, with the batch's counted twice. Infinite if anything else differs."""
         if (self.options, self.batch.keys(), self.sizes.keys()) != (
             other.options,
             other.batch.keys(),
             other.sizes.keys(),
         ):
             return math.inf
-        theirs = other.largest
-        return sum(abs(math.log2(max(size, 1) / max(theirs[name], 1))) for name, size in self.largest.items())
+        return 2 * _doublings(self.batch, other.batch) + _doublings(self.sizes, other.sizes)
 
     def __str__(self) -> str:
         batch = (

@@ -73,7 +73,7 @@ def _files_behind(module: str) -> set[str]:
     while waiting:
         name = waiting.pop()
         if not f"{name}.".startswith(_UNHASHED) and (path := _locate(name)[0]):
-            digest, imported = _read(name, path, id(getattr(sys.modules.get(name), "__spec__", None)))
+            digest, imported = _read(name, path, _stamp(path))
             digests.add(digest)
             waiting += imported - seen
             seen |= imported
@@ -89,9 +89,17 @@ def _locate(name: str) -> tuple[str | None, list[str]]:
     return (spec.origin, list(spec.submodule_search_locations or ())) if spec else (None, [])
 
 
+def _stamp(path: str) -> object:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
 @functools.lru_cache(maxsize=4096)
-def _read(name: str, path: str, execution: int) -> tuple[str, frozenset[str]]:
-    """A file's digest and imports, read once for each time that the module is executed."""
+def _read(name: str, path: str, stamp: object) -> tuple[str, frozenset[str]]:
+    """A file's digest and imports, read again only when it has changed."""
     try:
         source = Path(path).read_bytes()
     except OSError:
