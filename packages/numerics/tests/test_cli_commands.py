@@ -10,6 +10,7 @@ import torch
 
 from tokenspeed_kernel.benchmark.result import import_results
 from tokenspeed_kernel.cli import main
+from tokenspeed_kernel.numerics.classes import class_of
 from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.platform import (
@@ -122,7 +123,8 @@ def test_explain_needs_only_an_op_and_agrees_with_selection(tskernel, name):
     for record in run.data:
         signature = signatures[record["format"]]
         traits = op.traits(signature, record["shape"])
-        assert record["selected"] == select_kernel("gemm", "mm", signature, platform=platform, traits=traits).name
+        request = {"platform": platform, "traits": traits, "shape": class_of(op, signature, record["shape"])}
+        assert record["selected"] == select_kernel("gemm", "mm", signature, **request).name
 
 
 def test_explain_gives_reasons_for_each_size_class(tskernel, monkeypatch):

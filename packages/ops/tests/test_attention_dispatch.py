@@ -167,7 +167,7 @@ def test_one_plan_serves_every_batch_length_and_table_width(plugin, monkeypatch,
     monkeypatch.setattr(PlanCache, "keep", lambda *args: kept.append(args) or keep(*args))
     for n in range(1, 20):
         call(mode, batch=n, length=n + 1, width=n + 2)
-    assert len(calls) == 20 and not [plan for _, _, plan in kept if hasattr(plan, "dispatcher")]
+    assert len(calls) == 20 and not kept
 
 
 @pytest.mark.parametrize("mode", MODES)

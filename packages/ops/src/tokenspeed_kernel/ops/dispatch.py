@@ -16,6 +16,7 @@ import torch
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import LibraryUnavailableError
 from tokenspeed_kernel.profiling import ShapeCapture, instrumentation, kernel_scope
+from tokenspeed_kernel.profiling.capture import CallShape
 from tokenspeed_kernel.registry import load_builtin_kernels
 from tokenspeed_kernel.selection import SelectedKernel, Selector, ShapeClass
 from tokenspeed_kernel.signature import FormatSignature
@@ -106,7 +107,7 @@ class Dispatcher:
         self._choice: _Choice | None = None
         if callable(shape):
             self._shape, self._size = shape, size or (lambda args: tuple(shape(args).values()))
-            self._by_size: PlanCache[_Choice] = PlanCache()
+            self._by_size: dict[Hashable, _Choice] = {}
             self._choose = functools.cache(choose)
         else:
             fixed = dict(shape)
@@ -120,12 +121,10 @@ class Dispatcher:
         try:
             if scope is kernel_scope and not instrumentation.active:
                 return invoke(kernel, args)
-            shape = self._shape(args)
+            shape = CallShape(self._shape(args), self._signature, choice.shape_class)
             with scope(*self._op, self._dtype, kernel_name=kernel.name, **shape):
                 result = invoke(kernel, args)
-            ShapeCapture.get().record(
-                *self._op, kernel.name, self._dtype, shape, signature=self._signature, shape_class=choice.shape_class
-            )
+            ShapeCapture.get().record(*self._op, kernel.name, self._dtype, shape)
             return result
         except LibraryUnavailableError:
             # The failure has taken that library's kernels out of the running.
@@ -134,5 +133,9 @@ class Dispatcher:
             return self.run(invoke, args)
 
     def _first_of_size(self, args: Any) -> _Choice:
-        choice = self._choose(shape_class(self._op[1], self._shape(args), self._traits))
-        return self._by_size.keep(self._size(args), choice)
+        if len(self._by_size) >= _MAX_PLANS:
+            self._by_size.clear()
+        choice = self._by_size[self._size(args)] = self._choose(
+            shape_class(self._op[1], self._shape(args), self._traits)
+        )
+        return choice

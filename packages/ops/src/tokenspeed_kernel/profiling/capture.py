@@ -30,6 +30,16 @@ MAX_SHAPE_CLASSES = 20_000
 _Key = tuple[str, str, str, str, Hashable, str, "ShapeClass | None"]
 
 
+class CallShape(dict[str, int]):
+    """An op's `shape_params`, with what else tuning needs to make the same call again."""
+
+    __slots__ = ("about",)
+
+    def __init__(self, sizes: Mapping[str, int], signature: FormatSignature, shape_class: ShapeClass) -> None:
+        super().__init__(sizes)
+        self.about = signature.text, shape_class
+
+
 @attrs.define(eq=False)
 class _Tally:
     """Distinct calls in first-call order. Each key is (family, mode, kernel, dtype, params, signature, class)."""
@@ -110,29 +120,12 @@ class ShapeCapture:
                 self._started = bool(on)
             self._switch(bool(on))
 
-    def record(
-        self,
-        family: str,
-        mode: str,
-        kernel_name: str,
-        dtype: object,
-        shape_params: Mapping[str, Any],
-        *,
-        signature: FormatSignature | None = None,
-        shape_class: ShapeClass | None = None,
-    ) -> None:
-        """Count one call, unless capture is off. Tuning needs the keywords to make the same call again."""
+    def record(self, family: str, mode: str, kernel_name: str, dtype: object, shape_params: Mapping[str, Any]) -> None:
+        """Count one call, unless capture is off."""
         if not self._enabled:
             return
-        key = (
-            family,
-            mode,
-            kernel_name,
-            str(dtype),
-            _freeze(shape_params),
-            signature.text if signature else "",
-            shape_class,
-        )
+        about = shape_params.about if isinstance(shape_params, CallShape) else ("", None)
+        key = (family, mode, kernel_name, str(dtype), _freeze(shape_params), *about)
         with instrumentation.lock:
             if self._started:
                 self._main.add(key)
