@@ -124,8 +124,8 @@ class ShapeCapture:
         """Count one call, unless capture is off."""
         if not self._enabled:
             return
-        about = shape_params.about if isinstance(shape_params, CallShape) else ("", None)
-        key = (family, mode, kernel_name, str(dtype), _freeze(shape_params), *about)
+        signature, shape_class = shape_params.about if isinstance(shape_params, CallShape) else ("", None)
+        key = (family, mode, kernel_name, str(dtype), _freeze(shape_params), signature, shape_class)
         with instrumentation.lock:
             if self._started:
                 self._main.add(key)
