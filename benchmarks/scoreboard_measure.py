@@ -11,11 +11,12 @@ import torch
 
 from scoreboard_row import Call, Operands, Peer, Row
 from tokenspeed_kernel.benchmark.timing import GraphTimer, cold_calls
-from tokenspeed_kernel.numerics.check import check_kernel
+from tokenspeed_kernel.numerics.check import check_launches
+from tokenspeed_kernel.numerics.classes import explain_call
 from tokenspeed_kernel.numerics.definition import Case, get_definition
 from tokenspeed_kernel.numerics.results import Status
 from tokenspeed_kernel.platform import current_platform
-from tokenspeed_kernel.selection import select_kernel
+from tokenspeed_kernel.selection import NoKernelFoundError
 
 SIDES = ("selected", "own")
 
@@ -73,13 +74,16 @@ def _ours(row: Row, override: str | None, operands: Operands) -> Call:
 
 
 def _select(row: Row, score: Score, verify: bool) -> dict[str, Peer]:
-    family, mode = row.op.split(".")
-    traits = get_definition(family, mode).traits(row.signature, row.shape)
+    op, checked = get_definition(*row.op.split(".")), set[str]()
     sides: dict[str, Peer] = {}
     for side, override in zip(SIDES, (None, row.own_solution), strict=True):
-        kernel = select_kernel(family, mode, row.signature, traits=traits, override=override)
-        if verify and kernel.name not in score.kernels.values():
-            check = check_kernel(kernel.spec, row.signature, Case(row.shape))
+        decision = explain_call(op, row.signature, row.shape, override=override)
+        if decision.selected is None:
+            raise NoKernelFoundError(decision.error)
+        kernel = decision.candidates[0]
+        if verify and kernel.label not in checked:
+            checked.add(kernel.label)
+            (check,) = check_launches(kernel.spec, row.signature, Case(row.shape), [kernel.config])
             if check.status is not Status.PASSED:
                 score.problems.append(f"{kernel.name} {check.status}: {check.reason}")
         score.kernels[side] = kernel.name

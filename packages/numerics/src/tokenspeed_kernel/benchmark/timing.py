@@ -36,6 +36,7 @@ _MAX_COPIES = 64
 # A replay has a fixed cost of a few microseconds, which this many calls share.
 _MIN_CALLS = 16
 _MEMORY_SHARE = 1 / 8
+_RELEASED_BYTES_PER_SECOND = 100e9
 
 _flush_buffers: weakref.WeakValueDictionary[torch.device, torch.Tensor] = weakref.WeakValueDictionary()
 # PyTorch's allocators go on referring to a graph whose capture broke, so it must outlive them.
@@ -191,10 +192,17 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _release_memory() -> None:
+    """Kernels run up to a fifth slower for a while after gigabytes go back to the driver, so this waits that out."""
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep(max(reserved - torch.cuda.memory_reserved(), 0) / _RELEASED_BYTES_PER_SECOND)
+
+
 def _capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, list[object]]:
     """Captures on the current stream. After a failure the process can still allocate, draw numbers and capture."""
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
-    torch.cuda.empty_cache()  # Earlier graphs' pools cannot be released during capture.
+    _release_memory()  # Earlier graphs' pools cannot be released during capture.
     with warnings.catch_warnings(record=True) as caught, _synchronizing_raises():
         warnings.simplefilter("always")
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
