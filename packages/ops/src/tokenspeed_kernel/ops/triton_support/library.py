@@ -17,10 +17,27 @@ tl: Any = triton and triton.language
 # Triton settles this as each kernel is defined.
 INTERPRETED: bool = bool(triton and triton.knobs.runtime.interpret)
 
+_defined: dict[tuple[str, str], Any] = {}
+
 
 def jit(*, varying: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
     """`triton.jit`. Arguments named in `varying` change from call to call, and never cause a new compile."""
     if triton is None:
         return lambda function: function
-    decorator: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=varying)
-    return decorator
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        _defined[function.__module__, function.__qualname__] = kernel = triton.jit(do_not_specialize=varying)(function)
+        return kernel
+
+    return decorate
+
+
+def settle_cache_keys() -> None:
+    """Give each kernel the same key to Triton's disk cache in every process.
+
+    Triton 3.6 hashes the global constants of a kernel's helpers only if it has hashed those helpers before. Left alone,
+    a key depends on which kernel ran first, and a process compiles again what another has cached.
+    """
+    for name in sorted(_defined):
+        with suppress(Exception):  # Its own launch reports what is wrong with it.
+            _defined[name].cache_key  # noqa: B018

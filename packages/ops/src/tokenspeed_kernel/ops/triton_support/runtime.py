@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from tokenspeed_kernel.ops.tensors import on_device_of
-from tokenspeed_kernel.ops.triton_support.library import INTERPRETED, jit, tl, triton
+from tokenspeed_kernel.ops.triton_support.library import INTERPRETED, jit, settle_cache_keys, tl, triton
 from tokenspeed_kernel.platform import (
     CapabilityRequirement,
     LibraryUnavailableError,
@@ -40,6 +40,7 @@ def _start_driver() -> None:
         reason = f"its driver did not start: {error}"
         mark_library_failed("triton", reason)
         raise LibraryUnavailableError("triton", reason) from error
+    settle_cache_keys()
 
 
 def has_pdl(platform: PlatformInfo) -> bool:
