@@ -11,7 +11,8 @@ import torch
 from tokenspeed_kernel.benchmark.config import BenchmarkConfig
 from tokenspeed_kernel.benchmark.measure import Workload, measure
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
-from tokenspeed_kernel.numerics.check import Config, case_misfits
+from tokenspeed_kernel.numerics.calling import Config
+from tokenspeed_kernel.numerics.check import case_misfits
 from tokenspeed_kernel.numerics.classes import explain_call
 from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition, list_definitions
 from tokenspeed_kernel.numerics.options import shape_list

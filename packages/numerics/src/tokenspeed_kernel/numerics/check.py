@@ -3,18 +3,25 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics.comparison import ComparisonResult, compare_outputs
-from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, find_definition
-from tokenspeed_kernel.numerics.inputs import Device, default_device, get_input_generator
-from tokenspeed_kernel.numerics.memory import PoisonedAllocations, Snapshot
+from tokenspeed_kernel.numerics.calling import (
+    Config,
+    definition_of,
+    generate_inputs,
+    main_dtype,
+    make_inputs,
+)
+from tokenspeed_kernel.numerics.comparison import ComparisonResult
+from tokenspeed_kernel.numerics.definition import Case, Inputs
+from tokenspeed_kernel.numerics.inputs import Device, default_device
+from tokenspeed_kernel.numerics.judge import Judge
 from tokenspeed_kernel.numerics.results import CheckResult, Status
-from tokenspeed_kernel.numerics.runners import KernelFault, SkipCase, map_tensors, outputs_of, tensors
+from tokenspeed_kernel.numerics.runners import KernelFault, SkipCase
 from tokenspeed_kernel.numerics.tolerance import Tolerance, ToleranceFn, ToleranceOverride
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import (
@@ -26,15 +33,16 @@ from tokenspeed_kernel.registry import (
 )
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["CheckResult", "Status", "case_misfits", "check_kernel", "check_launches", "make_inputs"]
-
-Config = Mapping[str, Any] | None
-"""A launch configuration, or None for the kernel's own choice."""
-
-
-def definition_of(spec: KernelSpec) -> OpDefinition:
-    """The definition of a kernel's op, or an empty one."""
-    return find_definition(spec.family, spec.mode) or OpDefinition(family=spec.family, mode=spec.mode)
+__all__ = [
+    "CheckResult",
+    "Status",
+    "case_misfits",
+    "check_kernel",
+    "check_launches",
+    "definition_of",
+    "main_dtype",
+    "make_inputs",
+]
 
 
 def as_tolerance_fn(override: ToleranceOverride | None) -> ToleranceFn | None:
@@ -77,115 +85,10 @@ def case_misfits(
     return [misfit.message for misfit in found]
 
 
-def main_dtype(signature: FormatSignature) -> Any:
-    """The storage dtype of the first role."""
-    return signature.roles[0][1].storage_dtype if signature.roles else torch.bfloat16
-
-
 def is_main(spec: KernelSpec, signature: FormatSignature) -> bool:
     """The dtype changes only loads and the last rounding, so one signature meets most cases: bf16 if possible."""
     dtypes = {main_dtype(other) for other in spec.format_signatures}
     return main_dtype(signature) == torch.bfloat16 or torch.bfloat16 not in dtypes
-
-
-def make_inputs(
-    spec: KernelSpec,
-    signature: FormatSignature,
-    case: Case,
-    *,
-    device: Device = None,
-    seed: int = 42,
-    dtype: torch.dtype | None = None,
-) -> Inputs:
-    """A case's keyword arguments, prepared and laid out as this kernel likes best unless the case says otherwise.
-
-    `dtype` is what the generator is told; the default is that of the signature's first role.
-    """
-    return definition_of(spec).prepare(generate_inputs(spec, signature, case, device, seed, dtype), spec)
-
-
-def generate_inputs(
-    spec: KernelSpec, signature: FormatSignature, case: Case, device: Device, seed: int, dtype: torch.dtype | None
-) -> Inputs:
-    generator = get_input_generator(
-        spec.family,
-        spec.mode,
-        dtype or main_dtype(signature),
-        spec.traits,
-        format_signature=signature,
-        device=device,
-        seed=seed,
-    )
-    inputs = definition_of(spec).adapt(generator.generate(**case.params), spec, spec)
-    return map_tensors(inputs, lambda name, tensor: case.layouts[name](tensor) if name in case.layouts else tensor)
-
-
-def _copy(inputs: Inputs) -> Inputs:
-    return map_tensors(inputs, lambda _, tensor: tensor.clone())
-
-
-def copy_inputs(spec: KernelSpec, inputs: Inputs) -> Inputs:
-    """Unprepared inputs in new memory, laid out again as the kernel likes best."""
-    return definition_of(spec).adapt(_copy(inputs), spec, spec)
-
-
-def launcher(spec: KernelSpec, config: Config = None) -> Callable[..., Any]:
-    impl = KernelRegistry.get().get_impl(spec.name)
-    if impl is None:
-        raise ValueError(f"The implementation of kernel {spec.name!r} is missing from the registry")
-    return impl if config is None else functools.partial(impl, config=config)
-
-
-def _run(impl: Callable[..., Any], case: Case, inputs: Inputs, device: torch.device) -> Any:
-    def kernel(**arguments: Any) -> Any:
-        with PoisonedAllocations():
-            return impl(**arguments)
-
-    result = case.run(kernel, inputs) if case.run else kernel(**inputs)
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return result
-
-
-def _truth(
-    definition: OpDefinition, spec: KernelSpec, reference: KernelSpec | None, inputs: Inputs
-) -> tuple[list[torch.Tensor], dict[str, torch.Tensor]]:
-    """The right outputs, and the right contents of the arguments that the op updates in place."""
-    arguments = _copy(definition.for_reference(definition.adapt(inputs, spec, reference)))
-    arguments = definition.prepare(arguments, reference or spec)
-    given = tensors(arguments)
-    before = {name: Snapshot(tensor) for name, tensor in given.items()}
-    if reference is None:
-        assert definition.evaluate is not None
-        result = definition.evaluate(arguments)
-    else:
-        result = launcher(reference)(**arguments)
-    updated = {name: given[name] for name in before if name in definition.writes or before[name].changed()}
-    try:
-        return outputs_of(definition.canonical(result, arguments)), updated
-    except TypeError as error:
-        raise SkipCase(str(error)) from error
-
-
-def _fault(
-    inputs: Inputs,
-    before: dict[str, Snapshot],
-    writable: frozenset[str],
-    outputs: list[torch.Tensor],
-    dtypes: tuple[torch.dtype, ...],
-) -> str:
-    """What a call did wrong, apart from its values."""
-    for name, snapshot in before.items():
-        if name not in writable and snapshot.changed():
-            return f"overwrote its input {name}"
-        if snapshot.changed_around():
-            return f"wrote outside the bounds of {name}"
-    if tuple(output.dtype for output in outputs) != dtypes:
-        got, wanted = (", ".join(map(str, side)) for side in ([output.dtype for output in outputs], dtypes))
-        return f"returned {got} instead of {wanted}"
-    if "out" in before and outputs and not outputs[0].is_set_to(inputs["out"]):
-        return "did not return the `out` tensor that it was given"
-    return ""
 
 
 def _bound(tolerance_fn: ToleranceFn, dtype: torch.dtype, case: Case, inputs: Inputs) -> Any:
@@ -197,54 +100,6 @@ def _bound(tolerance_fn: ToleranceFn, dtype: torch.dtype, case: Case, inputs: In
     if isinstance(bound, Tolerance):
         return attrs.evolve(bound, match_nonfinite=True)
     return tuple(attrs.evolve(entry, match_nonfinite=True) for entry in bound)
-
-
-@attrs.define
-class _Judge:
-    """One case of one kernel. Its inputs, truth and bound are worked out once, however many launches are judged."""
-
-    spec: KernelSpec
-    reference: KernelSpec | None
-    case: Case
-    generate: Callable[[], Inputs]
-    bound: Callable[[Inputs], Any]
-    device: torch.device
-    kernels_turn: bool = False
-    """Whether an exception that is raised now is the kernel's doing."""
-    _original: Inputs | None = None
-    _answer: tuple[list[torch.Tensor], dict[str, torch.Tensor], Any] | None = None
-
-    def compare(self, config: Config) -> ComparisonResult:
-        spec, definition, self.kernels_turn = self.spec, definition_of(self.spec), False
-        if self._original is None or self.case.layouts:
-            inputs = self.generate()
-            self._original = _copy(inputs)
-        else:
-            inputs = copy_inputs(spec, self._original)
-        original, self.kernels_turn = self._original, True
-        inputs = definition.prepare(inputs, spec)
-        given = tensors(inputs)
-        before = {name: Snapshot(tensor) for name, tensor in given.items()}
-        # The kernel goes first, so that no freed memory holds the right answer yet.
-        result = _run(launcher(spec, config), self.case, inputs, self.device)
-        if self._answer is None:
-            self.kernels_turn = False
-            truth = _truth(definition, spec, self.reference, original)
-            self._answer, self.kernels_turn = (*truth, self.bound(definition.adapt(original, spec, None))), True
-        expected, updated, tolerance = self._answer
-        outputs = outputs_of(definition.canonical(result, original))
-
-        got, wanted = ([tuple(output.shape) for output in side] for side in (outputs, expected))
-        if got != wanted:
-            raise KernelFault(f"returned outputs of shapes {got} instead of {wanted}")
-        comparison = compare_outputs(
-            [*outputs, *(given[name] for name in updated)], [*expected, *updated.values()], tolerance=tolerance
-        )
-        dtypes = definition.output_dtypes(original) if definition.output_dtypes else tuple(e.dtype for e in expected)
-        fault = _fault(inputs, before, definition.writes | updated.keys(), outputs, dtypes)
-        if not fault and not comparison.total_elements:
-            raise SkipCase("the op gave no values to compare")
-        return attrs.evolve(comparison, passed=False, fault=fault) if fault else comparison
 
 
 def _describe(comparison: ComparisonResult) -> str:
@@ -312,7 +167,7 @@ def check_launches(
     blank = attrs.evolve(blank, judge=reference.name if reference else "float64")
     generate = functools.partial(generate_inputs, spec, signature, case, target, seed, dtype)
     bound = functools.partial(_bound, tolerance_fn, dtype or main_dtype(signature), case)
-    judge = _Judge(spec, reference, case, generate, bound, target)
+    judge = Judge(spec, reference, case, generate, bound, target)
     results = [_result(blank, judge, config) for config in configs]
     del judge
     # The cases with huge offsets leave gigabytes in the allocator's cache, which other processes may need.
@@ -335,7 +190,7 @@ def _judging_reference(spec: KernelSpec, signature: FormatSignature, platform: P
     return reference
 
 
-def _result(blank: CheckResult, judge: _Judge, config: Config) -> CheckResult:
+def _result(blank: CheckResult, judge: Judge, config: Config) -> CheckResult:
     try:
         with torch.cuda.device(judge.device) if judge.device.type == "cuda" else contextlib.nullcontext():
             comparison = judge.compare(config)

@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from tokenspeed_kernel.benchmark.measure import Workload
-from tokenspeed_kernel.numerics.check import Config, launcher, make_inputs
+from tokenspeed_kernel.numerics.calling import Config, launcher
+from tokenspeed_kernel.numerics.check import make_inputs
 from tokenspeed_kernel.numerics.definition import Inputs
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 

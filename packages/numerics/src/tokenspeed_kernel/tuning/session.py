@@ -66,9 +66,9 @@ def tune(
 ) -> list[Tuned]:
     """Measure each shape class among the workloads that the tuning file lacks, or with `force` every one.
 
-    With `eager`, the times include the host's cost of launching, which a CUDA graph would hide.
-    Each is stored as soon as it is done, so a run that was interrupted goes on where it stopped. A tuning
-    file that is damaged, newer or read-only raises `TuningFileError` before anything is timed.
+    Each is stored as soon as it is done, so a run that was interrupted goes on where it stopped. A tuning file that is
+    damaged, newer or read-only raises `TuningFileError` before anything is timed. With `eager`, the times include the
+    host's cost of launching, which a CUDA graph would hide.
     """
     if autotune_frozen():
         raise RuntimeError("Tuning is frozen in this process; call unfreeze_autotuning() first")

@@ -12,7 +12,8 @@ import torch
 
 from tokenspeed_kernel.benchmark.measure import Workload, cold_inputs
 from tokenspeed_kernel.benchmark.timing import GraphTimer, Timer, WallTimer
-from tokenspeed_kernel.numerics.check import Config, case_misfits, check_launches, launcher
+from tokenspeed_kernel.numerics.calling import Config, launcher
+from tokenspeed_kernel.numerics.check import case_misfits, check_launches
 from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, Params
 from tokenspeed_kernel.numerics.results import CheckResult, Status
 from tokenspeed_kernel.numerics.runners import tensors

@@ -55,11 +55,13 @@ def measure_class(
         ]
     except ValueError as error:
         raise CannotTune(str(error)) from error
-    with _one_at_a_time, _apart_from_the_caller(device):
-        try:
+    try:
+        with _one_at_a_time, _apart_from_the_caller(device):
             trials = run_trials(request, op, calls, device)
-        except torch.OutOfMemoryError:
-            raise CannotTune("the device has too little free memory for the inputs and their reference") from None
+    except torch.OutOfMemoryError:
+        raise CannotTune("the device has too little free memory for the inputs and their reference") from None
+    except torch.AcceleratorError as error:
+        raise CannotTune(f"the device is unusable: {str(error).splitlines()[0]}") from error
     return record_measurement(request, trials, strict=strict)
 
 
@@ -110,6 +112,11 @@ def _apart_from_the_caller(device: torch.device) -> Iterator[None]:
         warnings.filterwarnings("ignore", "Timing with CUDA events")
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-            stack.callback(torch.cuda.empty_cache)
+            stack.callback(_give_back_memory)
             torch.cuda.synchronize()
         yield
+
+
+def _give_back_memory() -> None:
+    with contextlib.suppress(RuntimeError):  # which would hide the error that names the kernel at fault
+        torch.cuda.empty_cache()

@@ -24,6 +24,7 @@ def row_dispatcher(
         device=x.device,
         dtype=x.dtype,
         shape=_measure,
+        size=lambda call: call[1]["out"].shape,
         traits=traits,
         solution=solution,
         override=override,

@@ -177,6 +177,7 @@ def _plan(
         device=q.device,
         dtype=q.dtype,
         shape=lambda call: {"tokens": len(call[1]["q"]), **sizes},
+        size=lambda call: call[1]["q"].shape[0],
         traits=formats.traits(q.dtype, size, rotary_dim, table.dtype, bool(is_neox), cache_dtype, *apart),
         solution=solution,
         override=override,

@@ -178,6 +178,7 @@ def _plan(
         device=q_rope.device,
         dtype=q_rope.dtype,
         shape=lambda call: {"tokens": len(call[1]["q_rope"]), **sizes},
+        size=lambda call: call[1]["q_rope"].shape[0],
         traits=formats.mla_traits(rotary_dim, nope_dim, table.dtype, bool(is_neox), dtype, *tensor_scales),
         solution=solution,
         override=override,

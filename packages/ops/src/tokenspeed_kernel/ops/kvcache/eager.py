@@ -103,6 +103,7 @@ def _dispatcher(
         device=k.device,
         dtype=k.dtype,
         shape=lambda call: {"tokens": len(call[1]["k"]), **sizes},
+        size=lambda call: call[1]["k"].shape[0],
         traits=formats.traits(k.dtype, cache_dtype),
         solution=solution,
         override=override,

@@ -97,6 +97,7 @@ def _run(
             device=q.device,
             dtype=q.dtype,
             shape=_measure,
+            size=lambda call: (call[1]["q"].shape, call[1]["k"].shape),
             traits=formats.traits(head[0], q_weight.dtype == q.dtype, gemma),
             solution=solution,
             override=override,

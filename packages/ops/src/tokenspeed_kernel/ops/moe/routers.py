@@ -178,6 +178,7 @@ def _dispatcher(
             device=logits.device,
             dtype=logits.dtype,
             shape=_measure,
+            size=lambda call: (call[0]["router_logits"].shape, call[0]["topk"]),
             traits={},
             solution=solution,
             override=override,

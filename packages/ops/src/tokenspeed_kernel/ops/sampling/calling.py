@@ -73,6 +73,7 @@ def _dispatcher(mode: str, logits: torch.Tensor, override: str | None, solution:
             device=logits.device,
             dtype=logits.dtype,
             shape=lambda call: dict(zip("MV", call[0].shape, strict=True)),
+            size=lambda call: call[0].shape,
             traits={},
             solution=solution,
             override=override,
