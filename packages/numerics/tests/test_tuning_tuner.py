@@ -2,6 +2,7 @@
 
 import functools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from tokenspeed_kernel.platform import LibraryUnavailableError, builtin_platform
 from tokenspeed_kernel.profiling import shape_capture
 from tokenspeed_kernel.registry import KernelRegistry, register_kernel
 from tokenspeed_kernel.selection import SelectionPolicy, explain, kernel_objective, set_selection_policy
-from tokenspeed_kernel.tuning import trials, tune
+from tokenspeed_kernel.tuning import trials, tune, turns
 
 BF16, MM = formats.dense(torch.bfloat16), get_definition("gemm", "mm")
 N, K = 24, 40
@@ -106,7 +107,7 @@ def test_the_caller_s_modes_and_random_numbers_are_untouched(lab):
     lab.plant("fast", 1.0)
     A, B = torch.ones(4, K).bfloat16(), torch.ones(N, K).bfloat16()
     state = torch.get_rng_state()
-    with torch.inference_mode(), torch.autocast("cpu", torch.float16):
+    with torch.inference_mode(), torch.autocast("cpu", torch.float16), torch.device("meta"):
         tk.mm(A, B)
     assert torch.equal(state, torch.get_rng_state())
     assert {trial.status for trial in lab.why(4).evidence.trials} == {"timed"}
@@ -151,6 +152,49 @@ def test_a_missing_library_is_not_held_against_its_kernel(lab):
     (measurement,) = json.loads(lab.path.read_text())["measurements"]
     assert measurement["trials"][0]["status"] == "skipped"
     assert lab.why().selected == "vendor"
+
+
+def test_a_lone_kernel_of_an_objective_is_checked_too(lab):
+    lab.plant("wrong", 1.0, 19, spoil=lambda result, config: -result, tags={"latency"})
+    lab.plant("right", 5.0)
+    with kernel_objective("latency"):
+        assert lab.mm() == ("right", None)
+
+
+def test_determinism_s_one_choice_is_checked_on_a_single_row(lab):
+    lab.plant("wrong_alone", 1.0, 19, spoil=lambda result, config: result * (len(result) > 1), tags={"determinism"})
+    lab.plant("right", 5.0, tags={"determinism"})
+    with kernel_objective("determinism"):
+        assert lab.mm(1) == ("right", None)
+
+
+def test_a_plugin_is_checked_with_the_features_that_it_declares(lab):
+    def drops_the_bias(A, B, A_scales, B_scales, out_dtype, **_):
+        return (A.float() @ B.float().T).to(out_dtype)
+
+    register_kernel("gemm", "mm", name="careless", solution="planted", signatures=BF16, features="bias")(drops_the_bias)
+    assert "bias=bf16" in lab.why().candidates[1].set_aside
+
+
+def test_a_plugin_s_other_faults_cost_only_that_plugin(lab):
+    lab.plant("exits", 1.0, 19, spoil=raising(SystemExit(3)))
+    lab.plant("odd_configs", 5.0, configs=[{"cost": 1.0, "dtype": torch.half}])
+    lab.plant("tuples", 9.0, configs=[{"cost": 7.0, "tile": (16, 16)}])
+    assert lab.mm() == ("odd_configs", None)
+    load_tuning_file()
+    assert lab.why().candidates[2].config == {"cost": 7.0, "tile": [16, 16]}
+
+
+def test_a_kernel_that_waits_for_an_op_in_another_thread_does_not_deadlock(lab, monkeypatch):
+    def delegate(result, config):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(tk.rmsnorm, torch.ones(len(result), 8), torch.ones(8), 1e-6).result(timeout=60)
+        return result
+
+    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0.01)
+    lab.plant("threaded", 1.0, spoil=delegate)
+    assert lab.why().selected == "threaded"
+    assert [each["op"] for each in json.loads(lab.path.read_text())["measurements"]] == ["gemm.mm"]
 
 
 @pytest.mark.gpu

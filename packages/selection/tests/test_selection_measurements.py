@@ -133,6 +133,20 @@ def test_what_failed_is_set_aside_with_its_reason(store, select, why, warned):
     assert "off by one" in warned()[0]
 
 
+def test_a_failure_holds_at_other_batch_sizes_and_outlives_its_rivals_code(store, select):
+    store(shape(16), Trial("first", status="failed", reason="off by one"), second=2.0)
+    store(shape(1), first=1.0, second=2.0)
+    assert [select(shape=each).name for each in (shape(1), shape(4096), shape(4096, N=8))] == [
+        "first",
+        "second",
+        "first",
+    ]
+    registry = KernelRegistry.get()
+    with pytest.warns(UserWarning, match="replaces"):
+        registry.register(registry.get_by_name("second"), len)
+    assert select(shape=shape(16)).name == "second"
+
+
 def test_a_measurement_is_stale_on_another_device_library_or_source(store, select, versions, bf16):
     versions(torch="2.11", triton="3.6")
     store(shape(16), first=3.0, second=2.0)

@@ -144,6 +144,14 @@ def test_the_default_file_is_in_the_cache_folder(monkeypatch, tmp_path):
     assert current_tuning_file() == tmp_path / "tokenspeed-kernel" / "tuning.json"
 
 
+def test_a_relative_path_does_not_follow_the_working_directory(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TOKENSPEED_KERNEL_TUNING_FILE", "mine.json")
+    first = current_tuning_file()
+    monkeypatch.chdir(tmp_path.parent)
+    assert current_tuning_file() == first == tmp_path / "mine.json"
+
+
 def test_a_digest_follows_every_file_that_a_kernel_imports_and_no_other(tmp_path, monkeypatch):
     files = {
         "__init__": "",

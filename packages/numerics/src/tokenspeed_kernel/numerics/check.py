@@ -196,6 +196,8 @@ def _result(blank: CheckResult, judge: Judge, config: Config) -> CheckResult:
             comparison = judge.compare(config)
     except KernelFault as fault:
         comparison = ComparisonResult(False, 0.0, 0.0, 0.0, 0, 0, 0.0, fault=str(fault))
+    except SystemExit as error:
+        return _unfinished(blank, RuntimeError(f"sys.exit({error.code!r}) was called"), ran=judge.kernels_turn)
     except Exception as error:
         return _unfinished(blank, error, ran=judge.kernels_turn)
     status = Status.PASSED if comparison.passed else Status.FAILED

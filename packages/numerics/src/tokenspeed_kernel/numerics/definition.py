@@ -158,6 +158,8 @@ class OpDefinition:
     """What the op requests from selection for such a call. Raises ValueError for a bad size or option."""
     features: Callable[[Params], frozenset[str]] = lambda params: frozenset()
     """What a kernel must declare to be given such a call's options."""
+    feature_keys: Mapping[str, Params] = attrs.field(factory=dict)
+    """For a feature, the options of a call that uses it."""
     cost: Callable[[FormatSignature, Params], Cost | None] = lambda signature, params: None
     recorded_sizes: Callable[[Params], dict[str, int]] | None = None
     """The sizes that the public op records for such a call. By default, the integers in every standard shape."""

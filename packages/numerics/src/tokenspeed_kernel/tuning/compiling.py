@@ -14,6 +14,7 @@ from tokenspeed_kernel.numerics.calling import Config, launcher
 from tokenspeed_kernel.numerics.check import make_inputs
 from tokenspeed_kernel.numerics.definition import Inputs
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
+from tokenspeed_kernel.selection import without_tuning
 
 _MOST_THREADS = 8
 
@@ -36,7 +37,13 @@ def compile_side_by_side(jobs: Sequence[Job], device: torch.device) -> None:
     stream = torch.cuda.current_stream(device)
 
     def launch(spec: KernelSpec, config: Config, inputs: Inputs) -> None:
-        with contextlib.suppress(Exception), torch.cuda.device(device), torch.cuda.stream(stream), torch.no_grad():
+        with (
+            contextlib.suppress(Exception),
+            torch.cuda.device(device),
+            torch.cuda.stream(stream),
+            torch.no_grad(),
+            without_tuning(),
+        ):
             stream.synchronize()  # A new thread has no CUDA context until it calls the runtime.
             launcher(spec, config)(**inputs)
 

@@ -101,7 +101,12 @@ def tune(
         if device.type == "cuda":
             on_progress(0, len(classes), "compiling")
             _make_first_calls(
-                [(w, r) for w, r in classes.values() if not isinstance(r, str) and (force or not is_tuned(r))], device
+                [
+                    (w, r)
+                    for w, r in classes.values()
+                    if not isinstance(r, str) and (force or not is_tuned(r, same_timing=True))
+                ],
+                device,
             )
 
         verdicts = []
@@ -129,7 +134,7 @@ def _tune_class(request: TuningRequest | str, workload: Workload, force: bool) -
     if isinstance(request, str):
         return "untimed", request
     try:
-        if not force and is_tuned(request):
+        if not force and is_tuned(request, same_timing=True):
             return "kept", ""
         trials = measure_class(request, device_of(request), context=workload.shape.get("kv_len"), strict=True).trials
     except CannotTune as reason:

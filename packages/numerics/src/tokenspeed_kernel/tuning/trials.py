@@ -18,7 +18,7 @@ from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, Pa
 from tokenspeed_kernel.numerics.results import CheckResult, Status
 from tokenspeed_kernel.numerics.runners import tensors
 from tokenspeed_kernel.platform import LibraryUnavailableError
-from tokenspeed_kernel.registry import KernelSpec
+from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 from tokenspeed_kernel.selection import AutotuneParams, CannotTune, Trial, TuningRequest
 from tokenspeed_kernel.tuning.compiling import compile_side_by_side, is_alias
 
@@ -30,8 +30,8 @@ _REASON_LENGTH = 300
 def run_trials(request: TuningRequest, op: OpDefinition, calls: Sequence[Params], device: torch.device) -> list[Trial]:
     """Every call is checked, and the first is timed. A launch is timed only if it was right in all."""
     workload = Workload(op, request.format_signature, calls[0])
-    # On a GPU a reference is far slower than any kernel, so it is tried only if no other is left.
-    last_resorts = [spec for spec in request.candidates if spec.solution == "reference" and device.type == "cuda"]
+    # On a GPU a reference is far slower than any kernel, so one that is outranked is tried only if no other is left.
+    last_resorts = [spec for spec in request.candidates[1:] if spec.solution == "reference" and device.type == "cuda"]
     trials: list[Trial] = []
     done: list[tuple[KernelSpec, list[Trial]]] = []
     if device.type == "cuda":
@@ -53,7 +53,8 @@ def _try_kernel(
 ) -> list[Trial]:
     right: list[Config] = [None, *request.launch_configs(spec)]
     trials = []
-    for params in calls:
+    is_the_truth = spec.solution == "reference" and workload.definition.evaluate is None
+    for params in [] if is_the_truth else [*calls, *_with_features(spec, workload.definition, calls[-1])]:
         if params is not calls[0] and case_misfits(spec, workload.signature, Case(params)):
             continue
         results = check_launches(spec, workload.signature, Case(params), right, device=device)
@@ -73,6 +74,12 @@ def _try_kernel(
         except Exception as error:
             trials.append(_raised(spec, config, error, device))
     return trials
+
+
+def _with_features(spec: KernelSpec, op: OpDefinition, params: Params) -> list[Params]:
+    """A call that uses what the kernel declares. It doubles the compiles, so a built-in leaves it to its own tests."""
+    keys = {key: value for name in sorted(spec.features) for key, value in op.feature_keys.get(name, {}).items()}
+    return [{**params, **keys}] if keys and not KernelRegistry.get().is_builtin(spec.name) else []
 
 
 def _shortened(copies: list[Inputs]) -> list[Inputs]:

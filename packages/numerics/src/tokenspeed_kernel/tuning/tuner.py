@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Iterator
 
@@ -15,9 +14,7 @@ from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition
 from tokenspeed_kernel.platform import PlatformInfo, detection
 from tokenspeed_kernel.selection import CannotTune, Measurement, ShapeClass, TuningRequest, is_tuned, record_measurement
 from tokenspeed_kernel.tuning.trials import run_trials
-
-# Two threads that timed at once would each measure the other.
-_one_at_a_time = threading.RLock()
+from tokenspeed_kernel.tuning.turns import my_turn
 
 
 class DeviceTuner:
@@ -25,9 +22,9 @@ class DeviceTuner:
 
     def measure(self, request: TuningRequest) -> None:
         device = device_of(request)
-        if len(request.candidates) == 1 and not request.launch_configs(request.candidates[0]):
-            raise CannotTune("there is nothing to choose between")
-        with _one_at_a_time:
+        if [spec.solution for spec in request.candidates] == ["reference"]:
+            raise CannotTune("only the reference fits")
+        with my_turn(patient=False):
             if not is_tuned(request):  # Another thread may have done it meanwhile.
                 for shape in [request.shape] if request.shape else _examples(request):
                     measure_class(attrs.evolve(request, shape=shape), device)
@@ -47,16 +44,19 @@ def measure_class(
     assert shape is not None
     # The largest call is timed. An odd size from the same class shows what a kernel does with partial tiles.
     odd = {name: 3 * size // 4 | 1 if size > 2 else size for name, size in shape.batch.items()}
+    batches = [shape.batch] if odd == shape.batch else [shape.batch, odd]
+    if shape.batch and request.serves_every_batch:
+        batches.append(dict.fromkeys(shape.batch, 1))
     options = {**shape.options, "context": context}
     try:
         calls = [
             call_of(op, request.format_signature, {**batch, **shape.sizes}, options, request.platform)
-            for batch in ([shape.batch] if odd == shape.batch else [shape.batch, odd])
+            for batch in batches
         ]
     except ValueError as error:
         raise CannotTune(str(error)) from error
     try:
-        with _one_at_a_time, _apart_from_the_caller(device):
+        with my_turn(patient=True), _apart_from_the_caller(device):
             trials = run_trials(request, op, calls, device)
     except torch.OutOfMemoryError:
         raise CannotTune("the device has too little free memory for the inputs and their reference") from None
@@ -108,6 +108,8 @@ def _apart_from_the_caller(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Timing with CUDA events")
         if device.type == "cuda":

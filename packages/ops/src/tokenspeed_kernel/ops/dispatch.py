@@ -17,7 +17,7 @@ from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import LibraryUnavailableError
 from tokenspeed_kernel.profiling import ShapeCapture, instrumentation, kernel_scope
 from tokenspeed_kernel.profiling.capture import CallShape
-from tokenspeed_kernel.registry import load_builtin_kernels
+from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 from tokenspeed_kernel.selection import SelectedKernel, Selector, ShapeClass
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -38,10 +38,19 @@ class PlanCache(dict[Hashable, Plan]):
         return plan
 
 
+class _Chosen(NamedTuple):
+    """Stands in for a `Selector` when the kernel is the caller's own, and not a registered one."""
+
+    kernel: SelectedKernel
+
+    def get(self) -> SelectedKernel:
+        return self.kernel
+
+
 class _Choice(NamedTuple):
     """What the calls of one shape class share."""
 
-    selector: Selector
+    selector: Selector | _Chosen
     shape_class: ShapeClass
 
 
@@ -89,6 +98,8 @@ class Dispatcher:
         self._package = sys.modules[f"tokenspeed_kernel.ops.{family}"]
 
         def choose(shape_class: ShapeClass) -> _Choice:
+            if kernel is not None and KernelRegistry.get().get_impl(kernel.name) is not kernel.impl:
+                return _Choice(_Chosen(kernel), shape_class)
             selector = Selector(
                 family,
                 mode,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from numbers import Integral
 
 from tokenspeed_kernel.selection import (
     ShapeClass,
@@ -30,9 +31,13 @@ _NO_OPTION = re.compile(
 )
 
 
+def _is_size(value: object) -> bool:
+    return isinstance(value, Integral) and int(value) >= 0
+
+
 def shape_class(mode: str, shape: Mapping[str, int], traits: Mapping[str, object]) -> ShapeClass:
     """The class of a call with these sizes, as a shape capture names them, and these traits."""
-    sizes = dict(shape)
+    sizes = {name: size for name, size in shape.items() if _is_size(size)}
     if "page_size" in sizes:
         # A paged cache's lengths are on the device. The host has only a bound, often the model's context limit.
         sizes.pop("kv_len", None)

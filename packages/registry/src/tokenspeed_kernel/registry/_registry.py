@@ -171,6 +171,11 @@ class KernelRegistry:
         entry = self._entries.get(name)
         return None if entry is None else entry.registration.impl
 
+    def is_builtin(self, name: str) -> bool:
+        """Whether the kernel of this name is one that a provider lists."""
+        entry = self._entries.get(name)
+        return entry is not None and entry.registration in (self._builtins or ())
+
     def get_for_operator(
         self,
         family: str,

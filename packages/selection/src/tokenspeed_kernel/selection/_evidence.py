@@ -61,7 +61,7 @@ class Evidence:
 
 
 def record_measurement(request: TuningRequest, trials: Sequence[Trial], *, strict: bool = False) -> Measurement:
-    """Add a tuner's trials of one shape class to the tuning file. Without a single time, they stay in memory.
+    """Add a tuner's trials of one shape class to the tuning file. If all were skipped, they stay in memory.
 
     A file that cannot be written gives a warning, or with `strict` a `TuningFileError`.
     """
@@ -82,11 +82,15 @@ def record_measurement(request: TuningRequest, trials: Sequence[Trial], *, stric
     return measurement
 
 
-def is_tuned(request: TuningRequest) -> bool:
+def is_tuned(request: TuningRequest, *, same_timing: bool = False) -> bool:
     """Whether the tuning file, as it is now, has a current verdict on each candidate for this very shape class."""
     if not autotune_frozen():  # Serving must not change course when another process stores something.
         current_store().refresh()
-    alike = (measurement for measurement in _complete(request, _own(request)) if measurement.timing == request.timing)
+    alike = (
+        measurement
+        for measurement in _complete(request, _own(request))
+        if measurement.timing == request.timing or not same_timing
+    )
     return any(trial.status == "timed" for measurement in alike for trial in measurement.trials)
 
 
@@ -115,14 +119,43 @@ def find_evidence(request: TuningRequest, *, exact: bool) -> Evidence | None:
     return None
 
 
-def _own(request: TuningRequest) -> list[Measurement]:
-    """The store's measurements of this op that are not stale, newest first."""
+def known_failures(request: TuningRequest, *, trust_own_class: bool) -> dict[str, str]:
+    """Why candidates failed on this model's sizes, at any batch. A verdict stands for as long as that kernel's code.
+
+    With `trust_own_class`, a kernel that was right on the request's very class is forgiven its other failures.
+    """
+    names, failures, passed = {spec.name for spec in request.candidates}, dict[str, str](), set[str]()
+    for measurement in _from_here(request):
+        shape = measurement.shape
+        for trial in measurement.trials:
+            if trial.config is not None or trial.kernel not in names:
+                continue
+            if trial.status == "timed" and shape == request.shape and _is_current(measurement, trial.kernel):
+                passed.add(trial.kernel)
+            elif trial.status == "failed" and _is_current(measurement, trial.kernel):
+                at_our_batch = attrs.evolve(shape, batch=request.shape.batch) if request.shape else shape
+                if _matches(request, at_our_batch):
+                    failures.setdefault(trial.kernel, trial.reason or "it failed")
+    return {name: reason for name, reason in failures.items() if not (trust_own_class and name in passed)}
+
+
+def _is_current(measurement: Measurement, kernel: str) -> bool:
+    return measurement.sources.get(kernel) == source_digest(kernel)
+
+
+def _from_here(request: TuningRequest) -> list[Measurement]:
+    """The store's measurements of this op and format, on this device and with these libraries."""
     device = device_key(request.platform)
-    found = [
+    return [
         measurement
         for measurement in current_store().index.get((request.op, str(request.format_signature)), ())
         if measurement.device == device and versions_agree(measurement.libraries)
     ]
+
+
+def _own(request: TuningRequest) -> list[Measurement]:
+    """Those that are stale for no candidate, newest first."""
+    found = _from_here(request)
     digests = {spec.name: source_digest(spec.name) for spec in request.candidates} if found else {}
     current = (m for m in found if all(m.sources.get(name) == digests[name] for name in m.kernels & digests.keys()))
     return sorted(current, key=lambda measurement: measurement.measured_at, reverse=True)
@@ -137,16 +170,17 @@ def _shipped(request: TuningRequest) -> list[Measurement]:
 
 
 def _complete(request: TuningRequest, measurements: Sequence[Measurement]) -> list[Measurement]:
-    """Those of the request's class that cover every candidate. Without a class, any whose options it agrees with."""
-    traits = plain_options(request.traits)
-
-    def matches(shape: ShapeClass) -> bool:
-        if request.shape is None:
-            return all(traits.get(name, value) == value for name, value in shape.options.items())
-        return shape == request.shape
-
+    """Those of the request's class that cover every candidate."""
     names = {spec.name for spec in request.candidates}
-    return [measurement for measurement in measurements if matches(measurement.shape) and measurement.kernels >= names]
+    return [each for each in measurements if _matches(request, each.shape) and each.kernels >= names]
+
+
+def _matches(request: TuningRequest, shape: ShapeClass) -> bool:
+    """A request without a class matches any whose options agree with its traits."""
+    if request.shape is not None:
+        return shape == request.shape
+    traits = plain_options(request.traits)
+    return all(traits.get(name, value) == value for name, value in shape.options.items())
 
 
 def _applicable(request: TuningRequest, measurement: Measurement, *, with_configs: bool) -> Iterator[Trial]:

@@ -9,7 +9,7 @@ from types import MappingProxyType
 import attrs
 
 from tokenspeed_kernel.registry import KernelRegistry
-from tokenspeed_kernel.selection._evidence import Evidence, find_evidence, is_tuned
+from tokenspeed_kernel.selection._evidence import Evidence, find_evidence, is_tuned, known_failures
 from tokenspeed_kernel.selection._explanation import Candidate, Explanation
 from tokenspeed_kernel.selection._policy import SelectionStrategy, active_policy, get_selection_policy, objective_tag
 from tokenspeed_kernel.selection._tuning import TuningRequest, autotune_frozen, consult_tuner
@@ -24,11 +24,14 @@ class Findings:
 
     evidence: Evidence | None = None
     times: Mapping[str, float] = attrs.field(factory=dict)
+    failures: Mapping[str, str] = attrs.field(factory=dict)
     why_untuned: str | None = None
     provisional: bool = False
     """The same request may yet be tuned, so this answer is not to be remembered."""
 
     def annotate(self, candidate: Candidate) -> Candidate:
+        if candidate.name in self.failures:
+            return attrs.evolve(candidate, set_aside=self.failures[candidate.name])
         verdict = self.evidence.verdict(candidate.name) if self.evidence else None
         if verdict is None or verdict.status == "skipped":
             return attrs.evolve(candidate, time_us=self.times.get(candidate.name))
@@ -88,15 +91,7 @@ def consult_measurements(registry: KernelRegistry, decision: Explanation, device
 
     # The first answer stands for every batch size, even if it was given during graph capture, untimed.
     names = tuple(spec.name for spec in request.candidates)
-    key = (
-        request.family,
-        request.mode,
-        request.format_signature,
-        request.platform.fingerprint,
-        request.shape,
-        names,
-        autotune,
-    )
+    key = (request.family, request.mode, request.format_signature, request.platform.fingerprint, request.shape, names)
     findings: Findings | None = registry.cache_get(key)
     if findings is None:
         fresh = attrs.evolve(_findings(request, autotune, exact=True), provisional=False)
@@ -112,14 +107,15 @@ def _findings(request: TuningRequest, autotune: bool, *, exact: bool) -> Finding
         elif _is_capturing():
             why_untuned, provisional = "a graph is being captured", True
         else:
-            times, why_untuned = consult_tuner(request)
+            times, why_untuned, provisional = consult_tuner(request)
             if times:
                 return Findings(times=times)
             if is_tuned(request):
                 why_untuned = None
     if not (autotune or active_policy().use_measurements):
         return Findings()
-    return Findings(find_evidence(request, exact=exact), why_untuned=why_untuned, provisional=provisional)
+    failures = known_failures(request, trust_own_class=not exact)
+    return Findings(find_evidence(request, exact=exact), {}, failures, why_untuned, provisional)
 
 
 def _is_capturing() -> bool:

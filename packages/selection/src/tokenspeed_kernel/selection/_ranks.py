@@ -63,9 +63,8 @@ def _merged(measurements: Iterable[Measurement]) -> list[Measurement]:
 def _one_of(rivals: Sequence[Measurement]) -> Measurement:
     """The lowest rank's among those that cover the most kernels. What failed on any rank is set aside on all."""
     chosen = max(rivals, key=lambda each: len(each.kernels))
-    failed = [trial for each in rivals for trial in each.trials if trial.status == "failed"]
-    trials = (
-        next((bad for bad in failed if (bad.kernel, bad.config) == (trial.kernel, trial.config)), trial)
-        for trial in chosen.trials
-    )
-    return attrs.evolve(chosen, trials=tuple(trials))
+    trials, sources = {trial.label: trial for trial in chosen.trials}, dict(chosen.sources)
+    for each in rivals:
+        trials |= {trial.label: trial for trial in each.trials if trial.status == "failed"}
+        sources = {**each.sources, **sources}
+    return attrs.evolve(chosen, trials=tuple(trials.values()), sources=sources)

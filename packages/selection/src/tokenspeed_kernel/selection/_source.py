@@ -32,6 +32,9 @@ def source_digest(name: str) -> str:
         if piece is None or isinstance(piece, bool | int | float | str):
             parts.append(repr(piece))
             continue
+        if inspect.ismodule(piece):
+            files |= _files_behind(piece.__name__)
+            continue
         named = piece if hasattr(piece, "__qualname__") else type(piece)
         parts += [named.__qualname__, *_bytecode(getattr(piece, "__code__", None))]
         files |= _files_behind(getattr(named, "__module__", None) or "")
@@ -43,17 +46,24 @@ def _digest(data: bytes) -> str:
 
 
 def _pieces(impl: Any, depth: int = 3) -> Iterator[Any]:
-    """A callable, the functions that it wraps, and the arguments that are bound to it."""
+    """A callable, the callables and modules that it holds, and the arguments that are bound to it."""
     if isinstance(impl, functools.partial):
         for piece in (impl.func, *impl.args, *impl.keywords.values()):
             yield from _pieces(piece, depth)
         return
     yield impl
-    if inspect.isfunction(impl) and depth:
+    held: list[Any] = []
+    if inspect.isfunction(impl):
+        held += [*(impl.__defaults__ or ()), *(impl.__kwdefaults__ or {}).values()]
         for cell in impl.__closure__ or ():
             with contextlib.suppress(ValueError):  # an empty cell
-                if inspect.isfunction(cell.cell_contents) or isinstance(cell.cell_contents, functools.partial):
-                    yield from _pieces(cell.cell_contents, depth - 1)
+                held.append(cell.cell_contents)
+    elif callable(impl) and not isinstance(impl, type):
+        # An object's other attributes may change as it runs.
+        held += filter(inspect.isfunction, getattr(impl, "__dict__", {}).values())
+    for piece in held if depth else ():
+        if callable(piece) or inspect.ismodule(piece):
+            yield from _pieces(piece, depth - 1)
 
 
 def _bytecode(code: object) -> Iterator[str]:

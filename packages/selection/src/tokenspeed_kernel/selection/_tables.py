@@ -11,7 +11,13 @@ from pathlib import Path
 from tokenspeed_kernel.registry import KernelRegistry, provided
 from tokenspeed_kernel.selection._log import warn_once
 from tokenspeed_kernel.selection._measurement import Measurement
-from tokenspeed_kernel.selection._store import Measurements, TuningFile, TuningFileError, tuning_path
+from tokenspeed_kernel.selection._store import (
+    TUNING_FILE_ENV_VAR,
+    Measurements,
+    TuningFile,
+    TuningFileError,
+    tuning_path,
+)
 
 Index = dict[tuple[str, str], list[Measurement]]
 """By op and signature."""
@@ -33,7 +39,7 @@ class Store:
         self.origin = str(path)
         self._saved: Measurements = {}
         self._unsaved: Measurements = {}
-        self._agreed = False
+        self._agreed: Measurements | None = None
         self._lock = threading.RLock()
         self.refresh()
 
@@ -51,7 +57,9 @@ class Store:
 
     def add(self, measurement: Measurement, *, strict: bool) -> None:
         with self._lock:
-            if any(trial.status == "timed" for trial in measurement.trials):
+            if self._agreed is not None:  # Tuning has been unfrozen since.
+                self.settle([*self._agreed.values(), measurement.over(self._agreed.get(measurement.key))])
+            if any(trial.status != "skipped" for trial in measurement.trials):
                 try:
                     self.file.add([measurement])
                 except TuningFileError as error:
@@ -68,10 +76,11 @@ class Store:
     def settle(self, measurements: Iterable[Measurement]) -> None:
         """Go by exactly these from now on, whatever happens to the file."""
         with self._lock:
-            self._agreed, self.index, self.origin = True, _index(measurements), "the ranks' agreement"
+            self._agreed = {measurement.key: measurement for measurement in measurements}
+            self.index, self.origin = _index(self._agreed.values()), "the ranks' agreement"
 
     def _reindex(self) -> None:
-        if not self._agreed:
+        if self._agreed is None:
             unsaved = {key: new.over(self._saved.get(key)) for key, new in self._unsaved.items()}
             self.index = _index((self._saved | unsaved).values())
 
@@ -89,14 +98,21 @@ def current_store() -> Store:
 
 
 def current_tuning_file() -> Path:
-    return _chosen or tuning_path()
+    return _chosen or _default_path(os.environ.get(TUNING_FILE_ENV_VAR, "").strip()) or tuning_path()
+
+
+@functools.lru_cache(maxsize=1)
+def _default_path(variable: str) -> Path | None:
+    """Resolved once, so that a relative path does not follow the working directory."""
+    return tuning_path(variable) if variable else None
 
 
 def load_tuning_file(path: str | os.PathLike[str] | None = None) -> Path:
     """Read a tuning file now, and store into it from here on. None goes back to the default. Returns the path."""
     global _chosen, _store
-    found = tuning_path(path)
-    _chosen, _store = None if path is None else found, Store(found)
+    _default_path.cache_clear()
+    _chosen = None if path is None else tuning_path(path)
+    _store = Store(found := current_tuning_file())
     KernelRegistry.get().clear_cache()
     return found
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -44,16 +45,36 @@ class TuningRequest:
         """Either "device", which leaves out the cost of launching, or "wall_clock"."""
         return "device" if self.params.use_cuda_events and not self.platform.is_cpu else "wall_clock"
 
+    @property
+    def serves_every_batch(self) -> bool:
+        """Under `determinism`, whose promise of the same bits in any batch allows only one choice."""
+        return objective_tag(self.objective) == "determinism"
+
     def launch_configs(self, spec: KernelSpec) -> list[dict[str, Any]]:
         """Those that a kernel offers for this class. None under `determinism`, as they change the order of sums."""
-        if spec.launch_configs is None or self.shape is None or objective_tag(self.objective) == "determinism":
+        if spec.launch_configs is None or self.shape is None or self.serves_every_batch:
             return []
         call = {**self.shape.options, **self.shape.largest}
-        return [dict(config) for config in spec.launch_configs(self.format_signature, call, self.platform)]
+        try:
+            # Each as it comes back from the tuning file.
+            offered = spec.launch_configs(self.format_signature, call, self.platform)
+            return [json.loads(json.dumps(dict(config), allow_nan=False)) for config in offered]
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+            warn_once(
+                f"{spec.name} keeps its own launch, as its launch_configs failed with {reason}",
+                key=("configs", spec.name),
+            )
+            return []
 
 
 class CannotTune(Exception):
     """Raised by a tuner to say why it times nothing. The explanation gives the reason, and there is no warning."""
+
+    def __init__(self, reason: str, *, for_now: bool = False) -> None:
+        """With `for_now`, the next such call asks again."""
+        super().__init__(reason)
+        self.for_now = for_now
 
 
 class Tuner(Protocol):
@@ -108,20 +129,20 @@ def set_tuner(tuner: Tuner | None) -> Tuner | None:
     return previous
 
 
-def consult_tuner(request: TuningRequest) -> tuple[dict[str, float], str | None]:
-    """The candidates' usable times in ranking order and, if there are none, why."""
+def consult_tuner(request: TuningRequest) -> tuple[dict[str, float], str | None, bool]:
+    """The candidates' usable times in ranking order and, if there are none, why, and whether to ask again."""
     tuner = _tuner
     if tuner is None:
-        return {}, "no tuner is installed"
+        return {}, "no tuner is installed", False
     try:
         with without_tuning():
             measured = tuner.measure(request) or {}
         times = {spec.name: float(measured[spec.name]) for spec in request.candidates if spec.name in measured}
     except CannotTune as reason:
-        return {}, str(reason)
+        return {}, str(reason), reason.for_now
     except Exception as error:
         failure = f"the tuner failed with {type(error).__name__}: {error}"
         warn_once(f"{request.op} falls back to the ranking: {failure}", key=("tuner", request.op, type(error).__name__))
-        return {}, failure
+        return {}, failure, False
     times = {name: time for name, time in times.items() if 0 <= time < math.inf}
-    return times, None if times else "the tuner could time no candidate"
+    return times, None if times else "the tuner could time no candidate", False

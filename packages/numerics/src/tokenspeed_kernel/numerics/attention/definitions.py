@@ -89,6 +89,7 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             recorded_sizes=partial(problem.recorded_sizes, mode),
             keys_for=class_keys.attention,
             features=problem.features,
+            feature_keys={"out": {"out": True}} if "out" in problem.OPTIONS[mode] else {},
             cost=partial(problem.cost, mode),
             writes=frozenset({"out"}),
             for_reference=_for_reference,

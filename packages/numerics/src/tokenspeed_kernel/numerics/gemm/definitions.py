@@ -125,6 +125,7 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             traits=partial(problem.traits, mode),
             keys_for=class_keys.gemm,
             features=problem.features,
+            feature_keys={"bias": {"bias": "bf16"}, "out": {"out": True}},
             cost=partial(problem.cost, mode),
             writes=frozenset({"out"}),
             layout_traits=frozenset({"a_layout", "b_layout", "block_scale_layout"}),
