@@ -49,8 +49,7 @@ def _sizes(op: OpDefinition, params: Params) -> dict[str, int]:
         return op.recorded_sizes(params)
     # An integer that some standard shape goes without is an option.
     examples = op.standard_shapes(None)
-    sizes = {key: size for key, size in params.items() if type(size) is int and size >= 0}
-    return {key: size for key, size in sizes.items() if all(key in each for each in examples)}
+    return {key: size for key, size in params.items() if type(size) is int and all(key in each for each in examples)}
 
 
 def call_of(
