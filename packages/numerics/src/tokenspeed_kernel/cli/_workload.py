@@ -10,7 +10,7 @@ import torch
 from tokenspeed_kernel.benchmark.measure import Workload
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.workloads import WEIGHT_FORMATS, Model, captured_workloads, load_model, model_workloads
-from tokenspeed_kernel.workloads.model import CONTEXT, PAGE_SIZE, default_sizes
+from tokenspeed_kernel.workloads.model import CONTEXT, PAGE_SIZE, step_sizes
 
 _MODEL_ONLY = ("tp", "batch", "prefill", "context", "page_size", "dtype", "kv_dtype", "weights")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -74,10 +74,7 @@ def chosen_model(args: argparse.Namespace) -> Model:
 
 def chosen_sizes(args: argparse.Namespace, platform: PlatformInfo) -> dict[str, Any]:
     """The keywords that `model_workloads` and `warm_up` share."""
-    batches, prefills = (
-        sorted(set(usual if given is None else given))
-        for given, usual in zip((args.batch, args.prefill), default_sizes(platform), strict=True)
-    )
+    batches, prefills = (sorted(set(sizes)) for sizes in step_sizes(platform, args.batch, args.prefill))
     if not batches and not prefills:
         raise ValueError("--batch none and --prefill none leave nothing to run")
     return {

@@ -90,10 +90,9 @@ def _shortened(copies: list[Inputs]) -> list[Inputs]:
 
 
 def _verdict(spec: KernelSpec, config: Config, result: CheckResult, device: torch.device) -> Trial:
-    if result.status is Status.ERROR and result.exception is not None:
-        if not result.ran and not isinstance(result.exception, torch.OutOfMemoryError):
-            return Trial(spec.name, config, "skipped", reason=_brief(f"it could not be checked: {result.reason}"))
-        return _raised(spec, config, result.exception, device)
+    error = result.exception if result.status is Status.ERROR else None
+    if error is not None and (result.ran or isinstance(error, torch.OutOfMemoryError)):
+        return _raised(spec, config, error, device)
     if result.status is Status.FAILED:
         return Trial(spec.name, config, "failed", reason=_brief(f"wrong on {result.case.label[:100]}: {result.reason}"))
     return Trial(spec.name, config, "skipped", reason=_brief(f"it could not be checked: {result.reason}"))

@@ -24,7 +24,7 @@ from tokenspeed_kernel.workloads.model import (
     Mlp,
     Model,
     check_sizes,
-    default_sizes,
+    step_sizes,
 )
 
 __all__ = ["model_workloads"]
@@ -47,9 +47,8 @@ def model_workloads(
 
     A decoding request has `context` keys. Layers that make the same call share a workload, whose usage counts them.
     """
-    usual = default_sizes(platform)
-    batches, prefills = usual[0] if batches is None else batches, usual[1] if prefills is None else prefills
-    check_sizes(batches=batches, prefills=prefills, context=[context])
+    batches, prefills = step_sizes(platform, batches, prefills)
+    check_sizes(context=[context])
     cache = Cache.of(model, platform, page_size, kv_dtype)
     steps = [*(("decode", size) for size in batches), *(("prefill", size) for size in prefills)]
     return [

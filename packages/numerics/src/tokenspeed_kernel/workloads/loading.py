@@ -8,6 +8,7 @@ import os
 import attrs
 import torch
 
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.workloads.architectures import EXPERT_COUNT, identify
 from tokenspeed_kernel.workloads.config import Config, read_config
@@ -29,7 +30,7 @@ __all__ = ["load_model"]
 
 # Engines serve a float32 checkpoint in 16 bits.
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.bfloat16}
-_FP4_BLOCKS = {"mxfp4": 32, "nvfp4": 16, "nvfp4-a16": 16}
+_FP4_BLOCKS = {name: FORMATS[name.removesuffix("-a16")].block for name in WEIGHT_FORMATS if "fp4" in name}
 _VOCABULARY_MULTIPLE = 64
 _MOST_LAYERS = 4096
 _LAYER_TYPES = ("full_attention", "sliding_attention")

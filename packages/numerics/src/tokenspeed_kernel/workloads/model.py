@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import attrs
 import torch
@@ -142,8 +142,16 @@ def check_sizes(**named: Iterable[object]) -> None:
                 raise ValueError(f"{name} takes positive integers, got {size!r}")
 
 
-def default_sizes(platform: PlatformInfo) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The requests of each decode step, and the tokens of each prefill. A CPU runs the references, so it gets few."""
-    if platform.is_cpu:
-        return (1, 8), (32,)
-    return (1, 2, 4, 8, 16, 32, 64, 128, 256), (512, 1024, 2048, 4096, 8192)
+def step_sizes(
+    platform: PlatformInfo, batches: Sequence[int] | None, prefills: Sequence[int] | None
+) -> tuple[Sequence[int], Sequence[int]]:
+    """The requests of each decode step, and the tokens of each prefill: the given ones, checked, or the usual ones.
+
+    A CPU runs the references, so it gets few.
+    """
+    if batches is None:
+        batches = (1, 8) if platform.is_cpu else (1, 2, 4, 8, 16, 32, 64, 128, 256)
+    if prefills is None:
+        prefills = (32,) if platform.is_cpu else (512, 1024, 2048, 4096, 8192)
+    check_sizes(batches=batches, prefills=prefills)
+    return batches, prefills

@@ -28,7 +28,7 @@ from tokenspeed_kernel.workloads.model import (
     Mlp,
     Model,
     check_sizes,
-    default_sizes,
+    step_sizes,
 )
 from tokenspeed_kernel.workloads.steps import INDEX_FORMS, Batch, Step, prefixed_batches, ragged_batches, token_counts
 from tokenspeed_kernel.workloads.weights import Maker
@@ -70,9 +70,8 @@ def warm_up(
     """
     started, device = time.monotonic(), torch.device(device)
     make = Maker(model, device)
-    usual = default_sizes(make.platform)
-    batches, prefills = usual[0] if batches is None else batches, usual[1] if prefills is None else prefills
-    check_sizes(batches=batches, prefills=prefills, context=[context])
+    batches, prefills = step_sizes(make.platform, batches, prefills)
+    check_sizes(context=[context])
     if isinstance(sampling, str) or not set(sampling) <= set(SAMPLING_FORMS):
         raise ValueError(f"sampling must list some of {', '.join(SAMPLING_FORMS)}; got {sampling!r}")
     if not batches and not prefills:

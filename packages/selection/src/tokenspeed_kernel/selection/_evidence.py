@@ -94,9 +94,9 @@ def is_tuned(request: TuningRequest, *, same_timing: bool = False) -> bool:
     return any(trial.status == "timed" for measurement in alike for trial in measurement.trials)
 
 
-def find_evidence(request: TuningRequest, *, exact: bool) -> Evidence | None:
+def find_evidence(request: TuningRequest) -> Evidence | None:
     """The nearest measurement that knows the best-ranked candidate. The user's comes before a shipped one."""
-    own, origin = _own(request), current_store().origin
+    own, origin, exact = _own(request), current_store().origin, request.serves_every_batch
     if request.shape is None:
         return _overall(request, _complete(request, own), origin)
     offers = [(measurement, origin) for measurement in own]
@@ -112,17 +112,17 @@ def find_evidence(request: TuningRequest, *, exact: bool) -> Evidence | None:
             device=measurement.device,
             measured_at=measurement.measured_at,
             shape=measurement.shape,
-            trials=_applicable(request, measurement, with_configs=not exact),
+            trials=_applicable(request, measurement),
         )
         if (verdict := evidence.verdict(request.candidates[0].name)) and verdict.status != "skipped":
             return evidence
     return None
 
 
-def known_failures(request: TuningRequest, *, trust_own_class: bool) -> dict[str, str]:
+def known_failures(request: TuningRequest) -> dict[str, str]:
     """Why candidates failed on this model's sizes, at any batch. A verdict stands for as long as that kernel's code.
 
-    With `trust_own_class`, a kernel that was right on the request's very class is forgiven its other failures.
+    One that was right on the request's very class is forgiven its other failures, unless it must serve every batch.
     """
     names, failures, passed = {spec.name for spec in request.candidates}, dict[str, str](), set[str]()
     for measurement in _from_here(request):
@@ -136,7 +136,7 @@ def known_failures(request: TuningRequest, *, trust_own_class: bool) -> dict[str
                 at_our_batch = attrs.evolve(shape, batch=request.shape.batch) if request.shape else shape
                 if _matches(request, at_our_batch):
                     failures.setdefault(trial.kernel, trial.reason or "it failed")
-    return {name: reason for name, reason in failures.items() if not (trust_own_class and name in passed)}
+    return {name: reason for name, reason in failures.items() if request.serves_every_batch or name not in passed}
 
 
 def _is_current(measurement: Measurement, kernel: str) -> bool:
@@ -157,7 +157,7 @@ def _own(request: TuningRequest) -> list[Measurement]:
     """Those that are stale for no candidate, newest first."""
     found = _from_here(request)
     digests = {spec.name: source_digest(spec.name) for spec in request.candidates} if found else {}
-    current = (m for m in found if all(m.sources.get(name) == digests[name] for name in m.kernels & digests.keys()))
+    current = (measurement for measurement in found if not measurement.outdated(digests))
     return sorted(current, key=lambda measurement: measurement.measured_at, reverse=True)
 
 
@@ -183,12 +183,12 @@ def _matches(request: TuningRequest, shape: ShapeClass) -> bool:
     return all(traits.get(name, value) == value for name, value in shape.options.items())
 
 
-def _applicable(request: TuningRequest, measurement: Measurement, *, with_configs: bool) -> Iterator[Trial]:
+def _applicable(request: TuningRequest, measurement: Measurement) -> Iterator[Trial]:
     """A launch configuration counts only if the kernel offers it here, on a like card and with the same compiler."""
-    with_configs = with_configs and measurement.device.endswith(device_key(request.platform).rpartition(",")[2])
+    like_card = measurement.device.endswith(device_key(request.platform).rpartition(",")[2])
     for spec in request.candidates:
         trials = [trial for trial in measurement.trials if trial.kernel == spec.name]
-        trusted = with_configs and len(trials) > 1 and _same_versions(spec, measurement.libraries)
+        trusted = like_card and len(trials) > 1 and _same_versions(spec, measurement.libraries)
         offered = request.launch_configs(spec) if trusted else []
         yield from (trial for trial in trials if trial.config is None or trial.config in offered)
 

@@ -86,20 +86,20 @@ def consult_measurements(registry: KernelRegistry, decision: Explanation, device
     if request is None:
         return Findings(why_untuned="no candidate is deterministic" if autotune else None)
     request = attrs.evolve(request, device=device)
-    if not _is_deterministic(decision):
-        return _findings(request, autotune, exact=False)
+    if not request.serves_every_batch:
+        return _findings(request, autotune)
 
     # The first answer stands for every batch size, even if it was given during graph capture, untimed.
     names = tuple(spec.name for spec in request.candidates)
     key = (request.family, request.mode, request.format_signature, request.platform.fingerprint, request.shape, names)
     findings: Findings | None = registry.cache_get(key)
     if findings is None:
-        fresh = attrs.evolve(_findings(request, autotune, exact=True), provisional=False)
+        fresh = attrs.evolve(_findings(request, autotune), provisional=False)
         registry.cache_put(key, findings := registry.cache_get(key) or fresh)
     return findings
 
 
-def _findings(request: TuningRequest, autotune: bool, *, exact: bool) -> Findings:
+def _findings(request: TuningRequest, autotune: bool) -> Findings:
     why_untuned, provisional = None, False
     if autotune and not is_tuned(request):
         if autotune_frozen():
@@ -114,8 +114,7 @@ def _findings(request: TuningRequest, autotune: bool, *, exact: bool) -> Finding
                 why_untuned = None
     if not (autotune or active_policy().use_measurements):
         return Findings()
-    failures = known_failures(request, trust_own_class=not exact)
-    return Findings(find_evidence(request, exact=exact), {}, failures, why_untuned, provisional)
+    return Findings(find_evidence(request), {}, known_failures(request), why_untuned, provisional)
 
 
 def _is_capturing() -> bool:

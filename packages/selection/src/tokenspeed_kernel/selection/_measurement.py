@@ -71,6 +71,10 @@ class Measurement:
     def kernels(self) -> set[str]:
         return {trial.kernel for trial in self.trials}
 
+    def outdated(self, digests: Mapping[str, str]) -> set[str]:
+        """Those of its kernels that are among `digests`, and whose code has changed."""
+        return {name for name in self.kernels & digests.keys() if self.sources.get(name) != digests[name]}
+
     def over(self, older: Measurement | None) -> Measurement:
         """This one, with what an older one knows of other kernels."""
         if older is None or older.timing != self.timing:

@@ -50,7 +50,7 @@ def _current_measurements() -> list[Measurement]:
     found = [each for same_op in store.index.values() for each in same_op if versions_agree(each.libraries)]
     names = {name for each in found for name in each.kernels if registry.get_by_name(name)}
     digests = {name: source_digest(name) for name in names}
-    return [each for each in found if all(each.sources.get(name) == digests[name] for name in each.kernels & names)]
+    return [each for each in found if not each.outdated(digests)]
 
 
 def _merged(measurements: Iterable[Measurement]) -> list[Measurement]:
