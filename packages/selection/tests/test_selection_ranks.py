@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from tokenspeed_kernel import selection
-from tokenspeed_kernel.registry import load_builtin_kernels, register_kernel
-from tokenspeed_kernel.selection import ShapeClass, Trial
+from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels, register_kernel
+from tokenspeed_kernel.selection import ShapeClass, Trial, _ranks
 from tokenspeed_kernel.signature import dense_tensor_format, format_signature
 
 dist = pytest.importorskip("torch.distributed")
@@ -52,6 +52,22 @@ def test_ranks_that_tuned_differently_agree(tmp_path):
     (first, agreed), (second, also) = (json.loads((tmp_path / f"choices{rank}.json").read_text()) for rank in (0, 1))
     assert (first, second) == (["b", "b"], ["a", "a", "a"])
     assert agreed == also == ["b", "b", "a", "a", "a"]
+
+
+def test_a_failure_is_offered_to_the_others_though_a_rival_has_changed(add, why, tuning_file):
+    add("wrong", 15)
+    add("rival")
+    failure = Trial("wrong", status="failed", reason="off by one")
+    selection.record_measurement(selection.tuning_request(why(shape=BOTH)), [failure, Trial("rival", time_us=1.0)])
+    registry = KernelRegistry.get()
+
+    def offered_after_changing(name):
+        with pytest.warns(UserWarning, match="replaces"):
+            registry.register(registry.get_by_name(name), len)
+        return [each.trials for each in _ranks._current_measurements()]
+
+    assert offered_after_changing("rival") == [(failure,)]
+    assert offered_after_changing("wrong") == []
 
 
 def test_without_a_group_agreeing_only_freezes():

@@ -50,7 +50,17 @@ def _current_measurements() -> list[Measurement]:
     found = [each for same_op in store.index.values() for each in same_op if versions_agree(each.libraries)]
     names = {name for each in found for name in each.kernels if registry.get_by_name(name)}
     digests = {name: source_digest(name) for name in names}
-    return [each for each in found if not each.outdated(digests)]
+    current = (_still_true(each, each.outdated(digests)) for each in found)
+    return [each for each in current if each.trials]
+
+
+def _still_true(measurement: Measurement, outdated: set[str]) -> Measurement:
+    """One changed kernel makes all the times stale, but not the failures of the others."""
+    if not outdated:
+        return measurement
+    failed = tuple(trial for trial in measurement.trials if trial.status == "failed" and trial.kernel not in outdated)
+    sources = {trial.kernel: measurement.sources.get(trial.kernel, "") for trial in failed}
+    return attrs.evolve(measurement, trials=failed, sources=sources)
 
 
 def _merged(measurements: Iterable[Measurement]) -> list[Measurement]:
