@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from tokenspeed_kernel.ops.evidence import HOPPER, wrapper_evidence
 from tokenspeed_kernel.ops.nvidia_libraries import ON_REQUEST, requiring
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.registry import register_kernel
@@ -23,6 +24,7 @@ def register(
 ) -> Callable[[Kernel], Kernel]:
     """A kernel of `op` ("family.mode") in bf16 and fp16. It takes `enable_pdl` unless `spec` has other features."""
     family, mode = op.split(".")
+    capability = spec.pop("capability", SINCE_AMPERE)
     return register_kernel(
         family,
         mode,
@@ -31,7 +33,9 @@ def register(
         signatures=[signature(torch.bfloat16), signature(torch.float16)],
         traits=traits,
         priority=ON_REQUEST,
-        **{"capability": SINCE_AMPERE, "features": {"pdl"}, **spec},
+        capability=capability,
+        evidence=wrapper_evidence(capability, ran_on=HOPPER),
+        **{"features": {"pdl"}, **spec},
     )
 
 

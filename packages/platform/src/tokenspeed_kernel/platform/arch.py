@@ -85,6 +85,15 @@ def block_shared_memory(vendor: str, arch: ArchVersion, per_sm: int) -> int:
     return max(per_sm - reserved, 0)
 
 
+def target_name(vendor: str, arch: ArchVersion) -> str:
+    """A version lacks AMD's stepping, so an "x" stands for it unless the family has only one chip in use."""
+    if vendor == "nvidia":
+        return f"sm_{arch.major}{arch.minor}"
+    if vendor == "amd":
+        return {(9, 4): "gfx942", (9, 5): "gfx950"}.get((arch.major, arch.minor), f"gfx{arch.major}{arch.minor:x}x")
+    return vendor
+
+
 def generation_name(vendor: str, arch: ArchVersion) -> str:
     if vendor == "nvidia":
         if arch == ArchVersion(8, 9):

@@ -60,14 +60,24 @@ _PLATFORMS = {
     "mi355x": _gpu("AMD Instinct MI355X", (9, 5), _XGMI, gib=288, sms=256, shared_kib=160, l2_mib=4),
 }
 
+_BY_TARGET = {
+    _PLATFORMS[name].target: _PLATFORMS[name]
+    for name in ("a100", "l40s", "h100", "b200", "rtx5090", "mi300x", "mi355x")
+}
+TARGETS = tuple(_BY_TARGET)
+"""The architectures that have a built-in platform."""
+
 
 def builtin_platform_names() -> list[str]:
     return list(_PLATFORMS)
 
 
 def builtin_platform(name: str) -> PlatformInfo:
-    """A well-known device in its usual server, with all of its vendor's libraries present."""
-    platform = _PLATFORMS.get(name.strip().lower()) if isinstance(name, str) else None
+    """A well-known device in its usual server, with all of its vendor's libraries present.
+
+    One of `TARGETS` stands for its best-known device.
+    """
+    platform = (_PLATFORMS | _BY_TARGET).get(name.strip().lower()) if isinstance(name, str) else None
     if platform is None:
         raise ValueError(f"Unknown platform {name!r}: choose from {', '.join(_PLATFORMS)}")
     return platform

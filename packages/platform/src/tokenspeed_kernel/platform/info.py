@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from tokenspeed_kernel.platform import host_memory
-from tokenspeed_kernel.platform.arch import ArchVersion, block_shared_memory, generation_name
+from tokenspeed_kernel.platform.arch import ArchVersion, block_shared_memory, generation_name, target_name
 from tokenspeed_kernel.platform.datasheets import MATHS, find_datasheet
 
 if TYPE_CHECKING:
@@ -113,6 +113,11 @@ class PlatformInfo:
     @property
     def arch(self) -> str:
         return str(self.arch_version)
+
+    @property
+    def target(self) -> str:
+        """The architecture as a compiler names it, such as "sm_90" or "gfx942"."""
+        return target_name(self.vendor, self.arch_version)
 
     @property
     def generation_name(self) -> str:

@@ -13,15 +13,19 @@ from tokenspeed_kernel.registry._fit import (
 from tokenspeed_kernel.registry._missing import ErrorClass, error_fn
 from tokenspeed_kernel.registry._providers import provided
 from tokenspeed_kernel.registry._registry import KernelRegistry
+from tokenspeed_kernel.registry._shown import DeclaredEvidence, KernelEvidence, Shown
 from tokenspeed_kernel.registry._spec import KernelSpec, LaunchConfigs, Priority
 
 __all__ = [
+    "DeclaredEvidence",
     "ErrorClass",
+    "KernelEvidence",
     "KernelRegistry",
     "KernelSpec",
     "LaunchConfigs",
     "Misfit",
     "Priority",
+    "Shown",
     "describe_kernel",
     "error_fn",
     "load_builtin_kernels",

@@ -12,6 +12,7 @@ from tokenspeed_kernel.registry._providers import listed_as
 from tokenspeed_kernel.registry._records import record
 from tokenspeed_kernel.registry._registration import Registration
 from tokenspeed_kernel.registry._registry import KernelRegistry, registering_origin
+from tokenspeed_kernel.registry._shown import DeclaredEvidence
 from tokenspeed_kernel.registry._spec import PRIORITIES, KernelSpec, LaunchConfigs
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -32,6 +33,7 @@ def register_kernel(
     tags: str | Iterable[str] | None = None,
     weight_preprocessor: Callable[..., Any] | None = None,
     launch_configs: LaunchConfigs | None = None,
+    evidence: DeclaredEvidence | None = None,
 ) -> Callable[[_Kernel], _Kernel]:
     """Register the decorated callable as a kernel of ``family.mode``, and hand it back unchanged.
 
@@ -50,6 +52,7 @@ def register_kernel(
         tags=tags,
         weight_preprocessor=weight_preprocessor,
         launch_configs=launch_configs,
+        evidence=evidence,
     )
     if spec.priority not in PRIORITIES:
         raise ValueError(f"priority must be in [0, {PRIORITIES[-1]}], such as Priority.PERFORMANT + 1; got {priority}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from tokenspeed_kernel.platform import CapabilityRequirement, PlatformInfo
+from tokenspeed_kernel.registry._shown import DeclaredEvidence, KernelEvidence, Shown
 from tokenspeed_kernel.signature import DType, DTypeLike, FormatSignature, SignatureSet
 
 if TYPE_CHECKING:
@@ -105,6 +106,10 @@ def _capability(value: CapabilityRequirement | None) -> CapabilityRequirement:
     return CapabilityRequirement() if value is None else value
 
 
+def _evidence(declared: DeclaredEvidence | None) -> KernelEvidence:
+    return KernelEvidence(declared)
+
+
 def _priority(value: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"priority must be an integer, such as Priority.PERFORMANT + 1; got {value!r}")
@@ -128,6 +133,7 @@ class KernelSpec:
     tags: frozenset[str] = attrs.field(default=frozenset(), converter=_tags)
     weight_preprocessor: Callable[..., Any] | None = None
     launch_configs: LaunchConfigs | None = None
+    evidence: KernelEvidence = attrs.field(default=None, converter=_evidence)
 
     def __attrs_post_init__(self) -> None:
         for field in ("family", "mode", "solution", "name"):
@@ -141,6 +147,10 @@ class KernelSpec:
         for field in ("weight_preprocessor", "launch_configs"):
             if (value := getattr(self, field)) is not None and not callable(value):
                 raise TypeError(f"{field} must be callable or None; got {value!r}")
+
+    def has_run_on(self, platform: PlatformInfo) -> bool:
+        """Whether its evidence says that it has run on this platform's architecture."""
+        return Shown.RAN in self.evidence.get(platform.target, ())
 
     def supports_format_signature(self, format_signature: FormatSignature) -> bool:
         """Whether exactly this signature is declared."""

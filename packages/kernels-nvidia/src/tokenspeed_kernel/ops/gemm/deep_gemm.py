@@ -8,11 +8,15 @@ from types import ModuleType
 
 import torch
 
+from tokenspeed_kernel.ops.evidence import HOPPER, wrapper_evidence
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.nvidia_libraries import calling, requiring
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
 from tokenspeed_kernel.ops.tensors import fresh_copy, has_aligned_rows, with_aligned_rows
 from tokenspeed_kernel.registry import Priority, register_kernel
+
+# On Blackwell DeepGEMM needs scales that are powers of two, so it would give another answer for these.
+_CAPABILITY = requiring((9, 0), (9, 0), "deep_gemm")
 
 
 @contextmanager
@@ -34,8 +38,8 @@ def _starting_early(deep_gemm: ModuleType, enable_pdl: bool) -> Iterator[None]:
     name="deep_gemm_mm_fp8_blockscale",
     solution="deep_gemm",
     features={"column_major_scales", "out", "pdl"},
-    # On Blackwell DeepGEMM needs scales that are powers of two, so it would give another answer for these.
-    capability=requiring((9, 0), (9, 0), "deep_gemm"),
+    capability=_CAPABILITY,
+    evidence=wrapper_evidence(_CAPABILITY, ran_on=HOPPER),
     signatures=[formats.per_block(torch.float8_e4m3fn)],
     traits={"n_align_16": {True}, "k_align_128": {True}, "out_dtype": {torch.bfloat16}},
     priority=Priority.SPECIALIZED,

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.nvidia_libraries import calling, dense, is_dense, requiring
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
@@ -14,6 +15,7 @@ from tokenspeed_kernel.ops.tensors import as_factor
 from tokenspeed_kernel.registry import Priority, register_kernel
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+_BLACKWELL = requiring((10, 0), (12, 1), "flashinfer_fp4")
 
 
 def _register(name: str, k_step: int) -> Callable[[Kernel], Kernel]:
@@ -23,7 +25,8 @@ def _register(name: str, k_step: int) -> Callable[[Kernel], Kernel]:
         name=f"flashinfer_mm_{name}",
         solution="flashinfer",
         features={"out"},
-        capability=requiring((10, 0), (12, 1), "flashinfer_fp4"),
+        capability=_BLACKWELL,
+        evidence=wrapper_evidence(_BLACKWELL),
         signatures=[formats.microscaled(name)],
         traits={
             "block_scale_layout": {"swizzled"},

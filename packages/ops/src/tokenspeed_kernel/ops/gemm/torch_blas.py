@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from tokenspeed_kernel.ops.evidence import HOPPER, wrapper_evidence
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.tensors import add_bias
 from tokenspeed_kernel.platform import CapabilityRequirement
@@ -44,6 +45,7 @@ def torch_blas(
     return out.copy_(add_bias(wide, bias))
 
 
+_ANY_GPU = CapabilityRequirement(vendors=frozenset({"nvidia", "amd"}))
 for _mode in "mm", "bmm":
     register_kernel(
         "gemm",
@@ -51,7 +53,8 @@ for _mode in "mm", "bmm":
         name=f"torch_blas_{_mode}",
         solution="torch",
         features={"bias", "out"},
-        capability=CapabilityRequirement(vendors=frozenset({"nvidia", "amd"})),
+        capability=_ANY_GPU,
+        evidence=wrapper_evidence(_ANY_GPU, ran_on=HOPPER),
         signatures=[formats.dense(dtype) for dtype in formats.FLOAT_DTYPES],
         priority=Priority.PERFORMANT + 1,
         tags={"throughput"},

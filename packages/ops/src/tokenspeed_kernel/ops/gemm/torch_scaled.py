@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import torch
 
+from tokenspeed_kernel.ops.evidence import HOPPER, wrapper_evidence
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.tensors import add_bias, fresh_copy, with_aligned_rows
 from tokenspeed_kernel.platform import ArchVersion, CapabilityRequirement
 from tokenspeed_kernel.registry import Priority, register_kernel
+
+_SINCE_ADA = CapabilityRequirement(vendors=frozenset({"nvidia"}), min_arch_version=ArchVersion(8, 9))
 
 
 def _packed(tensor: torch.Tensor) -> torch.Tensor:
@@ -22,7 +25,8 @@ def _packed(tensor: torch.Tensor) -> torch.Tensor:
     name="torch_scaled_mm",
     solution="torch",
     features={"bias", "out"},
-    capability=CapabilityRequirement(vendors=frozenset({"nvidia"}), min_arch_version=ArchVersion(8, 9)),
+    capability=_SINCE_ADA,
+    evidence=wrapper_evidence(_SINCE_ADA, ran_on=HOPPER),
     signatures=[formats.per_tensor(torch.float8_e4m3fn), formats.per_channel(torch.float8_e4m3fn)],
     traits={"n_align_16": {True}, "k_align_16": {True}, "out_dtype": {torch.bfloat16, torch.float16}},
     priority=Priority.PERFORMANT + 1,

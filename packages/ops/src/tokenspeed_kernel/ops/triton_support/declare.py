@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.evidence import portable_evidence
 from tokenspeed_kernel.ops.triton_support.runtime import TRITON
 from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry import Priority, register_kernel
@@ -31,6 +32,7 @@ def declare(
         solution="triton",
         features={"pdl"},
         capability=capability,
+        evidence=portable_evidence(capability),
         signatures=[signature(dtype) for dtype in dtypes],
         traits=traits,
         priority=Priority.PORTABLE,

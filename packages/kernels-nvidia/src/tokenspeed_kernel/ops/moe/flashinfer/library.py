@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.ops.moe.formats import signature
 from tokenspeed_kernel.ops.nvidia_libraries import dense
 from tokenspeed_kernel.platform import CapabilityRequirement
@@ -45,6 +46,7 @@ def register(
         solution="flashinfer",
         features=features,
         capability=capability,
+        evidence=wrapper_evidence(capability),
         signatures=[signature(dtype) for dtype in dtypes],
         traits=_TRAITS | {"weight_dtype": {module.rpartition("_")[2]}} | traits,
         priority=priority,

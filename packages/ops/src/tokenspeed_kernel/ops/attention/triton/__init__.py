@@ -7,6 +7,7 @@ import torch
 from tokenspeed_kernel.ops.attention.formats import PLAIN_DTYPES, fp8_signatures, plain_signatures
 from tokenspeed_kernel.ops.attention.triton.merge import triton_attn_merge_state
 from tokenspeed_kernel.ops.attention.triton.registration import register_attention
+from tokenspeed_kernel.ops.evidence import portable_evidence
 from tokenspeed_kernel.ops.triton_support import FP8_TRITON, TRITON
 from tokenspeed_kernel.registry import Priority, register_kernel
 
@@ -18,6 +19,7 @@ register_kernel(
     name="triton_attn_merge_state",
     solution="triton",
     capability=TRITON,
+    evidence=portable_evidence(TRITON),
     signatures=plain_signatures("attn_merge_state", PLAIN_DTYPES),
     priority=Priority.PORTABLE,
     tags={"determinism", "portability"},

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from tokenspeed_kernel.ops.attention.triton import kernels, launch
+from tokenspeed_kernel.ops.evidence import portable_evidence
 from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry import Priority, register_kernel
 from tokenspeed_kernel.signature import FormatSignature
@@ -38,6 +39,7 @@ def register_attention(
             solution="triton",
             features={"out"} if mode.startswith("mla") else set(),
             capability=capability,
+            evidence=portable_evidence(capability),
             signatures=signatures(mode),
             traits=traits,
         )

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from tokenspeed_kernel.ops.evidence import portable_evidence
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.triton import choices, sweep_tiling, tiling
 from tokenspeed_kernel.ops.gemm.triton.launch import triton_gemm
@@ -33,6 +34,7 @@ def register_whole_k(
         solution="triton",
         features=_FEATURES,
         capability=capability,
+        evidence=portable_evidence(capability),
         signatures=signatures,
         priority=Priority.PORTABLE,
         tags={"determinism", "portability"},
@@ -55,6 +57,7 @@ def register_split_k(
         solution="triton",
         features=_FEATURES,
         capability=capability,
+        evidence=portable_evidence(capability),
         signatures=signatures,
         traits={"m_class": set(m_classes)},
         priority=priority,
@@ -84,6 +87,7 @@ def register_microscaled(name: str) -> None:
         solution="triton",
         features=_FEATURES,
         capability=TRITON,
+        evidence=portable_evidence(TRITON),
         signatures=[formats.microscaled(name, dtype) for dtype in (None, torch.bfloat16, torch.float16)],
     )
     layouts = {"block_scale_layout": {"linear", "swizzled"}}

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from tokenspeed_kernel.ops.evidence import portable_evidence
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.triton import tiling
 from tokenspeed_kernel.ops.moe.triton.launch import triton_moe
@@ -35,6 +36,7 @@ def register_layer(weight_dtype: str, rounding: str = "input", **traits: object)
             name=f"triton_{weight_dtype}_moe_apply{suffix}",
             solution="triton",
             capability=TRITON,
+            evidence=portable_evidence(TRITON),
             signatures=[formats.signature(torch.bfloat16), formats.signature(torch.float16)],
             traits={**_TRAITS, "weight_dtype": {weight_dtype}, "activation_rounding": {rounds_to}, **traits},
             priority=priority,

@@ -2,6 +2,7 @@
 
 import torch
 
+from tokenspeed_kernel.ops.evidence import portable_evidence
 from tokenspeed_kernel.ops.quantization.triton.microscaled import quantize_mxfp4, quantize_mxfp8, quantize_nvfp4
 from tokenspeed_kernel.ops.quantization.triton.per_tensor import quantize_per_tensor
 from tokenspeed_kernel.ops.quantization.triton.registration import SIGNATURES, TAGS, register_with_scale
@@ -14,6 +15,7 @@ register_kernel(
     name="triton_quantize_fp8",
     solution="triton",
     capability=FP8_TRITON,
+    evidence=portable_evidence(FP8_TRITON),
     signatures=SIGNATURES,
     priority=Priority.PORTABLE,
     tags=TAGS,
@@ -27,6 +29,7 @@ for _mode, _kernel in ("mxfp8", quantize_mxfp8), ("mxfp4", quantize_mxfp4), ("nv
         solution="triton",
         features={"pdl"},
         capability=TRITON,
+        evidence=portable_evidence(TRITON),
         signatures=SIGNATURES,
         priority=Priority.PORTABLE,
         tags=TAGS,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from tokenspeed_kernel.ops.evidence import portable_evidence
 from tokenspeed_kernel.ops.quantization import formats
 from tokenspeed_kernel.ops.quantization.triton.per_group import quantize_per_group
 from tokenspeed_kernel.ops.quantization.triton.per_tensor import quantize_per_tensor
@@ -44,6 +45,7 @@ def register_with_scale(dtype: torch.dtype, capability: CapabilityRequirement, s
         solution="triton",
         features={"column_major_scales", "pdl"},
         capability=capability,
+        evidence=portable_evidence(capability),
         signatures=SIGNATURES,
         traits={"dtype": {dtype}},
         priority=Priority.PORTABLE,
