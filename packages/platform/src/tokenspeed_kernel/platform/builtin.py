@@ -60,10 +60,7 @@ _PLATFORMS = {
     "mi355x": _gpu("AMD Instinct MI355X", (9, 5), _XGMI, gib=288, sms=256, shared_kib=160, l2_mib=4),
 }
 
-_BY_TARGET = {
-    _PLATFORMS[name].target: _PLATFORMS[name]
-    for name in ("a100", "l40s", "h100", "b200", "rtx5090", "mi300x", "mi355x")
-}
+_BY_TARGET = {platform.target: platform for name, platform in _PLATFORMS.items() if name not in ("cpu", "h200")}
 TARGETS = tuple(_BY_TARGET)
 """The architectures that have a built-in platform."""
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from tokenspeed_kernel.ops.evidence import portable_evidence
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.layer import Routing
 from tokenspeed_kernel.ops.moe.triton.route import route
@@ -19,6 +20,7 @@ _register = partial(
     solution="triton",
     features={"pdl"},
     capability=TRITON,
+    evidence=portable_evidence(TRITON),
     signatures=[formats.router_signature(dtype) for dtype in formats.LOGIT_DTYPES],
     priority=Priority.PORTABLE,
     tags={"determinism", "portability"},
