@@ -33,3 +33,21 @@ def test_arithmetic_and_casts_match_torch(device, source, target):
     with launching(x):
         multiply_add[(1,)](x, out, len(x), 256)
     assert torch.equal(out.float(), torch.where(x < 0, x * x, x + 1.5).to(target).float())
+
+
+@jit()
+def negate_and_clamp(x, out, wanted, BLOCK: tl.constexpr):
+    offsets = tl.arange(0, BLOCK)
+    values = tl.load(x + offsets, mask=(offsets < BLOCK - 1) & (tl.program_id(0) < wanted), other=0.25)
+    tl.store(out + offsets, tl.clamp(-values, tl.full((), -1.0, values.dtype), tl.full((), 0.5, values.dtype)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("wanted", [0, 2])
+def test_negating_and_clamping_under_a_mask_with_a_scalar_part(device, dtype, wanted):
+    x = torch.linspace(-2, 2, 64).to(device, dtype)
+    out = torch.empty_like(x)
+    with launching(x):
+        negate_and_clamp[(1,)](x, out, wanted, 64)
+    x[63 if wanted else 0 :] = 0.25
+    assert torch.equal(out, (-x).clamp(-1.0, 0.5))

@@ -1,8 +1,11 @@
-"""Corrections that make Triton 3.6's CPU interpreter (`TRITON_INTERPRET=1`) give the GPU's answers.
+"""Corrections that make Triton's CPU interpreter (`TRITON_INTERPRET=1`) give the GPU's answers.
 
 The interpreter holds bfloat16 and FP8 values as unsigned integers. Left alone, it does arithmetic on those bits,
-truncates to bfloat16, loses the carry when it rounds to FP8 and rejects e4m3fnuz. With numpy 2.4 it also cannot loop
-to a bound known only at run time. Reductions and atomics on these types stay uncorrected: convert to float32 first.
+truncates to bfloat16 and loses the carry when it rounds to FP8. Reductions and atomics on these types stay
+uncorrected: convert to float32 first.
+
+Triton 3.6 also rejects e4m3fnuz, and with numpy 2.4 cannot loop to a bound known only at run time. Triton 3.9 rejects
+a mask that it made itself from a comparison of scalars.
 """
 
 from __future__ import annotations
@@ -49,6 +52,12 @@ def _encode(values: Any, dtype: tl.dtype) -> Handle:
     return interpreter.TensorHandle(rounded.view(types[1]).numpy(), dtype)
 
 
+def _like(operand: Handle, result: Handle) -> Handle:
+    """A result computed from decoded operands, in their own type."""
+    dtype = operand.dtype.scalar
+    return _encode(result.data, dtype) if dtype.name in _HELD_AS_BITS else result
+
+
 class _ValueBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
     """Computes on the values that narrow floats stand for."""
 
@@ -67,10 +76,17 @@ class _ValueBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         return super().create_dot(_decode(a), _decode(b), *rest)
 
     def binary_op(self, a: Handle, b: Handle, op: Callable[..., Any]) -> Handle:
-        if a.dtype.scalar.name not in _HELD_AS_BITS:
-            return super().binary_op(a, b, op)
-        result = op(_decode(a).data, _decode(b).data)
-        return _encode(result, tl.int1 if result.dtype == np.bool_ else a.dtype.scalar)
+        result = super().binary_op(_decode(a), _decode(b), op)
+        # Triton labels a comparison with its operands' type, and converts it to that type when it is broadcast.
+        if result.data.dtype == np.bool_:
+            return interpreter.TensorHandle(result.data, tl.int1)
+        return _like(a, result)
+
+    def create_fneg(self, x: Handle) -> Handle:
+        return _like(x, super().create_fneg(_decode(x)))
+
+    def create_clampf(self, x: Handle, low: Handle, high: Handle, nans: object) -> Handle:
+        return _like(x, super().create_clampf(_decode(x), _decode(low), _decode(high), nans))
 
 
 def _patch_language_further(function: Callable[..., Any]) -> Any:
