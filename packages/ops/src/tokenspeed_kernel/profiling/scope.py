@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -20,7 +21,17 @@ def kernel_scope(
     if not instrumentation.active or (session := running_session()) is None:
         return _NOOP_SCOPE
     name = f"{family}.{mode}[{kernel_name}]" if kernel_name else f"{family}.{mode}"
+    if _metrics_enter_a_graph(session):
+        return _scope(session, name, {})
     return _scope(session, name, _proton_metrics(session, {**metrics, "dtype": str(dtype)}))
+
+
+def _metrics_enter_a_graph(session: Session) -> bool:
+    """While a CUDA graph is captured, Proton since Triton 3.7 adds a kernel to it for each number, and refuses text."""
+    torch = sys.modules.get("torch")
+    if torch is None or not hasattr(session.proton, "metric"):
+        return False
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 @contextmanager
