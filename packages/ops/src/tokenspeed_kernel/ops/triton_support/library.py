@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -27,6 +29,9 @@ def jit(*, varying: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]
 
     def decorate(function: Callable[..., Any]) -> Any:
         _defined[function.__module__, function.__qualname__] = kernel = triton.jit(do_not_specialize=varying)(function)
+        # The kernels are verified and tuned with fused multiply-adds. Triton 3.9 warns that its default will change.
+        if not INTERPRETED and "TRITON_DEFAULT_FP_FUSION" not in os.environ:
+            kernel.run = functools.partial(kernel.run, enable_fp_fusion=True)
         return kernel
 
     return decorate
