@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from tokenspeed_kernel.cli import _bench, _explain, _info, _list, _report, _tune, _verify, _warmup
+from tokenspeed_kernel.cli import _bench, _compile, _explain, _info, _list, _report, _tune, _verify, _warmup
 from tokenspeed_kernel.cli._output import Outcome, chatter_to_stderr
 from tokenspeed_kernel.numerics.cli import discard_stdout
 from tokenspeed_kernel.numerics.text import did_you_mean
@@ -21,6 +21,7 @@ _COMMANDS = {
     "list": _list,
     "explain": _explain,
     "verify": _verify,
+    "compile": _compile,
     "bench": _bench,
     "tune": _tune,
     "warmup": _warmup,

@@ -30,6 +30,10 @@ def add_case_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", action="append", metavar="NAME", help="such as bf16, fp8-block or mxfp4, or all; may be repeated"
     )
+    add_shapes(parser)
+
+
+def add_shapes(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shape",
         "--shapes",
@@ -80,19 +84,22 @@ def named_kernel(args: argparse.Namespace) -> KernelSpec | None:
 
 
 def chosen_kernels(args: argparse.Namespace) -> list[KernelSpec]:
+    return kernels_named(args.op, ops_only=True) if args.target is None else kernels_named(args.target)
+
+
+def kernels_named(name: str | None, *, ops_only: bool = False) -> list[KernelSpec]:
     """The named kernel, or those of the named op or family, or all: by op, then strongest first."""
-    if kernel := named_kernel(args):
+    if name and not ops_only and (kernel := KernelRegistry.get().get_by_name(name.strip())):
         return [kernel]
     kernels = sorted(KernelRegistry.get().list_kernels(), key=lambda spec: (spec.family, spec.mode, -spec.priority))
-    name = args.op if args.target is None else args.target
     if name is None:
         return kernels
     if chosen := [spec for spec in kernels if name.strip() in (spec.family, f"{spec.family}.{spec.mode}")]:
         return chosen
     by_mode = [op for op in op_names() if op.partition(".")[2] == name]
-    known = by_mode or op_names() + ([spec.name for spec in kernels] if args.target else [])
+    known = by_mode or op_names() + ([] if ops_only else [spec.name for spec in kernels])
     hint = did_you_mean(by_mode[0] if by_mode else name, known) or f"; the ops are {', '.join(op_names())}"
-    raise ValueError(f"no op{' or kernel' if args.target else ''} is named {name!r}{hint}")
+    raise ValueError(f"no op{'' if ops_only else ' or kernel'} is named {name!r}{hint}")
 
 
 def by_op(kernels: list[KernelSpec]) -> list[tuple[OpDefinition, list[KernelSpec]]]:
@@ -153,7 +160,8 @@ def chosen_shapes(args: argparse.Namespace, ops: list[OpDefinition]) -> list[dic
     if not args.shapes:
         return None
     if len(ops) > 1:
-        raise ValueError(f"--shapes needs one op or kernel, as each op has its own sizes: try --op {ops[0].name}")
+        hint = f"--op {ops[0].name}" if "op" in args else ops[0].name
+        raise ValueError(f"--shapes needs one op or kernel, as each op has its own sizes: try {hint}")
     return [shape for text in args.shapes for shape in _parse_shapes(text)]
 
 

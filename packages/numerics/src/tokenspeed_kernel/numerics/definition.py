@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -144,6 +144,8 @@ class OpDefinition:
     """The error bound of one call, given its inputs in the op's own layout."""
     standard_shapes: Shapes = lambda platform: []
     timing_shapes: Shapes = lambda platform: []
+    widest_shapes: Sequence[Params] = ()
+    """Those that take more shared memory than any of the others, for `tskernel compile`."""
     hazards: Callable[[KernelSpec, FormatSignature, PlatformInfo], list[Case]] = lambda spec, signature, platform: []
     """The cases beyond the standard shapes, at sizes that this kernel accepts."""
 

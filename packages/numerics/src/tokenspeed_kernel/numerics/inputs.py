@@ -47,7 +47,8 @@ class InputGenerator:
         self.traits = traits
         self.format_signature = format_signature
         self.device = default_device(device)
-        self.rng = torch.Generator(device=self.device).manual_seed(seed)
+        holds_values = torch.device(self.device).type != "meta"
+        self.rng = torch.Generator(device=self.device if holds_values else "cpu").manual_seed(seed)
 
     def generate(self, **shape: Any) -> dict[str, Any]:
         raise NotImplementedError(f"{type(self).__name__} must implement generate(**shape)")

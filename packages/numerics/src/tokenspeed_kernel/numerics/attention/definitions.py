@@ -65,6 +65,13 @@ def _shapes(mode: str, geometry: tuple[int, ...], *rows: tuple[int, ...], **opti
     return [dict(zip(_LENGTHS[mode], row, strict=True)) | fixed for row in rows]
 
 
+def _widest(mode: str) -> list[dict[str, Any]]:
+    if mode == MLA_DECODE:  # Its benchmark shapes are the widest.
+        return []
+    heads = (16, 16, 256, 256) if mode == MLA_PREFILL else (32, 8, 256, 64)
+    return _shapes(mode, heads, (2, *[1024] * (len(_LENGTHS[mode]) - 1)))
+
+
 def _for_reference(inputs: Inputs) -> Inputs:
     return {name: value for name, value in inputs.items() if name != "out"} | {"out_dtype": torch.float64}
 
@@ -82,6 +89,7 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             tolerance=tolerance,
             standard_shapes=standard_shapes,
             timing_shapes=timing_shapes,
+            widest_shapes=_widest(mode),
             hazards=hazards,
             formats=partial(_formats, mode),
             headline=("bf16", "fp8") if mode in DECODES else ("bf16",),

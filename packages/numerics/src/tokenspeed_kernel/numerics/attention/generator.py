@@ -90,7 +90,7 @@ class AttentionInputGenerator(InputGenerator):
     def _tokens(self, lengths: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """The request of each token of a ragged batch, and its index there."""
         counts = self._int32(lengths).long()
-        request = torch.repeat_interleave(counts)
+        request = torch.repeat_interleave(counts, output_size=sum(lengths))
         return request, torch.arange(len(request), device=self.device) - (counts.cumsum(0) - counts)[request]
 
     def _aims(self, p: Problem) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -142,7 +142,7 @@ class AttentionInputGenerator(InputGenerator):
         columns = torch.arange(width, device=self.device)
         used = columns < self._int32(counts)[:, None]
         table = torch.zeros_like(used, dtype=torch.int64)
-        table[used] = torch.randperm(sum(counts), generator=self.rng, device=self.device) + 1
+        table.masked_scatter_(used, torch.randperm(sum(counts), generator=self.rng, device=self.device) + 1)
         request, position = self._tokens(p.kv_lens)
         slots = table[request, position // p.page_size] * p.page_size + position % p.page_size
 

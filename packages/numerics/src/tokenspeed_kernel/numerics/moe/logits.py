@@ -50,6 +50,8 @@ def router_inputs(
         bias = (bias.fill_(0.25) if problem.logits == "ties" else bias).to(problem.correction_bias)
     tokens = 1 if problem.logits == "skewed" else problem.tokens
     logits = torch.empty(tokens, problem.experts, dtype=dtype, device=source.device)
+    if logits.is_meta:
+        return logits.new_empty(problem.tokens, problem.experts), bias
     rows, ties = torch.arange(tokens, device=source.device), problem.logits not in ("normal", "skewed")
     for _ in range(_DRAWS):
         logits[rows] = drawn = _draw(source, problem, rows).to(dtype)

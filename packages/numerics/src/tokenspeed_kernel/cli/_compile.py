@@ -1,0 +1,112 @@
+"""Compile the Triton and Gluon kernels for a GPU that need not be here, and report what they use."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Iterator, Sequence
+
+from tokenspeed_kernel.benchmark.progress import progress
+from tokenspeed_kernel.benchmark.tables import format_table
+from tokenspeed_kernel.cli._options import add_shapes, by_op, chosen_platform, chosen_shapes, kernels_named
+from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
+from tokenspeed_kernel.compiling import Build, Launch, compile_kernels
+from tokenspeed_kernel.platform import TARGETS, builtin_platform, installed_libraries
+
+_FAILURES_SHOWN = 3
+_NUMBERS = "Shared", "Registers", "Spilled"
+# What every matrix instruction of a family has in its name.
+_BOILERPLATE = re.compile(r"\.mma_async|\.sync|\.aligned|\.row\.col|\.cta_group::1|\.m\d+n\d+k\d+|_\d+x\d+x\d+")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="OP|KERNEL", help="ops, families or kernels (default: all)")
+    parser.add_argument(
+        "--target",
+        action="append",
+        dest="targets",
+        metavar="T",
+        help=f"{', '.join(TARGETS)} or all; may be repeated (default: this machine's GPU, or all without one)",
+    )
+    add_shapes(parser)
+    parser.add_argument(
+        "--exhaustive", action="store_true", help="every format, case of verification and launch that tuning may try"
+    )
+    parser.add_argument("--jobs", type=int, metavar="N", help="compiling processes (default: one a core, up to 16)")
+    parser.add_argument("--verbose", action="store_true", help="a line for every launch")
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    kernels = list({spec.name: spec for name in args.names or [None] for spec in kernels_named(name)}.values())
+    groups = by_op(kernels)
+    shapes = chosen_shapes(args, [op for op, _ in groups]) or []
+    with progress() as update:
+        builds = compile_kernels(
+            kernels,
+            _targets(args),
+            shapes=shapes,
+            exhaustive=args.exhaustive,
+            processes=args.jobs,
+            progress=lambda done, total, build: update(done, total, f"{build.kernel} {build.target}"),
+        )
+    by_target: dict[str, list[Build]] = {}
+    for build in builds:
+        by_target.setdefault(build.target, []).append(build)
+    blocks = [f"Triton {installed_libraries()['triton']}. Sizes are bytes; registers and spills are for one thread."]
+    blocks += [_section(target, found, args.verbose) for target, found in by_target.items()]
+    blocks += ["\n".join(_summary(target, found) for target, found in by_target.items())] if builds else []
+    failed = sum(bool(build.failures) for build in builds)
+    failure = f"{counted(failed, 'build')} failed" if failed else None
+    if not builds:
+        failure = "nothing was compiled: none of these is a Triton or Gluon kernel for that target"
+    return Outcome("\n\n".join(blocks), [build.to_dict() for build in builds], failure)
+
+
+def _targets(args: argparse.Namespace) -> Sequence[str]:
+    named = [name.strip().lower() for text in args.targets or () for name in text.split(",")]
+    if named and args.platform:
+        raise ValueError("give --target or --platform, not both")
+    if named:
+        return [target for name in named for target in (TARGETS if name == "all" else [name])]
+    platform = chosen_platform(args)
+    return TARGETS if platform.is_cpu else [platform.target]
+
+
+def _section(target: str, builds: list[Build], verbose: bool) -> str:
+    platform = builtin_platform(target)
+    rows = [[build.kernel, str(len(build.launches)), *_figures(build.launches)] for build in builds]
+    table = format_table(
+        ["Kernel", "Launches", *_NUMBERS, "Matrix"],
+        rows,
+        right=["Launches", *_NUMBERS],
+        prose=["Matrix"],
+        width=width(),
+    )
+    title = f"{target} ({platform.device_name}, {platform.max_shared_memory_per_block} of shared memory)"
+    return "\n".join([title, table, *(wrap(line, 2) for build in builds for line in _details(build, verbose))])
+
+
+def _figures(launches: Sequence[Launch]) -> list[str]:
+    """The most that any of them uses."""
+    columns = zip(*((each.shared_memory, each.registers, each.spilled) for each in launches), strict=True)
+    matrix = sorted({_BOILERPLATE.sub("", name) for each in launches for name in each.matrix})
+    return [*([str(max(column)) for column in columns] or ["-"] * len(_NUMBERS)), " ".join(matrix) or "-"]
+
+
+def _details(build: Build, verbose: bool) -> Iterator[str]:
+    for each in build.launches if verbose else ():
+        uses = f"{each.warps} warps, {each.shared_memory} shared, {each.registers} registers, {each.spilled} spilled"
+        yield f"{build.kernel} {each.call}: {', '.join([each.function, uses, *each.matrix])}"
+    shown = build.failures if verbose else build.failures[:_FAILURES_SHOWN]
+    yield from (f"FAILED {build.kernel} {failure}" for failure in shown)
+    if more := len(build.failures) - len(shown):
+        yield f"and {more} more; --verbose shows them"
+
+
+def _summary(target: str, builds: list[Build]) -> str:
+    binaries = {each.binary: each for build in builds for each in build.launches}
+    spilling, failed = sum(bool(each.spilled) for each in binaries.values()), sum(bool(b.failures) for b in builds)
+    return (
+        f"{target}: {counted(len(builds), 'kernel')}, {failed} failed; "
+        f"{len(binaries)} distinct launches, {spilling} with spills."
+    )

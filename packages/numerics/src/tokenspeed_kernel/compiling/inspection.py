@@ -1,0 +1,79 @@
+"""Reading a compiler's output: what a binary uses, and whether it multiplies in the types that its source asked for."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from tokenspeed_kernel.compiling.records import Launch
+
+_MATRIX = re.compile(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma)[\w.:]*")
+_NARROW = re.compile(r"e4m3|e5m2|e2m1|f8f6f4|mxf[48]|fp8|bf8")
+_REDUCED_FP32 = re.compile(r"[tx]f32")
+# The element types of a product's two operands in Triton's IR, and the product's place in the source.
+_DOT = re.compile(r"tt\.dot(_scaled)? .*?: tensor<[\dx]+([^,>]+).*? \* tensor<[\dx]+([^,>]+).* loc\((\S+)\)")
+_WIDENING = re.compile(r"tt\.fp_to_fp .*: tensor<[\dx]+f8.* loc\((\S+)\)")
+
+
+def inspect_launch(call: str, metadata: Any, files: Mapping[str, str]) -> Launch:
+    paths = {Path(name).suffix: Path(path) for name, path in files.items()}
+    assembly = (paths.get(".amdgcn") or paths[".ptx"]).read_text()
+    matrix = sorted(set(_MATRIX.findall(assembly)))
+    # Gluon has no TTIR.
+    faults = list(precision_faults((paths.get(".ttir") or paths[".ttgir"]).read_text(), matrix))
+    if ".amdgcn" in paths:
+        registers = _number(r"\.vgpr_count:\s+(\d+)", assembly)
+        spilled = _number(r"\.private_segment_fixed_size:\s+(\d+)", assembly)
+    else:
+        usage = _cuobjdump("-res-usage", paths[".cubin"])
+        registers, spilled = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
+        if "wgmma" in assembly and (unset := unset_registers(_cuobjdump("-sass", paths[".cubin"]))):
+            faults.append(f"is miscompiled: it reads {unset[0]} before anything sets it")
+    return Launch(
+        call, metadata.name, metadata.hash, metadata.num_warps, metadata.shared, registers, spilled, matrix, faults
+    )
+
+
+def precision_faults(ir: str, matrix: list[str]) -> Iterator[str]:
+    """A conversion that the kernel spells out is its own choice. These are the ones that the compiler makes unasked."""
+    dots, widened = _DOT.findall(ir), set(_WIDENING.findall(ir))
+    # Where Triton's front end widens, the conversion has the place of the `tl.dot` itself.
+    narrow = [bool(scaled) or a[:2] == b[:2] == "f8" or place in widened for scaled, a, b, place in dots]
+    wide = [name for name in matrix if not _NARROW.search(name)]
+    used = ", ".join(wide) or "scalar instructions"
+    if any(narrow) and (wide == matrix or (wide and all(narrow))):
+        yield f"is silently upcast: its FP8 or FP4 product runs on {used}"
+    elif not matrix and any(a in ("f16", "bf16") for _, a, _, _ in dots):
+        yield f"is silently upcast: its 16-bit product runs on {used}"
+    if any(_REDUCED_FP32.search(name) for name in matrix):
+        yield "rounds its float32 operands to TF32"
+
+
+def unset_registers(sass: str) -> list[str]:
+    """The uniform registers that an addition reads before any instruction has named them, as ptxas 12.8 can emit."""
+    named, unset = set[int](), list[str]()
+    for operation, operands in re.findall(r"\*/\s+(?:@\S+ )?([A-Z][A-Z0-9.x_]*) ([^;]*);", sass):
+        registers = [int(number) for number in re.findall(r"UR(\d+)", operands)]
+        if operation.startswith("UIADD3"):
+            unset += [f"UR{number}" for number in registers[1:] if number not in named]
+        named.update(registers)
+        if registers and re.search(r"\.(64|WIDE)", operation):
+            named.add(registers[0] + 1)
+    return unset
+
+
+def _cuobjdump(flag: str, cubin: Path) -> str:
+    command = [triton.knobs.nvidia.cuobjdump.path, flag, str(cubin)]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _number(pattern: str, text: str) -> int:
+    match = re.search(pattern, text)
+    if match is None:
+        raise RuntimeError(f"the compiler's output has nothing like {pattern!r}")
+    return int(match[1])

@@ -1,0 +1,125 @@
+"""Sharing the kernels out among compiling processes, and surviving the ones that die."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from queue import SimpleQueue
+from typing import Any
+
+from tokenspeed_kernel.compiling.records import Build, Launch
+from tokenspeed_kernel.platform import TARGETS, PlatformInfo, builtin_platform, installed_libraries
+from tokenspeed_kernel.registry import KernelSpec, misfits
+
+_COMPILERS = {"triton", "gluon"}
+_MOST_PROCESSES = 16
+
+
+def is_compilable(spec: KernelSpec, platform: PlatformInfo) -> bool:
+    """Whether it is a Triton or Gluon kernel that runs on this platform, and needs no other library."""
+    needs = {name.removeprefix("lib:") for name in spec.capability.required_features if name.startswith("lib:")}
+    return bool(needs or spec.solution in _COMPILERS) and needs <= _COMPILERS and not misfits(spec, platform=platform)
+
+
+def compile_kernels(
+    kernels: Iterable[KernelSpec],
+    targets: Iterable[str] = TARGETS,
+    *,
+    shapes: Sequence[Mapping[str, Any]] = (),
+    exhaustive: bool = False,
+    processes: int | None = None,
+    progress: Callable[[int, int, Build], None] = lambda done, total, build: None,
+) -> list[Build]:
+    """A record for each target and each of `kernels` that is compilable for it, in that order.
+
+    `exhaustive` adds every format, every case of verification and every launch that tuning may try.
+    """
+    if "triton" not in installed_libraries():
+        raise ValueError("Triton is not installed, so there is nothing to compile with")
+    if processes is not None and processes < 1:
+        raise ValueError(f"the number of processes must be at least 1; got {processes}")
+    specs, options = list(kernels), {"shapes": [dict(shape) for shape in shapes], "exhaustive": exhaustive}
+    platforms = {platform.target: platform for platform in map(_platform, targets)}
+    jobs = [(spec.name, name) for name, each in platforms.items() for spec in specs if is_compilable(spec, each)]
+    workers = [_Worker() for _ in range(processes or min(len(os.sched_getaffinity(0)), _MOST_PROCESSES))]
+    idle: SimpleQueue[_Worker] = SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def build(kernel: str, target: str) -> Build:
+        worker = idle.get()
+        try:
+            return worker.build(kernel, target, options)
+        finally:
+            idle.put(worker)
+
+    with ThreadPoolExecutor(len(workers)) as pool:
+        # Neighbouring kernels often share launches, which two processes would both compile. So the targets take turns.
+        order = {spec.name: index for index, spec in enumerate(specs)}
+        futures = {job: pool.submit(build, *job) for job in sorted(jobs, key=lambda job: order[job[0]])}
+        try:
+            for done, future in enumerate(as_completed(futures.values()), 1):
+                progress(done, len(jobs), future.result())
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            for worker in workers:
+                worker.stop()
+    return [futures[job].result() for job in jobs]
+
+
+def _platform(target: str) -> PlatformInfo:
+    with contextlib.suppress(ValueError):
+        if not (platform := builtin_platform(target)).is_cpu:
+            return platform
+    raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
+
+
+class _Worker:
+    """One compiling process, started when it is needed and again after it has died."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+
+    def build(self, kernel: str, target: str, options: Mapping[str, Any]) -> Build:
+        process = self._process = self._process or self._start()
+        assert process.stdin and process.stdout
+        launches, errors, call = list[Launch](), list[str](), "before its first call"
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps({"kernel": kernel, "target": target, **options}), file=process.stdin, flush=True)
+        for event in map(json.loads, process.stdout):
+            if not event:
+                break
+            call = event.get("call", call)
+            launches += [Launch(**event["launch"])] if "launch" in event else []
+            errors += [event["error"]] if "error" in event else []
+        else:
+            errors.append(f"{call}: the compiler's process ended with status {process.wait()}: {self._last_words()}")
+            self.stop()
+        if not launches and not errors:
+            errors.append("no call of its op's definition made it launch anything")
+        return Build(kernel, target, tuple(launches), tuple(errors))
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+            with contextlib.suppress(BrokenPipeError), process, self._log:
+                process.wait()
+
+    def _start(self) -> subprocess.Popen[str]:
+        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        environment |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        command, pipe = [sys.executable, "-P", "-m", f"{__package__}.worker"], subprocess.PIPE
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment, text=True)
+
+    def _last_words(self) -> str:
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return lines[-1][:300] if lines else "it printed nothing"

@@ -1,0 +1,86 @@
+"""The process that compiles. It reads one job on each line of stdin, and answers in lines of JSON on stdout.
+
+It is a process of its own because it replaces Triton's driver, needs the interpreter off, and can be aborted by LLVM.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from tokenspeed_kernel.compiling.calls import Call, calls_of, label
+from tokenspeed_kernel.compiling.driver import OfflineDriver
+from tokenspeed_kernel.compiling.inspection import inspect_launch
+from tokenspeed_kernel.compiling.records import Launch
+from tokenspeed_kernel.numerics.calling import launcher, make_inputs
+from tokenspeed_kernel.numerics.definition import Inputs, Params
+from tokenspeed_kernel.numerics.runners import SkipCase
+from tokenspeed_kernel.ops.build_errors import describe_build_error
+from tokenspeed_kernel.platform import builtin_platform
+from tokenspeed_kernel.plugins import discover_plugins
+from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels
+
+_inspected: dict[str, Launch] = {}
+
+
+@functools.cache
+def _driver(target: str) -> OfflineDriver:
+    return OfflineDriver(builtin_platform(target))
+
+
+def _inputs(spec: KernelSpec, call: Call) -> Inputs:
+    """Meta tensors have sizes, strides and alignment, which is all that a compiler is told."""
+    try:
+        return make_inputs(spec, call.signature, call.case, device="meta")
+    except (NotImplementedError, RuntimeError):  # The generator looks at its own values.
+        return make_inputs(spec, call.signature, call.case, device="cpu")
+
+
+def _events(kernel: str, target: str, shapes: Sequence[Params], exhaustive: bool) -> Iterator[dict[str, Any]]:
+    spec, driver, seen = KernelRegistry.get().get_by_name(kernel), _driver(target), set[str]()
+    if spec is None:
+        raise LookupError("a new process does not have it: only built-in kernels and plugins' can be compiled")
+    driver.install()
+    for call in calls_of(spec, driver.platform, shapes, exhaustive):
+        name = label(spec, call)
+        yield {"call": name}
+        driver.launched.clear()
+        try:
+            launcher(spec, call.config)(**_inputs(spec, call))
+        except SkipCase:
+            continue
+        except Exception as error:
+            yield {"error": f"{name}: {describe_build_error(error)}"}
+        for metadata in driver.launched:
+            if metadata.hash not in _inspected:
+                _inspected[metadata.hash] = inspect_launch(name, metadata, driver.files[metadata.hash])
+            if metadata.hash not in seen:
+                seen.add(metadata.hash)
+                yield {"launch": attrs.asdict(attrs.evolve(_inspected[metadata.hash], call=name))}
+
+
+def main() -> None:
+    # Compilers print to stdout too.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    torch.set_grad_enabled(False)
+    load_builtin_kernels()
+    discover_plugins()
+    for line in sys.stdin:
+        try:
+            for event in _events(**json.loads(line)):
+                print(json.dumps(event), file=answers)
+        except Exception as error:
+            print(json.dumps({"error": describe_build_error(error)}), file=answers)
+        print("{}", file=answers)
+
+
+if __name__ == "__main__":
+    main()
