@@ -1,24 +1,28 @@
-"""Requiring and calling NVIDIA libraries that compile each variant of a kernel on first use."""
+"""Requiring and calling NVIDIA libraries."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from types import ModuleType
+from tokenspeed_kernel.ops.vendor_libraries import (
+    ON_REQUEST,
+    calling,
+    dense,
+    first_devices,
+    has_aligned_heads,
+    is_dense,
+    with_aligned_heads,
+)
+from tokenspeed_kernel.platform import CapabilityRequirement
 
-import torch
-
-from tokenspeed_kernel.ops.tensors import fresh_copy, on_device_of
-from tokenspeed_kernel.platform import CapabilityRequirement, LibraryUnavailableError, load_library, mark_library_failed
-from tokenspeed_kernel.registry import Priority
-
-ON_REQUEST = Priority.PORTABLE - 1
-"""Below the portable kernels, for wrappers that are slower, that synchronise, or that are not worth a compile."""
-
-# The device on which each variant first ran.
-first_devices: dict[Hashable, torch.device] = {}
-_this_thread = threading.local()
+__all__ = [
+    "ON_REQUEST",
+    "calling",
+    "dense",
+    "first_devices",
+    "has_aligned_heads",
+    "is_dense",
+    "requiring",
+    "with_aligned_heads",
+]
 
 
 def requiring(oldest: tuple[int, int], newest: tuple[int, int], *libraries: str) -> CapabilityRequirement:
@@ -28,51 +32,3 @@ def requiring(oldest: tuple[int, int], newest: tuple[int, int], *libraries: str)
         max_arch_version=newest,
         required_features=frozenset(f"lib:{name}" for name in libraries),
     )
-
-
-@contextmanager
-def calling(library: str, variant: Hashable, tensor: torch.Tensor) -> Iterator[ModuleType]:
-    """The library, on the tensor's device. If a variant fails before it has ever run, the library leaves selection."""
-    module = load_library(library)
-    try:
-        with on_device_of(tensor):
-            if tensor.is_cuda and not hasattr(_this_thread, "has_context"):
-                # DeepGEMM calls the driver, which needs the context that a thread gets with its first runtime call.
-                torch.cuda.is_current_stream_capturing()
-                _this_thread.has_context = True
-            yield module
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        if variant in first_devices:
-            raise
-        reason = f"its kernel for {variant} did not build or run: {error}"
-        mark_library_failed(library, reason)
-        raise LibraryUnavailableError(library, reason) from error
-    first_devices.setdefault(variant, tensor.device)
-
-
-def has_aligned_heads(tensor: torch.Tensor) -> bool:
-    """Whether each head is contiguous and starts on 16 bytes, as TMA and vector loads need."""
-    *outer, inner = tensor.stride()
-    return (
-        inner == 1
-        and tensor.data_ptr() % 16 == 0
-        and all(tensor.shape[-1] <= stride < 2**31 and stride * tensor.itemsize % 16 == 0 for stride in outer)
-    )
-
-
-def with_aligned_heads(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach()
-    return tensor if has_aligned_heads(tensor) else fresh_copy(tensor)
-
-
-def is_dense(matrix: torch.Tensor) -> bool:
-    """Whether a kernel that takes a bare pointer, and loads up to 32 bytes at once, can use the matrix as it lies."""
-    return matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % 32 == 0
-
-
-def dense(matrix: torch.Tensor) -> torch.Tensor:
-    """The matrix itself if `is_dense`, else a copy."""
-    matrix = matrix.detach()
-    return matrix if is_dense(matrix) else fresh_copy(matrix)

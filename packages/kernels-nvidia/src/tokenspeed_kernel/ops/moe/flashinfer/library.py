@@ -1,4 +1,4 @@
-"""Registering a FlashInfer expert kernel, and the tensors that go in and out of each."""
+"""Registering a FlashInfer expert kernel."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ import torch
 
 from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.ops.moe.formats import signature
-from tokenspeed_kernel.ops.nvidia_libraries import dense
+from tokenspeed_kernel.ops.moe.padding import narrowed, refusal, widened
 from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry import register_kernel
+
+__all__ = ["LIBRARY", "narrowed", "refusal", "register", "widened"]
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
@@ -53,18 +55,3 @@ def register(
         tags={"throughput"},
         weight_preprocessor=prepare,
     )
-
-
-def refusal(reason: str) -> ValueError:
-    return ValueError(f'moe_process_weights: {reason}. Plan this layer with solution="triton"')
-
-
-def widened(x: torch.Tensor, hidden: int) -> torch.Tensor:
-    """The tokens as dense rows of the padded hidden size."""
-    if hidden > x.shape[1]:
-        x = torch.nn.functional.pad(x.detach(), (0, hidden - x.shape[1]))
-    return dense(x)
-
-
-def narrowed(rows: torch.Tensor, hidden: int) -> torch.Tensor:
-    return rows if rows.shape[1] == hidden else rows[:, :hidden].contiguous()

@@ -1,81 +1,17 @@
-"""An expert layer's weights, padded with zeros and in the row order that a kernel wants."""
+"""An expert layer's weights and activation, as FlashInfer takes them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK
-from tokenspeed_kernel.ops.moe.layer import Activation, layer_of
-from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, swizzle
-from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.ops.moe.layer import Activation
+from tokenspeed_kernel.ops.moe.padding import Projection, projections, replace_weights, round_up
+from tokenspeed_kernel.ops.quantization.microscaling import swizzle
 
-
-class Projection(NamedTuple):
-    """One GEMM of every local expert. One-byte values and scales are held as uint8, and the bias as float32."""
-
-    values: torch.Tensor  # [E, rows, K], or K / 2 if packed
-    scales: torch.Tensor | None
-    bias: torch.Tensor | None  # [E, rows]
-
-    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Projection:
-        return Projection(change(self.values), *(None if part is None else change(part) for part in self[1:]))
-
-
-def round_up(size: int, step: int) -> int:
-    return ceil_div(size, step) * step
-
-
-def projections(
-    w: Any, hidden_step: int, inner_step: int, *, gate_first: bool = False
-) -> tuple[Projection, Projection]:
-    """Both GEMMs, with each size padded to a multiple of its step. The first has all up rows, then all gate rows.
-
-    A padded gate is 0, so its activation is 0 whatever the options.
-    """
-    layer = layer_of(w)
-    hidden, inner = round_up(layer.hidden, hidden_step), round_up(layer.inner, inner_step)
-    w13 = _read(w, "w13")
-    if layer.interleaved:
-        gate, up = w13.map(lambda part: part[:, 0::2]), w13.map(lambda part: part[:, 1::2])
-    else:
-        gate, up = w13.map(lambda part: part.chunk(2, dim=1)[0]), w13.map(lambda part: part.chunk(2, dim=1)[1])
-    first = _stack([gate, up] if gate_first else [up, gate], inner, hidden, layer.weight_dtype)
-    return first, _stack([_read(w, "w2")], hidden, inner, layer.weight_dtype)
-
-
-def _scale_name(w: Any, prefix: str) -> str:
-    return f"{prefix}_weight_scale_inv" if layer_of(w).weight_dtype == "fp8" else f"{prefix}_weight_scale"
-
-
-def _read(w: Any, prefix: str) -> Projection:
-    scales = None if layer_of(w).weight_dtype == "unquant" else getattr(w, _scale_name(w, prefix))
-    stored = Projection(getattr(w, f"{prefix}_weight"), scales, getattr(w, f"{prefix}_weight_bias", None))
-    stored = stored._replace(bias=None if stored.bias is None else stored.bias.float())
-    return stored.map(lambda part: part.detach().view(torch.uint8) if part.itemsize == 1 else part.detach())
-
-
-def _stack(blocks: list[Projection], rows: int, depth: int, weight_dtype: str) -> Projection:
-    """The blocks one above the other, each padded to `rows` x `depth` elements."""
-    packing = FORMATS.get(weight_dtype)
-    scale_rows, scale_depth = (1, packing.block) if packing else FP8_BLOCK
-
-    def join(parts: list[Any], *shape: int) -> Any:
-        if parts[0] is None:
-            return None
-        joined = parts[0].new_zeros((len(parts[0]), len(parts), *shape))
-        for position, part in enumerate(parts):
-            joined[:, position, *map(slice, part.shape[1:])] = part
-        return joined.flatten(1, 2)
-
-    return Projection(
-        join([block.values for block in blocks], rows, depth // (packing.per_byte if packing else 1)),
-        join([block.scales for block in blocks], rows // scale_rows, depth // scale_depth),
-        join([block.bias for block in blocks], rows),
-    )
+__all__ = ["Projection", "activation_operands", "projections", "round_up", "store", "swizzled"]
 
 
 def swizzled(projection: Projection) -> Projection:
@@ -100,17 +36,5 @@ def activation_operands(
 
 
 def store(w: Any, first: Projection, second: Projection, /, **operands: torch.Tensor | None) -> None:
-    """Replace the layer's tensors, which frees the old ones, and add each operand as `flashinfer_<name>`."""
-    tensors = {f"flashinfer_{name}": operand for name, operand in operands.items()}
-    for prefix, (values, scales, bias) in ("w13", first), ("w2", second):
-        tensors |= {f"{prefix}_weight": values, f"{prefix}_weight_bias": bias}
-        if scales is not None:
-            tensors[_scale_name(w, prefix)] = scales
-    for name, tensor in tensors.items():
-        old = getattr(w, name, None)
-        if tensor is not None and isinstance(old, torch.nn.Parameter):
-            old.requires_grad_(False).data = tensor  # The same object, with whatever a loader has attached to it.
-        elif isinstance(w, torch.nn.Module) and not hasattr(w, name):
-            w.register_buffer(name, tensor, persistent=False)
-        else:
-            setattr(w, name, tensor)
+    """Replace the layer's tensors, and add each operand as `flashinfer_<name>`."""
+    replace_weights(w, first, second, {f"flashinfer_{name}": operand for name, operand in operands.items()})
