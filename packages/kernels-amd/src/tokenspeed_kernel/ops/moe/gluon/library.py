@@ -1,0 +1,41 @@
+"""Gluon, where it is installed. The kernels import and register without it.
+
+Its API is experimental, so only the bodies of kernels name any of it beyond `jit`. What a release has moved then fails
+a launch, and no import.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from tokenspeed_kernel.ops.triton_support import INTERPRETED
+from tokenspeed_kernel.ops.triton_support.library import triton
+from tokenspeed_kernel.platform import LibraryUnavailableError, installed_libraries, load_library, mark_library_failed
+
+gluon: Any = None
+if triton is not None and "gluon" in installed_libraries():
+    with suppress(LibraryUnavailableError):
+        gluon = load_library("gluon")
+gl: Any = getattr(gluon, "language", None)
+_DEFINED = gl is not None and hasattr(gluon, "jit")
+
+
+def jit(*, varying: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
+    """`gluon.jit`. Arguments named in `varying` change from call to call, and never cause a new compile."""
+    return lambda function: gluon.jit(do_not_specialize=varying)(function) if _DEFINED else function
+
+
+def require_gluon() -> None:
+    """If Gluon cannot launch anything, take its kernels out of the running and raise `LibraryUnavailableError`."""
+    load_library("gluon")
+    if not _DEFINED:
+        _give_up("it lacks `jit` or `language`")
+    if INTERPRETED:
+        _give_up("it does not run in Triton's interpreter")
+
+
+def _give_up(reason: str) -> NoReturn:
+    mark_library_failed("gluon", reason)
+    raise LibraryUnavailableError("gluon", reason)
