@@ -202,7 +202,7 @@ class BenchmarkRunner:
         for signature in sorted(spec.format_signatures, key=str):
             stored: list[Any] = [tensor.storage_dtype for role, tensor in signature.roles if role in roles or not roles]
             if stored and (dtype is None or dtype in stored):
-                for shape in op.in_variants(shapes or op.benchmark_shapes(self._platform), op.variants_of(spec)):
+                for shape in op.shapes_for(spec, shapes or op.benchmark_shapes(self._platform)):
                     op.traits(signature, shape)  # Refuses a bad shape before anything has been timed.
                     workloads.append(Workload(op, signature, shape, dtype or stored[0]))
         return workloads

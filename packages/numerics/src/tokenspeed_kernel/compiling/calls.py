@@ -54,8 +54,7 @@ def label(spec: KernelSpec, call: Call) -> str:
 
 
 def _plain(spec: KernelSpec, shapes: Sequence[Params]) -> list[Case]:
-    op = definition_of(spec)
-    return list(map(Case, op.in_variants(shapes, op.variants_of(spec))))
+    return list(map(Case, definition_of(spec).shapes_for(spec, shapes)))
 
 
 def _accepted(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo, cases: list[Case]) -> list[Case]:

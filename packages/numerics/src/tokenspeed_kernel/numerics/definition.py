@@ -206,12 +206,16 @@ class OpDefinition:
         varied = [shape | {self.variant_trait: variant} for variant in variants for shape in open_shapes]
         return [*varied, *(shape for shape in listed if self.variant_trait in shape)] if varied else listed
 
+    def shapes_for(self, spec: KernelSpec, shapes: Iterable[Params]) -> list[dict[str, Any]]:
+        """The shapes in each form that a kernel takes."""
+        return self.in_variants(shapes, self.variants_of(spec))
+
     def cases(
         self, spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo, shapes: Iterable[Params] = ()
     ) -> list[Case]:
         """A plain case for each of `shapes`. Without any, the standard shapes and the hazards."""
         given = list(shapes)
-        plain = self.in_variants(given or self.standard_shapes(platform), self.variants_of(spec))
+        plain = self.shapes_for(spec, given or self.standard_shapes(platform))
         return [*map(Case, plain), *([] if given else self.hazards(spec, signature, platform))]
 
     def format_name(self, signature: FormatSignature) -> str:

@@ -4,23 +4,34 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import attrs
 import torch
 
 from tokenspeed_kernel.numerics import class_keys
-from tokenspeed_kernel.numerics.definition import OpDefinition, dtype_name, register_definition, sized
+from tokenspeed_kernel.numerics.definition import OpDefinition, Params, dtype_name, register_definition, sized
 from tokenspeed_kernel.numerics.moe import calls, exact, problem, routers
 from tokenspeed_kernel.numerics.moe.bound import apply_tolerance
 from tokenspeed_kernel.numerics.moe.generator import MoeInputGenerator
 from tokenspeed_kernel.numerics.moe.hazards import GPU_BATCHES, KEYS, hazards
 from tokenspeed_kernel.ops.moe.formats import LOGIT_DTYPES, WEIGHT_DTYPES, router_signature, signature
+from tokenspeed_kernel.registry import KernelSpec
 
 
 def _shapes(rows: Iterable[tuple[int, ...]]) -> list[dict[str, Any]]:
     return [dict(zip(KEYS[: len(row)], row, strict=True)) for row in rows]
 
 
+@attrs.frozen(kw_only=True)
+class _LayerDefinition(OpDefinition):
+    def shapes_for(self, spec: KernelSpec, shapes: Iterable[Params]) -> list[dict[str, Any]]:
+        """A kernel that always quantizes its activations takes only a layer that allows it."""
+        quantizes = "input" not in spec.traits.get("internal_activation_dtype", ["input"])
+        allowed = {"internal_activation_dtype": "fp8"} if quantizes else {}
+        return [shape | allowed | shape for shape in super().shapes_for(spec, shapes)]
+
+
 register_definition(
-    OpDefinition(
+    _LayerDefinition(
         family="moe",
         mode="apply",
         generator=MoeInputGenerator,
