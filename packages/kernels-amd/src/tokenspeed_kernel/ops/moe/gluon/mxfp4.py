@@ -42,7 +42,7 @@ GFX950 = CapabilityRequirement(
     name="gluon_mxfp4_moe_apply",
     solution="gluon",
     capability=GFX950,
-    evidence=evidence(GFX950, Shown.COMPILED),
+    evidence=evidence(GFX950, Shown.INTERPRETED, Shown.COMPILED),
     signatures=[formats.signature(torch.bfloat16), formats.signature(torch.float16)],
     traits={
         "weight_dtype": {"mxfp4"},

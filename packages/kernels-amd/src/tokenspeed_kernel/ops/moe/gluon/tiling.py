@@ -21,13 +21,14 @@ class Tile(NamedTuple):
 
 
 # By the number of sorted rows in a tile. The smallest two are bound by the latency of HBM, so each step asks for 32 KiB
-# of weights. The largest has two waves on each SIMD, with 256 registers each, of which 64 hold sums.
+# of weights. The largest has two waves on each SIMD, with 256 registers each. A longer step would leave Triton
+# 3.9 short of them: it reads all of a step's activations from LDS at once.
 _TILES = {
     UNSORTED: Tile(16, 64, 1024, 4),
     16: Tile(16, 128, 512, 4),
     32: Tile(32, 128, 256, 4),
     64: Tile(64, 128, 256, 4),
-    128: Tile(128, 256, 256, 8),
+    128: Tile(128, 256, 128, 8),
 }
 
 
