@@ -20,13 +20,16 @@ def call(M):
 """
 
 # Proton's GPU backends cannot start without a GPU. Its instrumentation backend can, and keeps scopes alike.
+# Nor can it load the kernels that, since Triton 3.7, record metrics in a CUDA graph.
 REAL_PROTON = """
+os.environ.pop("TRITON_INTERPRET", None)
 import torch, triton.profiler as proton
 if torch.cuda.is_available():
     torch.ones(1, device="cuda")
 else:
     from triton._C.libproton import proton as libproton
     proton.flags.flags.profiling_on = True
+    sys.modules["triton.profiler.scope"].set_metric_kernels = lambda: None
     proton.start = lambda output, data, **_: libproton.start(output, "shadow", data, "instrumentation", "cuda")
 """
 
@@ -61,6 +64,13 @@ def frames(path):
         found[node["frame"]["name"]] = node
         pending += node["children"]
     return found
+
+
+def dtype_metric(dtype, calls):
+    """A Proton that takes no text counts the calls instead."""
+    import triton.profiler as proton
+
+    return {f"dtype={dtype}": calls} if hasattr(proton, "metric") else {"dtype": dtype}
 
 
 @pytest.mark.parametrize(("value", "on"), [("", False), ("0", False), (" Yes ", True)])
@@ -129,7 +139,7 @@ def test_the_real_proton_accepts_any_metrics_and_a_restart_inside_a_scope(spawn,
     out, _ = finish(spawn(REAL_PROTON + textwrap.dedent(code), PROFILE="1", PROFILE_OUTPUT="new/first"))
     assert out == "first.hatchet"
     metrics = frames(tmp_path / "new" / out)["attention.decode[k]"]["metrics"]
-    assert (metrics["M"], metrics["window"], metrics["dtype"]) == (14, 126.5, "torch.float16")
+    assert metrics.items() >= {"M": 14, "window": 126.5, **dtype_metric("torch.float16", 7)}.items()
     assert "left.open" in frames(tmp_path / "second.hatchet")
 
 
@@ -156,5 +166,20 @@ def test_mm_is_profiled_with_its_gpu_time(spawn, tmp_path):
     """
     finish(spawn(code, PROFILE="1"))
     (scope,) = [node for name, node in frames(tmp_path / "profile.hatchet").items() if name.startswith("gemm.mm[")]
-    assert scope["metrics"].items() >= {"M": 3 * 128, "dtype": "torch.bfloat16"}.items()
+    assert scope["metrics"].items() >= {"M": 3 * 128, **dtype_metric("torch.bfloat16", 3)}.items()
     assert any(kernel["metrics"].get("time (ns)", 0) > 0 for kernel in scope["children"]), scope
+
+
+@pytest.mark.gpu
+def test_an_op_can_be_captured_in_a_graph_while_profiling(spawn, tmp_path):
+    code = """
+        import torch, tokenspeed_kernel
+        x, weight = torch.randn(4, 512, device="cuda"), torch.randn(512, device="cuda")
+        eager = tokenspeed_kernel.rmsnorm(x, weight, 1e-5, solution="triton")
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replayed = tokenspeed_kernel.rmsnorm(x, weight, 1e-5, solution="triton")
+        graph.replay()
+        assert torch.equal(replayed, eager)
+    """
+    finish(spawn(code, PROFILE="1"))
+    assert any(".rmsnorm[" in name for name in frames(tmp_path / "profile.hatchet"))

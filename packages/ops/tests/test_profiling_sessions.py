@@ -78,16 +78,19 @@ def test_proton_receives_the_configuration_and_the_scopes(proton):
     assert os.listdir("out") == []
 
 
-@pytest.mark.parametrize("capturing", [False, True])
+@pytest.mark.parametrize("state", ["eager", "capturing", "interpreted"])
 @pytest.mark.parametrize("has_metric_kernels", [False, True])
-def test_metrics_add_no_kernels_to_a_graph(proton, monkeypatch, capturing, has_metric_kernels):
+def test_proton_gets_only_the_metrics_that_it_can_take(proton, monkeypatch, state, has_metric_kernels):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(state == "interpreted")))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state == "capturing")
     if has_metric_kernels:
         proton.metric = object()
     with profiling(), kernel_scope("f", "m", "int8", M=4):
         pass
-    assert proton.calls[1] == ("enter", "f.m", {} if capturing and has_metric_kernels else {"M": 4, "dtype": "int8"})
+    numbers = {"M": 4, "dtype=int8": 1} if state == "eager" else {}
+    assert proton.calls[1] == ("enter", "f.m", numbers if has_metric_kernels else {"M": 4, "dtype": "int8"})
 
 
 def test_an_error_closes_the_scope_and_the_session(proton):

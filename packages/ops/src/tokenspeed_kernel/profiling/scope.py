@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import numbers
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -21,17 +21,23 @@ def kernel_scope(
     if not instrumentation.active or (session := running_session()) is None:
         return _NOOP_SCOPE
     name = f"{family}.{mode}[{kernel_name}]" if kernel_name else f"{family}.{mode}"
-    if _metrics_enter_a_graph(session):
-        return _scope(session, name, {})
-    return _scope(session, name, _proton_metrics(session, {**metrics, "dtype": str(dtype)}))
+    recorded = _proton_metrics(session, {**metrics, "dtype": str(dtype)}) if _takes_metrics(session) else {}
+    return _scope(session, name, recorded)
 
 
-def _metrics_enter_a_graph(session: Session) -> bool:
-    """While a CUDA graph is captured, Proton since Triton 3.7 adds a kernel to it for each number, and refuses text."""
-    torch = sys.modules.get("torch")
-    if torch is None or not hasattr(session.proton, "metric"):
-        return False
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+def _has_metric_kernels(session: Session) -> bool:
+    """Since Triton 3.7, Proton can record a metric with a kernel of its own, and so takes only numbers."""
+    return hasattr(session.proton, "metric")
+
+
+def _takes_metrics(session: Session) -> bool:
+    """Proton would add a kernel for each to a CUDA graph, and raises if the interpreter has replaced those kernels."""
+    if not _has_metric_kernels(session):
+        return True
+    import torch
+
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return not (capturing or importlib.import_module("triton").knobs.runtime.interpret)
 
 
 @contextmanager
@@ -50,13 +56,18 @@ def _scope(session: Session, name: str, metrics: dict[str, float | str]) -> Iter
 
 
 def _proton_metrics(session: Session, metrics: Mapping[str, object]) -> dict[str, float | str]:
-    """Proton raises if a metric changes its C++ type, and to it 1, -1 and 1.5 are three types."""
-    converted = {}
+    """Proton raises if a metric changes its C++ type, and to it 1, -1 and 1.5 are three types.
+
+    Where it takes no text, a metric called ``name=text`` counts the calls.
+    """
+    converted: dict[str, float | str] = {}
     for name, value in metrics.items():
         if value is not None:
             plain: float | str = (
                 float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else str(value)
             )
+            if isinstance(plain, str) and _has_metric_kernels(session):
+                name, plain = f"{name}={plain}", 1.0
             same_type = session.metric_types.setdefault(name, type(plain)) is type(plain)
             converted[name if same_type else f"{name}_{type(plain).__name__}"] = plain
     return converted
