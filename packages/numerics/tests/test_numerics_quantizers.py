@@ -66,11 +66,17 @@ def away_from_zero(x, scale):
     return torch_quantize_fp8(x.float() * (1 + 2**-20), scale)
 
 
+def overflow_to_nan(x, scale):
+    """What a plain cast does in torch 2.11. In torch 2.16 it saturates."""
+    quotient = x.float() if scale is None else x.float() / scale
+    return quotient.masked_fill(quotient.abs() > 464, math.nan).to(FN)
+
+
 STATIC_BUGS = {
     "15% low": lambda x, scale: torch_quantize_fp8(x * 0.85, scale),
     "never rounded": lambda x, scale: torch_quantize_fp8(x, scale).float(),
     "ties away from zero": away_from_zero,
-    "no saturation": lambda x, scale: (x.float() if scale is None else x.float() / scale).to(FN),
+    "no saturation": overflow_to_nan,
     "NaN becomes zero": lambda x, scale: torch_quantize_fp8(x.nan_to_num(), scale),
     "scale ignored": lambda x, scale: torch_quantize_fp8(x),
     "reciprocal": lambda x, scale: torch_quantize_fp8(x if scale is None else x.float() * (1 / scale)),
