@@ -30,7 +30,7 @@ def registry():
 def test_only_gfx942_gets_the_fnuz_kernels(registry, name):
     mode = "mha_decode_with_kvcache"
     kernel = select_kernel("attention", mode, signature(mode, torch.bfloat16, FNUZ), platform=builtin_platform(name))
-    assert kernel.spec.solution == ("triton" if name == "mi300x" else "reference")
+    assert (kernel.spec.solution != "reference") == (name == "mi300x")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter, which is off on a GPU")

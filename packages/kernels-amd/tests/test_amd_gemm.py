@@ -25,7 +25,7 @@ def registry():
 @pytest.mark.parametrize("name", builtin_platform_names())
 def test_only_gfx942_gets_the_fnuz_kernels(registry, name):
     kernel = select_kernel("gemm", "mm", formats.per_block(FNUZ), platform=builtin_platform(name))
-    assert kernel.spec.solution == ("triton" if name == "mi300x" else "reference")
+    assert (kernel.spec.solution != "reference") == (name == "mi300x")
 
 
 @interpreted

@@ -45,7 +45,7 @@ BLOCKED = {"B": B8, "B_scales": torch.ones(3, 2), "block_size": [128, 128]}
         (SCALED | {"A_scales": None}, ValueError, "A_scales is required"),
         (SCALED | {"B_scales": None}, ValueError, "B_scales is required"),
         (SCALED | {"A": A}, ValueError, "has A_scales"),
-        (SCALED | {"A": A.to(torch.float8_e4m3fnuz)}, ValueError, "one FP8 type"),
+        (SCALED | {"A": A.to(torch.float8_e5m2)}, ValueError, "an e4m3 type"),
         (SCALED | {"B_scales": ONE.half()}, ValueError, "B_scales must be float32"),
         (SCALED | {"B_scales": torch.ones(256)}, ValueError, r"B_scales must have shape \[384\]"),
         (SCALED | {"A_scales": torch.ones(1, 4)}, ValueError, r"A_scales must have shape \[4, 1\]"),

@@ -1,5 +1,7 @@
 """The portable FP8 products, and the quantizer that feeds them, in gfx942's own FP8 type (e4m3fnuz).
 
+One operand may be e4m3fn, as a checkpoint's weights are.
+
 They compile for gfx942 and their logic is checked in the interpreter. They have not run on an AMD GPU.
 """
 
@@ -15,5 +17,5 @@ GFX942 = attrs.evolve(
     FP8_TRITON, vendors=frozenset({"amd"}), min_arch_version=ArchVersion(9, 4), max_arch_version=ArchVersion(9, 4)
 )
 
-register_fp8(torch.float8_e4m3fnuz, GFX942, "_fnuz")
+register_fp8(torch.float8_e4m3fnuz, GFX942, "_fnuz", mixes_with=torch.float8_e4m3fn)
 register_with_scale(torch.float8_e4m3fnuz, GFX942, "_fnuz")

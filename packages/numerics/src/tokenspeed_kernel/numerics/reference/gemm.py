@@ -36,8 +36,8 @@ __all__ = [
 ]
 
 _DENSE = [dense(dtype) for dtype in FLOAT_DTYPES]
-_SCALED = [form(dtype) for form in (per_tensor, per_channel) for dtype in FP8_DTYPES]
-_BLOCK = [per_block(dtype) for dtype in FP8_DTYPES]
+_SCALED = [form(b, a_dtype=a) for form in (per_tensor, per_channel) for a in FP8_DTYPES for b in FP8_DTYPES]
+_BLOCK = [per_block(b, a_dtype=a) for a in FP8_DTYPES for b in FP8_DTYPES]
 _MICROSCALED = [microscaled(name, dtype) for name in MICROSCALED for dtype in (None, torch.bfloat16, torch.float16)]
 
 

@@ -13,7 +13,6 @@ from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.signature import (
     FormatSignature,
     ScaleFormat,
-    TensorFormat,
     dense_tensor_format,
     format_signature,
     tensor_format,
@@ -44,25 +43,29 @@ MICROSCALED = tuple(FORMATS)
 M_CLASSES = {"tiny": 16, "small": 64, "medium": 256, "large": math.inf}
 
 
-def _both(operand: TensorFormat) -> FormatSignature:
-    return format_signature(a=operand, b=operand)
-
-
 def dense(dtype: torch.dtype) -> FormatSignature:
-    return _both(dense_tensor_format(dtype))
+    return format_signature(a=dense_tensor_format(dtype), b=dense_tensor_format(dtype))
 
 
-def per_tensor(dtype: torch.dtype) -> FormatSignature:
-    return _both(tensor_format("scaled-fp8", dtype, scale=ScaleFormat(torch.float32, "tensor")))
+def _scaled(name: str, scale: ScaleFormat, dtype: torch.dtype, a_dtype: torch.dtype | None) -> FormatSignature:
+    a, b = (tensor_format(name, stored, scale=scale) for stored in (a_dtype or dtype, dtype))
+    return format_signature(a=a, b=b)
 
 
-def per_channel(dtype: torch.dtype) -> FormatSignature:
-    return _both(tensor_format("scaled-fp8", dtype, scale=ScaleFormat(torch.float32, "channel")))
+def per_tensor(dtype: torch.dtype, *, a_dtype: torch.dtype | None = None) -> FormatSignature:
+    """Here and below, `a_dtype` is A's FP8 type if it differs from B's."""
+    return _scaled("scaled-fp8", ScaleFormat(torch.float32, "tensor"), dtype, a_dtype)
 
 
-def per_block(dtype: torch.dtype, block: tuple[int, int] = BLOCK) -> FormatSignature:
+def per_channel(dtype: torch.dtype, *, a_dtype: torch.dtype | None = None) -> FormatSignature:
+    return _scaled("scaled-fp8", ScaleFormat(torch.float32, "channel"), dtype, a_dtype)
+
+
+def per_block(
+    dtype: torch.dtype, block: tuple[int, int] = BLOCK, *, a_dtype: torch.dtype | None = None
+) -> FormatSignature:
     """B has a scale per block. A has one per row and per `block[1]` columns."""
-    return _both(tensor_format("mxfp8", dtype, scale=ScaleFormat(torch.float32, "block", block)))
+    return _scaled("mxfp8", ScaleFormat(torch.float32, "block", block), dtype, a_dtype)
 
 
 def microscaled(name: str, activations: torch.dtype | None = None) -> FormatSignature:

@@ -7,11 +7,18 @@ from collections.abc import Sequence
 
 import torch
 
-from tokenspeed_kernel.ops.gemm.formats import BLOCK
+from tokenspeed_kernel.ops.gemm.formats import BLOCK, FP8_DTYPES
 from tokenspeed_kernel.ops.quantization import quantize_fp8, quantize_fp8_with_scale
-from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.ops.tensors import ceil_div, check_tensors
+from tokenspeed_kernel.platform import platform_for_device
 
-__all__ = ["per_block_quant_fp8", "per_token_group_quant_fp8", "per_token_quant_fp8", "static_quant_fp8"]
+__all__ = [
+    "per_block_quant_fp8",
+    "per_token_group_quant_fp8",
+    "per_token_quant_fp8",
+    "static_quant_fp8",
+    "to_platform_fp8",
+]
 
 
 def per_token_quant_fp8(x: torch.Tensor, dtype: torch.dtype | None = None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -61,3 +68,22 @@ def per_block_quant_fp8(
     values, scales = quantize_fp8_with_scale(blocks.flatten(-2), "token", dtype=dtype)
     values = values.view(blocks.shape).transpose(-3, -2).reshape(padded.shape)
     return values[..., :N, :K].contiguous(), scales.view(*batch, rows, columns)
+
+
+def to_platform_fp8(weight: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """An e4m3fn weight with float32 scales, exactly, in the FP8 type that its device multiplies in.
+
+    On gfx942 the result is a copy in e4m3fnuz, which spares `mm` converting at every call. Elsewhere, and for a weight
+    that is e4m3fnuz already, it is the arguments themselves.
+    """
+    check_tensors("to_platform_fp8", {"weight": weight, "scales": scales}, {})
+    if weight.dtype not in FP8_DTYPES or scales.dtype != torch.float32:
+        raise ValueError(
+            f"to_platform_fp8: needs an e4m3 weight and float32 scales, got {weight.dtype} and {scales.dtype}"
+        )
+    if weight.dtype == torch.float8_e4m3fnuz or not platform_for_device(weight.device).is_fp8e4m3fnuz:
+        return weight, scales
+    codes = weight.detach().view(torch.uint8)
+    # The same byte is half the value, but e4m3fnuz has its only NaN where e4m3fn has -0.
+    halves = codes.where(codes != 0x80, 0).masked_fill_(codes & 0x7F == 0x7F, 0x80)
+    return halves.view(torch.float8_e4m3fnuz), scales * 2

@@ -76,19 +76,20 @@ def describe(args: Arguments) -> Problem:
     b_is_kn = _b_is_kn(op, args, quant, K, microscaled.per_byte(micro, B))
     M, N = math.prod(A.shape[len(batch) : -1]), B.shape[-1 if b_is_kn else -2]
     block = microscales = None
+    a_dtype = B.dtype if args.A_scales is None else A.dtype
     if micro:
         block, microscales = (1, FORMATS[micro].block), microscaled.describe_scales(args, micro, M, N, K, b_is_kn)
         scaling, signature = micro, formats.microscaled(micro, A.dtype if args.A_scales is None else None)
     elif quant == "mxfp8":
         block = _block(op, args)
         _check_block_scales(op, args, batch, (M, N, K), block)
-        scaling, signature = "block", formats.per_block(B.dtype, block)
+        scaling, signature = "block", formats.per_block(B.dtype, block, a_dtype=a_dtype)
     elif quant == "none":
         scaling, signature = None, formats.dense(B.dtype)
     elif _has_channel_scales(op, args, batch, M, N):
-        scaling, signature = "channel", formats.per_channel(B.dtype)
+        scaling, signature = "channel", formats.per_channel(B.dtype, a_dtype=a_dtype)
     else:
-        scaling, signature = "tensor", formats.per_tensor(B.dtype)
+        scaling, signature = "tensor", formats.per_tensor(B.dtype, a_dtype=a_dtype)
 
     if args.bias is not None:
         _check_shape(op, "bias", args.bias, [(N,), (*batch, N)])
@@ -150,8 +151,8 @@ def _check_dtypes(op: str, args: Arguments, quant: str) -> None:
     if a in formats.FLOAT_DTYPES:
         if args.A_scales is not None:
             raise ValueError(f"{op}: A is {a} but has A_scales; drop them to have A quantized, or pass A in FP8")
-    elif a != b:
-        raise ValueError(f"{op}: A is {a} but B is {b}; quantize both to one FP8 type, or pass A unquantized")
+    elif a not in formats.FP8_DTYPES:
+        raise ValueError(f"{op}: A is {a} but B is {b}; quantize A to an e4m3 type, or pass it unquantized")
     elif args.A_scales is None:
         raise ValueError(f"{op}: A is {a}, so A_scales is required")
     for name, scales in ("A_scales", args.A_scales), ("B_scales", args.B_scales):

@@ -6,7 +6,7 @@ import torch
 
 from tokenspeed_kernel.ops.activation import act_and_mul_quantize_fp8, formats, silu_and_mul, swiglu_oai
 from tokenspeed_kernel.ops.activation.triton import gated
-from tokenspeed_kernel.ops.triton_support import FP8_TRITON
+from tokenspeed_kernel.ops.triton_support import TRITON
 from tokenspeed_kernel.ops.triton_support.declare import declare
 
 __all__ = ["fused_swiglu_fp8_ue8m0", "silu_and_mul", "swiglu_oai"]
@@ -15,7 +15,7 @@ QUANTIZING = "activation.act_and_mul_quantize_fp8", gated.act_and_mul_quantize_f
 
 for _activation, _mode in formats.MODES.items():
     declare(f"activation.{_mode}", partial(gated.act_and_mul, _activation), formats.signature)
-declare(*QUANTIZING, FP8_TRITON, {"dtype": {torch.float8_e4m3fn}})
+declare(*QUANTIZING, TRITON, {"dtype": {torch.float8_e4m3fn}})
 
 
 def fused_swiglu_fp8_ue8m0(gate_up: torch.Tensor, swiglu_limit: float = 0.0) -> tuple[torch.Tensor, torch.Tensor]:

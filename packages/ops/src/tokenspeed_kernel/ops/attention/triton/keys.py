@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tokenspeed_kernel.ops.attention.triton.operands import Heads
 from tokenspeed_kernel.ops.triton_support import jit, prefetch, tl
+from tokenspeed_kernel.ops.triton_support.e4m3 import widened
 
 
 @jit()
@@ -86,7 +87,7 @@ def load_value_pairs(v: Heads, place: tl.tuple, F: tl.constexpr, T: tl.constexpr
     both = _read(located, 1, 0, F.v_size // 2, T.v_size // 2)
     even = both.to(tl.uint8).to(v.data.dtype.element_ty, bitcast=True)
     odd = (both >> 8).to(tl.uint8).to(v.data.dtype.element_ty, bitcast=True)
-    return even.to(tl.float16), odd.to(tl.float16)
+    return widened(even, tl.float16), widened(odd, tl.float16)
 
 
 @jit()

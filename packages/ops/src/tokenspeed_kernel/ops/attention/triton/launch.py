@@ -15,6 +15,7 @@ from tokenspeed_kernel.ops.attention.triton.problem import Problem
 from tokenspeed_kernel.ops.attention.triton.tiled import LEAST_SPLIT_KEYS, tiled_attention_kernel
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import has_pdl, launching
+from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -92,7 +93,9 @@ def _tiled(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> None:
 
 def _options(t: Tiling, platform: PlatformInfo) -> dict[str, Any]:
     """The launch is never a programmatic one: started beside an earlier kernel, the programs fill the SMs unevenly."""
-    options = {"num_warps": t.warps, "num_stages": t.stages}
+    options = matrix_options(t.warps, t.stages, platform)
+    if platform.is_cdna3_plus and t.per_sm > 1:  # A CU has four SIMDs. The limit also spares copies through AGPRs.
+        return options | {"waves_per_eu": t.per_sm * t.warps // 4}
     limit = tiling.register_limit(t) if platform.is_nvidia else None
     return options if limit is None else options | {"maxnreg": limit}
 

@@ -11,6 +11,7 @@ from tokenspeed_kernel.ops.attention.formats import output_dtype
 from tokenspeed_kernel.ops.attention.options import Scale
 from tokenspeed_kernel.ops.attention.triton.operands import UNLIMITED, Form, alignment, heads
 from tokenspeed_kernel.ops.tensors import next_power_of_2
+from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
 
 _LOG2_E = math.log2(math.e)
 
@@ -47,7 +48,7 @@ class Problem:
         latent: bool = False,
     ) -> None:
         self.q, self.q_offsets, self.kv_lengths, self.table, self.sinks = q, q_offsets, kv_lengths, table, options.sinks
-        self.views = heads(q), heads(k), heads(v)
+        self.views = heads(for_kernel(q)), heads(for_kernel(k)), heads(for_kernel(v))
         self.batch, self.q_len = q.shape[:2] if q_offsets is None else (len(q_offsets) - 1, 0)
         self.tokens = self.batch * self.q_len if q_offsets is None else len(q)
         self.q_heads, self.kv_heads = q.shape[-2], k.shape[-2]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from tokenspeed_kernel.ops.attention.triton.operands import Heads
 from tokenspeed_kernel.ops.triton_support import jit, tl
+from tokenspeed_kernel.ops.triton_support.e4m3 import widened
 
 
 @jit()
@@ -48,7 +49,7 @@ def load_queries(
             inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
             main, rest = main * inverse, rest * inverse
             scales *= (exponent << 23).to(tl.float32, bitcast=True)
-        main, rest = main.to(tl.float16), rest.to(tl.float16)
+        main, rest = widened(main, tl.float16), widened(rest, tl.float16)
     return main, rest, scales
 
 

@@ -13,6 +13,7 @@ from tokenspeed_kernel.ops.attention.triton.keys import (
 from tokenspeed_kernel.ops.attention.triton.operands import Heads
 from tokenspeed_kernel.ops.attention.triton.rows import load_queries
 from tokenspeed_kernel.ops.triton_support import jit, tl
+from tokenspeed_kernel.ops.triton_support.e4m3 import widened
 
 
 @jit()
@@ -68,16 +69,16 @@ def sweep(
         if T.wide and F.contiguous and F.itemsize == 2:  # shared memory has no room to load further ahead
             prefetch_keys(k, (head, coming, stand_ins(start + KEYS, span, KEYS)), F, T)
         k_main, k_rest = load_keys(k, place, F, T)
-        k_main = k_main.to(q_main.dtype)
+        k_main = widened(k_main, q_main.dtype)
 
         scores = tl.zeros((ROWS, KEYS), tl.float32)
         if F.rest:
-            scores = tl.dot(q_rest, k_rest.to(q_main.dtype).T)
+            scores = tl.dot(q_rest, widened(k_rest, q_main.dtype).T, input_precision="ieee")
             # This branch changes no result. It hides from Triton that one product feeds the next, which would make
             # both warp groups compute all of this one.
             if T.wide and start + KEYS > span[1]:
                 scores = tl.where(tl.arange(0, KEYS)[None, :] < span[1] - start, scores, 0.0)
-        scores = tl.dot(q_main, k_main.T, scores)
+        scores = tl.dot(q_main, k_main.T, scores, input_precision="ieee")
 
         if not F.late_scale:
             scores *= scales[:, None]
@@ -103,8 +104,8 @@ def sweep(
         elif F.latent:
             values = k_main
         else:
-            values = load_values(v, place, F, T).to(q_main.dtype)
-        sums = tl.dot(weights, values, sums * kept[:, None])
+            values = widened(load_values(v, place, F, T), q_main.dtype)
+        sums = tl.dot(weights, values, sums * kept[:, None], input_precision="ieee")
 
     if T.pairs:
         sums = tl.interleave(sums, odd_sums)

@@ -1,7 +1,7 @@
 """Choosing tiles for a form, a number of rows and a GPU.
 
 The choices were timed on an H200. Other chips get the same ones, shrunk to fit their shared memory, and have not been
-timed.
+timed. Nor have CDNA's, which were chosen by the registers and instructions of the compiled code.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ _SCRATCH_BYTES = 2048  # of shared memory, for reductions and barriers
 def choose(form: Form, rows: int, platform: PlatformInfo) -> Tiling:
     """Tiles for requests that have `rows` pairs of query token and head for each KV head."""
     rows = min(max(next_power_of_2(rows), 16 if platform.is_amd else 8), MOST_ROWS)
+    if platform.is_cdna3_plus:
+        return _cdna(form, rows, platform.max_shared_memory_per_block)
     return _choose(form, rows, platform.is_hopper, platform.is_amd, platform.max_shared_memory_per_block)
 
 
@@ -29,15 +31,39 @@ def register_limit(t: Tiling) -> int | None:
     return limit if limit < 256 else None
 
 
+def _padded(form: Form, rows: int) -> Tiling:
+    main, rest, v_size = (max(next_power_of_2(size), 16) for size in (form.main, form.rest, form.v_size))
+    return Tiling(rows, 64, main, rest if form.rest else 0, v_size)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cdna(form: Form, rows: int, lds: int) -> Tiling:
+    """Each wave takes 16 rows, or a share of the keys if there are few. Keys and values pass through LDS, widened."""
+    t = _padded(form, rows)
+    if form.itemsize == 4:
+        return _float32(t)
+    channels = t.main + t.rest + t.v_size
+    if t.v_size > 256:  # In a pipeline, a latent tile would be read as values one element at a time.
+        return t._replace(rows=min(rows, 32), keys=64 if rows == 16 else 32, stages=1)
+    t = t._replace(rows=rows if channels <= 320 else min(rows, 64), keys=64 if channels <= 256 else 32)
+    if t.rows == 128:
+        return t._replace(warps=8, stages=2)
+    # Without a pipeline, keys and values take turns in LDS, and more programs hide each other's loads.
+    pipelined = 2 * t.keys * (channels + t.rows)
+    stages = 2 if 2 * pipelined <= lds else 1
+    return t._replace(stages=stages, per_sm=3 if t.rows == 16 and channels <= 256 else 2)
+
+
 @functools.lru_cache(maxsize=1024)
 def _choose(form: Form, rows: int, hopper: bool, amd: bool, shared_memory: int) -> Tiling:
-    main, rest, v_size = (max(next_power_of_2(size), 16) for size in (form.main, form.rest, form.v_size))
-    t = Tiling(rows, 64, main, rest if form.rest else 0, v_size)
-    can_pair = form.itemsize == 1 and form.contiguous and v_size >= 32 and not amd
+    t = _padded(form, rows)
+    can_pair = form.itemsize == 1 and form.contiguous and t.v_size >= 32 and not amd
     if shared_memory == 0:  # the interpreter, where small tiles let small tests cross their edges
         return t._replace(rows=16, keys=32, per_sm=4, pairs=can_pair and rows < 64)
 
-    if v_size > 256:
+    if form.itemsize == 4:
+        return _float32(t)
+    if t.v_size > 256:
         t = _latent(form, t, hopper)
     elif rows < 64:
         t = _few_rows(form, t)
@@ -49,6 +75,11 @@ def _choose(form: Form, rows: int, hopper: bool, amd: bool, shared_memory: int) 
     if hopper and t.rows >= 64 and (form.itemsize == 1 or not form.contiguous):
         t = _equal_lines(t)
     return _fit(form, t, amd, shared_memory)
+
+
+def _float32(t: Tiling) -> Tiling:
+    """Full float32 products. NVIDIA's tensor cores have none, and each thread then holds whole rows of both sides."""
+    return t._replace(rows=16, keys=16 if t.main + t.rest > 64 else 32, stages=1)
 
 
 def _few_rows(form: Form, t: Tiling) -> Tiling:

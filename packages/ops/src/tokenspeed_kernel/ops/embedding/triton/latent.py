@@ -6,9 +6,10 @@ import torch
 
 from tokenspeed_kernel.ops.embedding.triton.rotation import rotated
 from tokenspeed_kernel.ops.kvcache.triton.slots import fp8_max, get, heads_per_tile, span
-from tokenspeed_kernel.ops.quantization.triton.rounding import saturate
+from tokenspeed_kernel.ops.quantization.triton.rounding import storable
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
 from tokenspeed_kernel.ops.triton_support.values import number
 
 
@@ -33,7 +34,7 @@ def _convert(
     pieces += rotated(rope, table, table_rows, positions, token, head, HEADS, ROTARY, NEOX)
     for i in tl.static_range(len(pieces)):
         values, channel, inside = pieces[i]
-        converted = saturate(values.to(tl.float32) * factor, FP8_MAX)
+        converted = storable(values.to(tl.float32) * factor, rope_out.data, FP8_MAX)
         tl.store(address(nope_out if i == 0 else rope_out, token, head, channel), converted, mask=inside)
 
 
@@ -86,7 +87,8 @@ def rope_mla(
     enable_pdl: bool = False,
 ) -> tuple[torch.Tensor, ...]:
     (tokens, q_heads, rotary), (_, k_heads, nope) = q_rope.shape, k_nope.shape
-    q, k = (q_rope, q_nope, q_rope_out, q_nope_out), (k_rope, k_nope, k_rope_out, k_nope_out)
+    q = q_rope, q_nope, for_kernel(q_rope_out), for_kernel(q_nope_out)
+    k = k_rope, k_nope, for_kernel(k_rope_out), for_kernel(k_nope_out)
     tile = heads_per_tile(max(q_heads, k_heads), max(rotary, nope // 4))
     with launching(q_rope):
         _rope_mla_kernel[(tokens * (ceil_div(q_heads, tile) + ceil_div(k_heads, tile)),)](

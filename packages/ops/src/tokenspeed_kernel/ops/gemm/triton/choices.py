@@ -22,6 +22,9 @@ from tokenspeed_kernel.signature import FormatSignature
 # Rows, columns, stages and warps. Sums of FP8 products are held twice, so their tiles are smaller.
 _WHOLE_16_BIT = ((64, 128, 4, 4), (128, 128, 4, 8), (128, 256, 3, 8))
 _WHOLE_FP8 = ((64, 64, 4, 4), (64, 128, 4, 4), (128, 128, 4, 8), (128, 64, 4, 4))
+# A wave has 64 lanes of up to 512 registers, and a step of the largest tile fills gfx942's 64 KB of LDS.
+_CDNA_16_BIT = ((64, 64, 2, 4), (64, 128, 2, 4), (128, 128, 2, 4), (256, 128, 2, 8), (256, 256, 2, 8))
+_CDNA_FP8 = ((64, 64, 2, 4), (64, 128, 2, 4), (128, 128, 2, 4), (256, 128, 2, 8))
 _SPLIT = ((64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 128, 8))
 _SPLITS = (1, 2, 4, 8)
 
@@ -32,7 +35,8 @@ def whole_k_configs(
     w = _workload(signature, call)
     if w is None or w.M <= SKINNY_ROWS:
         return []
-    tiles = _WHOLE_FP8 if w.itemsize == 1 else _WHOLE_16_BIT
+    narrow, wide = (_CDNA_FP8, _CDNA_16_BIT) if platform.is_cdna3_plus else (_WHOLE_FP8, _WHOLE_16_BIT)
+    tiles = narrow if w.itemsize == 1 else wide
     tilings = (Tiling(m, n, STEP_BYTES // w.itemsize, stages, warps) for m, n, stages, warps in tiles)
     useful = (t for t in tilings if t.block_m <= w.M and t.programs(w) >= 0.6 * platform.sm_count)
     return _configs(useful, whole_k(w, platform), w, platform)

@@ -12,6 +12,8 @@ from tokenspeed_kernel.ops.gemm.triton.tiled import tiled_kernel
 from tokenspeed_kernel.ops.gemm.triton.tiling import Tiling, Workload, lines_ahead
 from tokenspeed_kernel.ops.tensors import ceil_div, has_aligned_rows
 from tokenspeed_kernel.ops.triton_support import View, has_pdl, launching, view
+from tokenspeed_kernel.ops.triton_support.e4m3 import for_product
+from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 
 
@@ -56,14 +58,14 @@ def triton_gemm(
     kernel, skinny = (skinny_kernel, (t.fold, ahead)) if t.fold else (tiled_kernel, ())
     with launching(A):
         kernel[batch * ceil_div(M, t.block_m) * ceil_div(N, t.block_n), t.splits](
-            view(A),
-            view(B),
+            view(for_product(A, platform)),
+            view(for_product(B, platform)),
             *blocks,
             *(last if parts is None else Epilogue(view(parts))),
             *(M, N, K, k_per_split),
             *(t.block_m, t.block_n, t.block_k, t.stages, pdl, *skinny),
-            num_warps=t.warps,
-            num_stages=t.stages,
+            FNUZ=platform.is_fp8e4m3fnuz,
+            **matrix_options(t.warps, t.stages, platform, fp8=A.itemsize == 1),
             **options,
         )
         if parts is not None:

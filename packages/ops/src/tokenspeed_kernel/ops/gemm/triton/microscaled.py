@@ -29,6 +29,7 @@ from tokenspeed_kernel.ops.triton_support import (
     tl,
     view,
 )
+from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 
 _WIDEN_ROWS, _WIDEN_COLUMNS = 16, 256
@@ -149,8 +150,7 @@ def triton_microscaled(
             *(view(A), view(B.view(torch.uint8)), B_scales.view(torch.uint8), first.out, first.alpha, first.bias),
             *(M, N, ceil_div(K, t.block_k * t.slices) * t.block_k, K, *B_scales.stride(), swizzled[1]),
             *(name, t, ptx_version(chain.platform)),
-            num_warps=t.warps,
-            num_stages=t.stages,
+            **matrix_options(t.warps, t.stages, chain.platform),
             **chain.next(early=False),
         )
         if parts is not None:

@@ -66,11 +66,14 @@ def register_split_k(
     )(_split_k)
 
 
-def register_fp8(dtype: torch.dtype, capability: CapabilityRequirement, suffix: str = "") -> None:
-    """Every FP8 product for one FP8 type."""
+def register_fp8(
+    dtype: torch.dtype, capability: CapabilityRequirement, suffix: str = "", mixes_with: torch.dtype | None = None
+) -> None:
+    """Every FP8 product for one FP8 type. Either operand may instead have the type that it `mixes_with`."""
+    pairs = [(dtype, dtype), *([(dtype, mixes_with), (mixes_with, dtype)] if mixes_with else [])]
     kinds = {
-        "fp8_scaled": [formats.per_tensor(dtype), formats.per_channel(dtype)],
-        "fp8_blockscale": [formats.per_block(dtype)],
+        "fp8_scaled": [form(b, a_dtype=a) for form in (formats.per_tensor, formats.per_channel) for a, b in pairs],
+        "fp8_blockscale": [formats.per_block(b, a_dtype=a) for a, b in pairs],
     }
     for kind, signatures in kinds.items():
         for mode in "mm", "bmm":

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from tokenspeed_kernel.ops.gemm.triton.epilogue import finish, load_terms
 from tokenspeed_kernel.ops.triton_support import View, address, jit, pdl_start, prefetch, tl
+from tokenspeed_kernel.ops.triton_support.e4m3 import operand, regained
 
 
 @jit(varying=("M",))
@@ -34,6 +35,7 @@ def skinny_kernel(
     PDL: tl.constexpr,
     FOLD: tl.constexpr,
     AHEAD: tl.constexpr = 0,
+    FNUZ: tl.constexpr = False,
 ) -> None:
     first_n, split = tl.program_id(0) * BLOCK_N, tl.program_id(1)
     if AHEAD:
@@ -45,11 +47,14 @@ def skinny_kernel(
         prefetch(address(b, 0, tl.minimum(b_rows, N - 1), tl.minimum(lines, K - 1)))
     if PDL:
         pdl_start()
-    rows, columns, ks = tl.arange(0, BLOCK_N * FOLD), tl.arange(0, FOLD * BLOCK_M), tl.arange(0, BLOCK_K)
+    A_PACK: tl.constexpr = 4 if a.data.dtype.element_ty == tl.uint32 else 1  # values in an element
+    B_PACK: tl.constexpr = 4 if b.data.dtype.element_ty == tl.uint32 else 1
+    rows, columns = tl.arange(0, BLOCK_N * FOLD), tl.arange(0, FOLD * BLOCK_M)
+    b_places, a_places = tl.arange(0, BLOCK_K // B_PACK), tl.arange(0, BLOCK_K // A_PACK)
     n, b_slice = first_n + rows // FOLD, rows % FOLD
     m, a_slice = columns % BLOCK_M, columns // BLOCK_M
-    b_ks = b_slice[:, None] * BLOCK_K + ks[None, :]
-    a_ks = a_slice[None, :] * BLOCK_K + ks[:, None]
+    b_ks = b_slice[:, None] * (BLOCK_K // B_PACK) + b_places[None, :]
+    a_ks = a_slice[None, :] * (BLOCK_K // A_PACK) + a_places[:, None]
 
     k_end = tl.minimum(K, (split + 1) * k_per_split)
     b_tile = address(b, 0, n[:, None], b_ks)
@@ -65,8 +70,10 @@ def skinny_kernel(
     sums = tl.zeros((BLOCK_N * FOLD, FOLD * BLOCK_M), tl.float32)
     for k in tl.range(split * k_per_split, k_end, FOLD * BLOCK_K, num_stages=STAGES):
         step, left = tl.cast(k, tl.int64), k_end - k
-        w = tl.load(b_tile + step * b.column_stride, mask=(n[:, None] < N) & (b_ks < left), other=0.0)
-        x = tl.load(a_tile + step * a.column_stride, mask=(m[None, :] < M) & (a_ks < left), other=0.0)
+        b_step, b_left, a_step, a_left = step // B_PACK, left // B_PACK, step // A_PACK, left // A_PACK
+        w = tl.load(b_tile + b_step * b.column_stride, mask=(n[:, None] < N) & (b_ks < b_left), other=0.0)
+        x = tl.load(a_tile + a_step * a.column_stride, mask=(m[None, :] < M) & (a_ks < a_left), other=0.0)
+        w, x = operand(w, FNUZ), operand(x, FNUZ, K_AXIS=0)
         if a_blocks is not None and b_blocks is not None:
             a_inside = (m < M) & (a_slice * 128 < left)
             x_scales = tl.load(a_scales + step // 128 * a_blocks.column_stride, mask=a_inside, other=0.0)
@@ -81,4 +88,5 @@ def skinny_kernel(
     if FOLD > 1:
         diagonal = tl.where(b_slice[:, None] == a_slice[None, :], sums, 0.0)
         sums = tl.sum(tl.sum(diagonal.reshape(BLOCK_N, FOLD, FOLD, BLOCK_M), 2), 1)
+    sums = regained(regained(sums, a.data, FNUZ), b.data, FNUZ)
     finish(sums, terms, out, split, out_m, out_n, M, N)

@@ -40,7 +40,7 @@ def sweep_dense(x: Activations, w: tl.tensor, K: tl.constexpr, BLOCK_K: tl.const
     sums = tl.zeros((w.shape[0], x.rows.shape[0]) if SWAP else (x.rows.shape[0], w.shape[0]), tl.float32)
     for k in range(0, K, BLOCK_K):
         a, b = load_activations(x, k, K, BLOCK_K), load_weights(w, k, K, BLOCK_K)
-        sums = tl.dot(b, a.T, sums) if SWAP else tl.dot(a, b.T, sums)
+        sums = tl.dot(b, a.T, sums, input_precision="ieee") if SWAP else tl.dot(a, b.T, sums, input_precision="ieee")
     return sums.T if SWAP else sums
 
 
@@ -52,7 +52,8 @@ def sweep_block_fp8(
     sums = tl.zeros((w.shape[0], x.rows.shape[0]), tl.float32)
     for k in tl.range(0, K, 128, num_stages=STAGES):
         a = load_activations(x, k, K, 128)
-        sums += tl.dot(widen_e4m3(load_weights(w, k, K, 128), a.dtype, PTX), a.T) * tl.load(scales + k // 128)[:, None]
+        b = widen_e4m3(load_weights(w, k, K, 128), a.dtype, PTX)
+        sums += tl.dot(b, a.T, input_precision="ieee") * tl.load(scales + k // 128)[:, None]
     return sums.T
 
 
@@ -86,6 +87,8 @@ def sweep_microscaled(
         b = reorder(load_microscaled(w, scales, k, K, BLOCK_K, FORMAT, PTX), ORDER)
         if a.dtype == tl.bfloat16:
             sums = tl.dot(b, a.T, sums)
+        elif a.dtype == tl.float32:
+            sums = tl.dot(b.to(tl.float32), a.T, sums, input_precision="ieee")
         elif FORMAT == "nvfp4":
             sums = tl.dot(b.to(tl.float32).to(tl.float16), a.T, sums)
         else:  # float16 lacks the range of a UE8M0 scale, and bfloat16 the digits of float16. TF32 has both.

@@ -38,7 +38,7 @@ def token_tile(rows: float, largest: int, platform: PlatformInfo) -> int:
 def fit(t: Tile, weight_bytes: float, platform: PlatformInfo, token_bytes: int = 2) -> Tile:
     """Shorten the pipeline to what the chip can hold and use."""
     if platform.is_amd:  # these loads pass through registers, so depth only adds spills
-        return t._replace(rows=min(t.rows, 64), warps=min(t.warps, 4), stages=1 if t.tokens > 32 else 2)
+        return t._replace(rows=min(t.rows, 128 if t.tokens > 32 else 64), warps=min(t.warps, 4), stages=2)
     stage_bytes = t.block_k * (t.tokens * token_bytes + t.rows * weight_bytes)
     room = platform.max_shared_memory_per_block * 15 // 16  # the rest is for scales
     return t._replace(stages=max(min(t.stages, int(room // stage_bytes)), 2))

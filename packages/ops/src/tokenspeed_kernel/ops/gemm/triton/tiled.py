@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tokenspeed_kernel.ops.gemm.triton.epilogue import finish, load_terms
 from tokenspeed_kernel.ops.triton_support import View, address, jit, pdl_start, tl
+from tokenspeed_kernel.ops.triton_support.e4m3 import operand, regained
 
 
 @jit()
@@ -34,6 +35,7 @@ def tiled_kernel(
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
+    FNUZ: tl.constexpr = False,
 ) -> None:
     if PDL:
         pdl_start()
@@ -43,12 +45,14 @@ def tiled_kernel(
     first_n = tile_n * BLOCK_N
     m = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     n = first_n + tl.arange(0, BLOCK_N)
-    ks = tl.arange(0, BLOCK_K)
+    A_PACK: tl.constexpr = 4 if a.data.dtype.element_ty == tl.uint32 else 1  # values in an element
+    B_PACK: tl.constexpr = 4 if b.data.dtype.element_ty == tl.uint32 else 1
+    a_ks, b_ks = tl.arange(0, BLOCK_K // A_PACK), tl.arange(0, BLOCK_K // B_PACK)
 
     split = tl.program_id(1)
     k_end = tl.minimum(K, (split + 1) * k_per_split)
-    a_tile = address(a, batch, m[:, None], ks[None, :])
-    b_tile = address(b, batch, n[None, :], ks[:, None])
+    a_tile = address(a, batch, m[:, None], a_ks[None, :])
+    b_tile = address(b, batch, n[None, :], b_ks[:, None])
     if a_blocks is not None:
         tl.static_assert(BLOCK_K == 128 and BLOCK_N <= 128, "a tile must lie inside one block of scales")
         a_scales = address(a_blocks, batch, m, 0)
@@ -56,9 +60,11 @@ def tiled_kernel(
 
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for k in tl.range(split * k_per_split, k_end, BLOCK_K, num_stages=STAGES):
-        step, inside = tl.cast(k, tl.int64), ks < k_end - k
-        x = tl.load(a_tile + step * a.column_stride, mask=(m[:, None] < M) & inside[None, :], other=0.0)
-        w = tl.load(b_tile + step * b.column_stride, mask=(n[None, :] < N) & inside[:, None], other=0.0)
+        step = tl.cast(k, tl.int64)
+        a_inside, b_inside = a_ks < (k_end - k) // A_PACK, b_ks < (k_end - k) // B_PACK
+        x = tl.load(a_tile + step // A_PACK * a.column_stride, mask=(m[:, None] < M) & a_inside[None, :], other=0.0)
+        w = tl.load(b_tile + step // B_PACK * b.column_stride, mask=(n[None, :] < N) & b_inside[:, None], other=0.0)
+        x, w = operand(x, FNUZ), operand(w, FNUZ, K_AXIS=0)
         if a_blocks is not None and b_blocks is not None:
             scales = tl.load(a_scales + step // 128 * a_blocks.column_stride, mask=m < M, other=0.0)
             scales *= tl.load(b_scales + step // 128 * b_blocks.column_stride)
@@ -67,4 +73,5 @@ def tiled_kernel(
             # Hopper's FP8 instruction keeps about 14 bits of its running sum: move it to float32 at every step.
             sums = tl.dot(x, w, sums, input_precision="ieee", max_num_imprecise_acc=BLOCK_K)
     terms = load_terms(m_scales, n_scales, alpha, bias, batch, m[:, None], n[None, :], M, N)
+    sums = regained(regained(sums, a.data, FNUZ), b.data, FNUZ)
     finish(sums, terms, out, batch + split, m[:, None], n[None, :], M, N)

@@ -1,7 +1,7 @@
 """Choosing tiles for a problem and a GPU.
 
 The thresholds were fitted on an H200, over ten weight shapes from 512 x 1536 to 28672 x 4096. Other chips get tiles
-that fit their shared memory, and have not been timed.
+that fit their shared memory, and have not been timed. CDNA's are sizes that AMD's own Triton products use.
 """
 
 from __future__ import annotations
@@ -45,6 +45,9 @@ def whole_k(w: Workload, platform: PlatformInfo) -> Tiling:
     """Tiles whose sums do not depend on M: every choice has the same matrix instruction and the same step along K."""
     step = STEP_BYTES // w.itemsize
     small = Tiling(64, 64, step, stages=4)
+    if platform.is_cdna3_plus and w.vectorized and w.itemsize < 4 and w.N >= 1024:
+        # One size for every M, since no run has shown that two give the same bits.
+        return fit(Tiling(128, 128, step, stages=2, warps=8), w, platform)
     large = Tiling(64, 128, step, stages=4) if w.itemsize == 1 else Tiling(128, 128, step, stages=3, warps=8)
     fills_gpu = w.M > 64 and large.programs(w) >= platform.sm_count
     # Only on Hopper has it been shown that the two sizes give the same bits.
@@ -83,6 +86,8 @@ def lines_ahead(streams: int, stream_bytes: int) -> int:
 
 def _skinny(w: Workload, platform: PlatformInfo) -> Tiling:
     rows, step = max(next_power_of_2(w.M), 8), STEP_BYTES // w.itemsize
+    if platform.is_cdna3_plus and w.vectorized and not w.block_scaled:
+        step *= 2  # Its pipelines are short, so longer steps keep the bytes on their way.
     if not (platform.is_hopper and w.vectorized):
         return Tiling(max(rows, 16), 64, step, stages=4, fold=1)
     # Folding multiplies the programs, and with them the copies of A that pass through L2.
@@ -101,7 +106,8 @@ def _skinny(w: Workload, platform: PlatformInfo) -> Tiling:
 def fit(t: Tiling, w: Workload, platform: PlatformInfo) -> Tiling:
     """Shorten the pipeline to what the chip can hold and use."""
     if platform.is_amd or not w.vectorized:  # these loads pass through registers, so depth only adds spills
-        return t._replace(stages=2)
+        has_room = platform.is_cdna4_plus and w.vectorized and t.block_m <= 64
+        return t._replace(stages=min(t.stages, 3) if has_room else 2)
     stage_bytes = (t.block_m + t.block_n) * max(t.fold, 1) * t.block_k * w.itemsize
     room = platform.max_shared_memory_per_block * 7 // 8  # the rest is for scales and barriers
     return t._replace(stages=max(min(t.stages, room // stage_bytes), 2))

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tokenspeed_kernel.ops.triton_support import jit, tl
+from tokenspeed_kernel.ops.triton_support.e4m3 import decode, exact_bfloat16
 
 
 class PackedRows(NamedTuple):
@@ -29,15 +30,13 @@ def _from_float16(bits: tl.tensor) -> tl.tensor:
 
 @jit()
 def widen_e4m3(codes: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """Bytes of float8_e4m3fn as a 16-bit type. `PTX` is the NVIDIA architecture, such as 90, or else 0."""
+    """Bytes of float8_e4m3fn as a wider type. `PTX` is the NVIDIA architecture, such as 90, or else 0."""
     if PTX >= 89:
         halves = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
         # Straight to bfloat16 would compile to the slow F2F instruction, once for each value.
         return halves if dtype == tl.float16 else halves.to(tl.float32).to(dtype)
     else:
-        bits = codes.to(tl.int32)
-        magnitude = tl.where((bits & 0x7F) == 0x7F, 0x7E00, (bits & 0x7F) << 7)
-        return (_from_float16(magnitude | (bits & 0x80) << 8) * 2.0**8).to(dtype)
+        return decode(codes, dtype)
 
 
 @jit()
@@ -73,7 +72,7 @@ def _widen_e2m1(fours: tl.tensor, scales: tl.tensor, PLACE: tl.constexpr, PTX: t
         )
     else:
         code = fours.to(tl.int32) >> 4 * PLACE & 0xF
-        return (_from_float16((code & 7) << 9 | (code & 8) << 12) * 2.0**14 * scales.to(tl.float32)).to(tl.bfloat16)
+        return exact_bfloat16(_from_float16((code & 7) << 9 | (code & 8) << 12) * 2.0**14 * scales.to(tl.float32))
 
 
 @jit()

@@ -6,7 +6,7 @@ from tokenspeed_kernel.ops.kvcache import formats, store_kv_cache
 from tokenspeed_kernel.ops.kvcache.triton import store
 from tokenspeed_kernel.ops.kvcache.triton.slots import Scale
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
-from tokenspeed_kernel.ops.triton_support import FP8_TRITON
+from tokenspeed_kernel.ops.triton_support import TRITON
 from tokenspeed_kernel.ops.triton_support.declare import declare
 
 __all__ = ["fused_fp8_set_kv_buffer", "store_kv_cache"]
@@ -14,7 +14,7 @@ __all__ = ["fused_fp8_set_kv_buffer", "store_kv_cache"]
 STORE = "kvcache.store_kv_cache", store.store_kv_cache, formats.signature
 
 declare(*STORE, traits={"conversion": {"none"}}, dtypes=(*FLOAT_DTYPES, *FP8_MAX))
-declare(*STORE, FP8_TRITON, {"conversion": {"fp8"}}, "_fp8")
+declare(*STORE, TRITON, {"conversion": {"fp8"}}, "_fp8")
 
 
 def fused_fp8_set_kv_buffer(

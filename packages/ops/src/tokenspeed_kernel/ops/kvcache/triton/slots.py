@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
-from tokenspeed_kernel.ops.quantization.triton.rounding import divide, saturate
+from tokenspeed_kernel.ops.quantization.triton.rounding import divide, storable
 from tokenspeed_kernel.ops.tensors import next_power_of_2
 from tokenspeed_kernel.ops.triton_support import View, address, jit, tl
+from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
 from tokenspeed_kernel.ops.triton_support.values import number
 
 Scale = torch.Tensor | float | None
@@ -38,7 +39,7 @@ def span(start: int, end: int) -> Span:
 
 
 def cache(tensor: torch.Tensor) -> Cache:
-    return Cache(tensor, *tensor.stride())
+    return Cache(for_kernel(tensor), *tensor.stride())
 
 
 def fp8_max(tensor: torch.Tensor) -> float:
@@ -67,7 +68,7 @@ def put(
         values = values.to(tl.float32)
         if scale is not None:
             values = divide(values, number(scale), inside)
-        values = saturate(values, FP8_MAX)
+        values = storable(values, to.data, FP8_MAX)
     start = to.data + slot // PAGE * to.page_stride + slot % PAGE * to.slot_stride
     at = start + head.to(tl.int64) * to.head_stride + channel.to(tl.int64) * to.channel_stride
     tl.store(at, values, mask=inside)

@@ -4,7 +4,7 @@ import torch
 
 from tokenspeed_kernel.ops.layernorm import formats, qk_rmsnorm, rmsnorm
 from tokenspeed_kernel.ops.layernorm.triton import heads, rms
-from tokenspeed_kernel.ops.triton_support import FP8_TRITON
+from tokenspeed_kernel.ops.triton_support import TRITON
 from tokenspeed_kernel.ops.triton_support.declare import declare
 
 __all__ = ["qk_rmsnorm", "rmsnorm", "rmsnorm_fused_parallel"]
@@ -13,7 +13,7 @@ QUANTIZING = "layernorm.rmsnorm_quantize_fp8", rms.rmsnorm_quantize_fp8, formats
 
 declare("layernorm.rmsnorm", rms.rmsnorm, formats.signature)
 declare("layernorm.qk_rmsnorm", heads.qk_rmsnorm, formats.qk_signature)
-declare(*QUANTIZING, FP8_TRITON, {"dtype": {torch.float8_e4m3fn}})
+declare(*QUANTIZING, TRITON, {"dtype": {torch.float8_e4m3fn}})
 
 
 def rmsnorm_fused_parallel(

@@ -23,7 +23,7 @@ from tokenspeed_kernel.platform import platform_for_device
 
 def _to_fp8(x: torch.Tensor, chain: Chain) -> tuple[torch.Tensor, torch.Tensor]:
     scales = x.new_empty((len(x), ceil_div(x.shape[1], 128)), dtype=torch.float32)
-    return quantize_per_group(x, scales, 128, torch.float8_e4m3fn, "launch_pdl" in chain.next()), scales
+    return quantize_per_group(x, scales, 128, chain.platform.fp8e4m3fn.dtype, "launch_pdl" in chain.next()), scales
 
 
 def triton_moe(

@@ -1,4 +1,4 @@
-"""One projection of every expert, on 16-bit activations. Narrow weights are widened in registers.
+"""One projection of every expert, on activations that are not quantized. Narrow weights are widened in registers.
 
 A decode tile has one token, and a matrix instruction has room for eight. The spare room can hold further
 slices of K, each against its own copy of the tile's weight rows. The products of matching slices are summed and the
@@ -19,6 +19,7 @@ from tokenspeed_kernel.ops.moe.triton.schedule import Schedule, find_tile
 from tokenspeed_kernel.ops.moe.triton.tile import Projection, finish, fp8_block, source_rows, store, weight_rows
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import Chain, View, address, jit, pdl_start, ptx_version, tl, view
+from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 
 
 @jit(varying=("first_expert",))
@@ -101,8 +102,7 @@ def project(x: torch.Tensor, p: Projection, layer: Layer, schedule: Schedule, t:
         tuple(map(float, attrs.astuple(layer.activation))),
         *((0, 0) if scales is None else scales.stride()[:2]),
         *(layer.weight_dtype, form, t, width, ptx_version(chain.platform)),
-        num_warps=t.warps,
-        num_stages=t.stages,
+        **matrix_options(t.warps, t.stages, chain.platform),
         **chain.next(early=not layer.weight_dtype.endswith("fp4")),
     )
     return out

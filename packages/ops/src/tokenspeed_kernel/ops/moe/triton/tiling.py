@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import Operands, Tile, fit, microscaled, order_for, token_tile
+from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.signature import FormatSignature
@@ -28,6 +29,8 @@ class Strategy(NamedTuple):
 def fastest(layer: Layer, x: torch.Tensor, platform: PlatformInfo, token_rows: int | None = None) -> Strategy:
     """A tuned `token_rows` is the number of sorted rows in a tile, or 0 for no sorting."""
     rows, (up, down) = len(x) * layer.routing.top_k, _operands(layer, x)
+    if x.dtype == torch.float32:
+        return invariant(layer, x, platform)
     if platform.is_cpu:
         return _interpreted(rows, up, down, platform)
     if token_rows is None:
@@ -36,7 +39,7 @@ def fastest(layer: Layer, x: torch.Tensor, platform: PlatformInfo, token_rows: i
         here = rows * layer.local_experts / layer.experts
         tiles = _decode_tile(here * 2 * layer.inner, up, platform), _decode_tile(here * layer.hidden, down, platform)
         return Strategy(*tiles, sort=False)
-    if layer.weight_dtype == "fp8" and token_rows > 16 and _has_e4m3fn(platform):
+    if layer.weight_dtype == "fp8" and token_rows > 16 and "tensor_core:f8" in platform.features:
         t = fit(Tile(64, 128, 128, stages=4), 1, platform, token_bytes=1)
         return Strategy(t, t._replace(stages=min(t.stages, 3)), fp8_activations=True)
     return Strategy(_sorted_tile(token_rows, up, platform), _sorted_tile(token_rows, down, platform))
@@ -44,7 +47,7 @@ def fastest(layer: Layer, x: torch.Tensor, platform: PlatformInfo, token_rows: i
 
 def launch_configs(signature: FormatSignature, call: Mapping[str, Any], platform: PlatformInfo) -> list[dict[str, int]]:
     """The tiles on either side of the one that `fastest` picks for the largest batch of a class."""
-    if platform.is_cpu or call["tokens"] == 1:
+    if platform.is_cpu or call["tokens"] == 1 or signature == formats.signature(torch.float32):
         return []
     ladder = [0, *dict.fromkeys(token_tile(rows, 128, platform) for rows in (8, 16, 32, 64, 128))]
     here = ladder.index(_token_rows(call["tokens"], call["top_k"], call["num_experts"], platform))
@@ -70,11 +73,9 @@ def _operands(layer: Layer, x: torch.Tensor) -> tuple[Operands, Operands]:
     return Operands(layer.weight_dtype, layer.hidden, x.dtype), Operands(layer.weight_dtype, layer.inner, x.dtype)
 
 
-def _has_e4m3fn(platform: PlatformInfo) -> bool:
-    return "tensor_core:f8" in platform.features and platform.fp8e4m3fn.dtype == torch.float8_e4m3fn
-
-
 def _sorted_tile(tokens: int, o: Operands, platform: PlatformInfo) -> Tile:
+    if o.dtype == torch.float32:  # NVIDIA's tensor cores cannot do it, and each thread then holds whole rows of a step.
+        return Tile(16, 128 if platform.is_cpu else 64, 32 if o.weights == "unquant" else 128, stages=2)
     if o.weights.endswith("fp4"):
         return microscaled(tokens, o, platform)
     if platform.is_cpu:

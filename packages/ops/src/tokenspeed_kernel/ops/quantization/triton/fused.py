@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.quantization import formats
-from tokenspeed_kernel.ops.quantization.triton.rounding import finite_magnitude, saturate, scale_for
+from tokenspeed_kernel.ops.quantization.triton.rounding import finite_magnitude, scale_for, storable
 from tokenspeed_kernel.ops.triton_support import View, address, jit, tl, view
+from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
 
 
 def quantizing(
@@ -16,7 +17,7 @@ def quantizing(
 ) -> dict[str, Any]:
     """The keywords of a kernel that ends in `store_result`."""
     return {
-        "out": view(out),
+        "out": view(for_kernel(out)),
         "scales": None if scales is None else view(scales),
         "scale": scale,
         "GROUP": group_size or 0,
@@ -69,6 +70,6 @@ def store_result(
         tl.store(address(scales, 0, m, group), stored, mask=(m < M) & (group * GROUP < K))
         y = (grouped * tl.math.div_rn(1.0, found)[:, :, None]).reshape(ROWS, COLUMNS)
     if FP8_MAX > 0:
-        y = saturate(y * factor, FP8_MAX)
+        y = storable(y * factor, out.data, FP8_MAX)
     k = first + tl.arange(0, COLUMNS)[None, :]
     tl.store(address(out, 0, m, k), y, mask=(m < M) & (k < K))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 
 from tokenspeed_kernel.ops.quantization import formats
-from tokenspeed_kernel.ops.quantization.triton.rounding import divide, finite_magnitude, saturate, scale_for
+from tokenspeed_kernel.ops.quantization.triton.rounding import divide, finite_magnitude, scale_for, storable
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import View, address, has_pdl, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
 from tokenspeed_kernel.platform import platform_for_device
 
 _TILE = 1024  # 8 values for each thread: 16 bytes of a 16-bit input
@@ -51,7 +52,7 @@ def _group_kernel(
     for k in range(0, COLUMNS if ONE_PASS else group_size, COLUMNS):
         inside = k + ks < length
         part = values if ONE_PASS else tl.load(address(x, 0, m, first + k + ks), mask=inside).to(tl.float32)
-        quantized = saturate(divide(part, scale[:, None], inside), FP8_MAX)
+        quantized = storable(divide(part, scale[:, None], inside), out.data, FP8_MAX)
         tl.store(address(out, 0, m, first + k + ks), quantized, mask=inside)
 
 
@@ -69,7 +70,7 @@ def quantize_per_group(
     options = {"launch_pdl": True} if pdl else {}
     with launching(x):
         _group_kernel[(M * ceil_div(scales.shape[1], groups),)](
-            *(view(x), view(out), view(scales), K, group_size),
+            *(view(x), view(for_kernel(out)), view(scales), K, group_size),
             *(groups, columns, one_pass, formats.FP8_MAX[dtype], pdl),
             num_warps=min(max(columns // 512, 4), 16),
             **options,

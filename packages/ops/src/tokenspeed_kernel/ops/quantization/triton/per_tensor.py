@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 
 from tokenspeed_kernel.ops.quantization import formats
-from tokenspeed_kernel.ops.quantization.triton.rounding import divide, finite_magnitude, saturate, scale_for
+from tokenspeed_kernel.ops.quantization.triton.rounding import divide, finite_magnitude, scale_for, storable
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import View, address, jit, launching, tl, view
+from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
 
 _TILE = 4096
 
@@ -54,7 +55,7 @@ def _cast_kernel(
         values = divide(values, factor, inside)
     elif scale is not None:
         values = divide(values, tl.load(scale), inside)
-    tl.store(address(out, 0, m, k), saturate(values, FP8_MAX), mask=inside)
+    tl.store(address(out, 0, m, k), storable(values, out.data, FP8_MAX), mask=inside)
 
 
 def quantize_per_tensor(
@@ -70,5 +71,5 @@ def quantize_per_tensor(
     with launching(x):
         if find_scale:
             _amax_kernel[grid](view(x), amax, M, K, *tile)
-        _cast_kernel[grid](view(x), view(out), scale, amax, M, K, *tile, formats.FP8_MAX[dtype])
+        _cast_kernel[grid](view(x), view(for_kernel(out)), scale, amax, M, K, *tile, formats.FP8_MAX[dtype])
     return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tokenspeed_kernel.ops.quantization.triton.codes import as_bits, e4m3
 from tokenspeed_kernel.ops.triton_support import jit, tl
 from tokenspeed_kernel.ops.triton_support.library import INTERPRETED
 
@@ -35,6 +36,16 @@ def divide(x: tl.tensor, scale: tl.tensor, inside: tl.tensor) -> tl.tensor:
 @jit()
 def saturate(x: tl.tensor, FP8_MAX: tl.constexpr) -> tl.tensor:
     return tl.clamp(x, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
+
+
+@jit()
+def storable(x: tl.tensor, target: tl.tensor, FP8_MAX: tl.constexpr) -> tl.tensor:
+    """Float32 values, saturated, for a store through `target`. If that takes e4m3fn as bytes, they are rounded here."""
+    values = saturate(x, FP8_MAX)
+    if target.dtype.element_ty == tl.uint8:
+        codes = e4m3(tl.abs(values))[0] | (as_bits(values) >> 24 & 0x80)
+        values = tl.where(values == values, codes, 0x7F).to(tl.uint8)
+    return values
 
 
 @jit()
