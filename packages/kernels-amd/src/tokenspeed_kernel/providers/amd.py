@@ -1,7 +1,17 @@
 """The kernels for AMD GPUs."""
 
 KERNEL_MODULES = (
+    "tokenspeed_kernel.ops.activation.aiter",
+    "tokenspeed_kernel.ops.attention.aiter.decode",
+    "tokenspeed_kernel.ops.attention.aiter.latent_decode",
+    "tokenspeed_kernel.ops.attention.aiter.prefill",
     "tokenspeed_kernel.ops.attention.gfx942",
+    "tokenspeed_kernel.ops.gemm.aiter",
     "tokenspeed_kernel.ops.gemm.gfx942",
+    "tokenspeed_kernel.ops.layernorm.aiter",
+    "tokenspeed_kernel.ops.moe.aiter.fp8",
+    "tokenspeed_kernel.ops.moe.aiter.mxfp4",
+    "tokenspeed_kernel.ops.moe.aiter.unquant",
+    "tokenspeed_kernel.ops.moe.gluon.mxfp4",
     "tokenspeed_kernel.ops.quantization.gfx942",
 )

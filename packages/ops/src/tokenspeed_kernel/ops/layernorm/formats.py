@@ -18,6 +18,7 @@ def traits(size: int, same_weight_dtype: bool, gemma: bool, has_residual: bool =
     """What a norm over `size` channels asks of a kernel."""
     return {
         "k_align_8": size % 8 == 0,
+        "k_max_8192": size <= 8192,
         "k_max_32768": size <= 32768,
         "same_weight_dtype": same_weight_dtype,
         "gemma": gemma,

@@ -1,0 +1,16 @@
+"""`silu_and_mul` through aiter, which takes bare pointers and ignores strides."""
+
+from __future__ import annotations
+
+import torch
+
+from tokenspeed_kernel.ops.aiter_library import call
+from tokenspeed_kernel.ops.aiter_pointwise import register_rounding, writing
+from tokenspeed_kernel.ops.vendor_libraries import dense
+
+
+@register_rounding("activation.silu_and_mul", {"k_align_8": {True}})
+def aiter_silu_and_mul(*, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    with writing(out) as result:
+        call("silu_and_mul", (), x, out=result, input=dense(x))
+    return out
