@@ -5,7 +5,7 @@ import torch
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.check import check_kernel, definition_of, make_inputs
+from tokenspeed_kernel.numerics.check import check_kernel, check_launches, definition_of, make_inputs
 from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.numerics.moe import exact
 from tokenspeed_kernel.numerics.results import Status
@@ -86,6 +86,9 @@ def test_it_meets_the_definitions_cases(spec, stand_in, signature):
     for case in cases:
         result = check_kernel(spec, signature, case, device="cpu")
         assert result.status is Status.PASSED, (case.label, result.reason)
+        if case.params["tokens"] == 2:  # With so few experts, only a lone token would skip the sort.
+            (result,) = check_launches(spec, signature, case, [{"token_rows": tiling.UNSORTED}], device="cpu")
+            assert result.status is Status.PASSED, (case.label, result.reason)
 
 
 @interpreted

@@ -1,4 +1,4 @@
-"""Gluon, where it is installed. The kernels import and register without it.
+"""Gluon, where it is installed. The kernels' modules import without it.
 
 Its API is experimental, so only the bodies of kernels name any of it beyond `jit`. What a release has moved then fails
 a launch, and no import.

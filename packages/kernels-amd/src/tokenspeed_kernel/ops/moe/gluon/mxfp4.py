@@ -16,8 +16,6 @@ import torch
 from tokenspeed_kernel.ops.evidence import evidence
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.gluon import tiling
-from tokenspeed_kernel.ops.moe.gluon.library import require_gluon
-from tokenspeed_kernel.ops.moe.gluon.project import project
 from tokenspeed_kernel.ops.moe.layer import correction_bias_of, layer_of
 from tokenspeed_kernel.ops.moe.triton.combine import combine
 from tokenspeed_kernel.ops.moe.triton.route import route
@@ -74,6 +72,10 @@ def gluon_mxfp4_moe_apply(
     max_num_tokens_per_gpu: int | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Route, sort, quantize x, gate and up, down, combine. The last three arguments matter to other kernels only."""
+    # These import Gluon, which a process on any other GPU need not wait for.
+    from tokenspeed_kernel.ops.moe.gluon.library import require_gluon
+    from tokenspeed_kernel.ops.moe.gluon.project import project
+
     require_gluon()
     layer, chain = layer_of(w), Chain(platform_for_device(x.device), enable_pdl)
     token_rows = config["token_rows"] if config else tiling.token_rows_for(len(x), layer.routing.top_k, layer.experts)
