@@ -1,4 +1,7 @@
-"""The reference kernels, which are the ground truth for every other and what runs on a CPU, and the tuner."""
+"""The reference kernels, which are the ground truth for every other and what runs on a CPU.
+
+Also the tuner, and the check before a first use.
+"""
 
 KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.reference.activation",
@@ -15,3 +18,4 @@ KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.reference.transform",
 )
 TUNERS: tuple[str, ...] = ("tokenspeed_kernel.tuning",)
+CHECKERS: tuple[str, ...] = ("tokenspeed_kernel.numerics.first_use",)

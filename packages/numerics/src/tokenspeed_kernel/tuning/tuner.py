@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import warnings
-from collections.abc import Iterator
-
 import attrs
 import torch
 
 from tokenspeed_kernel.numerics.classes import call_of, class_of
 from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition
-from tokenspeed_kernel.platform import PlatformInfo, detection
+from tokenspeed_kernel.numerics.isolation import apart_from_the_caller, real_device
 from tokenspeed_kernel.selection import CannotTune, Measurement, ShapeClass, TuningRequest, is_tuned, record_measurement
 from tokenspeed_kernel.tuning.trials import run_trials
 from tokenspeed_kernel.tuning.turns import my_turn
@@ -56,7 +52,7 @@ def measure_class(
     except ValueError as error:
         raise CannotTune(str(error)) from error
     try:
-        with my_turn(patient=True), _apart_from_the_caller(device):
+        with my_turn(patient=True), apart_from_the_caller(device):
             trials = run_trials(request, op, calls, device)
     except torch.OutOfMemoryError:
         raise CannotTune("the device has too little free memory for the inputs and their reference") from None
@@ -67,19 +63,9 @@ def measure_class(
 
 def device_of(request: TuningRequest) -> torch.device:
     """The real device that a request's platform describes, whatever `Platform.override` says."""
-    if request.platform.is_cpu:
-        if _same_device(request.platform, detection.detect_cpu()):
-            return torch.device("cpu")
-    elif detection.gpu_available():
-        named = None if request.device is None else torch.device(request.device).index
-        index = detection.current_gpu() if named is None else named
-        if _same_device(request.platform, detection.detect_gpu(index)):
-            return torch.device("cuda", index)
-    raise CannotTune(f"{request.platform.device_name} is simulated")
-
-
-def _same_device(platform: PlatformInfo, real: PlatformInfo) -> bool:
-    return (platform.device_name, platform.total_memory) == (real.device_name, real.total_memory)
+    if (device := real_device(request.platform, request.device)) is None:
+        raise CannotTune(f"{request.platform.device_name} is simulated")
+    return device
 
 
 def _definition(request: TuningRequest) -> OpDefinition:
@@ -99,26 +85,3 @@ def _examples(request: TuningRequest) -> list[ShapeClass]:
     if not classes:
         raise CannotTune("the request has no shape, and none of the op's benchmark shapes has its traits")
     return list(dict.fromkeys(classes))
-
-
-@contextlib.contextmanager
-def _apart_from_the_caller(device: torch.device) -> Iterator[None]:
-    """The caller's modes must not change what is checked, and the caller gets back the memory that was used."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        if torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", "Timing with CUDA events")
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-            stack.callback(_give_back_memory)
-            torch.cuda.synchronize()
-        yield
-
-
-def _give_back_memory() -> None:
-    with contextlib.suppress(RuntimeError):  # which would hide the error that names the kernel at fault
-        torch.cuda.empty_cache()

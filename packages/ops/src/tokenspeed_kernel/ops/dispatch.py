@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from tokenspeed_kernel.ops.build_errors import describe_build_error, is_build_error
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import LibraryUnavailableError
 from tokenspeed_kernel.profiling import ShapeCapture, instrumentation, kernel_scope
@@ -141,7 +142,12 @@ class Dispatcher:
             # The failure has taken that library's kernels out of the running.
             if self._kernel is not None or choice.selector.get().name == kernel.name:
                 raise
-            return self.run(invoke, args)
+        except Exception as error:
+            if self._kernel is not None or not isinstance(choice.selector, Selector) or not is_build_error(error):
+                raise
+            if not choice.selector.step_aside(kernel.name, describe_build_error(error)):
+                raise
+        return self.run(invoke, args)
 
     def _first_of_size(self, args: Any) -> _Choice:
         if len(self._by_size) >= _MAX_PLANS:

@@ -27,6 +27,7 @@ def describe_kernel(name: str) -> str:
         "Features": ", ".join(sorted(spec.features)),
         "Traits": ", ".join(f"{trait}={show_values(spec.traits[trait])}" for trait in sorted(spec.traits)),
         "Tags": ", ".join(sorted(spec.tags)),
+        "Evidence": "; ".join(f"{target} {', '.join(shown)}" for target, shown in spec.evidence.items()),
         "Weight preprocessor": "" if spec.weight_preprocessor is None else callable_name(spec.weight_preprocessor),
     }
     return "\n".join([f"Kernel: {spec.name}", *(f"  {label}: {text or 'none'}" for label, text in fields.items())])

@@ -10,6 +10,7 @@ import attrs
 
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry._spec import KernelSpec, name_set
+from tokenspeed_kernel.registry._withdrawals import withdrawal_reason
 from tokenspeed_kernel.signature import FormatSignature, nearest_signature
 
 _ALIGNMENT_TRAIT = re.compile(r"([nk])_align_([1-9]\d*)")
@@ -19,7 +20,7 @@ _ALIGNMENT_TRAIT = re.compile(r"([nk])_align_([1-9]\d*)")
 class Misfit:
     """One reason why a kernel cannot serve a request."""
 
-    kind: Literal["platform", "signature", "features", "solution", "traits", "tags"]
+    kind: Literal["platform", "signature", "features", "solution", "traits", "tags", "withdrawn"]
     message: str
 
     def __str__(self) -> str:
@@ -55,6 +56,10 @@ def misfits(
         found += [Misfit("traits", f"trait mismatch: {reason}") for reason in _trait_mismatches(spec, traits)]
     if missing := name_set(tags, "tags") - spec.tags:
         found.append(Misfit("tags", f"missing tags: the kernel lacks {', '.join(sorted(missing))}"))
+    if platform is None or format_signature is None:
+        return found
+    if reason := withdrawal_reason(spec, platform.target, format_signature, traits):
+        found.append(Misfit("withdrawn", f"withdrawn: {reason}"))
     return found
 
 

@@ -17,6 +17,7 @@ from tokenspeed_kernel.registry._fit import misfits
 from tokenspeed_kernel.registry._providers import kernel_modules, listed_as
 from tokenspeed_kernel.registry._registration import Origin, Registration
 from tokenspeed_kernel.registry._spec import KernelSpec, name_set
+from tokenspeed_kernel.registry._withdrawals import Withdrawal, withdrawals
 from tokenspeed_kernel.signature import FormatSignature
 
 # Guards all registry state. Modules take it while they are being imported, so it is never held across an import,
@@ -103,6 +104,7 @@ class KernelRegistry:
             old, KernelRegistry._instance = KernelRegistry._instance, None
             if old is not None:
                 old._cache.clear()
+            withdrawals.clear()
             KernelRegistry.generation += 1
 
     @property
@@ -162,6 +164,21 @@ class KernelRegistry:
             self._operators.setdefault(operator, {})[name] = entry
             self._cache.drop(*operator)
         KernelRegistry.generation += 1
+
+    def withdraw(
+        self,
+        spec: KernelSpec,
+        platform: PlatformInfo,
+        format_signature: FormatSignature,
+        reason: str,
+        *,
+        traits: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Make a kernel misfit this signature on this architecture until a reset: with any traits, or with these."""
+        withdrawal = Withdrawal(spec, platform.target, format_signature, dict(traits) if traits else None, reason)
+        with LOCK:
+            withdrawals[spec.name] = (*withdrawals.get(spec.name, ()), withdrawal)
+            self.invalidate(spec.family, spec.mode)
 
     def get_by_name(self, name: str) -> KernelSpec | None:
         entry = self._entries.get(name)

@@ -8,6 +8,7 @@ from tokenspeed_kernel.selection._errors import NoKernelFoundError
 from tokenspeed_kernel.selection._evidence import Evidence, is_tuned, record_measurement
 from tokenspeed_kernel.selection._explain import explain, explain_selection
 from tokenspeed_kernel.selection._explanation import Candidate, Explanation, Rejection
+from tokenspeed_kernel.selection._first_use import FirstUseVerdict
 from tokenspeed_kernel.selection._measured import tuning_request
 from tokenspeed_kernel.selection._measurement import Measurement, Trial
 from tokenspeed_kernel.selection._policy import (
@@ -51,6 +52,7 @@ __all__ = [
     "CannotTune",
     "Evidence",
     "Explanation",
+    "FirstUseVerdict",
     "Measurement",
     "NoKernelFoundError",
     "OverridesFileError",

@@ -10,10 +10,11 @@ from tokenspeed_kernel.platform import Platform, PlatformInfo, current_platform,
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.selection._config import load_config_if_unread
 from tokenspeed_kernel.selection._errors import NoKernelFoundError
+from tokenspeed_kernel.selection._first_use import FirstUseVerdict, verdict_on, withdraw
 from tokenspeed_kernel.selection._log import warn_once
 from tokenspeed_kernel.selection._policy import SelectionObjective
 from tokenspeed_kernel.selection._request import Request, optional_name
-from tokenspeed_kernel.selection._resolve import SelectedKernel, resolve
+from tokenspeed_kernel.selection._resolve import Resolution, SelectedKernel, resolve
 from tokenspeed_kernel.selection._scope import Scope, current_scope
 from tokenspeed_kernel.selection._shape import ShapeClass
 from tokenspeed_kernel.signature import FormatSignature
@@ -82,16 +83,38 @@ class Selector:
                 return kernel
         return self._refresh(value)
 
+    def step_aside(self, name: str, reason: str) -> bool:
+        """The kernel of this name could not be built for this request. Says whether `get()` now gives another.
+
+        It stays if an override names it, or if no other fits.
+        """
+        decision = self._resolve(os.environ.get(self._request.override_variable)).explanation
+        if decision.selected == name and decision.decided_by != "override" and len(decision.candidates) > 1:
+            withdraw(decision, f"it cannot be built: {reason}", every_call=False)
+            return True
+        return decision.selected not in (name, None)
+
+    def _resolve(self, value: str | bytes | None) -> Resolution:
+        platform = self._platform or (current_platform() if self._device is None else platform_for_device(self._device))
+        return resolve(self._request, platform, current_scope(), None if value is None else os.fsdecode(value))
+
     def _refresh(self, value: str | bytes | None) -> SelectedKernel:
         if self._prepare is not None:
             self._prepare()
         load_config_if_unread()
         generation, platform_generation, scope = KernelRegistry.generation, Platform.generation, current_scope()
-        platform = self._platform or (current_platform() if self._device is None else platform_for_device(self._device))
-        resolution = resolve(self._request, platform, scope, None if value is None else os.fsdecode(value))
-        kernel, explanation = resolution.kernel, resolution.explanation
+        resolution = self._resolve(value)
+        kernel, explanation, platform = resolution.kernel, resolution.explanation, resolution.explanation.platform
         if kernel is None:
             raise NoKernelFoundError(explanation.error)
+        # A kernel that was chosen beforehand was checked then.
+        verdict = FirstUseVerdict() if self._request.kernel else verdict_on(explanation, self._device)
+        if verdict.wrong:
+            withdraw(explanation, f"it failed the check before its first use: {verdict.wrong}", every_call=True)
+        elif verdict.unbuildable:
+            withdraw(explanation, f"it cannot be built: {verdict.unbuildable}", every_call=False)
+        if verdict.wrong or verdict.unbuildable:
+            return self._refresh(value)
         if self._expected not in (None, kernel.name):
             override = explanation.override
             cause = f" (override from {override.source})" if override else ""
@@ -100,7 +123,7 @@ class Selector:
                 f"but {self._expected!r} was expected. explain_selection() says why."
             )
         # A plain "cuda" means whichever device is current, which can change without notice.
-        if str(self._device) != "cuda" and not resolution.provisional:
+        if str(self._device) != "cuda" and not (resolution.provisional or verdict.postponed):
             if len(self._answers) >= _MAX_SCOPES and scope not in self._answers:
                 self._answers.clear()
             self._answers[scope] = (generation, platform_generation, value, kernel)

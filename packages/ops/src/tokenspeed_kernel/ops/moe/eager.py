@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.arguments import count
+from tokenspeed_kernel.ops.build_errors import describe_build_error, is_build_error
 from tokenspeed_kernel.ops.dispatch import PlanCache
 from tokenspeed_kernel.ops.moe.all_to_all import exchange
 from tokenspeed_kernel.ops.moe.attributes import (
@@ -23,7 +24,7 @@ from tokenspeed_kernel.ops.moe.attributes import (
 )
 from tokenspeed_kernel.ops.moe.binding import OP, Binding, Call, bind
 from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE
-from tokenspeed_kernel.ops.moe.plan import REQUEST_KEYS
+from tokenspeed_kernel.ops.moe.plan import REQUEST_KEYS, step_aside
 from tokenspeed_kernel.ops.moe.routers import route
 from tokenspeed_kernel.ops.moe.weights import for_kernels
 from tokenspeed_kernel.platform import LibraryUnavailableError, Platform
@@ -69,10 +70,14 @@ def run(call: Call, low_latency: bool | None, overlap_fn: Callable[[], object] |
         return empty_result(call["x"], binding.layer.routing.top_k, call["do_finalize"])
     try:
         return binding.dispatcher.run(_invoke, arguments)
-    except LibraryUnavailableError:
-        # The failure has taken that library's kernels out of the running, but prepared weights suit no other.
+    except Exception as error:
+        # Prepared weights suit no other kernel.
         is_tied = found.get(PREPARATION_ATTRIBUTE) or call["plan"]["requested_solution"] or call["plan"]["override"]
-        if is_tied or bind(call).spec.name == binding.spec.name:
+        if is_tied or not (isinstance(error, LibraryUnavailableError) or is_build_error(error)):
+            raise
+        if is_build_error(error):  # A library's failure has already taken its kernels out of the running.
+            step_aside(call["plan"], call["x"].device, binding.spec.name, describe_build_error(error))
+        if bind(call).spec.name == binding.spec.name:
             raise
         return run(call, low_latency, overlap_fn)
 

@@ -11,7 +11,7 @@ from tokenspeed_kernel.ops.arguments import count, describe
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.platform import PlatformInfo, current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels, misfits
-from tokenspeed_kernel.selection import NoKernelFoundError, SelectedKernel, select_kernel
+from tokenspeed_kernel.selection import NoKernelFoundError, SelectedKernel, Selector, select_kernel
 
 Plan = Mapping[str, Any]
 
@@ -120,15 +120,23 @@ def check_plan(op: str, plan: object) -> None:
 def kernel_on(op: str, plan: Plan, device: torch.device) -> tuple[SelectedKernel, dict[str, Any]]:
     """The kernel for tensors on `device`, and the entries of the plan that change with it.
 
-    That is the plan's own, unless it cannot run there (a GPU kernel and CPU tensors, or a library that has failed to
-    load) and the caller left the choice open.
+    That is the plan's own, unless it cannot run there (a GPU kernel and CPU tensors, a library that has failed to load,
+    or a kernel that cannot be built) and the caller left the choice open.
     """
     kernel = registered(op, plan["apply_kernel_name"])
     is_open = not (plan["requested_solution"] or plan["override"])
-    if is_open and misfits(kernel.spec, platform=(platform := platform_for_device(device))):
+    platform, signature = platform_for_device(device), formats.signature(plan["input_dtype"])
+    found = misfits(kernel.spec, platform=platform, format_signature=signature, traits=traits_of(plan))
+    if is_open and any(misfit.kind in ("platform", "withdrawn") for misfit in found):
         kernel = _select(plan, platform)
         return kernel, choice(plan, kernel.spec)
     return kernel, {}
+
+
+def step_aside(plan: Plan, device: torch.device, name: str, reason: str) -> bool:
+    """The kernel of this name could not be built. Says whether the plan now stands for another."""
+    signature = formats.signature(plan["input_dtype"])
+    return Selector("moe", "apply", signature, device=device, traits=traits_of(plan)).step_aside(name, reason)
 
 
 def registered(op: str, name: str) -> SelectedKernel:

@@ -1,0 +1,205 @@
+"""The check before a kernel's first use on an architecture. Without a GPU, the CPU plays an MI300X."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import attrs
+import pytest
+import torch
+
+import tokenspeed_kernel as tk
+from tokenspeed_kernel.numerics import first_use
+from tokenspeed_kernel.numerics.check import case_misfits, definition_of
+from tokenspeed_kernel.ops.gemm.formats import dense
+from tokenspeed_kernel.platform import TARGETS, Platform, builtin_platform, platform_for_device
+from tokenspeed_kernel.registry import KernelRegistry, misfits, register_kernel
+from tokenspeed_kernel.selection import NoKernelFoundError, _first_use, explain, select_kernel
+
+BF16, SIZES = dense(torch.bfloat16), (3, 24, 40)
+
+
+class Bench:
+    def __init__(self, device):
+        self.device, self.calls, self.target = device, [], platform_for_device(device).target
+
+    def plant(self, name, priority, spoil=lambda result, **call: result, **declared):
+        def impl(A, B, A_scales, B_scales, out_dtype, *, alpha=None, block_size=None):
+            self.calls.append((name, "real" if (len(A), *B.shape) == SIZES else "check"))
+            product = A.float() @ B.float().T
+            return spoil((product if alpha is None else product * alpha).to(out_dtype), alpha=alpha)
+
+        declared |= {"signatures": [BF16, dense(torch.float16)], "priority": priority}
+        register_kernel("gemm", "mm", name=name, solution="planted", **declared)(impl)
+
+    def mm(self, dtype=torch.bfloat16, **options):
+        """The name of the kernel that ran."""
+        M, N, K = SIZES
+        tk.mm(*(torch.ones(rows, K, dtype=dtype, device=self.device) for rows in (M, N)), **options)
+        return self.calls[-1][0]
+
+    def checks(self, name):
+        return self.calls.count((name, "check"))
+
+
+@pytest.fixture
+def bench(planting, device, monkeypatch):
+    monkeypatch.delenv("TOKENSPEED_KERNEL_FIRST_USE_CHECK")
+    if device.type == "cpu":
+        Platform.override(builtin_platform("mi300x"))
+        monkeypatch.setattr(first_use, "real_device", lambda platform, named: device)
+        monkeypatch.setattr(first_use, "_MOST_BYTES", 1 << 18)
+    yield Bench(device)
+    Platform.reset()
+
+
+def scaled(result, **call):
+    return result * 1.25
+
+
+def raising(error):
+    def spoil(result, **call):
+        raise error
+
+    return spoil
+
+
+def test_a_right_kernel_is_checked_once_and_before_it_runs(bench, caplog):
+    bench.plant("new", 19)
+    assert bench.mm() == bench.mm() == "new"
+    assert bench.calls == [("new", "check")] * 2 + [("new", "real")] * 2
+    KernelRegistry.get().clear_cache()
+    assert (bench.mm(), bench.checks("new"), caplog.text) == ("new", 2, "")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"), [(scaled, "outside their bound"), (raising(RuntimeError("no code object")), "no code object")]
+)
+def test_a_wrong_kernel_steps_aside_with_one_warning(bench, caplog, spoil, reason):
+    bench.plant("wrong", 19, spoil)
+    bench.plant("next", 18)
+    assert bench.mm() == bench.mm() == "next"
+    assert ("wrong", "real") not in bench.calls
+    (warning,) = caplog.messages
+    assert warning.startswith("wrong steps aside") and reason in warning and "tskernel verify wrong" in warning
+    (rejection,) = (each for each in explain("gemm", "mm", BF16).rejected if each.name == "wrong")
+    assert rejection.misfits[0].kind == "withdrawn" and reason in rejection.misfits[0].message
+    assert explain("gemm", "mm", BF16, platform=builtin_platform("b200")).selected == "wrong"
+
+
+def test_each_signature_and_each_option_gets_its_own_check(bench):
+    bench.plant("no_fp16", 19, lambda result, alpha: result * 2 if result.dtype == torch.float16 else result)
+    bench.plant("no_alpha", 18, lambda result, alpha: result if alpha is None else result * 2)
+    bench.plant("right", 17)
+    assert (bench.mm(), bench.mm(torch.float16)) == ("no_fp16", "no_alpha")
+    assert (bench.mm(torch.float16, alpha=0.5), bench.mm()) == ("right", "no_fp16")
+
+
+def test_a_kernel_that_is_registered_again_gets_a_new_check(bench):
+    bench.plant("mended", 19, scaled)
+    bench.plant("next", 18)
+    assert bench.mm() == "next"
+    with pytest.warns(UserWarning, match="already registered"):
+        bench.plant("mended", 19)
+    assert bench.mm() == "mended"
+
+
+def test_with_no_other_kernel_the_error_gives_the_reason(bench):
+    bench.plant("wrong", 19, scaled)
+    with pytest.raises(NoKernelFoundError, match=r"wrong: withdrawn: it failed the check"):
+        bench.mm(override="planted")
+
+
+def test_only_a_run_on_this_architecture_spares_the_check(bench):
+    elsewhere = {"sm_75": "ran", bench.target: ["compiled", "interpreted", "call-checked"]}
+    bench.plant("unproven", 19, scaled, evidence=elsewhere)
+    bench.plant("proven", 18, evidence={bench.target: "ran"})
+    assert (bench.mm(), bench.checks("proven")) == ("proven", 0)
+
+
+def test_a_named_kernel_an_explanation_and_the_switch_run_no_check(bench, monkeypatch):
+    bench.plant("wrong", 19, scaled)
+    assert explain("gemm", "mm", BF16).selected == bench.mm(override="wrong") == "wrong"
+    monkeypatch.setenv("TOKENSPEED_KERNEL_FIRST_USE_CHECK", "0")
+    assert (bench.mm(), bench.checks("wrong")) == ("wrong", 0)
+
+
+def test_nothing_is_checked_for_a_simulated_gpu_or_without_numerics(planting, monkeypatch, caplog):
+    monkeypatch.delenv("TOKENSPEED_KERNEL_FIRST_USE_CHECK")
+    register_kernel("gemm", "mm", name="idle", solution="planted", signatures=BF16, priority=19)(pytest.fail)
+    assert select_kernel("gemm", "mm", BF16, platform=builtin_platform("mi355x")).name == "idle"
+    monkeypatch.setattr(_first_use, "_checker", lambda: None)
+    assert select_kernel("gemm", "mm", BF16).name == "idle" and not caplog.text
+
+
+def test_during_graph_capture_the_check_waits_for_the_next_eager_call(bench, monkeypatch):
+    bench.plant("wrong", 19, scaled)
+    bench.plant("next", 18)
+    if bench.device.type == "cuda":
+        bench.mm(override="next")
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            assert bench.mm() == "wrong"
+    else:
+        with monkeypatch.context() as patch:
+            patch.setattr(_first_use, "_is_capturing", lambda: True)
+            assert bench.mm() == "wrong"
+    assert (bench.checks("wrong"), bench.mm()) == (0, "next")
+
+
+def test_a_check_without_enough_memory_does_not_condemn_the_kernel(bench, caplog):
+    def spoil(result, **call):
+        return result if result.shape == SIZES[:2] else raising(torch.OutOfMemoryError("out of memory"))(result)
+
+    bench.plant("large", 19, spoil)
+    assert bench.mm() == "large"
+    assert "used unchecked" in caplog.text and "out of memory" in caplog.text
+
+
+def test_the_callers_modes_and_random_state_are_kept_apart(bench, caplog):
+    bench.plant("new", 19)
+    state, dtype = torch.get_rng_state(), torch.get_default_dtype()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode(), torch.autocast(bench.device.type, torch.float16), torch.device("meta"):
+            assert select_kernel("gemm", "mm", BF16).name == "new"
+    finally:
+        torch.set_default_dtype(dtype)
+    assert bench.checks("new") and not caplog.text and torch.equal(torch.get_rng_state(), state)
+
+
+def test_no_thread_runs_the_kernel_while_another_checks_it(bench):
+    started = threading.Event()
+    bench.plant("wrong", 19, lambda result, **call: started.set() or scaled(result))
+    bench.plant("next", 18)
+    with ThreadPoolExecutor(2) as pool:
+        for call in pool.submit(bench.mm), pool.submit(lambda: started.wait(60) and bench.mm()):
+            call.result()
+    assert bench.calls.count(("next", "real")) == 2 and bench.checks("wrong") == 1
+
+
+def test_an_expert_layer_is_checked_when_it_is_planned(bench, caplog):
+    registry = KernelRegistry.get()
+    reference, impl = registry.get_by_name("torch_moe_apply"), registry.get_impl("torch_moe_apply")
+    for name, priority, factor in ("wrong", 19, 1.25), ("next", 18, 1):
+        spec = attrs.evolve(reference, name=name, solution="planted", priority=priority)
+        registry.register(spec, lambda factor=factor, **call: impl(**call) * factor)
+    op = definition_of(reference)
+    small = op.standard_shapes(None)[0] | {"hidden_size": 64, "intermediate_size": 32, "tokens": 5}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(first_use, "definition_of", lambda _: attrs.evolve(op, standard_shapes=lambda _: [small]))
+        assert tk.moe_plan("mxfp4", activation="swiglu")["apply_kernel_name"] == "next"
+    assert "wrong steps aside" in caplog.text
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_unproven_kernel_has_cases_to_be_checked_on(planting, target):
+    platform = builtin_platform(target)
+    for spec in KernelRegistry.get().list_kernels():
+        needs_ranks = spec.traits.get("supports_all_to_all_ep") == {True}
+        if spec.solution == "reference" or spec.has_run_on(platform) or misfits(spec, platform=platform) or needs_ranks:
+            continue
+        signature = min(spec.format_signatures, key=str)
+        traits = {name: min(values, key=repr) for name, values in spec.traits.items() if len(values) == 1}
+        decision = SimpleNamespace(format_signature=signature, platform=platform, shape=None, traits=traits)
+        cases = first_use.cases_for(spec, decision)
+        assert cases and not any(case_misfits(spec, signature, case, platform) for case in cases), spec.name
