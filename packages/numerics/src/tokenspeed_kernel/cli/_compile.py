@@ -39,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Outcome:
     kernels = list({spec.name: spec for name in args.names or [None] for spec in kernels_named(name)}.values())
     groups = by_op(kernels)
-    shapes = chosen_shapes(args, [op for op, _ in groups]) or []
+    shapes, op = chosen_shapes(args, [op for op, _ in groups]) or [], groups[0][0]
+    for shape in op.in_variants(shapes, op.variants):
+        op.traits(min(kernels[0].format_signatures, key=str), shape)  # A bad shape is the user's error.
     with progress() as update:
         builds = compile_kernels(
             kernels,
@@ -108,5 +110,5 @@ def _summary(target: str, builds: list[Build]) -> str:
     spilling, failed = sum(bool(each.spilled) for each in binaries.values()), sum(bool(b.failures) for b in builds)
     return (
         f"{target}: {counted(len(builds), 'kernel')}, {failed} failed; "
-        f"{len(binaries)} distinct launches, {spilling} with spills."
+        f"{len(binaries)} distinct launch{'es' * (len(binaries) != 1)}, {spilling} with spills."
     )

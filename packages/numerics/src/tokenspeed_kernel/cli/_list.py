@@ -1,4 +1,4 @@
-"""List the kernels, and whether each can run on the device."""
+"""List the kernels, whether each can run on the device, and what has been shown of it there."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ from tokenspeed_kernel.cli._options import (
 from tokenspeed_kernel.cli._output import Outcome, width, wrap
 from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.platform import PlatformInfo
-from tokenspeed_kernel.registry import KernelSpec, describe_kernel, misfits
+from tokenspeed_kernel.registry import KernelSpec, Shown, describe_kernel, misfits
+
+_COLUMNS = "Kernel", "Priority", "Runs", "Evidence", "Formats"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,16 +33,27 @@ def run(args: argparse.Namespace) -> Outcome:
         records = [_record(spec, op, platform) for spec in kernels]
         data += records
         rows = [
-            [r["name"], str(r["priority"]), "yes" if r["eligible"] else "no", " ".join(r["formats"])] for r in records
+            [s.name, str(s.priority), "yes" if r["eligible"] else "no", _shown(s, platform), " ".join(r["formats"])]
+            for s, r in zip(kernels, records, strict=True)
         ]
-        table = format_table(
-            ["Kernel", "Priority", "Runs", "Formats"], rows, right=["Priority"], prose=["Formats"], width=width()
-        )
+        table = format_table(_COLUMNS, rows, right=["Priority"], prose=["Evidence", "Formats"], width=width())
         reasons = [wrap(f"{r['name']}: {'; '.join(r['unmet'])}", 2) for r in records if r["unmet"]]
         blocks.append("\n".join([op.name, table, *reasons]))
     if kernel := named_kernel(args):
         blocks.append(wrap(describe_kernel(kernel.name), hanging=4))
     return Outcome("\n\n".join(blocks), data)
+
+
+def _shown(spec: KernelSpec, platform: PlatformInfo) -> str:
+    """All of it for a GPU's architecture. For a CPU, the strongest that any architecture has."""
+    if spec.solution == "reference":
+        return "-"
+    if not platform.is_cpu:
+        return " ".join(spec.evidence.get(platform.target, ["-"]))
+    for kind in Shown:
+        if targets := [target for target, shown in spec.evidence.items() if kind in shown]:
+            return " ".join([kind, *targets]) if kind is Shown.RAN else kind
+    return "-"
 
 
 def _record(spec: KernelSpec, op: OpDefinition, platform: PlatformInfo) -> dict[str, Any]:
@@ -56,6 +69,7 @@ def _record(spec: KernelSpec, op: OpDefinition, platform: PlatformInfo) -> dict[
         "tags": sorted(spec.tags),
         "traits": {name: sorted(map(str, values)) for name, values in sorted(spec.traits.items())},
         "requires": str(spec.capability),
+        "evidence": {target: list(map(str, shown)) for target, shown in spec.evidence.items()},
         "eligible": not unmet,
         "unmet": unmet,
     }

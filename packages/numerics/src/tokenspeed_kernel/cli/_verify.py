@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from tokenspeed_kernel.cli._options import (
     running_device,
 )
 from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
+from tokenspeed_kernel.cli._summary import summary
 from tokenspeed_kernel.numerics.check import CheckResult, Status
 from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
 from tokenspeed_kernel.platform import installed_libraries
@@ -73,9 +75,17 @@ def run(args: argparse.Namespace) -> Outcome:
     if foreign and platform.is_cpu and "triton" in installed_libraries() and "lib:triton" not in platform.features:
         closing.append("With TRITON_INTERPRET=1 the portable Triton kernels are checked on the CPU.")
     blocks = [f"Platform: {platform.device_name}", *_sections(shown, args.verbose), "\n".join(closing)]
+    blocks.append(summary(_command(args), platform, kernels, shown))
 
     failure = f"{counted(counts.failed, 'case')} failed" if counts.failed else "; ".join(verdict(results)) or None
     return Outcome("\n\n".join(blocks), [result.to_dict() for result in results], failure)
+
+
+def _command(args: argparse.Namespace) -> str:
+    words = ["tskernel", "verify", *filter(None, [args.target or args.op])]
+    for flag, values in ("--format", args.format), ("--shape", args.shapes), ("--platform", [args.platform]):
+        words += [word for value in values or () if value for word in (flag, value)]
+    return shlex.join(words)
 
 
 class _Tally(NamedTuple):
