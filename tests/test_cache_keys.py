@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.platform import Platform, builtin_platform
+from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.registry import load_builtin_kernels
 
 triton = pytest.importorskip("triton")
@@ -39,10 +39,9 @@ def test_the_keys_are_the_same_in_either_order():
 
 
 if __name__ == "__main__":
-    from offline_compile import RecordingDriver
+    from tokenspeed_kernel.compiling.driver import OfflineDriver
 
-    Platform.override(platform := builtin_platform("h100"))
-    triton.runtime.driver.set_active(RecordingDriver(platform))
+    OfflineDriver(builtin_platform("h100")).install()
     load_builtin_kernels()
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         first, second = pool.map(keys_after, [("argmax", "sample"), ("sample", "argmax")], chunksize=1)
