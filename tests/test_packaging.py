@@ -228,6 +228,59 @@ def test_bench_runs_when_installed_outside_the_checkout(source, repository, whee
     assert all(result["numerics_passed"] and result["median_latency_us"] > 0 for result in results)
 
 
+ONE_VENDOR = """
+import json, tokenspeed_kernel as tk
+from tokenspeed_kernel.platform import Platform, builtin_platform
+from tokenspeed_kernel.registry import KernelRegistry
+
+plans = {}
+for name, rounding in ("b200", "input"), ("mi355x", "fp8"):
+    Platform.override(builtin_platform(name))
+    plans[name] = tk.moe_plan("mxfp4", activation="swiglu", internal_activation_dtype=rounding)["solution"]
+print(json.dumps([plans, sorted({spec.solution for spec in KernelRegistry.get().list_kernels()})]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("vendor", "plans", "solutions"),
+    [
+        ("nvidia", {"b200": "flashinfer", "mi355x": "triton"}, ["deep_gemm", "flashinfer", "torch", "triton"]),
+        ("amd", {"b200": "triton", "mi355x": "gluon"}, ["aiter", "gluon", "torch", "triton"]),
+    ],
+)
+def test_one_vendors_layers_install_without_the_others(vendor, plans, solutions, wheels, tmp_path):
+    environment = Environment(tmp_path)
+    environment.install("--no-deps", *(wheels[member] for member in (*LOW_LAYERS, "ops", f"kernels-{vendor}")))
+    environment.borrow(BUNDLE["project"]["dependencies"])
+    assert json.loads(environment.run("python", "-W", "error::UserWarning", "-c", ONE_VENDOR)) == [plans, solutions]
+
+
+WITH_THE_PLUGIN = """
+import os
+os.environ["TRITON_INTERPRET"] = "1"
+import torch, tokenspeed_kernel as tk
+from tokenspeed_kernel.cli import main
+from tokenspeed_kernel.plugins import discover_plugins
+from tokenspeed_kernel.profiling import shape_capture
+
+assert [plugin.kernel_names for plugin in discover_plugins()] == [("acme_silu_and_mul",)]
+x = torch.randn(3, 64).bfloat16()
+with shape_capture("shapes.json"):
+    torch.testing.assert_close(tk.silu_and_mul(x), torch.nn.functional.silu(x[:, :32]) * x[:, 32:])
+assert "acme_silu_and_mul" in open("shapes.json").read()
+assert main(["verify", "acme_silu_and_mul", "--platform", "cpu"]) == 0
+assert main(["compile", "acme_silu_and_mul", "--target", "gfx950", "--jobs", "1"]) == 0
+"""
+
+
+def test_the_example_plugin_installs_is_selected_and_passes_its_checks(repository, wheels, tmp_path):
+    pytest.importorskip("triton")
+    environment = Environment(tmp_path)
+    environment.install("--no-deps", wheels["bundle"], repository / "examples" / "plugin")
+    environment.borrow(BUNDLE["project"]["dependencies"])
+    assert "gfx950: 1 kernel, 0 failed" in environment.run("python", "-c", WITH_THE_PLUGIN)
+
+
 def test_the_lock_filter_keeps_versions_and_drops_addresses(tmp_path):
     if not all(map(shutil.which, ("git", "bash", "awk"))):
         pytest.skip("needs git, bash and awk")
