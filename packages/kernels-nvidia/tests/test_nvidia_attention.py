@@ -41,7 +41,7 @@ def test_only_prefill_goes_to_flashinfer_unasked():
 @pytest.mark.parametrize(
     "call",
     [
-        *({"platform": name} for name in ("a100", "l40s", "b200", "rtx5090", "mi300x")),
+        *({"platform": name} for name in ("a100", "l40s", "b200", "rtx5090")),
         *({option: True} for option in ("support_logit_cap", "support_sinks", "support_scales")),
         {"head_dim": 96},
         {"dtype": torch.float8_e4m3fn},

@@ -121,6 +121,11 @@ def test_aiter_runs_by_default_what_it_runs_at_all(name):
     assert chips_with_aiter(call) == chips_with_aiter(call, solution="aiter") == chips
 
 
+@pytest.mark.parametrize("name", ["dense", "e4m3fnuz by block", "prefill", "decode", "MLA", "experts", "FP8 experts"])
+def test_determinism_avoids_aiter(name):
+    assert chips_with_aiter(CALLS[name][0], objective="determinism") == NEITHER
+
+
 def test_mxfp4_experts_run_on_request_only():
     assert (chips_with_aiter(GPT_OSS), chips_with_aiter(GPT_OSS, solution="aiter")) == (NEITHER, GFX950)
 

@@ -24,14 +24,11 @@ def _shuffled(projection: Projection, gate_up: bool) -> Projection:
     values, scales, bias = projection
     assert scales is not None
     experts, rows = values.shape[:2]
+    codes = call("ops.shuffle.shuffle_weight_a16w4", (), values, src=values, NLane=16, gate_up=gate_up)
     flat = scales.flatten(0, 1)
-    return Projection(
-        call("ops.shuffle.shuffle_weight_a16w4", (), values, src=values, NLane=16, gate_up=gate_up),
-        call("ops.shuffle.shuffle_scale_a16w4", (), values, src=flat, experts_cnt=experts, gate_up=gate_up).view_as(
-            scales
-        ),
-        values.new_zeros((experts, rows), dtype=torch.float32) if bias is None else bias,
-    )
+    flat = call("ops.shuffle.shuffle_scale_a16w4", (), values, src=flat, experts_cnt=experts, gate_up=gate_up)
+    bias = values.new_zeros((experts, rows), dtype=torch.float32) if bias is None else bias
+    return Projection(codes, flat.view_as(scales), bias)
 
 
 def _arrange(w: Any) -> tuple[Projection, Projection]:
