@@ -130,7 +130,8 @@ def _activations(
     if F.gated:
         rows = rows // F.top_k if tokens is None else gl.load(tokens + rows)
     columns = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
-    return _stream(View(data, 0, F.K // COLUMNS_EACH, 1), rows, columns, slots < count, FAR)
+    stream: Stream = _stream(View(data, 0, F.K // COLUMNS_EACH, 1), rows, columns, slots < count, FAR)
+    return stream
 
 
 @jit()
