@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
 E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).double().numpy()
@@ -92,12 +92,12 @@ class Language:
 
 
 def interpret(monkeypatch, *modules):
-    """Make these modules' Gluon functions run in the interpreter, until the patch is undone."""
+    """Make these modules' kernels and helpers run in the interpreter, until the patch is undone."""
     monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
     for module in modules:
         monkeypatch.setattr(module, "gl", Language())
         for name, value in list(vars(module).items()):
-            if isinstance(value, triton.JITFunction) and value.is_gluon():
+            if isinstance(value, triton.JITFunction | InterpretedFunction):
                 kernel = triton.jit(value.fn)
                 # A helper needs no wrapper, which would patch the whole language again at every call.
                 monkeypatch.setattr(module, name, kernel if name.endswith("_kernel") else kernel.rewrite())

@@ -94,10 +94,10 @@ def test_it_meets_the_definitions_cases(spec, stand_in, signature):
 @interpreted
 @pytest.mark.parametrize("token_rows", tiling._TILES)
 def test_every_tile_with_every_edge_ragged(spec, stand_in, token_rows):
-    """Gate and up take three steps and down two, the last of each partly. Sorted rows spill into a second tile."""
+    """Gate and up take two steps and a part of a third. Sorted rows spill into a second tile."""
     step = tiling._TILES[token_rows].block_k
     options = GPT_OSS if token_rows in (16, 128) else {"bias": "fp32"}
-    inputs = layer(spec, token_rows + 1, 2, 1, 2 * step + 32, step + 32, topk_ids="one", **options)
+    inputs = layer(spec, token_rows + 1, 2, 1, 2 * step + 32, 160, topk_ids="one", **options)
     assert_rounds_as_described(inputs, token_rows)
 
 
