@@ -2,6 +2,8 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
 from types import SimpleNamespace
 
 import attrs
@@ -11,6 +13,7 @@ import torch
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics import first_use
 from tokenspeed_kernel.numerics.check import case_misfits, definition_of
+from tokenspeed_kernel.numerics.runners import SkipCase
 from tokenspeed_kernel.ops.gemm.formats import dense
 from tokenspeed_kernel.platform import TARGETS, Platform, builtin_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, misfits, register_kernel
@@ -167,6 +170,24 @@ def test_the_callers_modes_and_random_state_are_kept_apart(bench, caplog):
     assert bench.checks("new") and not caplog.text and torch.equal(torch.get_rng_state(), state)
 
 
+def test_torchs_product_stays_when_the_user_allows_tf32(bench, request, caplog):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    register_kernel("gemm", "mm", name="tf32", solution="torch", signatures=dense(torch.float32), priority=19)(scaled)
+    assert select_kernel("gemm", "mm", dense(torch.float32)).name == "tf32" and not caplog.text
+
+
+def test_cases_that_cannot_be_checked_give_way_to_others(bench, caplog):
+    def only_with_alpha(result, alpha):
+        return raising(SkipCase("refused"))(result) if alpha is None else scaled(result)
+
+    bench.plant("picky", 19, only_with_alpha, weight_preprocessor=print)
+    bench.plant("next", 18)
+    assert select_kernel("gemm", "mm", BF16).name == "next"
+    assert "picky steps aside" in caplog.text
+
+
 def test_no_thread_runs_the_kernel_while_another_checks_it(bench):
     started = threading.Event()
     bench.plant("wrong", 19, lambda result, **call: started.set() or scaled(result))
@@ -201,5 +222,5 @@ def test_every_unproven_kernel_has_cases_to_be_checked_on(planting, target):
         signature = min(spec.format_signatures, key=str)
         traits = {name: min(values, key=repr) for name, values in spec.traits.items() if len(values) == 1}
         decision = SimpleNamespace(format_signature=signature, platform=platform, shape=None, traits=traits)
-        cases = first_use.cases_for(spec, decision)
+        cases = list(islice(first_use.cases_for(spec, decision), 1))
         assert cases and not any(case_misfits(spec, signature, case, platform) for case in cases), spec.name

@@ -1,14 +1,15 @@
 """The check that selection asks for before it first hands out a kernel that has never run on this architecture."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from tokenspeed_kernel.numerics.calling import definition_of
+from tokenspeed_kernel.numerics.calling import definition_of, main_dtype
 from tokenspeed_kernel.numerics.check import case_misfits, check_kernel
 from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.numerics.inputs import Device
@@ -31,41 +32,60 @@ def check_first_use(spec: KernelSpec, decision: Explanation, device: Device) -> 
     op = definition_of(spec)
     if op.generator is None or op.tolerance is None:
         return _PASSED  # A plugin's own op may have no definition to hold it to.
+    if spec.solution == "torch" and main_dtype(decision.format_signature) == torch.float32 and _allows_tf32():
+        return _PASSED  # The user has asked torch for less precision than the bound allows.
     if torch.compiler.is_compiling() or type(torch.empty(0)) is not torch.Tensor:  # the tensors would be fake
         return FirstUseVerdict(postponed=True)
     # Traits also hold the call's sizes, which the options of its shape class leave out.
-    kind = repr(sorted((decision.shape.options if decision.shape else decision.traits).items()))
-    key = spec.name, decision.platform.fingerprint, decision.format_signature
+    options = repr(sorted(_options(decision).items()))
     with _lock:
-        known = _verdicts.setdefault(KernelRegistry.get(), {})
-        if known.get((*key, kind), (None,))[0] is not spec:
-            known[*key, kind] = spec, _PASSED  # for a kernel that calls its own op
-            try:
-                known[*key, kind] = spec, _judge(spec, decision, device, known, key)
-            except BaseException:
-                del known[*key, kind]
-                raise
-        return known[*key, kind][1]
+        return _once(spec, decision, ("options", options), lambda: _judge(spec, decision, device))
 
 
-def _judge(
-    spec: KernelSpec, decision: Explanation, named: Device, known: dict[Hashable, Any], key: tuple[Any, ...]
+def _allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def _options(decision: Explanation) -> dict[str, Any]:
+    return dict(decision.shape.options if decision.shape else decision.traits)
+
+
+def _once(
+    spec: KernelSpec, decision: Explanation, about: Hashable, find: Callable[[], FirstUseVerdict]
 ) -> FirstUseVerdict:
+    known = _verdicts.setdefault(KernelRegistry.get(), {})
+    key = spec.name, decision.platform.fingerprint, decision.format_signature, about
+    if key not in known or known[key][0] is not spec:
+        known[key] = spec, _PASSED  # for a kernel that calls its own op
+        try:
+            known[key] = spec, find()
+        except BaseException:
+            del known[key]
+            raise
+    return known[key][1]
+
+
+def _judge(spec: KernelSpec, decision: Explanation, named: Device) -> FirstUseVerdict:
     device = real_device(decision.platform, named)
     if device is None:
         return _PASSED
-    verdicts = []
+
+    def check(case: Case) -> FirstUseVerdict:
+        with apart_from_the_caller(device):
+            return _verdict(check_kernel(spec, decision.format_signature, case, device=device))
+
+    passed, unchecked = 0, []
     for case in cases_for(spec, decision):
-        case_key = *key, repr(case.params)
-        if known.get(case_key, (None,))[0] is not spec:
-            with apart_from_the_caller(device):
-                known[case_key] = spec, _verdict(check_kernel(spec, decision.format_signature, case, device=device))
-        verdicts.append(verdict := known[case_key][1])
+        verdict = _once(spec, decision, repr(case.params), functools.partial(check, case))
         if verdict.wrong or verdict.unbuildable:
-            return verdicts[-1]
-    if not verdicts:
-        return FirstUseVerdict(unchecked="its op's definition has no small case that it accepts")
-    return _PASSED if _PASSED in verdicts else verdicts[0]
+            return verdict
+        passed += verdict == _PASSED
+        unchecked += [verdict] if verdict.unchecked else []
+        if passed and passed + len(unchecked) >= 2:
+            break
+    if passed:
+        return _PASSED
+    return unchecked[0] if unchecked else FirstUseVerdict(unchecked="its op's definition has no case that it accepts")
 
 
 def _verdict(result: CheckResult) -> FirstUseVerdict:
@@ -81,27 +101,32 @@ def _verdict(result: CheckResult) -> FirstUseVerdict:
     return FirstUseVerdict(wrong=f"at {where}, it raised {describe_build_error(error)}")
 
 
-def cases_for(spec: KernelSpec, decision: Explanation) -> list[Case]:
-    """The middle and the largest of the op's small standard shapes, with the options and head sizes of the request."""
-    op, signature, platform = definition_of(spec), decision.format_signature, decision.platform
+def cases_for(spec: KernelSpec, decision: Explanation) -> Iterator[Case]:
+    """First the middle and the largest of the op's small standard shapes, with the request's options and head sizes.
 
-    def small(cases: Iterable[Case]) -> list[Case]:
-        sizes = []
-        for case in cases:
-            with contextlib.suppress(ValueError):  # a combination that the definition cannot make
-                if not (case.run or case.layouts or case_misfits(spec, signature, case, platform)):
-                    cost = op.cost(signature, case.params)
-                    sizes.append((cost.bytes if cost else 0, case))
-        ordered = sorted(sizes, key=lambda pair: pair[0])
-        return [case for size, case in ordered if size <= _MOST_BYTES] or [case for _, case in ordered[:1]]
+    The op's other small cases follow, for a kernel that takes none of those or whose preprocessor refuses them.
+    """
+    op = definition_of(spec)
+    alike = _small(spec, decision, _like_the_request(spec, decision))
+    yield from (alike[index] for index in sorted({(len(alike) - 1) // 2, len(alike) - 1}) if alike)
+    if len(alike) < 2 or spec.weight_preprocessor:
+        yield from reversed(_small(spec, decision, op.cases(spec, decision.format_signature, decision.platform)))
 
-    cases = small(_like_the_request(spec, decision)) or small(op.cases(spec, signature, platform))
-    return [cases[index] for index in sorted({(len(cases) - 1) // 2, len(cases) - 1})] if cases else []
+
+def _small(spec: KernelSpec, decision: Explanation, cases: Iterable[Case]) -> list[Case]:
+    """The plain calls that the kernel accepts, smallest first. If all are large, only the smallest."""
+    op, signature, sized = definition_of(spec), decision.format_signature, []
+    for case in cases:
+        with contextlib.suppress(ValueError):  # a combination that the definition cannot make
+            if not (case.run or case.layouts or case_misfits(spec, signature, case, decision.platform)):
+                cost = op.cost(signature, case.params)
+                sized.append((cost.bytes if cost else 0, case))
+    sized.sort(key=lambda pair: pair[0])
+    return [case for size, case in sized if size <= _MOST_BYTES] or [case for _, case in sized[:1]]
 
 
 def _like_the_request(spec: KernelSpec, decision: Explanation) -> Iterator[Case]:
-    op = definition_of(spec)
-    options = dict(decision.shape.options if decision.shape else decision.traits)
+    op, options = definition_of(spec), _options(decision)
     for standard in op.in_variants(op.standard_shapes(decision.platform), op.variants_of(spec)):
         shape = {key: options.get(key, size) for key, size in standard.items()}
         with contextlib.suppress(ValueError, KeyError):
