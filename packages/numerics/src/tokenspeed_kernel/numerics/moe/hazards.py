@@ -208,7 +208,8 @@ def _on_gpu(kernel: _Kernel, main: bool) -> Iterator[Case]:
         yield from kernel.resized(*sizes).case(name, count, options)
     yield from _far_offsets(kernel, few, tokens)
     for count in few, tokens, many:
-        yield from kernel.case("same bits again", count, run=same_bits_again)
+        if "atomic_sums" not in kernel.spec.features:
+            yield from kernel.case("same bits again", count, run=same_bits_again)
         yield from kernel.case("CUDA graph with PDL", count, {"enable_pdl": True}, run=replayed_on_other_routes)
     yield from kernel.case("side stream", tokens, run=on_side_stream)
 

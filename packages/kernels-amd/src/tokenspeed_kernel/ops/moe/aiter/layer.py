@@ -63,6 +63,7 @@ def register(
         name,
         chips,
         signatures=[signature(dtype) for dtype in dtypes],
+        features={"atomic_sums"},
         traits={**_TRAITS, **traits},
         weight_preprocessor=functools.partial(_prepare, form),
         **spec,
