@@ -11,6 +11,7 @@ from tokenspeed_kernel.ops.triton_support.runtime import (
     pdl_start,
     prefetch,
     ptx_version,
+    waves,
 )
 from tokenspeed_kernel.ops.triton_support.view import View, address, view
 
@@ -30,4 +31,5 @@ __all__ = [
     "ptx_version",
     "tl",
     "view",
+    "waves",
 ]

@@ -12,7 +12,7 @@ _LONGEST_IN_REGISTERS = 16384
 class RowTile(NamedTuple):
     rows: int
     columns: int
-    warps: int
+    warps: int  # of 32 threads
 
 
 def whole_rows(size: int, group_size: int | None = None) -> RowTile:

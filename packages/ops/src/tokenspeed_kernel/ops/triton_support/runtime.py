@@ -54,6 +54,11 @@ def ptx_version(platform: PlatformInfo) -> int:
     return 10 * arch.major + arch.minor if platform.is_nvidia and not INTERPRETED else 0
 
 
+def waves(warps: int, platform: PlatformInfo) -> int:
+    """The `num_warps` that gives the threads of this many warps of 32, so that each thread's loads keep their width."""
+    return max(warps // 2, 1) if platform.is_amd and platform.arch_version.major == 9 else warps
+
+
 class Chain:
     """The launches of one call, each of which starts while the one before it drains, where the GPU allows that.
 
@@ -72,9 +77,10 @@ class Chain:
         return {"PDL": True, "launch_pdl": True} if early else {"PDL": self._pdl}
 
 
-def early(tensor: torch.Tensor, enable_pdl: bool) -> dict[str, bool]:
-    """`Chain.next` for a call that has one launch."""
-    return Chain(platform_for_device(tensor.device), enable_pdl).next()
+def early(tensor: torch.Tensor, enable_pdl: bool, warps: int = 4) -> dict[str, int]:
+    """`Chain.next` for a call that has one launch, with the threads of this many `warps` of 32."""
+    platform = platform_for_device(tensor.device)
+    return {"num_warps": waves(warps, platform), **Chain(platform, enable_pdl).next()}
 
 
 @jit()

@@ -93,9 +93,8 @@ def act_and_mul_quantize_fp8(
         _gated_kernel[(ceil_div(M, tile.rows) * ceil_div(K, tile.columns * steps),)](
             *(view(x), -alpha * math.log2(math.e), float(limit) if limit < math.inf else None, M, K),
             *(activation, tile.rows, tile.columns, steps),
-            num_warps=tile.warps,
             **quantizing(out, scales, scale, group_size),
-            **early(x, enable_pdl),
+            **early(x, enable_pdl, tile.warps),
         )
     return out, scales
 

@@ -14,7 +14,7 @@ from tokenspeed_kernel.ops.attention.triton.operands import Tiling
 from tokenspeed_kernel.ops.attention.triton.problem import Problem
 from tokenspeed_kernel.ops.attention.triton.tiled import LEAST_SPLIT_KEYS, tiled_attention_kernel
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
-from tokenspeed_kernel.ops.triton_support import has_pdl, launching
+from tokenspeed_kernel.ops.triton_support import has_pdl, launching, waves
 from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.signature import FormatSignature
@@ -119,6 +119,6 @@ def _combine(
     channels = min(channels, next_power_of_2(size))
     combine_kernel[p.tokens * p.q_heads, ceil_div(size, channels)](
         *(*parts, slots, p.sinks, p.out, p.lse, slot_rows, p.q_heads, splits, size, at_once, channels, pdl),
-        num_warps=ceil_div(at_once * channels, 1024),
+        num_warps=waves(ceil_div(at_once * channels, 1024), platform),
         **({"launch_pdl": True} if pdl else {}),
     )

@@ -44,8 +44,10 @@ def _cdna(form: Form, rows: int, lds: int) -> Tiling:
         return _float32(t)
     channels = t.main + t.rest + t.v_size
     if t.v_size > 256:  # In a pipeline, a latent tile would be read as values one element at a time.
-        return t._replace(rows=min(rows, 32), keys=64 if rows == 16 else 32, stages=1)
-    t = t._replace(rows=rows if channels <= 320 else min(rows, 64), keys=64 if channels <= 256 else 32)
+        has_room = rows == 16 and 64 * t.main * form.itemsize < lds
+        return t._replace(rows=min(rows, 32), keys=64 if has_room else 32, stages=1)
+    most_rows = 128 if max(t.main, t.v_size) <= 128 else 64 if channels <= 512 else 32
+    t = t._replace(rows=min(rows, most_rows), keys=64 if channels <= 256 else 32)
     if t.rows == 128:
         return t._replace(warps=8, stages=2)
     # Without a pipeline, keys and values take turns in LDS, and more programs hide each other's loads.

@@ -109,7 +109,6 @@ def rope(
         _rope_kernel[(tokens * (ceil_div(q_heads, tile) + ceil_div(k_heads, tile)),)](
             *(view(positions), view(cos_sin_cache), table_rows, view(q), view(k), view(q_out), view(k_out)),
             *(*store, k_scale, v_scale, q_heads, k_heads, tile, span(0, rotary), span(rotary, size), is_neox, *copies),
-            num_warps=2,
-            **early(q, enable_pdl),
+            **early(q, enable_pdl, warps=2),
         )
     return q_out, k_out

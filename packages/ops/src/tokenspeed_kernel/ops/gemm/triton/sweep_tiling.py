@@ -63,6 +63,8 @@ def microscaled(tokens: int, o: Operands, platform: PlatformInfo, *, wide: bool 
     else:  # Converting to float16 or TF32 takes the registers that 256 rows need.
         wide = wide and packed and tokens == 128 and o.dtype != torch.float16
         t = Tile(tokens, 256 if wide else 128, 128, stages=3, warps=8)
+    if platform.is_amd and o.dtype == torch.float16 and o.weights != "nvfp4":  # Both sides pass through LDS as float32.
+        t = t._replace(rows=min(t.rows, 64))
     return fit(t._replace(order=order_for(tokens, o.weights, platform)), 1 / FORMATS[o.weights].per_byte, platform)
 
 

@@ -79,7 +79,6 @@ def qk_rmsnorm(
         _qk_rmsnorm_kernel[(q_tiles + ceil_div(tokens * k_heads, tile.rows),)](
             *(view(q), view(q_weight), view(q_out), view(k), view(k_weight), view(k_out), float(eps), tokens, q_tiles),
             *(max(q_heads, 1), max(k_heads, 1), size, gemma, tile.rows, next_power_of_2(size)),
-            num_warps=tile.warps,
-            **early(q, enable_pdl),
+            **early(q, enable_pdl, tile.warps),
         )
     return q_out, k_out

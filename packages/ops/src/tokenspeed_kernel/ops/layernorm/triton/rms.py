@@ -84,9 +84,8 @@ def rmsnorm_quantize_fp8(
     with launching(x):
         _rmsnorm_kernel[(ceil_div(M, tile.rows),)](
             *(view(x), *sums, view(weight), float(eps), M, K, gemma, tile.rows, tile.columns),
-            num_warps=tile.warps,
             **quantizing(out, scales, scale, group_size),
-            **early(x, enable_pdl),
+            **early(x, enable_pdl, tile.warps),
         )
     return (out, scales) if residual is None else (out, scales, residual_out)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from tokenspeed_kernel.ops.tensors import ceil_div
-from tokenspeed_kernel.ops.triton_support import Chain, View, address, jit, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support import Chain, View, address, jit, pdl_start, tl, view, waves
 
 _BLOCK = 1024
 
@@ -39,6 +39,6 @@ def combine(rows: torch.Tensor, weights: torch.Tensor, index: torch.Tensor, chai
     (tokens, top_k), hidden = weights.shape, rows.shape[1]
     out = rows.new_empty((tokens, hidden))
     _combine_kernel[(tokens * ceil_div(hidden, _BLOCK),)](
-        rows, view(weights), index, out, hidden, top_k, _BLOCK, **chain.next()
+        rows, view(weights), index, out, hidden, top_k, _BLOCK, num_warps=waves(4, chain.platform), **chain.next()
     )
     return out

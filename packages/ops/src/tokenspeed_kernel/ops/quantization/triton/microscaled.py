@@ -9,7 +9,18 @@ from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.quantization.triton import blocks
 from tokenspeed_kernel.ops.quantization.triton.rounding import divide
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
-from tokenspeed_kernel.ops.triton_support import INTERPRETED, Chain, View, address, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support import (
+    INTERPRETED,
+    Chain,
+    View,
+    address,
+    jit,
+    launching,
+    pdl_start,
+    tl,
+    view,
+    waves,
+)
 from tokenspeed_kernel.platform import platform_for_device
 
 _TILE = 4096  # four loads of 16 bytes for each thread
@@ -110,7 +121,7 @@ def _quantize(
         _microscale_kernel[(ceil_div(ceil_div(M, tile_rows) * tile_rows, rows) * ceil_div(K, columns),)](
             *(view(x), words, scales.view(torch.uint8), global_scale, M, groups),
             *(name, block, tile_rows, rows, columns // block, platform.is_hopper_plus),
-            num_warps=2 if platform.is_amd else 4,  # 128 threads
+            num_warps=waves(4, platform),
             **Chain(platform, enable_pdl).next(),
         )
     return out, scales

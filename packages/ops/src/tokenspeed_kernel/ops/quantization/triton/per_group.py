@@ -7,7 +7,7 @@ import torch
 from tokenspeed_kernel.ops.quantization import formats
 from tokenspeed_kernel.ops.quantization.triton.rounding import divide, finite_magnitude, scale_for, storable
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
-from tokenspeed_kernel.ops.triton_support import View, address, has_pdl, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support import View, address, has_pdl, jit, launching, pdl_start, tl, view, waves
 from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
 from tokenspeed_kernel.platform import platform_for_device
 
@@ -66,13 +66,14 @@ def quantize_per_group(
     columns = next_power_of_2(group_size) if one_pass else _LONGEST_IN_REGISTERS // 2
     groups = max(_TILE // columns, 1)
     out = x.new_empty((M, K), dtype=dtype)
-    pdl = enable_pdl and has_pdl(platform_for_device(x.device))
+    platform = platform_for_device(x.device)
+    pdl = enable_pdl and has_pdl(platform)
     options = {"launch_pdl": True} if pdl else {}
     with launching(x):
         _group_kernel[(M * ceil_div(scales.shape[1], groups),)](
             *(view(x), view(for_kernel(out)), view(scales), K, group_size),
             *(groups, columns, one_pass, formats.FP8_MAX[dtype], pdl),
-            num_warps=min(max(columns // 512, 4), 16),
+            num_warps=waves(min(max(columns // 512, 4), 16), platform),
             **options,
         )
     return out
