@@ -20,6 +20,7 @@ from tokenspeed_kernel.workloads import captured_workloads
 
 OPS = {name: getattr(module, name) for module in (tk, fp8_utils) for name in module.__all__}
 RUN_NO_KERNEL = {"FusedSetKVBufferArg", "NoKernelFoundError", "mha_plan", "moe_plan", "moe_process_weights"}
+RUN_NO_KERNEL |= {"to_platform_fp8"}
 FP8 = torch.float8_e4m3fn
 HIDDEN, Q_HEADS, KV_HEADS, HEAD, PAGE = 256, 8, 2, 128, 64
 
