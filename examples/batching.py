@@ -58,7 +58,7 @@ class Batch:
         """The next replay overwrites the result. A None is a padding row, which neither stores nor reads any key."""
         rows = [(0, 0, -1, 0) if token is None else self._append(i, token) for i, token in enumerate(tokens)]
         self._inputs.copy_(torch.tensor(list(zip(*rows, strict=True)), dtype=torch.int32))
-        # Attention in float32 runs in a reference kernel, which cannot be captured.
+        # float32 is for comparisons, which may use the reference kernels. Those cannot be captured.
         if not self.cache.is_cuda or self.cache.dtype == torch.float32:
             return self._run(self._step, self._step.lengths)
         if self.graph is None:

@@ -49,5 +49,5 @@ KERNELS = {
 
 def register():
     for name, kernel in KERNELS.items():
-        signature = formats.dense(torch.bfloat16)
+        signature = formats.dense(torch.float32 if name == "tf32" else torch.bfloat16)
         register_kernel("gemm", "mm", name=name, solution="faulty", signatures=signature, capability=TRITON)(kernel)

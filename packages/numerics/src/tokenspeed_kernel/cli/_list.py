@@ -19,7 +19,7 @@ from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, Shown, describe_kernel, misfits
 
-_COLUMNS = "Kernel", "Priority", "Runs", "Evidence", "Formats"
+_COLUMNS = "Kernel", "Pri", "Runs", "Evidence", "Formats"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> Outcome:
             [s.name, str(s.priority), "yes" if r["eligible"] else "no", _shown(s, platform), " ".join(r["formats"])]
             for s, r in zip(kernels, records, strict=True)
         ]
-        table = format_table(_COLUMNS, rows, right=["Priority"], prose=["Evidence", "Formats"], width=width())
+        table = format_table(_COLUMNS, rows, right=["Pri"], prose=["Evidence", "Formats"], width=width())
         reasons = [wrap(f"{r['name']}: {'; '.join(r['unmet'])}", 2) for r in records if r["unmet"]]
         blocks.append("\n".join([op.name, table, *reasons]))
     if kernel := named_kernel(args):

@@ -20,12 +20,15 @@ _DOT = re.compile(r"tt\.dot(_scaled)? .*?: tensor<[\dx]+([^,>]+).*? \* tensor<[\
 _WIDENING = re.compile(r"tt\.fp_to_fp .*: tensor<[\dx]+f8.* loc\((\S+)\)")
 
 
-def inspect_launch(call: str, metadata: Any, files: Mapping[str, str]) -> Launch:
+def inspect_launch(call: str, metadata: Any, files: Mapping[str, str], *, float32: bool) -> Launch:
+    """`float32` says that the call's operands are. TF32 holds any 16-bit ones exactly."""
     paths = {Path(name).suffix: Path(path) for name, path in files.items()}
     assembly = (paths.get(".amdgcn") or paths[".ptx"]).read_text()
     matrix = sorted(set(_MATRIX.findall(assembly)))
     # Gluon has no TTIR.
-    faults = list(precision_faults((paths.get(".ttir") or paths[".ttgir"]).read_text(), matrix))
+    faults = list(upcasts((paths.get(".ttir") or paths[".ttgir"]).read_text(), matrix))
+    if float32 and any(_REDUCED_FP32.search(name) for name in matrix):
+        faults.append("rounds its float32 operands to TF32")
     if ".amdgcn" in paths:
         registers = _number(r"\.vgpr_count:\s+(\d+)", assembly)
         spilled = _number(r"\.private_segment_fixed_size:\s+(\d+)", assembly)
@@ -39,7 +42,7 @@ def inspect_launch(call: str, metadata: Any, files: Mapping[str, str]) -> Launch
     )
 
 
-def precision_faults(ir: str, matrix: list[str]) -> Iterator[str]:
+def upcasts(ir: str, matrix: list[str]) -> Iterator[str]:
     """A conversion that the kernel spells out is its own choice. These are the ones that the compiler makes unasked."""
     dots, widened = _DOT.findall(ir), set(_WIDENING.findall(ir))
     # Where Triton's front end widens, the conversion has the place of the `tl.dot` itself.
@@ -50,8 +53,6 @@ def precision_faults(ir: str, matrix: list[str]) -> Iterator[str]:
         yield f"is silently upcast: its FP8 or FP4 product runs on {used}"
     elif not matrix and any(a in ("f16", "bf16") for _, a, _, _ in dots):
         yield f"is silently upcast: its 16-bit product runs on {used}"
-    if any(_REDUCED_FP32.search(name) for name in matrix):
-        yield "rounds its float32 operands to TF32"
 
 
 def unset_registers(sass: str) -> list[str]:

@@ -19,7 +19,7 @@ from tokenspeed_kernel.compiling.calls import Call, calls_of, label
 from tokenspeed_kernel.compiling.driver import OfflineDriver
 from tokenspeed_kernel.compiling.inspection import inspect_launch
 from tokenspeed_kernel.compiling.records import Launch
-from tokenspeed_kernel.numerics.calling import launcher, make_inputs
+from tokenspeed_kernel.numerics.calling import launcher, main_dtype, make_inputs
 from tokenspeed_kernel.numerics.definition import Inputs, Params
 from tokenspeed_kernel.numerics.runners import SkipCase
 from tokenspeed_kernel.ops.build_errors import describe_build_error
@@ -60,7 +60,8 @@ def _events(kernel: str, target: str, shapes: Sequence[Params], exhaustive: bool
             yield {"error": f"{name}: {describe_build_error(error)}"}
         for metadata in driver.launched:
             if metadata.hash not in _inspected:
-                _inspected[metadata.hash] = inspect_launch(name, metadata, driver.files[metadata.hash])
+                float32 = main_dtype(call.signature) == torch.float32
+                _inspected[metadata.hash] = inspect_launch(name, metadata, driver.files[metadata.hash], float32=float32)
             if metadata.hash not in seen:
                 seen.add(metadata.hash)
                 yield {"launch": attrs.asdict(attrs.evolve(_inspected[metadata.hash], call=name))}

@@ -1,6 +1,6 @@
 """Registers `gemm.mm` and `gemm.bmm`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,13 @@ from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
+_FN, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+_SCALED: dict[str, Callable[..., FormatSignature]] = {
+    "fp8-tensor": per_tensor,
+    "fp8-channel": per_channel,
+    "fp8-block": per_block,
+}
+
 
 def _shapes(rows: Iterable[tuple[int, ...]]) -> list[dict[str, Any]]:
     return [dict(zip("BMNK"[-len(row) :], row, strict=True)) for row in rows]
@@ -69,10 +76,18 @@ class _GemmDefinition(OpDefinition):
             whole = sorted(whole, key=lambda shape: shape["K"])[:1]
         return [*map(Case, whole), *self.hazards(spec, signature, platform)]
 
+    def format_name(self, signature: FormatSignature) -> str:
+        """Where the two FP8 types are mixed, the name ends with the operand that is e4m3fnuz."""
+        for role, (a, b) in ("a", (_FNUZ, _FN)), ("b", (_FN, _FNUZ)):
+            for name, form in _SCALED.items():
+                if signature == form(b, a_dtype=a):
+                    return f"{name}-fnuz-{role}"
+        return super().format_name(signature)
+
 
 def _formats(mode: str, platform: PlatformInfo) -> dict[str, FormatSignature]:
     fp8 = platform.fp8e4m3fn.dtype
-    scaled = {"fp8-tensor": per_tensor(fp8), "fp8-channel": per_channel(fp8), "fp8-block": per_block(fp8)}
+    scaled = {name: form(fp8) for name, form in _SCALED.items()}
     for name in MICROSCALED if mode == "mm" else ():
         scaled[name] = microscaled(name)
         scaled |= {f"{dtype_name(dtype)}-{name}": microscaled(name, dtype) for dtype in (torch.bfloat16, torch.float16)}

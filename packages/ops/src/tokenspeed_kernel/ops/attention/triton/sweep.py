@@ -14,6 +14,11 @@ from tokenspeed_kernel.ops.attention.triton.operands import Heads
 from tokenspeed_kernel.ops.attention.triton.rows import load_queries
 from tokenspeed_kernel.ops.triton_support import jit, tl
 from tokenspeed_kernel.ops.triton_support.e4m3 import widened
+from tokenspeed_kernel.ops.triton_support.library import triton
+
+# Since 3.7, Triton can lose the alignment of whatever depends on a loop's counter, if the counter starts at a value
+# that an earlier loop found. Keys are then read one element at a time, and not ahead.
+_COUNT_FROM_ZERO = tl and tl.constexpr(not triton.__version__.startswith("3.6."))
 
 
 @jit()
@@ -63,7 +68,9 @@ def sweep(
     odd_sums = sums
     peak = tl.full((ROWS,), -3e38, tl.float32)  # finite, so that a row without keys never meets inf - inf
     total = tl.zeros((ROWS, KEYS) if LATE_TOTAL else (ROWS,), tl.float32)
-    for start in range(first, span[1], KEYS):
+    skipped = first if _COUNT_FROM_ZERO else 0
+    for counted in range(first - skipped, span[1] - skipped, KEYS):
+        start = counted + skipped
         place = head, coming, stand_ins(start, span, KEYS)
         coming = load_pages(origin, start + KEYS, span, F, T)
         if T.wide and F.contiguous and F.itemsize == 2:  # shared memory has no room to load further ahead
