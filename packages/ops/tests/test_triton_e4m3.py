@@ -94,6 +94,8 @@ def test_kernel_meets_its_definition(device, without_fp8, name, form):
     op = get_definition(spec.family, spec.mode)
     signature = op.formats(without_fp8)[form]
     cases = [case for case in op.cases(spec, signature, without_fp8) if not case_misfits(spec, signature, case)]
+    # Far offsets need more memory than parallel workers leave each other. The kernels' own tests cover them.
+    cases = [case for case in cases if "2^31" not in case.name]
     assert cases
     for case in cases if device.type == "cuda" else cases[:2]:
         result = check_kernel(spec, signature, case, device=device)
