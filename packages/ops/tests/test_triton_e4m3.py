@@ -8,7 +8,7 @@ import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.ops.triton_support import jit, launching, tl
-from tokenspeed_kernel.ops.triton_support.e4m3 import decode, for_kernel, halved_fnuz_bytes
+from tokenspeed_kernel.ops.triton_support.e4m3 import decode, for_kernel, halved_fnuz_bytes, with_sticky_bit
 from tokenspeed_kernel.platform import Platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 
@@ -58,6 +58,28 @@ def test_every_byte_is_halved_whatever_lies_beside_it(device, unit):
         with launching(out):
             _halve_kernel[(4,)](shifted.view(unit), out, 128 // unit.itemsize)
         assert_same(out.cpu().view(FNUZ).float() * 2, shifted.cpu().view(FN).float())
+
+
+@jit()
+def _sticky_kernel(x):
+    places = tl.arange(0, 1024)
+    tl.store(x + places, with_sticky_bit(tl.load(x + places)))
+
+
+def test_a_sticky_bit_keeps_the_rounding_of_a_value_that_is_truncated_first(device):
+    steps = EVERY_BYTE[:127].view(FN).float()
+    ties = (steps[1:] + steps[:-1]) / 2
+    sizes = torch.cat([steps, ties, ties.nextafter(steps[1:]), ties.nextafter(steps[:-1]), torch.zeros(7)])
+    x = torch.cat([sizes, -sizes])
+    marked = x.to(device, copy=True)
+    with launching(marked):
+        _sticky_kernel[(1,)](marked)
+
+    def as_on_sm_89(values):
+        return (values.cpu().view(torch.int32) & ~0x1FFF).view(torch.float32).to(FN).view(torch.uint8)
+
+    assert not torch.equal(as_on_sm_89(x), x.to(FN).view(torch.uint8))
+    assert torch.equal(as_on_sm_89(marked), x.to(FN).view(torch.uint8))
 
 
 def test_rounding_without_the_instruction_gives_the_same_bytes(device, without_fp8):

@@ -38,6 +38,24 @@ def exact_bfloat16(x: tl.tensor) -> tl.tensor:
 
 
 @jit()
+def with_sticky_bit(x: tl.tensor) -> tl.tensor:
+    """If truncating this float32 to float16 would cut anything off, the last bit that stays is set."""
+    bits = x.to(tl.int32, bitcast=True)
+    return (bits | ((bits & 0x1FFF) + 0x1FFF) & 0x2000).to(tl.float32, bitcast=True)
+
+
+@jit()
+def for_rounding(x: tl.tensor) -> tl.tensor:
+    """A float32 whose conversion to FP8 is the correctly rounded one of x.
+
+    For sm_89, Triton first truncates to float16, which turns a value just above a tie into the tie.
+    """
+    if tl.target_info.cuda_capability_geq(8, 9) and not tl.target_info.cuda_capability_geq(9, 0):
+        x = with_sticky_bit(x)
+    return x
+
+
+@jit()
 def decode(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The values of e4m3fn bytes. Moved to float16's places, the bits read as 2^-8 of the value."""
     bits = codes.to(tl.uint16)

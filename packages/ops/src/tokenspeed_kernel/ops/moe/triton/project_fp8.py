@@ -17,7 +17,7 @@ from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
 from tokenspeed_kernel.ops.quantization.triton.rounding import finite_magnitude, scale_for
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import Chain, View, address, jit, pdl_start, tl, view
-from tokenspeed_kernel.ops.triton_support.e4m3 import for_product, operand, regained
+from tokenspeed_kernel.ops.triton_support.e4m3 import for_product, for_rounding, operand, regained
 from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 
 
@@ -90,8 +90,8 @@ def _project_fp8_kernel(
         first = values.to(tl.float32)
         scale, _ = scale_for(tl.max(tl.maximum(finite_magnitude(first), finite_magnitude(more)), 1), LIMIT, False)
         tl.store(out_scales + rows.to(tl.int64) * blocks + block, scale, mask=used)
-        store(out, first * (1 / scale)[:, None], rows, used, block * 128, F.N)
-        store(out, more * (1 / scale)[:, None], rows, used, block * 128 + 64, F.N)
+        store(out, for_rounding(first * (1 / scale)[:, None]), rows, used, block * 128, F.N)
+        store(out, for_rounding(more * (1 / scale)[:, None]), rows, used, block * 128 + 64, F.N)
 
 
 def project_fp8(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tokenspeed_kernel.ops.quantization.triton.codes import as_bits, e4m3
 from tokenspeed_kernel.ops.triton_support import jit, tl
+from tokenspeed_kernel.ops.triton_support.e4m3 import for_rounding
 from tokenspeed_kernel.ops.triton_support.library import INTERPRETED
 
 _INTERPRETED = tl and tl.constexpr(INTERPRETED)
@@ -45,6 +46,8 @@ def storable(x: tl.tensor, target: tl.tensor, FP8_MAX: tl.constexpr) -> tl.tenso
     if target.dtype.element_ty == tl.uint8:
         codes = e4m3(tl.abs(values))[0] | (as_bits(values) >> 24 & 0x80)
         values = tl.where(values == values, codes, 0x7F).to(tl.uint8)
+    else:
+        values = for_rounding(values)
     return values
 
 
