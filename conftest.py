@@ -10,8 +10,6 @@ for _name in [name for name in os.environ if name.startswith("TOKENSPEED_KERNEL_
     del os.environ[_name]
 # A file that cannot exist, so that no test reads the user's measurements or adds to them.
 os.environ["TOKENSPEED_KERNEL_TUNING_FILE"] = os.path.join(os.devnull, "tuning.json")
-# Many tests plant kernels that only record their calls, which the check would turn away on a GPU.
-os.environ["TOKENSPEED_KERNEL_FIRST_USE_CHECK"] = "0"
 
 # Triton reads this once, when it is imported.
 if not torch.cuda.is_available():

@@ -16,10 +16,12 @@ from tokenspeed_kernel.numerics.check import case_misfits, definition_of
 from tokenspeed_kernel.numerics.runners import SkipCase
 from tokenspeed_kernel.ops.gemm.formats import dense
 from tokenspeed_kernel.platform import TARGETS, Platform, builtin_platform, platform_for_device
+from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import KernelRegistry, misfits, register_kernel
 from tokenspeed_kernel.selection import NoKernelFoundError, _first_use, explain, select_kernel
 
 BF16, SIZES = dense(torch.bfloat16), (3, 24, 40)
+UNPROVEN = {"evidence": {"gfx950": "compiled"}}
 
 
 class Bench:
@@ -32,7 +34,7 @@ class Bench:
             product = A.float() @ B.float().T
             return spoil((product if alpha is None else product * alpha).to(out_dtype), alpha=alpha)
 
-        declared |= {"signatures": [BF16, dense(torch.float16)], "priority": priority}
+        declared = {"signatures": [BF16, dense(torch.float16)], "priority": priority, **UNPROVEN, **declared}
         register_kernel("gemm", "mm", name=name, solution="planted", **declared)(impl)
 
     def mm(self, dtype=torch.bfloat16, **options):
@@ -47,7 +49,6 @@ class Bench:
 
 @pytest.fixture
 def bench(planting, device, monkeypatch):
-    monkeypatch.delenv("TOKENSPEED_KERNEL_FIRST_USE_CHECK")
     if device.type == "cpu":
         Platform.override(builtin_platform("mi300x"))
         monkeypatch.setattr(first_use, "real_device", lambda platform, named: device)
@@ -120,6 +121,15 @@ def test_only_a_run_on_this_architecture_spares_the_check(bench):
     assert (bench.mm(), bench.checks("proven")) == ("proven", 0)
 
 
+def test_without_evidence_a_plugins_kernel_is_checked_and_the_programs_own_is_not(bench, monkeypatch):
+    bench.plant("stub", 18, scaled, evidence=None)
+    register = partial(bench.plant, "acme", 19, scaled, evidence=None)
+    plugin = SimpleNamespace(name="acme", value="acme:register", dist=None, load=lambda: register)
+    monkeypatch.setattr("importlib.metadata.entry_points", lambda group: [plugin])
+    assert [each.kernel_names for each in discover_plugins()] == [("acme",)]
+    assert (bench.mm(), bench.checks("acme"), bench.checks("stub")) == ("stub", 1, 0)
+
+
 def test_a_named_kernel_an_explanation_and_the_switch_run_no_check(bench, monkeypatch):
     bench.plant("wrong", 19, scaled)
     assert explain("gemm", "mm", BF16).selected == bench.mm(override="wrong") == "wrong"
@@ -128,8 +138,9 @@ def test_a_named_kernel_an_explanation_and_the_switch_run_no_check(bench, monkey
 
 
 def test_nothing_is_checked_for_a_simulated_gpu_or_without_numerics(planting, monkeypatch, caplog):
-    monkeypatch.delenv("TOKENSPEED_KERNEL_FIRST_USE_CHECK")
-    register_kernel("gemm", "mm", name="idle", solution="planted", signatures=BF16, priority=19)(pytest.fail)
+    register_kernel("gemm", "mm", name="idle", solution="planted", signatures=BF16, priority=19, **UNPROVEN)(
+        pytest.fail
+    )
     assert select_kernel("gemm", "mm", BF16, platform=builtin_platform("mi355x")).name == "idle"
     monkeypatch.setattr(_first_use, "_checker", lambda: None)
     assert select_kernel("gemm", "mm", BF16).name == "idle" and not caplog.text
@@ -174,7 +185,8 @@ def test_torchs_product_stays_when_the_user_allows_tf32(bench, request, caplog):
     matmul = torch.backends.cuda.matmul
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     matmul.fp32_precision = "tf32"
-    register_kernel("gemm", "mm", name="tf32", solution="torch", signatures=dense(torch.float32), priority=19)(scaled)
+    declared = {"signatures": dense(torch.float32), "priority": 19, **UNPROVEN}
+    register_kernel("gemm", "mm", name="tf32", solution="torch", **declared)(scaled)
     assert select_kernel("gemm", "mm", dense(torch.float32)).name == "tf32" and not caplog.text
 
 
@@ -202,7 +214,7 @@ def test_an_expert_layer_is_checked_when_it_is_planned(bench, caplog):
     registry = KernelRegistry.get()
     reference, impl = registry.get_by_name("torch_moe_apply"), registry.get_impl("torch_moe_apply")
     for name, priority, factor in ("wrong", 19, 1.25), ("next", 18, 1):
-        spec = attrs.evolve(reference, name=name, solution="planted", priority=priority)
+        spec = attrs.evolve(reference, name=name, solution="planted", priority=priority, **UNPROVEN)
         registry.register(spec, lambda factor=factor, **call: impl(**call) * factor)
     op = definition_of(reference)
     small = op.standard_shapes(None)[0] | {"hidden_size": 64, "intermediate_size": 32, "tokens": 5}

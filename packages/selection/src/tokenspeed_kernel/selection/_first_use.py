@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import attrs
 
+from tokenspeed_kernel.plugins import list_plugins
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits, provided
 from tokenspeed_kernel.selection._explanation import Explanation
 from tokenspeed_kernel.selection._log import warn_once
@@ -46,11 +47,16 @@ def _is_off() -> bool:
     return os.environ.get(CHECK_ENV_VAR, "").strip().lower() in ("0", "false", "no", "n", "off")
 
 
+def _is_the_programs_own(spec: KernelSpec) -> bool:
+    """Registered by hand and without evidence, as a stub or an experiment is. Its author is at the machine."""
+    return not spec.evidence and not any(spec.name in plugin.kernel_names for plugin in list_plugins())
+
+
 def verdict_on(decision: Explanation, device: Any) -> FirstUseVerdict:
     """Of the decision's winner. One that an override names is the user's own word, and is not questioned."""
     spec, platform = decision.candidates[0].spec, decision.platform
     is_exempt = platform.is_cpu or spec.solution == "reference" or decision.decided_by == "override"
-    if is_exempt or spec.has_run_on(platform) or _is_off():
+    if is_exempt or spec.has_run_on(platform) or _is_off() or _is_the_programs_own(spec):
         return FirstUseVerdict()
     if _is_capturing():
         return FirstUseVerdict(postponed=True)
