@@ -1,5 +1,6 @@
 """The check before a kernel's first use on an architecture. Without a GPU, the CPU plays an MI300X."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,16 +12,18 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.numerics import first_use
+from tokenspeed_kernel.numerics import first_use, small_cases
 from tokenspeed_kernel.numerics.check import case_misfits, definition_of
 from tokenspeed_kernel.numerics.runners import SkipCase
 from tokenspeed_kernel.ops.gemm.formats import dense
+from tokenspeed_kernel.ops.moe.plan import kernel_on
 from tokenspeed_kernel.platform import TARGETS, Platform, builtin_platform, platform_for_device
 from tokenspeed_kernel.plugins import discover_plugins
+from tokenspeed_kernel.profiling import shape_capture
 from tokenspeed_kernel.registry import KernelRegistry, misfits, register_kernel
 from tokenspeed_kernel.selection import NoKernelFoundError, _first_use, explain, select_kernel
 
-BF16, SIZES = dense(torch.bfloat16), (3, 24, 40)
+BF16, SIZES = dense(torch.bfloat16), (5, 24, 40)
 UNPROVEN = {"evidence": {"gfx950": "compiled"}}
 
 
@@ -52,7 +55,7 @@ def bench(planting, device, monkeypatch):
     if device.type == "cpu":
         Platform.override(builtin_platform("mi300x"))
         monkeypatch.setattr(first_use, "real_device", lambda platform, named: device)
-        monkeypatch.setattr(first_use, "_MOST_BYTES", 1 << 18)
+        monkeypatch.setattr(small_cases, "_MOST_BYTES", 1 << 18)
     yield Bench(device)
     Platform.reset()
 
@@ -89,6 +92,7 @@ def test_a_wrong_kernel_steps_aside_with_one_warning(bench, caplog, spoil, reaso
     (rejection,) = (each for each in explain("gemm", "mm", BF16).rejected if each.name == "wrong")
     assert rejection.misfits[0].kind == "withdrawn" and reason in rejection.misfits[0].message
     assert explain("gemm", "mm", BF16, platform=builtin_platform("b200")).selected == "wrong"
+    assert explain("gemm", "mm", BF16, override="wrong").selected == "wrong"
 
 
 def test_each_signature_and_each_option_gets_its_own_check(bench):
@@ -160,13 +164,14 @@ def test_during_graph_capture_the_check_waits_for_the_next_eager_call(bench, mon
     assert (bench.checks("wrong"), bench.mm()) == (0, "next")
 
 
-def test_a_check_without_enough_memory_does_not_condemn_the_kernel(bench, caplog):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
+def test_a_check_without_enough_memory_does_not_condemn_the_kernel(bench, caplog, error):
     def spoil(result, **call):
-        return result if result.shape == SIZES[:2] else raising(torch.OutOfMemoryError("out of memory"))(result)
+        return result if result.shape == SIZES[:2] else raising(error)(result)
 
     bench.plant("large", 19, spoil)
     assert bench.mm() == "large"
-    assert "used unchecked" in caplog.text and "out of memory" in caplog.text
+    assert "used unchecked" in caplog.text and str(error) in caplog.text
 
 
 def test_the_callers_modes_and_random_state_are_kept_apart(bench, caplog):
@@ -210,18 +215,51 @@ def test_no_thread_runs_the_kernel_while_another_checks_it(bench):
     assert bench.calls.count(("next", "real")) == 2 and bench.checks("wrong") == 1
 
 
-def test_an_expert_layer_is_checked_when_it_is_planned(bench, caplog):
+def like_the_reference(reference, name, priority, run):
     registry = KernelRegistry.get()
-    reference, impl = registry.get_by_name("torch_moe_apply"), registry.get_impl("torch_moe_apply")
-    for name, priority, factor in ("wrong", 19, 1.25), ("next", 18, 1):
-        spec = attrs.evolve(reference, name=name, solution="planted", priority=priority, **UNPROVEN)
-        registry.register(spec, lambda factor=factor, **call: impl(**call) * factor)
-    op = definition_of(reference)
-    small = op.standard_shapes(None)[0] | {"hidden_size": 64, "intermediate_size": 32, "tokens": 5}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(first_use, "definition_of", lambda _: attrs.evolve(op, standard_shapes=lambda _: [small]))
-        assert tk.moe_plan("mxfp4", activation="swiglu")["apply_kernel_name"] == "next"
-    assert "wrong steps aside" in caplog.text
+    spec = attrs.evolve(registry.get_by_name(reference), name=name, solution="planted", priority=priority, **UNPROVEN)
+    registry.register(spec, partial(run, registry.get_impl(reference)))
+
+
+def test_an_expert_layer_is_checked_when_it_is_planned_and_earlier_plans_stand(bench, monkeypatch, caplog):
+    def no_bias(impl, **call):
+        return impl(**call) * (1 if getattr(call["w"], "w2_weight_bias", None) is None else 1.25)
+
+    like_the_reference("torch_moe_apply", "no_bias", 19, no_bias)
+    like_the_reference("torch_moe_apply", "next", 18, lambda impl, **call: impl(**call))
+    registry = KernelRegistry.get()
+    small = {"tokens": 5, "num_experts": 4, "top_k": 2, "hidden_size": 64, "intermediate_size": 32}
+    op = attrs.evolve(
+        definition_of(registry.get_by_name("next")), standard_shapes=lambda _: [small, small | {"tokens": 9}]
+    )
+    monkeypatch.setattr(small_cases, "definition_of", lambda _: op)
+    earlier = tk.moe_plan("mxfp4")
+    assert earlier["apply_kernel_name"] == "no_bias" and not caplog.text
+    assert tk.moe_plan("mxfp4", with_bias=True)["apply_kernel_name"] == "next"
+    assert "no_bias steps aside" in caplog.text
+    assert kernel_on("test", earlier, bench.device)[0].name == "no_bias"
+
+
+def test_an_attention_kernel_is_checked_with_the_calls_window_cap_and_heads(bench, tmp_path):
+    def decode(head_dim=64, **options):
+        q, cache = (torch.zeros(*shape, head_dim, device=bench.device).bfloat16() for shape in [(1, 6), (1, 16, 2)])
+        paging = (torch.tensor(values, dtype=torch.int32, device=bench.device) for values in ([[0]], [9]))
+        with shape_capture(path := tmp_path / "shapes.json"):
+            tk.mha_decode_with_kvcache(q, cache, cache, *paging, 16, 1, **options)
+        (record,) = json.loads(path.read_text())
+        return record["kernel_name"]
+
+    faults = {
+        "no_window": lambda call: {"window_left": -1},
+        "no_cap": lambda call: {"logit_cap": 0.0},
+        "no_ratio_of_3": lambda call: {"q": call["q"] * 0} if call["q"].shape[1:] == (6, 40) else {},
+        "right": lambda call: {},
+    }
+    for priority, (name, fault) in zip(range(19, 0, -1), faults.items(), strict=False):
+        like_the_reference(
+            "torch_mha_decode", name, priority, lambda impl, fault=fault, **call: impl(**call | fault(call))
+        )
+    assert [decode(), decode(window_left=4095), decode(logit_cap=5.0), decode(40)] == list(faults)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -234,5 +272,5 @@ def test_every_unproven_kernel_has_cases_to_be_checked_on(planting, target):
         signature = min(spec.format_signatures, key=str)
         traits = {name: min(values, key=repr) for name, values in spec.traits.items() if len(values) == 1}
         decision = SimpleNamespace(format_signature=signature, platform=platform, shape=None, traits=traits)
-        cases = list(islice(first_use.cases_for(spec, decision), 1))
+        cases = list(islice(small_cases.cases_for(spec, decision), 1))
         assert cases and not any(case_misfits(spec, signature, case, platform) for case in cases), spec.name

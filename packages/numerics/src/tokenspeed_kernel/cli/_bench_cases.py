@@ -72,7 +72,8 @@ def standard_workloads(args: argparse.Namespace) -> list[Workload]:
             own = sorted(kernel.format_signatures, key=str)
             signatures = [signature for signature in signatures if signature in own] or own
         for signature in signatures:
-            for shape in op.in_variants(shapes or op.benchmark_shapes(platform), chosen_variants(args, op)):
+            listed = op.in_variants(shapes or op.benchmark_shapes(platform), chosen_variants(args, op))
+            for shape in op.shapes_for(kernel, listed) if kernel else listed:
                 op.traits(signature, shape)  # Refuses a bad shape before anything has been timed.
                 workloads.append(Workload(op, signature, shape))
     return workloads

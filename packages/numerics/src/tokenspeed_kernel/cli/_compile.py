@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> Outcome:
     failed = sum(bool(build.failures) for build in builds)
     failure = f"{counted(failed, 'build')} failed" if failed else None
     if not builds:
-        failure = "nothing was compiled: none of these is a Triton or Gluon kernel for that target"
+        failure = "nothing was compiled: it takes a Triton or Gluon kernel for that target, of an op with a definition"
     return Outcome("\n\n".join(blocks), [build.to_dict() for build in builds], failure)
 
 

@@ -46,13 +46,18 @@ def upcasts(ir: str, matrix: list[str]) -> Iterator[str]:
     """A conversion that the kernel spells out is its own choice. These are the ones that the compiler makes unasked."""
     dots, widened = _DOT.findall(ir), set(_WIDENING.findall(ir))
     # Where Triton's front end widens, the conversion has the place of the `tl.dot` itself.
-    narrow = [bool(scaled) or a[:2] == b[:2] == "f8" or place in widened for scaled, a, b, place in dots]
+    narrow = [(_is_narrow(a, scaled) and _is_narrow(b, scaled)) or place in widened for scaled, a, b, place in dots]
     wide = [name for name in matrix if not _NARROW.search(name)]
     used = ", ".join(wide) or "scalar instructions"
     if any(narrow) and (wide == matrix or (wide and all(narrow))):
         yield f"is silently upcast: its FP8 or FP4 product runs on {used}"
     elif not matrix and any(a in ("f16", "bf16") for _, a, _, _ in dots):
         yield f"is silently upcast: its 16-bit product runs on {used}"
+
+
+def _is_narrow(element: str, scaled: str) -> bool:
+    """`tl.dot_scaled` also takes FP8 and FP4 as bytes."""
+    return element.startswith("f8") or (bool(scaled) and element == "i8")
 
 
 def unset_registers(sass: str) -> list[str]:

@@ -14,7 +14,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from tokenspeed_kernel.compiling.records import Build, Launch
+from tokenspeed_kernel.numerics.calling import definition_of
 from tokenspeed_kernel.platform import TARGETS, PlatformInfo, builtin_platform, installed_libraries
+from tokenspeed_kernel.platform.detection import detect_cpu
 from tokenspeed_kernel.registry import KernelSpec, misfits
 
 _COMPILERS = {"triton", "gluon"}
@@ -22,7 +24,9 @@ _MOST_PROCESSES = 16
 
 
 def is_compilable(spec: KernelSpec, platform: PlatformInfo) -> bool:
-    """Whether it is a Triton or Gluon kernel that runs on this platform, and needs no other library."""
+    """Whether it is a Triton or Gluon kernel that runs on this platform, needs no other library, and has inputs."""
+    if definition_of(spec).generator is None:
+        return False
     needs = {name.removeprefix("lib:") for name in spec.capability.required_features if name.startswith("lib:")}
     return bool(needs or spec.solution in _COMPILERS) and needs <= _COMPILERS and not misfits(spec, platform=platform)
 
@@ -47,7 +51,7 @@ def compile_kernels(
     specs, options = list(kernels), {"shapes": [dict(shape) for shape in shapes], "exhaustive": exhaustive}
     platforms = {platform.target: platform for platform in map(_platform, targets)}
     jobs = [(spec.name, name) for name, each in platforms.items() for spec in specs if is_compilable(spec, each)]
-    workers = [_Worker() for _ in range(processes or min(len(os.sched_getaffinity(0)), _MOST_PROCESSES))]
+    workers = [_Worker() for _ in range(processes or min(detect_cpu().sm_count, _MOST_PROCESSES))]
     idle: SimpleQueue[_Worker] = SimpleQueue()
     for worker in workers:
         idle.put(worker)

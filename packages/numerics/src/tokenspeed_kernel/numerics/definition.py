@@ -167,6 +167,8 @@ class OpDefinition:
     """The sizes that the public op records for such a call. By default, the integers in every standard shape."""
     keys_for: Callable[[Params, PlatformInfo], dict[str, Any]] = lambda call, platform: {}
     """The reverse of `traits`, for tuning: from a call's recorded sizes and its traits, the shape keys it needs."""
+    small_sizes: Mapping[str, int] = attrs.field(factory=dict)
+    """For a recorded size that has an effect on a small call only if it is small too, such as a window: its limit."""
     planned: bool = False
     """A plan picks the kernel before any size is known, so a call's shape decides only how it is launched."""
 

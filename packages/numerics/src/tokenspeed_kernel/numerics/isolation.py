@@ -8,6 +8,7 @@ import torch
 
 from tokenspeed_kernel.numerics.inputs import Device
 from tokenspeed_kernel.platform import PlatformInfo, detection
+from tokenspeed_kernel.profiling import ShapeCapture
 
 
 def real_device(platform: PlatformInfo, named: Device) -> torch.device | None:
@@ -40,6 +41,17 @@ def apart_from_the_caller(device: torch.device) -> Iterator[None]:
             stack.enter_context(torch.cuda.device(device))
             stack.callback(_give_back_memory)
             torch.cuda.synchronize()
+        yield
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For calls whose sizes are not the engine's, and so do not belong in a shape capture."""
+    capture = ShapeCapture.get()
+    with contextlib.ExitStack() as stack:
+        if capture.enabled:
+            capture.enabled = False
+            stack.callback(setattr, capture, "enabled", True)
         yield
 
 

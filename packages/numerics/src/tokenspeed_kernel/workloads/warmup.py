@@ -14,9 +14,9 @@ import attrs
 import torch
 from torch import Tensor
 
+from tokenspeed_kernel.numerics.isolation import unrecorded
 from tokenspeed_kernel.ops.triton_support.library import triton
 from tokenspeed_kernel.ops.triton_support.runtime import has_pdl
-from tokenspeed_kernel.profiling import ShapeCapture
 from tokenspeed_kernel.selection import without_tuning
 from tokenspeed_kernel.workloads.attention import AttentionBlock, attention_block
 from tokenspeed_kernel.workloads.layers import SAMPLING_FORMS, ExpertBlock, Head, MlpBlock
@@ -82,7 +82,7 @@ def warm_up(
 
     done, parts = 0, list(sweep.parts())
     total = sum(len(part.batches) for part in parts)
-    with _undisturbed(), _counting() as (compiled, loaded), _on(device):
+    with without_tuning(), unrecorded(), _counting() as (compiled, loaded), _on(device):
         for part in parts:
             for batch in part.run():
                 if on_progress is not None:
@@ -173,18 +173,6 @@ class _Sweep:
             logits = block(x, residual, pdl)
             for form in self.sampling:
                 block.sample(logits, form, pdl)
-
-
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """The sweep's sizes are not the engine's, so none of them should be tuned or recorded."""
-    capture = ShapeCapture.get()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(without_tuning())
-        if capture.enabled:
-            capture.enabled = False
-            stack.callback(setattr, capture, "enabled", True)
-        yield
 
 
 @contextlib.contextmanager

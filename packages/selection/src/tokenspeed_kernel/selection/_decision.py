@@ -31,7 +31,7 @@ def decide(
     override = settings.override
     forced_name, solution = override_meaning(override.target, specs) if override else (None, request.solution)
 
-    fitting, rejected = _filter(specs, request, platform, solution)
+    fitting, rejected = _filter(specs, request, platform, solution, forced_name)
     scored = _rank_by_objective(fitting, settings.objective, platform, request.traits)
     ranked = [Candidate(*pair, rank=rank) for rank, pair in enumerate(scored)]
     undecided = Explanation(
@@ -105,7 +105,11 @@ def override_meaning(target: str, specs: Sequence[KernelSpec]) -> tuple[str | No
 
 
 def _filter(
-    specs: Sequence[KernelSpec], request: Request, platform: PlatformInfo, solution: str | None
+    specs: Sequence[KernelSpec],
+    request: Request,
+    platform: PlatformInfo,
+    solution: str | None,
+    forced: str | None = None,
 ) -> tuple[list[KernelSpec], list[Rejection]]:
     fitting, rejected = [], []
     for spec in specs:
@@ -117,6 +121,8 @@ def _filter(
             solution=solution,
             traits=request.traits,
         )
+        if spec.name == forced:  # Naming a withdrawn kernel is the way to run it, for instance to debug it.
+            reasons = [reason for reason in reasons if reason.kind != "withdrawn"]
         if reasons:
             rejected.append(Rejection(spec, tuple(reasons)))
         else:

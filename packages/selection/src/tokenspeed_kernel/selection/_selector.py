@@ -110,10 +110,11 @@ class Selector:
         # A kernel that was chosen beforehand was checked then.
         verdict = FirstUseVerdict() if self._request.kernel else verdict_on(explanation, self._device)
         if verdict.wrong:
-            withdraw(explanation, f"it failed the check before its first use: {verdict.wrong}", every_call=True)
-        elif verdict.unbuildable:
-            withdraw(explanation, f"it cannot be built: {verdict.unbuildable}", every_call=False)
-        if verdict.wrong or verdict.unbuildable:
+            # A request without a shape may be a plan, and the weights of earlier plans are prepared for this kernel.
+            reason, every_call = f"it failed the check before its first use: {verdict.wrong}", bool(explanation.shape)
+            withdraw(explanation, reason, every_call=every_call)
+            return self._refresh(value)
+        if verdict.unbuildable and self.step_aside(kernel.name, verdict.unbuildable):
             return self._refresh(value)
         if self._expected not in (None, kernel.name):
             override = explanation.override

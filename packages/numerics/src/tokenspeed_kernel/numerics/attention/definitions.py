@@ -96,6 +96,7 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             traits=partial(problem.traits, mode),
             recorded_sizes=partial(problem.recorded_sizes, mode),
             keys_for=class_keys.attention,
+            small_sizes={"window_left": 47},
             features=problem.features,
             feature_keys={"out": {"out": True}} if "out" in problem.OPTIONS[mode] else {},
             cost=partial(problem.cost, mode),
