@@ -10,9 +10,11 @@ a mask that it made itself from a comparison of scalars.
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ _HELD_AS_BITS = {
 # The interpreter keeps the running program's id in one global builder, and patches `tl` during a launch.
 _one_launch = threading.RLock()
 _patch_language = interpreter._patch_lang
+_patched: set[tuple[bool, ...]] = set()
 
 
 def _decode(handle: Handle) -> Handle:
@@ -90,7 +93,19 @@ class _ValueBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 
 
 def _patch_language_further(function: Callable[..., Any]) -> Any:
+    """Triton patches the language again at every call of a helper, which takes a quarter of a launch's time."""
+    names = function.__globals__.values()
+    languages = tuple(any(value is language for value in names) for language in (tl, tl.core))
+    if languages in _patched:
+        return SimpleNamespace(restore=lambda: None)
     scope = _patch_language(function)
+    _patched.add(languages)
+
+    def restore(original: Callable[[], None] = scope.restore) -> None:
+        _patched.clear()
+        original()
+
+    scope.restore = restore
     to_ir = tl.dtype.to_ir
     scope.set_attr(tl.dtype, "to_ir", lambda dtype, builder: dtype if dtype.is_fp8e4b8() else to_ir(dtype, builder))
     scope.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())
@@ -102,9 +117,12 @@ def corrected() -> Iterator[None]:
     """Correct the launches made inside. Other kernels in the process keep the interpreter as Triton ships it."""
     builder = interpreter.interpreter_builder
     with _one_launch, np.errstate(all="ignore"):
-        before = builder.__class__, interpreter._patch_lang
+        before = builder.__class__, interpreter._patch_lang, builder.options
+        # Each integer operation would also be done in 64 bits, for an assertion that only debug mode makes.
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
         builder.__class__, interpreter._patch_lang = _ValueBuilder, _patch_language_further
         try:
             yield
         finally:
-            builder.__class__, interpreter._patch_lang = before
+            _patched.clear()
+            builder.__class__, interpreter._patch_lang, builder.options = before
