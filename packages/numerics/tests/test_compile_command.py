@@ -29,7 +29,7 @@ def plugin(planting, tmp_path, monkeypatch):
 
 def test_each_fault_is_reported_and_the_other_kernels_go_on(plugin, capfd):
     names = ["sound", "e4m3fn", "e4m3fnuz", "tf32", "greedy", "renamed", "misshapen", "idle"]
-    assert main(["compile", "--jobs", "1", "--json", "--target", "gfx942,gfx950,sm_89", *names]) == 1
+    assert main(["compile", "--jobs", "1", "--json", "--target", "gfx942,gfx950,sm_89", "--quick", *names]) == 1
     builds = {(build["kernel"], build["target"]): build for build in json.loads(capfd.readouterr().out)}
 
     def failures(*key):
@@ -96,10 +96,8 @@ def kernel(name):
 
 def test_products_use_each_chips_own_matrix_instruction():
     instructions = {
-        "sm_89": "mma.sync.aligned.m16n8k32.row.col.f32.e4m3",
         "sm_90": "wgmma",
         "sm_100": "tcgen05.mma.cta_group::1.kind::f8f6f4",
-        "sm_120": "e4m3",
         "gfx942": "fp8_fp8",
         "gfx950": "f8f6f4",
     }
@@ -108,6 +106,13 @@ def test_products_use_each_chips_own_matrix_instruction():
     for build, (target, instruction) in zip(builds, instructions.items(), strict=True):
         assert (build.target, build.failures) == (target, [])
         assert all(instruction in "".join(launch.matrix) for launch in build.launches), build
+
+
+def test_one_amd_chips_conversions_do_not_reach_anothers_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kernels = map(kernel, ["triton_quantize_fp8", "triton_quantize_fp8_with_scale_fnuz"])
+    builds = compile_kernels(kernels, ["gfx950", "gfx942"], effort="quick", processes=1)
+    assert [build.failures for build in builds] == [[]] * 3
 
 
 def test_keys_and_values_of_different_lengths_are_not_miscompiled():

@@ -14,6 +14,10 @@ from tokenspeed_kernel.compiling import Build, Launch, compile_kernels
 from tokenspeed_kernel.platform import TARGETS, builtin_platform, installed_libraries
 
 _FAILURES_SHOWN = 3
+_EFFORTS = {
+    "quick": "about half the calls: in each format, only the size that a kernel is meant for",
+    "exhaustive": "every format, case of verification and launch that tuning may try",
+}
 _NUMBERS = "Shared", "Registers", "Spilled"
 # What every matrix instruction of a family has in its name.
 _BOILERPLATE = re.compile(r"\.mma_async|\.sync|\.aligned|\.row\.col|\.cta_group::1|\.m\d+n\d+k\d+|_\d+x\d+x\d+")
@@ -29,9 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(TARGETS)} or all; may be repeated (default: this machine's GPU, or all without one)",
     )
     add_shapes(parser)
-    parser.add_argument(
-        "--exhaustive", action="store_true", help="every format, case of verification and launch that tuning may try"
-    )
+    efforts = parser.add_mutually_exclusive_group()
+    for name, text in _EFFORTS.items():
+        efforts.add_argument(f"--{name}", action="store_const", const=name, dest="effort", help=text)
     parser.add_argument("--jobs", type=int, metavar="N", help="compiling processes (default: one a core, up to 16)")
     parser.add_argument("--verbose", action="store_true", help="a line for every launch")
 
@@ -47,7 +51,7 @@ def run(args: argparse.Namespace) -> Outcome:
             kernels,
             _targets(args),
             shapes=shapes,
-            exhaustive=args.exhaustive,
+            effort=args.effort or "normal",
             processes=args.jobs,
             progress=lambda done, total, build: update(done, total, f"{build.kernel} {build.target}"),
         )

@@ -6,7 +6,7 @@ import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tokenspeed_kernel.numerics.calling import Config, definition_of
 from tokenspeed_kernel.numerics.check import case_misfits
@@ -16,6 +16,8 @@ from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
+Effort = Literal["quick", "normal", "exhaustive"]
+
 
 class Call(NamedTuple):
     signature: FormatSignature
@@ -23,12 +25,12 @@ class Call(NamedTuple):
     config: Config = None
 
 
-def calls_of(spec: KernelSpec, platform: PlatformInfo, shapes: Sequence[Params], exhaustive: bool) -> Iterator[Call]:
+def calls_of(spec: KernelSpec, platform: PlatformInfo, shapes: Sequence[Params], effort: Effort) -> Iterator[Call]:
     """By default, in each format: the first and the last benchmark shape that it takes, and the op's widest.
 
     A format that is neither a headline one nor the kernel's first gets only the last of these.
     """
-    op = definition_of(spec)
+    op, exhaustive = definition_of(spec), effort == "exhaustive"
     headline = {signature for name, signature in op.formats(platform).items() if name in op.headline}
     signatures = sorted(spec.format_signatures, key=lambda signature: (signature not in headline, signature.text))
     for signature in signatures:
@@ -42,6 +44,8 @@ def calls_of(spec: KernelSpec, platform: PlatformInfo, shapes: Sequence[Params],
             cases = (cases if exhaustive else _ends(cases or checked)) + accepted(_plain(spec, op.widest_shapes))
         if not (exhaustive or shapes or signature in headline or signature == signatures[0]):
             cases = cases[-1:]
+        if effort == "quick" and not shapes:
+            cases = _typical(spec, cases)
         for case in cases:
             configs = _configs(spec, signature, case, platform) if exhaustive else []
             yield from (Call(signature, case, config) for config in [None, *configs])
@@ -69,6 +73,13 @@ def _has_bf16_twin(spec: KernelSpec, signature: FormatSignature) -> bool:
 
 def _ends(cases: list[Case]) -> list[Case]:
     return [*cases[:1], *cases[1:][-1:]]
+
+
+def _typical(spec: KernelSpec, cases: list[Case]) -> list[Case]:
+    """The end of the range that the kernel is meant for."""
+    if "latency" not in spec.tags:
+        return cases[-1:]
+    return _ends(cases) if "throughput" in spec.tags else cases[:1]
 
 
 def _configs(spec: KernelSpec, signature: FormatSignature, case: Case, platform: PlatformInfo) -> list[Config]:

@@ -8,11 +8,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, get_args
 
+from tokenspeed_kernel.compiling.calls import Effort
 from tokenspeed_kernel.compiling.records import Build, Launch
 from tokenspeed_kernel.numerics.calling import definition_of
 from tokenspeed_kernel.platform import TARGETS, PlatformInfo, builtin_platform, installed_libraries
@@ -36,45 +39,55 @@ def compile_kernels(
     targets: Iterable[str] = TARGETS,
     *,
     shapes: Sequence[Mapping[str, Any]] = (),
-    exhaustive: bool = False,
+    effort: Effort = "normal",
     processes: int | None = None,
     progress: Callable[[int, int, Build], None] = lambda done, total, build: None,
 ) -> list[Build]:
     """A record for each target and each of `kernels` that is compilable for it, in that order.
 
-    `exhaustive` adds every format, every case of verification and every launch that tuning may try.
+    "quick" makes about half the calls. "exhaustive" adds every format, case of verification and launch of tuning.
     """
     if "triton" not in installed_libraries():
         raise ValueError("Triton is not installed, so there is nothing to compile with")
+    if effort not in get_args(Effort):
+        raise ValueError(f"effort must be one of {', '.join(get_args(Effort))}; got {effort!r}")
     if processes is not None and processes < 1:
         raise ValueError(f"the number of processes must be at least 1; got {processes}")
-    specs, options = list(kernels), {"shapes": [dict(shape) for shape in shapes], "exhaustive": exhaustive}
+    specs, options = list(kernels), {"shapes": [dict(shape) for shape in shapes], "effort": effort}
     platforms = {platform.target: platform for platform in map(_platform, targets)}
     jobs = [(spec.name, name) for name, each in platforms.items() for spec in specs if is_compilable(spec, each)]
+    waiting = {target: deque(kernel for kernel, each in jobs if each == target) for target in platforms}
     workers = [_Worker() for _ in range(processes or min(detect_cpu().sm_count, _MOST_PROCESSES))]
     idle: SimpleQueue[_Worker] = SimpleQueue()
     for worker in workers:
         idle.put(worker)
+    lock, builds = threading.Lock(), dict[tuple[str, str], Build]()
 
-    def build(kernel: str, target: str) -> Build:
+    def backlog(target: str) -> float:
+        return len(waiting[target]) / (1 + sum(worker.target == target for worker in workers))
+
+    def build_one() -> Build:
         worker = idle.get()
         try:
-            return worker.build(kernel, target, options)
+            with lock:
+                if not waiting.get(worker.target):
+                    worker.turn_to(max(waiting, key=backlog))
+                kernel = waiting[worker.target].popleft()
+            return worker.build(kernel, options)
         finally:
             idle.put(worker)
 
     with ThreadPoolExecutor(len(workers)) as pool:
-        # Neighbouring kernels often share launches, which two processes would both compile. So the targets take turns.
-        order = {spec.name: index for index, spec in enumerate(specs)}
-        futures = {job: pool.submit(build, *job) for job in sorted(jobs, key=lambda job: order[job[0]])}
         try:
-            for done, future in enumerate(as_completed(futures.values()), 1):
-                progress(done, len(jobs), future.result())
+            for future in as_completed([pool.submit(build_one) for _ in jobs]):
+                build = future.result()
+                builds[build.kernel, build.target] = build
+                progress(len(builds), len(jobs), build)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             for worker in workers:
                 worker.stop()
-    return [futures[job].result() for job in jobs]
+    return [builds[job] for job in jobs]
 
 
 def _platform(target: str) -> PlatformInfo:
@@ -89,9 +102,16 @@ class _Worker:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
+        self.target = ""
 
-    def build(self, kernel: str, target: str, options: Mapping[str, Any]) -> Build:
+    def turn_to(self, target: str) -> None:
+        """Each target needs a new process. Triton 3.6 keeps the FP8 conversions of the first AMD chip that it meets."""
+        self.stop()
+        self.target = target
+
+    def build(self, kernel: str, options: Mapping[str, Any]) -> Build:
         process = self._process = self._process or self._start()
+        target = self.target
         assert process.stdin and process.stdout
         launches, errors, call = list[Launch](), list[str](), "before its first call"
         with contextlib.suppress(BrokenPipeError):

@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.compiling.calls import Call, calls_of, label
+from tokenspeed_kernel.compiling.calls import Call, Effort, calls_of, label
 from tokenspeed_kernel.compiling.driver import OfflineDriver
 from tokenspeed_kernel.compiling.inspection import inspect_launch
 from tokenspeed_kernel.compiling.records import Launch
@@ -43,12 +43,12 @@ def _inputs(spec: KernelSpec, call: Call) -> Inputs:
         return make_inputs(spec, call.signature, call.case, device="cpu")
 
 
-def _events(kernel: str, target: str, shapes: Sequence[Params], exhaustive: bool) -> Iterator[dict[str, Any]]:
+def _events(kernel: str, target: str, shapes: Sequence[Params], effort: Effort) -> Iterator[dict[str, Any]]:
     spec, driver, seen = KernelRegistry.get().get_by_name(kernel), _driver(target), set[str]()
     if spec is None:
         raise LookupError("a new process does not have it: only built-in kernels and plugins' can be compiled")
     driver.install()
-    for call in calls_of(spec, driver.platform, shapes, exhaustive):
+    for call in calls_of(spec, driver.platform, shapes, effort):
         name = label(spec, call)
         yield {"call": name}
         driver.launched.clear()

@@ -75,7 +75,9 @@ def _operands(layer: Layer, x: torch.Tensor) -> tuple[Operands, Operands]:
 
 def _sorted_tile(tokens: int, o: Operands, platform: PlatformInfo) -> Tile:
     if o.dtype == torch.float32:  # NVIDIA's tensor cores cannot do it, and each thread then holds whole rows of a step.
-        return Tile(16, 128 if platform.is_cpu else 64, 32 if o.weights == "unquant" else 128, stages=2)
+        # With 64 rows, Triton 3.6 multiplies widened weights in TF32 on sm_100, whatever `input_precision` says.
+        rows = 128 if platform.is_cpu else 32 if platform.is_blackwell else 64
+        return Tile(16, rows, 32 if o.weights == "unquant" else 128, stages=2)
     if o.weights.endswith("fp4"):
         return microscaled(tokens, o, platform)
     if platform.is_cpu:
