@@ -10,8 +10,9 @@ from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.numerics.moe import exact
 from tokenspeed_kernel.numerics.results import Status
 from tokenspeed_kernel.ops.moe import formats
-from tokenspeed_kernel.ops.moe.gluon import library, mxfp4, project, sweep, tiling
+from tokenspeed_kernel.ops.moe.gluon import mxfp4, project, sweep, tiling
 from tokenspeed_kernel.ops.moe.layer import layer_of
+from tokenspeed_kernel.ops.triton_support import gluon as library
 from tokenspeed_kernel.platform import Platform, builtin_platform, builtin_platform_names, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 

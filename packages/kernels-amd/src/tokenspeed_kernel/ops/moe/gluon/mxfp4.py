@@ -73,8 +73,8 @@ def gluon_mxfp4_moe_apply(
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Route, sort, quantize x, gate and up, down, combine. The last three arguments matter to other kernels only."""
     # These import Gluon, which a process on any other GPU need not wait for.
-    from tokenspeed_kernel.ops.moe.gluon.library import require_gluon
     from tokenspeed_kernel.ops.moe.gluon.project import project
+    from tokenspeed_kernel.ops.triton_support.gluon import require_gluon
 
     require_gluon()
     layer, chain = layer_of(w), Chain(platform_for_device(x.device), enable_pdl)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.moe.gluon.library import gl, jit
 from tokenspeed_kernel.ops.moe.gluon.sweep import sweep, weight_rows
 from tokenspeed_kernel.ops.moe.gluon.tiling import tile_for
 from tokenspeed_kernel.ops.moe.layer import Layer
@@ -14,6 +13,7 @@ from tokenspeed_kernel.ops.moe.triton.tile import Projection
 from tokenspeed_kernel.ops.quantization.triton.blocks import mxfp8
 from tokenspeed_kernel.ops.tensors import ceil_div, fresh_copy
 from tokenspeed_kernel.ops.triton_support import View, address, tl, view
+from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 # The size of the window that Triton gives a buffer load, less room for one load.
 _BUFFER_REACH = 2**31 - 32

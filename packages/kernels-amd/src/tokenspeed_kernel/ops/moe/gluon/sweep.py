@@ -11,8 +11,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tokenspeed_kernel.ops.moe.gluon.library import gl, jit
 from tokenspeed_kernel.ops.triton_support import View, tl
+from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 
 class Stream(NamedTuple):
