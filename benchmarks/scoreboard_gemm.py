@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from scoreboard_row import Operands, Row, unplanned
+from scoreboard_row import DEVICE, SELECTED_TARGET, Operands, Row, unplanned
 from tokenspeed_kernel import mm
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
@@ -15,14 +15,16 @@ from tokenspeed_kernel.platform import load_library
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 BATCHES = (1, 16, 128, 4096)
+LLAMA, DEEPSEEK = ((6144, 4096), (4096, 14336)), ((4096, 7168), (7168, 2048))
+DECODE_ROWS = 16  # Above this M, bf16 is left to cuBLAS.
 
 
 def _normal(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.randn(rows, columns, device="cuda", dtype=BF16).to(dtype)
+    return torch.randn(rows, columns, device=DEVICE, dtype=BF16).to(dtype)
 
 
 def _scales(rows: int, columns: int) -> torch.Tensor:
-    return torch.rand(rows, columns, device="cuda")
+    return torch.rand(rows, columns, device=DEVICE)
 
 
 def dense(M: int, N: int, K: int) -> Operands:
@@ -47,8 +49,8 @@ def per_block(M: int, N: int, K: int) -> Operands:
 def four_bit(name: str, M: int, N: int, K: int) -> Operands:
     """Random codes and scales near 1. `B` is the same weights in bf16, which holds them exactly."""
     form, (low, high) = FORMATS[name], {"mxfp4": (125, 129), "nvfp4": (0x28, 0x48)}[name]
-    codes = torch.randint(256, (N, K // 2), device="cuda", dtype=torch.uint8)
-    scales = torch.randint(low, high, (N, K // form.block), device="cuda", dtype=torch.uint8).view(form.scale_dtype)
+    codes = torch.randint(256, (N, K // 2), device=DEVICE, dtype=torch.uint8)
+    scales = torch.randint(low, high, (N, K // form.block), device=DEVICE, dtype=torch.uint8).view(form.scale_dtype)
     packed = {"B": codes, "B_scales": scales} if name == "mxfp4" else {"B": codes.T, "B_scales": swizzle(scales).T}
     return {"A": _normal(M, K, BF16), "B": dequantize(codes, scales).to(BF16), "packed": packed}
 
@@ -94,33 +96,40 @@ def _four_bit_rows() -> list[Row]:
     ]
 
 
-def rows() -> list[Row]:
-    llama, deepseek = ((6144, 4096), (4096, 14336)), ((4096, 7168), (7168, 2048))
-    dense_peers = {"cuBLAS": unplanned(cublas)}
-    channel_peers = {"torch": unplanned(scaled_mm)}
+def mm_row(form: str, M: int, N: int, K: int, target: float | None = None) -> Row:
     # DeepGEMM's own builds fix N and K at compile time and SGLang's do not. The faster of the two counts.
     block_peers = {
         "DeepGEMM": unplanned(partial(deep_gemm, compiled_dims="nk")),
         "DeepGEMM-dyn": unplanned(partial(deep_gemm, compiled_dims="")),
     }
+    signature, operands, peers = {
+        "bf16": (formats.dense(BF16), dense, {"cuBLAS": unplanned(cublas)}),
+        "fp8-channel": (formats.per_channel(FP8), per_channel, {"torch": unplanned(scaled_mm)}),
+        "fp8-block": (formats.per_block(FP8), per_block, block_peers),
+    }[form]
+    return Row(
+        name=f"mm {form} {M}x{N}x{K}",
+        op="gemm.mm",
+        signature=signature,
+        shape={"M": M, "N": N, "K": K},
+        operands=partial(operands, M, N, K),
+        ours=mm,
+        peers=peers,
+        selected_target=SELECTED_TARGET,
+        own_target=target,
+        counts_as=1.0 if form == "bf16" and M > DECODE_ROWS else None,
+        needs=("deep_gemm",) if peers is block_peers else (),
+    )
+
+
+def rows() -> list[Row]:
     return [
-        Row(
-            name=f"mm {name} {M}x{N}x{K}",
-            op="gemm.mm",
-            signature=signature,
-            shape={"M": M, "N": N, "K": K},
-            operands=partial(operands, M, N, K),
-            ours=mm,
-            peers=peers,
-            selected_target=0.95,
-            own_target=decode_target if M <= 16 else None,
-            needs=("deep_gemm",) if peers is block_peers else (),
-        )
-        for name, signature, operands, weights, peers, decode_target in (
-            ("bf16", formats.dense(BF16), dense, llama, dense_peers, None),
-            ("fp8-channel", formats.per_channel(FP8), per_channel, llama, channel_peers, 1.5),
-            ("fp8-block", formats.per_block(FP8), per_block, deepseek, block_peers, 0.9),
+        mm_row(form, M, N, K, target)
+        for form, weights, targets in (
+            ("bf16", LLAMA, (1.0, 1.0, None, None)),
+            ("fp8-channel", LLAMA, (1.8, 1.8, 1.2, 0.95)),
+            ("fp8-block", DEEPSEEK, (1.15, 1.15, 1.0, 0.9)),
         )
         for N, K in weights
-        for M in BATCHES
+        for M, target in zip(BATCHES, targets, strict=True)
     ] + _four_bit_rows()

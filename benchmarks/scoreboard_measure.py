@@ -3,56 +3,25 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 
-import attrs
 import torch
 
-from scoreboard_row import Call, Operands, Peer, Row
-from tokenspeed_kernel.benchmark.timing import GraphTimer, cold_calls
+from scoreboard_own import Choice, choose, definition, own_choices, still_chosen, sweep
+from scoreboard_row import Call, CustomRow, Operands, Peer, Row, blank_score
+from scoreboard_score import SIDES, Score
+from tokenspeed_kernel.benchmark.timing import GraphTimer, Timer, cold_calls
 from tokenspeed_kernel.numerics.check import check_launches
-from tokenspeed_kernel.numerics.classes import explain_call
-from tokenspeed_kernel.numerics.definition import Case, get_definition
+from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.numerics.results import Status
 from tokenspeed_kernel.platform import current_platform
-from tokenspeed_kernel.selection import NoKernelFoundError
 
-SIDES = ("selected", "own")
-
-
-@attrs.define
-class Score:
-    row: str
-    kernels: dict[str, str] = attrs.Factory(dict)  # "selected" and "own"
-    us: dict[str, float] = attrs.Factory(dict)  # those two, and each peer
-    best_peer: str | None = None
-    problems: list[str] = attrs.Factory(list)
-    in_mean: bool = True
-
-    def ratio(self, side: str) -> float | None:
-        if self.best_peer is None or side not in self.us:
-            return None
-        return self.us[self.best_peer] / self.us[side]
-
-    def judge(self, peers: Iterable[str], selected_target: float | None, own_target: float | None = None) -> None:
-        """Find the fastest of the peers that were timed, and note each side that misses its target."""
-        self.best_peer = min((peer for peer in peers if peer in self.us), key=self.us.__getitem__, default=None)
-        for side, target in zip(SIDES, (selected_target, own_target), strict=True):
-            if target is not None and (ratio := self.ratio(side)) is not None and ratio < target:
-                self.problems.append(f"{side} reaches {ratio:.3f}, under its target of {target}")
+Fault = tuple[str, str]
+"""A contender, and what is wrong with it. A contender is a peer, "selected", or an own kernel by its name."""
 
 
-@attrs.frozen
-class CustomRow:
-    """A workload that is no single op, and so verifies and times itself."""
-
-    name: str
-    measure: Callable[[int, bool], Score]  # takes the number of samples, and whether to verify
-    needs: tuple[str, ...] = ()  # the libraries that the peers load
-
-
-def time_side_by_side(timers: Mapping[str, GraphTimer], samples: int) -> dict[str, float]:
+def time_side_by_side(timers: Mapping[str, Timer], samples: int) -> dict[str, float]:
     """Median microseconds. The contenders take turns in a rotating order, so clock and heat drift hit all alike."""
     names = list(timers)
     times: dict[str, list[float]] = {name: [] for name in names}
@@ -73,22 +42,14 @@ def _ours(row: Row, override: str | None, operands: Operands) -> Call:
     return partial(row.ours, **row.arguments(operands, override))
 
 
-def _select(row: Row, score: Score, verify: bool) -> dict[str, Peer]:
-    op, checked = get_definition(*row.op.split(".")), set[str]()
-    sides: dict[str, Peer] = {}
-    for side, override in zip(SIDES, (None, row.own_solution), strict=True):
-        decision = explain_call(op, row.signature, row.shape, override=override)
-        if decision.selected is None:
-            raise NoKernelFoundError(decision.error)
-        kernel = decision.candidates[0]
-        if verify and kernel.label not in checked:
-            checked.add(kernel.label)
-            (check,) = check_launches(kernel.spec, row.signature, Case(row.shape), [kernel.config])
-            if check.status is not Status.PASSED:
-                score.problems.append(f"{kernel.name} {check.status}: {check.reason}")
-        score.kernels[side] = kernel.name
-        sides[side] = partial(_ours, row, override)
-    return sides
+def _failed_checks(row: Row, ours: Mapping[str, Choice]) -> Iterator[Fault]:
+    checks = {}
+    for name, choice in ours.items():
+        kernel = choice.kernel
+        if kernel.label not in checks:
+            (checks[kernel.label],) = check_launches(kernel.spec, row.signature, Case(row.shape), [kernel.config])
+        if (check := checks[kernel.label]).status is not Status.PASSED:
+            yield name, f"{check.status}: {check.reason}"
 
 
 def _output(row: Row, prepare: Peer, operands: Operands) -> torch.Tensor:
@@ -98,24 +59,20 @@ def _output(row: Row, prepare: Peer, operands: Operands) -> torch.Tensor:
     return torch.stack(list(own.values())) if own else result
 
 
-def _disagreements(row: Row, outputs: Mapping[str, torch.Tensor]) -> list[str]:
+def _disagreements(row: Row, outputs: Mapping[str, torch.Tensor]) -> list[Fault]:
     if row.agreement is None:
         return []
     return [
-        f"{side} differs from {peer} by {apart:.3g}, more than {row.agreement}"
-        for side in SIDES
+        (name, f"differs from {peer} by {apart:.3g}, more than {row.agreement}")
+        for name in outputs
         for peer in row.peers
-        if side in outputs and peer in outputs
-        if not (apart := distance(outputs[side], outputs[peer])) <= row.agreement
+        if name not in row.peers and peer in outputs
+        if not (apart := distance(outputs[name], outputs[peer])) <= row.agreement
     ]
 
 
-def measure(row: Row | CustomRow, samples: int, verify: bool = True) -> Score:
-    if isinstance(row, CustomRow):
-        return row.measure(samples, verify)
-    score = Score(row.name, in_mean=row.in_mean)
-    contenders = {**row.peers, **_select(row, score, verify)}
-    cost = get_definition(*row.op.split(".")).cost(row.signature, row.shape)
+def _time(row: Row, contenders: Mapping[str, Peer], samples: int, faults: list[Fault]) -> dict[str, float]:
+    cost = definition(row).cost(row.signature, row.shape)
     assert cost is not None
     copies = cold_calls(row.operands, cost.bytes, current_platform())
     distinct = {id(operands): operands for operands in copies}
@@ -129,12 +86,57 @@ def measure(row: Row | CustomRow, samples: int, verify: bool = True) -> Score:
             calls = {key: prepare(operands) for key, operands in distinct.items()}
             timers[name] = GraphTimer([calls[id(operands)] for operands in copies])
         except Exception as error:  # one broken contender must not cost the others
-            score.problems.append(f"{name} failed: {type(error).__name__}: {error}")
+            faults.append((name, f"failed: {type(error).__name__}: {error}"))
         else:
             if reason := timers[name].fallback_reason:
-                score.problems.append(f"{name} was timed without a graph: {reason}")
-    score.problems += _disagreements(row, outputs)
+                faults.append((name, f"was timed without a graph: {reason}"))
+    faults += _disagreements(row, outputs)
+    return time_side_by_side(timers, samples)
 
-    score.us = time_side_by_side(timers, samples)
-    score.judge(row.peers, row.selected_target, row.own_target)
+
+def _contest(row: Row, score: Score, samples: int, verify: bool, skip: Collection[str]) -> None:
+    own = {choice.kernel.name: choice for choice in own_choices(row, skip)}
+    ours = {"selected": choose(row, None), **own}
+    score.kernels["selected"] = ours["selected"].kernel.name
+    faults: list[Fault] = []
+    try:
+        faults.extend(_failed_checks(row, ours) if verify else ())
+        # A wrong kernel may write anywhere, so it is kept away from the operands that all share.
+        ours = {name: choice for name, choice in ours.items() if name not in dict(faults)}
+        sides = {name: partial(_ours, row, choice.override) for name, choice in ours.items()}
+        times = _time(row, {**row.peers, **sides}, samples, faults)
+        faults += [(name, "stepped aside for another kernel") for name in ours if not still_chosen(row, ours[name])]
+    finally:  # If a kernel has broken the device, these say which.
+        for name, fault in faults:
+            score.fault(f"{name} {fault}", *(SIDES if name in row.peers else {name} & {"selected"}))
+
+    score.us = {name: us for name, us in times.items() if name not in own}
+    score.own_us = {name: us for name, us in times.items() if name in own and name not in dict(faults)}
+    if score.own_us:
+        winner = min(score.own_us, key=score.own_us.__getitem__)
+        score.kernels["own"], score.us["own"] = winner, score.own_us[winner]
+    else:
+        score.fault("no own kernel has a time that counts", "own")
+    score.judge(row.peers)
+
+
+def measure(
+    row: Row | CustomRow, samples: int, verify: bool = True, *, with_sweep: bool = False, skip: Collection[str] = ()
+) -> Score:
+    """Whatever the row raises becomes one of its problems. `skip` names own kernels to leave out."""
+    score = blank_score(row)
+    try:
+        if isinstance(row, CustomRow):
+            row.measure(score, samples, verify)
+        else:
+            _contest(row, score, samples, verify, skip)
+    except Exception as error:
+        score.fault(f"{type(error).__name__}: {error}", *SIDES)
+    if with_sweep and isinstance(row, Row):
+        try:
+            score.sweep = sweep(row, skip)
+        except Exception as error:
+            score.fault(f"the sweep failed: {type(error).__name__}: {error}")
+        if untimed := sum(launch.us is None for launch in score.sweep):
+            score.fault(f"{untimed} of {len(score.sweep)} launches in the sweep have no time")
     return score

@@ -8,9 +8,8 @@ or combine.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -24,21 +23,29 @@ from tokenspeed_kernel.ops.quantization.formats import to_column_major
 from tokenspeed_kernel.platform import load_library
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
-EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768
 BATCHES = (1, 64, 4096)
 # DeepGEMM's contiguous layout gives each expert a multiple of this many rows.
 _DEEP_GEMM_ROWS = 128
 
 
-def _shape(tokens: int, weight_dtype: str) -> dict[str, Any]:
-    sizes = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden_size": HIDDEN, "intermediate_size": INNER}
-    return {"tokens": tokens, **sizes, "weight_dtype": weight_dtype}
+class Experts(NamedTuple):
+    num_experts: int
+    top_k: int
+    hidden_size: int
+    intermediate_size: int
+
+    def shape(self, tokens: int, weight_dtype: str) -> dict[str, Any]:
+        return {"tokens": tokens, **self._asdict(), "weight_dtype": weight_dtype}
+
+
+QWEN3 = Experts(128, 8, 2048, 768)
 
 
 @attrs.define
 class _Layer:
     """One copy of the weights in each of a row's formats, and a batch."""
 
+    sizes: Experts
     weights: dict[str, Any]
     x: torch.Tensor
     logits: torch.Tensor
@@ -50,36 +57,40 @@ class _Layer:
 class Copies:
     """Each call gives operands that read other memory than all before.
 
-    One token reads a sixteenth of a layer, so sixteen such copies share their weights and choose different experts.
+    One token reads a sixteenth of Qwen3's layer, so sixteen copies share weights and choose different experts.
     """
 
+    sizes: Experts
     tokens: int
     weight_dtypes: tuple[str, ...]
     _latest: weakref.ref[_Layer] | None = None  # weak, so that a finished row holds no memory
 
     def _new_layer(self) -> _Layer:
         generator = get_input_generator("moe", "apply", BF16, {}, seed=int(torch.randint(2**31, ())))
-        calls = {name: generator.generate(**_shape(self.tokens, name)) for name in self.weight_dtypes}
+        calls = {name: generator.generate(**self.sizes.shape(self.tokens, name)) for name in self.weight_dtypes}
         first = calls[self.weight_dtypes[0]]
-        return _Layer({name: call["w"] for name, call in calls.items()}, first["x"], first["router_logits"])
+        weights = {name: call["w"] for name, call in calls.items()}
+        return _Layer(self.sizes, weights, first["x"], first["router_logits"])
 
     def __call__(self) -> Operands:
+        experts, top_k = self.sizes.num_experts, self.sizes.top_k
         layer = self._latest() if self._latest and self.tokens == 1 else None
-        if layer is None or layer.uses == EXPERTS // TOP_K:
+        if layer is None or layer.uses == experts // top_k:
             layer = self._new_layer()
             self._latest = weakref.ref(layer)
         # Each expert takes over the logit of the one that ranks so many places higher.
         ranked, order = layer.logits.sort(descending=True)
-        logits = ranked.scatter(1, order.roll(-TOP_K * layer.uses, 1), ranked)
+        logits = ranked.scatter(1, order.roll(-top_k * layer.uses, 1), ranked)
         layer.uses += 1
-        counts = logits.topk(TOP_K).indices.flatten().bincount(minlength=EXPERTS)
+        counts = logits.topk(top_k).indices.flatten().bincount(minlength=experts)
         return {"layer": layer, "x": layer.x.clone(), "router_logits": logits, "counts": counts}
 
 
 def arguments(weight_dtype: str, operands: Operands, override: str | None) -> Operands:
     """Those of `moe_apply`. The weights are shared with the peers, unless the kernel wants a layout of its own."""
     layer, block = operands["layer"], FP8_BLOCK if weight_dtype == "fp8" else None
-    plan = moe_plan(weight_dtype, BF16, "silu", ispp=INNER, fp8_scale_block_shape=block, override=override)
+    inner = layer.sizes.intermediate_size
+    plan = moe_plan(weight_dtype, BF16, "silu", ispp=inner, fp8_scale_block_shape=block, override=override)
     if (kernel := plan["apply_kernel_name"]) not in layer.prepared:
         converts = plan["weight_preprocessor"] is not None
         held = map_tensors(layer.weights, lambda _, tensor: tensor.clone() if converts else tensor)
@@ -130,14 +141,19 @@ def own_bf16(operands: Operands) -> Call:
     return partial(moe_apply, **arguments("unquant", operands, "triton"))
 
 
-def _row(name: str, weight_dtype: str, tokens: int, peers: Mapping[str, Peer], target: float | None) -> Row:
-    against_ours = own_bf16 in peers.values()
+def moe_row(form: str, tokens: int, sizes: Experts = QWEN3, target: float | None = None) -> Row:
+    forms: dict[str, tuple[str, dict[str, Peer]]] = {
+        "bf16": ("unquant", {"DeepGEMM": partial(deep_gemm, "unquant"), "torch": grouped_mm}),
+        "fp8-block": ("fp8", {"DeepGEMM": partial(deep_gemm, "fp8")}),
+    }
+    against_ours = form not in forms
+    weight_dtype, peers = forms.get(form, (form, {"own bf16": own_bf16}))
     return Row(
-        name=f"moe {name} {tokens}",
+        name=f"moe {form} {tokens}",
         op="moe.apply",
         signature=signature(BF16),
-        shape=_shape(tokens, weight_dtype),
-        operands=Copies(tokens, (weight_dtype, "unquant") if against_ours else (weight_dtype,)),
+        shape=sizes.shape(tokens, weight_dtype),
+        operands=Copies(sizes, tokens, (weight_dtype, "unquant") if against_ours else (weight_dtype,)),
         ours=moe_apply,
         arguments=partial(arguments, weight_dtype),
         peers=peers,
@@ -149,14 +165,14 @@ def _row(name: str, weight_dtype: str, tokens: int, peers: Mapping[str, Peer], t
 
 
 def rows() -> list[Row]:
-    formats: list[tuple[str, str, dict[str, Peer], tuple[float | None, ...]]] = [
-        ("bf16", "unquant", {"DeepGEMM": partial(deep_gemm, "unquant"), "torch": grouped_mm}, (0.8, 1.1, 0.7)),
-        ("fp8-block", "fp8", {"DeepGEMM": partial(deep_gemm, "fp8")}, (0.8, 1.1, 0.6)),
-        ("mxfp4", "mxfp4", {"own bf16": own_bf16}, (None, 2.2, None)),
-        ("nvfp4", "nvfp4", {"own bf16": own_bf16}, (None, None, None)),
-    ]
+    targets: dict[str, tuple[float | None, ...]] = {
+        "bf16": (1.0, 1.2, 0.85),
+        "fp8-block": (1.0, 1.2, 0.85),
+        "mxfp4": (None, 2.2, None),
+        "nvfp4": (None, None, None),
+    }
     return [
-        _row(name, weight_dtype, tokens, peers, target)
-        for name, weight_dtype, peers, targets in formats
-        for tokens, target in zip(BATCHES, targets, strict=True)
+        moe_row(form, tokens, target=target)
+        for form in targets
+        for tokens, target in zip(BATCHES, targets[form], strict=True)
     ]

@@ -9,7 +9,11 @@ from typing import Any
 import attrs
 import torch
 
+from scoreboard_score import Score
 from tokenspeed_kernel.signature import FormatSignature
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # only the tests make operands on a CPU
+SELECTED_TARGET = 0.97  # on each core row whose peers do the same work as we do
 
 Operands = Mapping[str, Any]
 Call = Callable[[], Any]
@@ -39,8 +43,30 @@ class Row:
         **operands,
         "override": override,
     }
-    own_solution: str = "triton"
     agreement: float | None = None  # the largest relative distance between an output vector of ours and a peer's
-    in_mean: bool = True  # false where the peer runs another format
+    in_mean: bool = True  # whether it is a core row
+    counts_as: float | None = None  # in the mean of our own kernels, where the peer may stay in their place
     needs: tuple[str, ...] = ()  # the libraries that the peers load
     written: tuple[str, ...] = ()  # the operands that hold the result, if the calls work in place
+
+
+@attrs.frozen
+class CustomRow:
+    """A workload that is no single op, and so verifies and times itself. It is in no mean."""
+
+    name: str
+    measure: Callable[[Score, int, bool], None]  # fills the score, given the number of samples and whether to verify
+    needs: tuple[str, ...] = ()  # the libraries that the peers load
+    selected_target: float | None = None
+
+
+def blank_score(row: Row | CustomRow) -> Score:
+    """What is known of a row before it runs."""
+    if isinstance(row, CustomRow):
+        return Score(row.name, "step", _targets(selected=row.selected_target), in_mean=False)
+    targets = _targets(selected=row.selected_target, own=row.own_target)
+    return Score(row.name, row.op.partition(".")[0], targets, in_mean=row.in_mean, counts_as=row.counts_as)
+
+
+def _targets(**sides: float | None) -> dict[str, float]:
+    return {side: target for side, target in sides.items() if target is not None}

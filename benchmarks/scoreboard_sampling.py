@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from scoreboard_row import Call, Operands, Row
+from scoreboard_row import DEVICE, SELECTED_TARGET, Call, Operands, Row
 from tokenspeed_kernel import argmax, sample
 from tokenspeed_kernel.ops.sampling.formats import signature
 from tokenspeed_kernel.platform import load_library
@@ -16,8 +16,8 @@ BATCHES = (1, 64)
 TOP_K, TOP_P, SEED = 50, 0.9, 1
 
 
-def logits(batch: int, spread: float) -> Operands:
-    return {"logits": spread * torch.randn(batch, VOCABULARY, device="cuda")}
+def logits(batch: int, vocabulary: int, spread: float) -> Operands:
+    return {"logits": spread * torch.randn(batch, vocabulary, device=DEVICE)}
 
 
 def flashinfer_sample(x: Operands) -> Call:
@@ -30,33 +30,34 @@ def torch_argmax(x: Operands) -> Call:
     return partial(torch.argmax, x["logits"], -1)
 
 
+_row = partial(Row, signature=signature(torch.float32), selected_target=SELECTED_TARGET)
+
+
+def sample_row(batch: int, vocabulary: int) -> Row:
+    return _row(
+        name=f"top-k-top-p {batch}x{vocabulary}",
+        op="sampling.sample",
+        shape={"M": batch, "V": vocabulary, "top_k": TOP_K, "top_p": TOP_P},
+        operands=partial(logits, batch, vocabulary, 3.0),
+        ours=partial(sample, top_k=TOP_K, top_p=TOP_P, seed=SEED, enable_pdl=True),
+        peers={"FlashInfer": flashinfer_sample},
+        own_target=5.0,
+        needs=("flashinfer",),
+    )
+
+
+def argmax_row(batch: int, vocabulary: int) -> Row:
+    return _row(
+        name=f"argmax {batch}x{vocabulary}",
+        op="sampling.argmax",
+        shape={"M": batch, "V": vocabulary},
+        operands=partial(logits, batch, vocabulary, 1.0),
+        ours=partial(argmax, enable_pdl=True),
+        peers={"torch": torch_argmax},
+        own_target=1.5,
+        agreement=0.0,
+    )
+
+
 def rows() -> list[Row]:
-    row = partial(Row, signature=signature(torch.float32))
-    return [
-        entry
-        for batch in BATCHES
-        for entry in (
-            row(
-                name=f"top-k-top-p {batch}x{VOCABULARY}",
-                op="sampling.sample",
-                shape={"M": batch, "V": VOCABULARY, "top_k": TOP_K, "top_p": TOP_P},
-                operands=partial(logits, batch, 3.0),
-                ours=partial(sample, top_k=TOP_K, top_p=TOP_P, seed=SEED, enable_pdl=True),
-                peers={"FlashInfer": flashinfer_sample},
-                selected_target=3.0,
-                own_target=3.0,
-                needs=("flashinfer",),
-            ),
-            row(
-                name=f"argmax {batch}x{VOCABULARY}",
-                op="sampling.argmax",
-                shape={"M": batch, "V": VOCABULARY},
-                operands=partial(logits, batch, 1.0),
-                ours=partial(argmax, enable_pdl=True),
-                peers={"torch": torch_argmax},
-                selected_target=1.3,
-                own_target=1.3,
-                agreement=0.0,
-            ),
-        )
-    ]
+    return [row(batch, VOCABULARY) for batch in BATCHES for row in (sample_row, argmax_row)]

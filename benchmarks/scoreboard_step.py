@@ -9,7 +9,7 @@ import gc
 import math
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -19,13 +19,14 @@ import torch
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 from decoder import Decode, Decoder, Layer, Linear
-from scoreboard_measure import SIDES, CustomRow, Score, distance, time_side_by_side
+from scoreboard_measure import distance, time_side_by_side
+from scoreboard_own import own_first
+from scoreboard_row import CustomRow
+from scoreboard_score import SIDES, Score
 from scoreboard_step_peers import Run, peers
 from tokenspeed_kernel import argmax
 from tokenspeed_kernel.benchmark.timing import GraphTimer
 from tokenspeed_kernel.ops.gemm.fp8_utils import per_block_quant_fp8
-from tokenspeed_kernel.registry import KernelRegistry
-from tokenspeed_kernel.selection import kernel_override
 
 BF16 = torch.bfloat16
 TARGET, BANDWIDTH_TARGET = 1.0, 0.75
@@ -48,11 +49,6 @@ class Sizes:
     context_limit: int = 8192
     context: int = 4096
     page_size: int = 64
-
-
-@attrs.define
-class StepScore(Score):
-    notes: list[str] = attrs.Factory(list)  # figures that the table has no column for
 
 
 def random_model(s: Sizes, fp8: bool, device: str) -> Decoder:
@@ -100,14 +96,10 @@ def random_batch(model: Decoder, s: Sizes, batch: int) -> tuple[Decode, torch.Te
     return Decode(*(tensor.to(cache.device, torch.int32) for tensor in tensors)), cache
 
 
-def ours(model: Decoder, step: Decode, cache: torch.Tensor, solution: str | None) -> Run:
+def ours(model: Decoder, step: Decode, cache: torch.Tensor) -> Run:
     def run() -> tuple[torch.Tensor, torch.Tensor]:
-        with ExitStack() as overrides:
-            if solution is not None:
-                for family, mode in KernelRegistry.get().list_operators():
-                    overrides.enter_context(kernel_override(family, mode, solution))
-            logits = model(step, cache)
-            return logits, argmax(logits, enable_pdl=True)
+        logits = model(step, cache)
+        return logits, argmax(logits, enable_pdl=True)
 
     return run
 
@@ -137,16 +129,16 @@ def _replayed(timer: GraphTimer, result: list[torch.Tensor], step: Decode, cache
     return [*(tensor.clone() for tensor in result), stored]
 
 
-def _disagreements(outputs: Mapping[str, list[torch.Tensor]], limit: float, score: StepScore) -> None:
+def _disagreements(outputs: Mapping[str, list[torch.Tensor]], limit: float, score: Score) -> None:
     worst = 0.0
     for side in (side for side in SIDES if side in outputs):
         logits, tokens, stored = outputs[side]
         if not torch.equal(logits.gather(1, tokens[:, None])[:, 0], logits.amax(1)):
-            score.problems.append(f"{side} chose a token that is not the best")
+            score.fault(f"{side} chose a token that is not the best", side)
         for peer in (name for name in outputs if name not in SIDES):
             for what, mine, theirs in ("logits", logits, outputs[peer][0]), ("cache", stored, outputs[peer][2]):
                 if not (apart := distance(mine, theirs)) <= limit:
-                    score.problems.append(f"{side} differs from {peer} in the {what} by {apart:.3g}, over {limit}")
+                    score.fault(f"{side} differs from {peer} in the {what} by {apart:.3g}, over {limit}", side)
                 worst = max(apart, worst)
     if worst:
         score.notes.append(f"our logits and stored keys and values lie within {worst:.2g} of the peers'")
@@ -157,25 +149,25 @@ def _recording(run: Run, result: list[torch.Tensor]) -> None:
     result[:] = run()
 
 
-def _measure(name: str, form: str, batch: int, samples: int, verify: bool, s: Sizes, device: str) -> Score:
-    score = StepScore(name, kernels={"selected": "examples/decoder.py"}, in_mean=False)
+def _measure(form: str, batch: int, score: Score, samples: int, verify: bool, s: Sizes, device: str) -> None:
+    score.kernels = dict.fromkeys(SIDES, "examples/decoder.py")
     model = random_model(s, form != "bf16", device)
     step, cache = random_batch(model, s, batch)
     rivals = peers(model, step, cache)
-    sides: dict[str, Callable[[], Run]] = {
-        side: partial(ours, model, step, cache, only) for side, only in zip(SIDES, (None, "triton"), strict=True)
-    }
+    sides: dict[str, Callable[[], Run]] = dict.fromkeys(SIDES, partial(ours, model, step, cache))
 
     timers, outputs = {}, {}
     for contender, prepare in {**sides, **rivals}.items():
         result: list[torch.Tensor] = []
+        affected = (contender,) if contender in SIDES else SIDES
         try:
-            timers[contender] = GraphTimer([partial(_recording, prepare(), result)])
+            with own_first() if contender == "own" else nullcontext():
+                timers[contender] = GraphTimer([partial(_recording, prepare(), result)])
         except Exception as error:  # one broken contender must not cost the others
-            score.problems.append(f"{contender} failed: {type(error).__name__}: {error}")
+            score.fault(f"{contender} failed: {type(error).__name__}: {error}", *affected)
             continue
         if reason := timers[contender].fallback_reason:
-            score.problems.append(f"{contender} was timed without a graph: {reason}")
+            score.fault(f"{contender} was timed without a graph: {reason}", *affected)
         if verify:
             outputs[contender] = _replayed(timers[contender], result, step, cache)
     _disagreements(outputs, AGREEMENT[form], score)
@@ -183,7 +175,7 @@ def _measure(name: str, form: str, batch: int, samples: int, verify: bool, s: Si
     probes = _bandwidth_probes(device) if (form, batch) == ("bf16", 1) else {}
     timers |= {probe: GraphTimer([call] * 8) for probe, (call, _) in probes.items()}
     score.us = time_side_by_side(timers, samples)
-    score.judge(rivals, TARGET)
+    score.judge(rivals)
     if probes and "selected" in score.us:
         card = max(moved / score.us[probe] for probe, (_, moved) in probes.items()) / 1e3
         reached = bytes_to_read(model, step, cache) / score.us["selected"] / 1e3
@@ -191,15 +183,12 @@ def _measure(name: str, form: str, batch: int, samples: int, verify: bool, s: Si
         score.notes.append(share)
         if reached < BANDWIDTH_TARGET * card:
             score.problems.append(f"{share}, under its target of {BANDWIDTH_TARGET:.0%}")
-    for note in score.notes:
-        print(f"{name}: {note}")
-    return score
 
 
-def _measure_and_free(name: str, form: str, batch: int, samples: int, verify: bool) -> Score:
+def _measure_and_free(form: str, batch: int, score: Score, samples: int, verify: bool) -> None:
     """The largest row takes 50 GB, so no two fit the card together."""
     try:
-        return _measure(name, form, batch, samples, verify, Sizes(), "cuda")
+        _measure(form, batch, score, samples, verify, Sizes(), "cuda")
     finally:
         gc.collect()
         torch.cuda.empty_cache()
@@ -207,8 +196,7 @@ def _measure_and_free(name: str, form: str, batch: int, samples: int, verify: bo
 
 def rows() -> list[CustomRow]:
     return [
-        CustomRow(name, partial(_measure_and_free, name, form, batch), needs)
+        CustomRow(f"step {form} {batch}x{Sizes().context}", partial(_measure_and_free, form, batch), needs, TARGET)
         for form, needs in (("bf16", ("flashinfer",)), ("fp8-block", ("flashinfer", "deep_gemm")))
         for batch in (1, 64)
-        for name in [f"step {form} {batch}x{Sizes().context}"]
     ]

@@ -1,0 +1,81 @@
+"""The scoreboard's results file."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import attrs
+
+from scoreboard_score import Launch, Run, Score
+
+FORMAT, FORMAT_VERSION = "tskernel-scoreboard", 1
+
+Record = TypeVar("Record", Launch, Score, Run)
+
+
+class ResultsFileError(ValueError):
+    """The message names the file, and says what is wrong with it."""
+
+
+def write_run(run: Run, path: Path) -> None:
+    """Swaps in a whole new file, so that a run that is killed leaves its finished rows readable."""
+    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **attrs.asdict(run)}
+    try:
+        if path.exists() and not path.is_file():
+            raise ResultsFileError(f"cannot write {path}: it is not a regular file")
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{target.name}.partial")
+        partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+        partial.replace(target)
+    except OSError as error:
+        raise ResultsFileError(f"cannot write {path}: {error.strerror}") from None
+
+
+def read_run(path: Path) -> Run:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ResultsFileError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ResultsFileError(f"{path} is not JSON: {error}") from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ResultsFileError(f"{path} is not a results file of `benchmarks/scoreboard.py --json`")
+    if (version := content.get("format_version")) != FORMAT_VERSION:
+        raise ResultsFileError(f"{path} has format version {version!r}, and this script reads {FORMAT_VERSION}")
+    try:
+        return _record(Run, content)
+    except ValueError as error:
+        raise ResultsFileError(f"{path} is damaged: {error}") from None
+
+
+def _record(kind: type[Record], content: object) -> Record:
+    """Every field must be there, since a default could turn a void row into a sound one. Unknown ones are ignored."""
+    if not isinstance(content, dict):
+        raise ValueError("it is not an object")
+    names = list(attrs.fields_dict(kind))
+    if missing := [name for name in names if name not in content]:
+        raise ValueError(f"'{missing[0]}' is missing")
+    fields: dict[str, Any] = {name: content[name] for name in names}
+    if kind is Run:
+        fields["rows"] = _records(Score, fields["rows"], "rows")
+    elif kind is Score:
+        fields["sweep"] = _records(Launch, fields["sweep"], "sweep")
+    try:
+        return kind(**fields)
+    except (TypeError, ValueError) as error:
+        raise ValueError(error.args[0]) from None  # attrs adds its own objects as further arguments
+
+
+def _records(kind: type[Record], content: object, name: str) -> list[Record]:
+    if not isinstance(content, list):
+        raise ValueError(f"'{name}' must be an array")
+    records = []
+    for index, each in enumerate(content):
+        try:
+            records.append(_record(kind, each))
+        except ValueError as error:
+            raise ValueError(f"in {name}[{index}], {error}") from None
+    return records

@@ -1,0 +1,110 @@
+"""Which kernels are our own, and which of them compete for a row."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+import torch
+
+from scoreboard_row import DEVICE, Row
+from scoreboard_score import Launch
+from tokenspeed_kernel.benchmark.measure import Workload
+from tokenspeed_kernel.numerics.classes import explain_call
+from tokenspeed_kernel.numerics.definition import OpDefinition, get_definition
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
+from tokenspeed_kernel.selection import (
+    Candidate,
+    Explanation,
+    NoKernelFoundError,
+    SelectionOracle,
+    register_oracle,
+    tuning_request,
+)
+from tokenspeed_kernel.tuning.compiling import is_alias
+from tokenspeed_kernel.tuning.trials import run_trials
+
+OWN_SOLUTIONS = ("triton", "gluon")
+
+
+@attrs.frozen
+class Choice:
+    """A kernel with its launch, and the override that makes the public op run it."""
+
+    kernel: Candidate
+    override: str | None
+
+
+def definition(row: Row) -> OpDefinition:
+    return get_definition(*row.op.split("."))
+
+
+def _explain(row: Row, override: str | None) -> Explanation:
+    return explain_call(definition(row), row.signature, row.shape, override=override)
+
+
+def choose(row: Row, override: str | None) -> Choice:
+    decision = _explain(row, override)
+    if decision.selected is None:
+        raise NoKernelFoundError(decision.error)
+    return Choice(decision.candidates[0], override)
+
+
+def still_chosen(row: Row, choice: Choice) -> bool:
+    """False once the kernel has stepped aside, in which case the public op has run another."""
+    return _explain(row, choice.override).selected == choice.kernel.name
+
+
+def own_choices(row: Row, skip: Collection[str] = ()) -> list[Choice]:
+    """Selection's choice from each own solution, and each kernel that is ranked without having run on this card."""
+    choices = []
+    for solution in OWN_SOLUTIONS:
+        decision = _explain(row, solution)
+        fitting = [each for each in decision.candidates if each.spec.solution == solution and each.name not in skip]
+        for each in fitting:
+            if each is fitting[0] or not each.spec.has_run_on(decision.platform):
+                # A name pins the kernel, but only a solution leaves it its measured launch.
+                is_tuned = each.name == decision.selected and each.config is not None
+                choices.append(choose(row, solution if is_tuned else each.name))
+    return choices
+
+
+def sweep(row: Row, skip: Collection[str] = ()) -> list[Launch]:
+    """Every own kernel that fits, with each launch that it offers. The tuner checks each, and times the right ones."""
+    workload, request = Workload(definition(row), row.signature, row.shape), tuning_request(_explain(row, None))
+    specs: list[KernelSpec] = []
+    for spec in request.candidates if request else ():
+        is_wanted = spec.solution in OWN_SOLUTIONS and spec.name not in skip
+        if is_wanted and not any(is_alias(spec, other, workload) for other in specs):
+            specs.append(spec)
+    if request is None or not specs:
+        return []
+    request = attrs.evolve(request, candidates=tuple(specs))
+    return [
+        Launch(trial.kernel, config, trial.time_us)
+        if trial.status == "timed"
+        else Launch(trial.kernel, config, None, f"{trial.status}: {trial.reason}")
+        for trial in run_trials(request, workload.definition, [row.shape], torch.device(DEVICE))
+        for config in [None if trial.config is None else dict(trial.config)]
+    ]
+
+
+class _OwnFirst(SelectionOracle):
+    def adjust(self, spec: KernelSpec, platform: PlatformInfo | None, traits: Mapping[str, Any] | None) -> int:
+        return super().adjust(spec, platform, traits) if spec.solution in OWN_SOLUTIONS else 0
+
+
+@contextmanager
+def own_first() -> Iterator[None]:
+    """Every op selects among our own kernels. An override would allow only one of their solutions."""
+    families = {family for family, _ in KernelRegistry.get().list_operators()}
+    for family in families:
+        register_oracle(family, _OwnFirst())
+    try:
+        yield
+    finally:
+        for family in families:
+            register_oracle(family, None)
