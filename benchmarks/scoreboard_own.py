@@ -74,13 +74,13 @@ def own_choices(row: Row, skip: Collection[str] = ()) -> list[Choice]:
 
 def sweep(row: Row, skip: Collection[str] = ()) -> list[Launch]:
     """Every own kernel that fits, with each launch that it offers. The tuner checks each, and times the right ones."""
-    workload, request = Workload(definition(row), row.signature, row.shape), tuning_request(_explain(row, None))
+    workload, decision = Workload(definition(row), row.signature, row.shape), _explain(row, None)
     specs: list[KernelSpec] = []
-    for spec in request.candidates if request else ():
+    for spec in (candidate.spec for candidate in decision.candidates):
         is_wanted = spec.solution in OWN_SOLUTIONS and spec.name not in skip
         if is_wanted and not any(is_alias(spec, other, workload) for other in specs):
             specs.append(spec)
-    if request is None or not specs:
+    if not specs or (request := tuning_request(decision)) is None:
         return []
     request = attrs.evolve(request, candidates=tuple(specs))
     return [
