@@ -52,6 +52,8 @@ def _is_deterministic(decision: Explanation) -> bool:
 
 def _contenders(decision: Explanation, ranked: Sequence[Candidate]) -> Sequence[Candidate]:
     """Those that serve the objective. Without a deterministic one, timing would add one more thing that varies."""
+    # An untried kernel could hang the device, so it is timed only where the ranking would run it anyway.
+    ranked = [*ranked[:1], *(candidate for candidate in ranked[1:] if "untried" not in candidate.spec.tags)]
     tagged = [candidate for candidate in ranked if candidate.score.objective]
     return tagged if tagged or _is_deterministic(decision) else ranked
 
