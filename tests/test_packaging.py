@@ -244,7 +244,7 @@ print(json.dumps([plans, sorted({spec.solution for spec in KernelRegistry.get().
 @pytest.mark.parametrize(
     ("vendor", "plans", "solutions"),
     [
-        ("nvidia", {"b200": "flashinfer", "mi355x": "triton"}, ["deep_gemm", "flashinfer", "torch", "triton"]),
+        ("nvidia", {"b200": "flashinfer", "mi355x": "triton"}, ["deep_gemm", "flashinfer", "gluon", "torch", "triton"]),
         ("amd", {"b200": "triton", "mi355x": "gluon"}, ["aiter", "gluon", "torch", "triton"]),
     ],
 )

@@ -9,9 +9,12 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.attention.flashinfer.decode",
     "tokenspeed_kernel.ops.attention.flashinfer.extend",
     "tokenspeed_kernel.ops.attention.flashinfer.prefill",
+    "tokenspeed_kernel.ops.attention.gluon.latent",
+    "tokenspeed_kernel.ops.attention.gluon.prefill",
     "tokenspeed_kernel.ops.embedding.flashinfer",
     "tokenspeed_kernel.ops.gemm.deep_gemm",
     "tokenspeed_kernel.ops.gemm.flashinfer",
+    "tokenspeed_kernel.ops.gemm.gluon.fp8",
     "tokenspeed_kernel.ops.gemm.hopper",
     "tokenspeed_kernel.ops.layernorm.flashinfer.kernels",
     "tokenspeed_kernel.ops.moe.flashinfer.cutedsl_deepep_nvfp4",
@@ -21,4 +24,5 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.moe.flashinfer.trtllm_mxfp4",
     "tokenspeed_kernel.ops.moe.flashinfer.trtllm_nvfp4",
     "tokenspeed_kernel.ops.moe.flashinfer.trtllm_unquant",
+    "tokenspeed_kernel.ops.moe.hopper.fp8",
 )

@@ -1,7 +1,7 @@
 """Gluon, where it is installed. The kernels' modules import without it.
 
-Its API is experimental, so only the bodies of kernels name any of it beyond `jit`. What a release has moved then fails
-a launch, and no import.
+Its API is experimental, so a module that uses it is imported by a kernel's first call. What a release has moved then
+fails that call, and not the discovery of kernels.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from tokenspeed_kernel.ops.triton_support import INTERPRETED
-from tokenspeed_kernel.ops.triton_support.library import triton
+from tokenspeed_kernel.ops.triton_support.library import triton, with_fp_fusion
 from tokenspeed_kernel.platform import LibraryUnavailableError, installed_libraries, load_library, mark_library_failed
 
 gluon: Any = None
@@ -24,7 +24,7 @@ _DEFINED = gl is not None and hasattr(gluon, "jit")
 
 def jit(*, varying: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
     """`gluon.jit`. Arguments named in `varying` change from call to call, and never cause a new compile."""
-    return lambda function: gluon.jit(do_not_specialize=varying)(function) if _DEFINED else function
+    return lambda function: with_fp_fusion(gluon.jit(do_not_specialize=varying)(function)) if _DEFINED else function
 
 
 def require_gluon() -> None:

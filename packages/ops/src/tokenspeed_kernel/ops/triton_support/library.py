@@ -29,12 +29,16 @@ def jit(*, varying: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]
 
     def decorate(function: Callable[..., Any]) -> Any:
         _defined[function.__module__, function.__qualname__] = kernel = triton.jit(do_not_specialize=varying)(function)
-        # The kernels are verified and tuned with fused multiply-adds. Triton 3.9 warns that its default will change.
-        if not INTERPRETED and "TRITON_DEFAULT_FP_FUSION" not in os.environ:
-            kernel.run = functools.partial(kernel.run, enable_fp_fusion=True)
-        return kernel
+        return with_fp_fusion(kernel)
 
     return decorate
+
+
+def with_fp_fusion(kernel: Any) -> Any:
+    """The kernels are verified and tuned with fused multiply-adds. Triton 3.9 warns that its default will change."""
+    if not INTERPRETED and "TRITON_DEFAULT_FP_FUSION" not in os.environ:
+        kernel.run = functools.partial(kernel.run, enable_fp_fusion=True)
+    return kernel
 
 
 def settle_cache_keys() -> None:

@@ -63,7 +63,7 @@ def balanced(p: Problem, platform: PlatformInfo, programs_per_sm: int | None = N
         # A part this large costs more than a few idle SMs, and requests of equal length then have no more than needed.
         workers -= workers % p.batch
     slot_rows = p.q_len * p.q_heads
-    parts = _parts(p, (p.batch + workers) * slot_rows)
+    parts = new_parts(p, (p.batch + workers) * slot_rows)
     slots = p.q.new_empty((p.batch, 2), dtype=torch.int32)
     with launching(p.q):
         balanced_attention_kernel[programs, workers](
@@ -71,7 +71,7 @@ def balanced(p: Problem, platform: PlatformInfo, programs_per_sm: int | None = N
             *(p.form, t, has_pdl(platform)),
             **_options(t, platform),
         )
-        _combine(p, parts, slots, slot_rows, workers // p.batch, platform)
+        combine(p, parts, slots, slot_rows, workers // p.batch, platform)
 
 
 def _tiled(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> None:
@@ -80,7 +80,7 @@ def _tiled(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> None:
     else:
         tiles = p.tokens * p.form.group // t.rows + p.batch + 1
     abreast = max(n for n in range(1, _MOST_HEADS_ABREAST + 1) if p.kv_heads % n == 0)
-    parts = _parts(p, p.tokens * splits * p.q_heads) if splits > 1 else None
+    parts = new_parts(p, p.tokens * splits * p.q_heads) if splits > 1 else None
     with launching(p.q):
         tiled_attention_kernel[tiles * abreast, p.kv_heads // abreast, splits](
             *(*p.views, p.q_offsets, p.kv_lengths, p.table, p.out, p.lse, *(parts or (None, None)), p.sinks),
@@ -88,7 +88,7 @@ def _tiled(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> None:
             **_options(t, platform),
         )
         if parts is not None:
-            _combine(p, parts, None, p.q_heads, splits, platform)
+            combine(p, parts, None, p.q_heads, splits, platform)
 
 
 def _options(t: Tiling, platform: PlatformInfo) -> dict[str, Any]:
@@ -100,12 +100,12 @@ def _options(t: Tiling, platform: PlatformInfo) -> dict[str, Any]:
     return options if limit is None else options | {"maxnreg": limit}
 
 
-def _parts(p: Problem, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+def new_parts(p: Problem, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Scratch comes from PyTorch's allocator at each call, so a graph owns its own and streams share none."""
     return p.q.new_empty((rows, p.form.v_size), dtype=torch.float32), p.q.new_empty(rows, dtype=torch.float32)
 
 
-def _combine(
+def combine(
     p: Problem,
     parts: tuple[torch.Tensor, torch.Tensor],
     slots: torch.Tensor | None,

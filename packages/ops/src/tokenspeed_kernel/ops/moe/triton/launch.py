@@ -21,7 +21,7 @@ from tokenspeed_kernel.ops.triton_support import Chain, launching
 from tokenspeed_kernel.platform import platform_for_device
 
 
-def _to_fp8(x: torch.Tensor, chain: Chain) -> tuple[torch.Tensor, torch.Tensor]:
+def to_fp8(x: torch.Tensor, chain: Chain) -> tuple[torch.Tensor, torch.Tensor]:
     scales = x.new_empty((len(x), ceil_div(x.shape[1], 128)), dtype=torch.float32)
     return quantize_per_group(x, scales, 128, chain.platform.fp8e4m3fn.dtype, "launch_pdl" in chain.next()), scales
 
@@ -50,7 +50,7 @@ def triton_moe(
         schedule = sort(topk_ids, layer, strategy.up.tokens, chain) if strategy.sort else unsorted(topk_ids)
         up, down = Projection.of(w, layer, gated=True), Projection.of(w, layer, gated=False)
         if strategy.fp8_activations:
-            inner, scales = project_fp8(*_to_fp8(x, chain), up, layer, schedule, strategy.up, x.dtype, chain)
+            inner, scales = project_fp8(*to_fp8(x, chain), up, layer, schedule, strategy.up, x.dtype, chain)
             rows, _ = project_fp8(inner, scales, down, layer, schedule, strategy.down, x.dtype, chain)
         else:
             inner = project(x, up, layer, schedule, strategy.up, chain)

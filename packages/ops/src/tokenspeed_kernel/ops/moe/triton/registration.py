@@ -13,7 +13,7 @@ from tokenspeed_kernel.ops.moe.triton.launch import triton_moe
 from tokenspeed_kernel.ops.triton_support import TRITON
 from tokenspeed_kernel.registry import Priority, register_kernel
 
-_TRAITS = {
+TRAITS = {
     "activation": {"silu", "swiglu"},
     "routing_mode": {"kernel_routing", "precomputed_topk"},
     "internal_activation_dtype": {"input", "fp8"},
@@ -38,7 +38,7 @@ def register_layer(weight_dtype: str, rounding: str = "input", **traits: object)
             capability=TRITON,
             evidence=portable_evidence(TRITON),
             signatures=[formats.signature(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)],
-            traits={**_TRAITS, "weight_dtype": {weight_dtype}, "activation_rounding": {rounds_to}, **traits},
+            traits={**TRAITS, "weight_dtype": {weight_dtype}, "activation_rounding": {rounds_to}, **traits},
             priority=priority,
             tags={"portability", *tags},
             launch_configs=tiling.launch_configs if choose is tiling.fastest else None,

@@ -1,0 +1,1 @@
+"""FP8 products for Hopper in Gluon."""

@@ -1,0 +1,37 @@
+"""Declaring a Gluon kernel for Hopper."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tokenspeed_kernel.ops.evidence import evidence
+from tokenspeed_kernel.ops.vendor_libraries import ON_REQUEST
+from tokenspeed_kernel.platform import ArchVersion, CapabilityRequirement
+from tokenspeed_kernel.registry import Shown, register_kernel
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+# wgmma exists on 9.0 alone.
+GLUON_ON_HOPPER = CapabilityRequirement(
+    vendors=frozenset({"nvidia"}),
+    min_arch_version=ArchVersion(9, 0),
+    max_arch_version=ArchVersion(9, 0),
+    required_features=frozenset({"lib:triton", "lib:gluon"}),
+)
+
+
+def declare(op: str, name: str, **spec: Any) -> Callable[[Kernel], Kernel]:
+    """A kernel of `op` ("family.mode"). None has run on a GPU, so neither the ranking nor tuning picks one."""
+    family, mode = op.split(".")
+    return register_kernel(
+        family,
+        mode,
+        name=name,
+        solution="gluon",
+        capability=GLUON_ON_HOPPER,
+        evidence=evidence(GLUON_ON_HOPPER, Shown.INTERPRETED, Shown.COMPILED),
+        priority=ON_REQUEST,
+        tags={"untried"},
+        **spec,
+    )

@@ -1,0 +1,82 @@
+"""A ring of slots in shared memory, which one partition of a program fills and others read.
+
+Each side counts its own steps. Step s uses slot s % SLOTS on lap s // SLOTS, and a barrier tells laps apart by their
+parity alone, so every reader must take and release every step.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tokenspeed_kernel.ops.hopper_support.language import mbarrier
+from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
+
+
+class Ring(NamedTuple):
+    """Two barriers for each slot."""
+
+    full: Any
+    empty: Any
+
+
+@jit()
+def new_ring(SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
+        mbarrier.init(full.index(slot), count=1)
+        mbarrier.init(empty.index(slot), count=READERS)
+    return Ring(full, empty)
+
+
+@jit()
+def _place(ring: Ring, step: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """A step's slot, and the parity of its lap."""
+    count = gl.cast(step, gl.uint32)
+    return (count % ring.full.shape[0]).to(gl.int32), (count // ring.full.shape[0] & 1).to(gl.int32)
+
+
+@jit()
+def claim(ring: Ring, step: gl.tensor) -> gl.tensor:
+    """Wait until this step's slot may be overwritten. A new barrier counts the lap before the first as done."""
+    slot, lap = _place(ring, step)
+    mbarrier.wait(ring.empty.index(slot), lap ^ 1)
+    return slot
+
+
+@jit()
+def claim_for_tma(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> tuple[gl.tensor, Any]:
+    """The slot, and the barrier to give the copies. The step is ready once they have brought BYTES."""
+    slot = claim(ring, step)
+    mbarrier.expect(ring.full.index(slot), BYTES)
+    return slot, ring.full.index(slot)
+
+
+@jit()
+def publish(ring: Ring, step: gl.tensor) -> None:
+    """Hand over a slot that this partition wrote itself."""
+    mbarrier.arrive(ring.full.index(_place(ring, step)[0]))
+
+
+@jit()
+def take(ring: Ring, step: gl.tensor) -> gl.tensor:
+    """Wait until this step's slot is full."""
+    slot, lap = _place(ring, step)
+    mbarrier.wait(ring.full.index(slot), lap)
+    return slot
+
+
+@jit()
+def hold(ring: Ring, step: gl.tensor) -> None:
+    """Keep the next wgmma, or the next wait for one, after the `pinned` arithmetic before this point.
+
+    It waits again for a step that is taken and not yet released. That ends at once, but it is a loop, and ptxas moves
+    neither across one.
+    """
+    take(ring, step)
+
+
+@jit()
+def release(ring: Ring, step: gl.tensor) -> None:
+    """Call it only after waiting for every wgmma that reads the slot."""
+    mbarrier.arrive(ring.empty.index(_place(ring, step)[0]))

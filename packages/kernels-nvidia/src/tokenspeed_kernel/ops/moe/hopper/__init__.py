@@ -1,0 +1,1 @@
+"""Expert layers for Hopper in Gluon."""
