@@ -35,6 +35,7 @@ SIGNATURES = {
     "gluon_mla_decode": attention_formats.signature("mla_decode_with_kvcache", BF16),
     "gluon_fp8_moe_apply": moe_formats.signature(BF16),
 }
+GPT_OSS = {"activation": "swiglu", "alpha": 1.702, "limit": 7.0, "beta": 1.0}
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter, which is off on a GPU")
 
 
@@ -156,19 +157,19 @@ def test_latent_decode_splits_requests_and_reads_no_unwritten_slot(stand_in, pag
 
 @interpreted
 @pytest.mark.parametrize(
-    ("tokens", "options"),
+    ("tokens", "sizes", "options"),
     [
-        (150, {"topk_ids": "one"}),
-        (70, {"activation": "swiglu", "alpha": 1.702, "limit": 7.0, "beta": 1.0, "bias": "bf16", "ep_size": 2}),
-        (5, {"interleaved": True}),
+        (150, (384, 256), {"topk_ids": "one"}),
+        (70, (400, 176), GPT_OSS | {"bias": "bf16", "ep_size": 2}),
+        (5, (128, 128), {"interleaved": True}),
     ],
-    ids=["two tiles", "every option", "portable path"],
+    ids=["two tiles", "ragged, with options", "portable path"],
 )
-def test_the_expert_layer(stand_in, monkeypatch, tokens, options):
-    """Down has one piece past the end. With 150 rows for one expert, the second tile has none for the second group."""
+def test_the_expert_layer(stand_in, monkeypatch, tokens, sizes, options):
+    """150 rows leave the second tile none for its second group, and 384 columns leave down a piece past the end."""
     launches, real = itertools.count(), project.project
     monkeypatch.setattr(project, "project", lambda *arguments: (next(launches), real(*arguments))[1])
-    shape = {"tokens": tokens, "num_experts": 2, "top_k": 1, "hidden_size": 384, "intermediate_size": 256}
+    shape = {"tokens": tokens, "num_experts": 2, "top_k": 1, "hidden_size": sizes[0], "intermediate_size": sizes[1]}
     assert_passes("gluon_fp8_moe_apply", Case(shape | {"weight_dtype": "fp8"}, options), {"tma": 1})
     assert (next(launches) > 0) == ("interleaved" not in options)
 

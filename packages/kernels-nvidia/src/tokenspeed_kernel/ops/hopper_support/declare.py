@@ -22,7 +22,7 @@ GLUON_ON_HOPPER = CapabilityRequirement(
 
 
 def declare(op: str, name: str, **spec: Any) -> Callable[[Kernel], Kernel]:
-    """A kernel of `op` ("family.mode"). None has run on a GPU, so neither the ranking nor tuning picks one."""
+    """A kernel of `op` ("family.mode"). None has run on a GPU, so it ranks last but for the reference."""
     family, mode = op.split(".")
     return register_kernel(
         family,

@@ -56,8 +56,10 @@ def pinned(values: gl.tensor) -> gl.tensor:
 
 
 @jit()
-def store_rows(first: gl.tensor, stride: gl.tensor, values: gl.tensor, count: gl.tensor) -> None:
-    """Write the first `count` rows, from the address `first` on."""
-    rows = row_numbers(values)[:, None]
-    pointers = first + rows.to(gl.int64) * stride + column_numbers(values)[None, :]
-    gl.store(pointers, values.to(first.dtype.element_ty), mask=rows < count)
+def store_rows(
+    first: gl.tensor, stride: gl.tensor, values: gl.tensor, count: gl.tensor, width: gl.tensor | None = None
+) -> None:
+    """Write the first `count` rows, or their first `width` columns, from the address `first` on."""
+    rows, columns = row_numbers(values)[:, None], column_numbers(values)[None, :]
+    inside = rows < count if width is None else (rows < count) & (columns < width)
+    gl.store(first + rows.to(gl.int64) * stride + columns, values.to(first.dtype.element_ty), mask=inside)

@@ -212,12 +212,13 @@ def prefill_kernel(
     """`counter` starts at 0. A query sees `behind` keys before its own."""
     SIZE: gl.constexpr = q.block_shape[2]
     STAGES: gl.constexpr = 256 // SIZE
+    board = new_board(2)
     staged = Staged(
-        new_board(2),
+        board,
         Stream(new_ring(1, 2), gl.allocate_shared_memory(q.dtype, [2, 1, 64, SIZE], q.layout)),
         Stream(new_ring(STAGES, 2), gl.allocate_shared_memory(k.dtype, [STAGES, 1, 1, 128, SIZE], k.layout)),
         Stream(new_ring(STAGES, 2), gl.allocate_shared_memory(v.dtype, [STAGES, 1, 1, 128, SIZE], v.layout)),
-        new_ring(1, 1),
+        new_ring(1, 1) if F.take_turns else board.ring,  # The memory of an unused barrier would be given away.
     )
     hopper.fence_async_shared()
     gl.warp_specialize(

@@ -44,9 +44,9 @@ def _launch_configs(
 
 
 def _suits(w: Any, layer: Layer) -> bool:
-    """Each piece must be 128 adjacent weight rows under one scale."""
-    whole_blocks = layer.hidden % 128 == layer.inner % 128 == 0 and not layer.interleaved
-    return whole_blocks and suits_tma(w.w13_weight) and suits_tma(w.w2_weight)
+    """Each piece must be adjacent weight rows, and the FP8 activations need rows that start on 16 bytes too."""
+    regular = layer.hidden % 16 == layer.inner % 16 == 0 and not layer.interleaved
+    return regular and suits_tma(w.w13_weight) and suits_tma(w.w2_weight)
 
 
 @declare(

@@ -33,12 +33,10 @@ from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 @jit()
 def _pieces(item: gl.tensor, F: gl.constexpr) -> gl.tuple:
     """An item's tile of rows, and the first weight row of each piece. Neighbours share their rows or their expert."""
-    if F.gated:
-        left = item % (F.N // 128) * 128
-        return item // (F.N // 128), left, left + F.N
-    else:
-        left = item % ((F.N + 255) // 256) * 256
-        return item // ((F.N + 255) // 256), left, left + 128
+    WIDTH: gl.constexpr = 128 if F.gated else 256
+    across = (F.N + WIDTH - 1) // WIDTH
+    left = item % across * WIDTH
+    return item // across, left, left + (F.N if F.gated else 128)
 
 
 @jit()
@@ -60,9 +58,10 @@ def _copy(
 
 
 @jit()
-def _with_bias(sums: gl.tensor, bias: View | None, expert: gl.tensor, first: gl.tensor) -> gl.tensor:
+def _with_bias(sums: gl.tensor, bias: View | None, expert: gl.tensor, first: gl.tensor, F: gl.constexpr) -> gl.tensor:
     if bias is not None:
-        sums += gl.load(address(bias, 0, expert, first + column_numbers(sums))).to(gl.float32)[None, :]
+        rows = gl.minimum(first + column_numbers(sums), F.N * (2 if F.gated else 1) - 1)
+        sums += gl.load(address(bias, 0, expert, rows)).to(gl.float32)[None, :]
     return sums
 
 
@@ -79,7 +78,7 @@ def _store(out: gl.tensor, values: gl.tensor, row: gl.tensor, count: gl.tensor, 
     RUN: gl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
     wide: gl.constexpr = gl.BlockedLayout([1, RUN], [RUN // 4, 128 // RUN], [4, 1], [1, 0])
     result = gl.convert_layout(values.to(out.dtype.element_ty), wide)
-    store_rows(out + row.to(gl.int64) * F.N + n, F.N, result, count)
+    store_rows(out + row.to(gl.int64) * F.N + n, F.N, result, count, F.N - n if F.N % 128 else None)
 
 
 @jit()
@@ -93,6 +92,7 @@ def _multiply(
     GROUP: gl.constexpr,
 ) -> None:
     x_scales, w_scales, out, table, tokens, items, activation = operands
+    BLOCKS: gl.constexpr = (F.N + 127) // 128
     own, step = row_numbers(zero_sums(128, 32)), 0
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
         tile, n, right_n = _pieces(item, F)
@@ -102,23 +102,25 @@ def _multiply(
             # Rows past the count and columns past the end are not stored, so any scale does for them.
             rows = row + gl.minimum(own, count - 1)
             scales = Scales(
-                x_scales + source_rows(rows, own >= 0, tokens, F).to(gl.int64) * (F.K // 128),
+                x_scales + source_rows(rows, own >= 0, tokens, F).to(gl.int64) * ((F.K + 127) // 128),
                 address(w_scales, expert, n // 128, 0),
-                address(w_scales, expert, (right_n if F.gated else gl.minimum(right_n, F.N - 1)) // 128, 0),
+                address(w_scales, expert, n // 128 + BLOCKS if F.gated else gl.minimum(right_n // 128, BLOCKS - 1), 0),
                 1,
                 1,
             )
             left, right, step = multiply_tile(staged, step, scales, F.K, T, GROUP)
-            left = _with_bias(left, bias, expert, n)
+            left = _with_bias(left, bias, expert, n, F)
             if out_scales is not None:
-                values = _activate(left, _with_bias(right, bias, expert, right_n), activation)
+                values = _activate(left, _with_bias(right, bias, expert, right_n, F), activation)
+                if F.N % 128:
+                    values = gl.where(column_numbers(values)[None, :] < F.N - n, values, 0.0)
                 scale, _ = scale_for(gl.max(finite_magnitude(values), 1), 448.0, False)
-                gl.store(out_scales + (row + own).to(gl.int64) * (F.N // 128) + n // 128, scale, mask=own < count)
+                gl.store(out_scales + (row + own).to(gl.int64) * BLOCKS + n // 128, scale, mask=own < count)
                 _store(out, values * (1 / scale)[:, None], row, count, n, F)
             else:
                 _store(out, left, row, count, n, F)
-                if right_n < F.N:
-                    _store(out, _with_bias(right, bias, expert, right_n), row, count, right_n, F)
+                if F.N > 128 and right_n < F.N:  # Triton 3.6 aborts on a branch that it finds to be dead later.
+                    _store(out, _with_bias(right, bias, expert, right_n, F), row, count, right_n, F)
         elif count > 0:
             step = pass_tile(staged, step, F.K)
 
@@ -170,7 +172,7 @@ def project(
     assert p.scales is not None
     form, platform = p.form, chain.platform
     out = x.new_empty((len(x), form.N), dtype=x.dtype if form.gated else dtype)
-    out_scales = x.new_empty((len(x), form.N // 128), dtype=torch.float32) if form.gated else None
+    out_scales = x.new_empty((len(x), ceil_div(form.N, 128)), dtype=torch.float32) if form.gated else None
     items = schedule.tiles * ceil_div(form.N, 128 if form.gated else 256)
     _project_kernel[(min(items, platform.sm_count),)](
         *(tiles_of(x, GROUP_ROWS, 128), tiles_of(p.weight, 1, 128, 128), x_scales, view(p.scales)),
