@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from scoreboard_score import Launch, Run, Score
+from scoreboard_score import SIDES, Launch, Run, Score
 
 FORMAT, FORMAT_VERSION = "tskernel-scoreboard", 1
 
@@ -22,13 +22,18 @@ class ResultsFileError(ValueError):
 def write_run(run: Run, path: Path) -> None:
     """Swaps in a whole new file, so that a run that is killed leaves its finished rows readable."""
     content = {"format": FORMAT, "format_version": FORMAT_VERSION, **attrs.asdict(run)}
+    text = json.dumps(content, indent=2, allow_nan=False) + "\n"
     try:
-        if path.exists() and not path.is_file():
-            raise ResultsFileError(f"cannot write {path}: it is not a regular file")
+        if path.is_dir():
+            raise ResultsFileError(f"cannot write {path}: it is a folder, not a regular file")
+        if path.exists() and not path.is_file():  # A pipe or a terminal gets the whole run, once.
+            if run.finished:
+                path.write_text(text)
+            return
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f".{target.name}.partial")
-        partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+        partial.write_text(text)
         partial.replace(target)
     except OSError as error:
         raise ResultsFileError(f"cannot write {path}: {error.strerror}") from None
@@ -41,6 +46,8 @@ def read_run(path: Path) -> Run:
         raise ResultsFileError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise ResultsFileError(f"{path} is not JSON: {error}") from None
+    if isinstance(content, dict) and set(content) == {"device", "versions", "rows"}:
+        content = _from_unversioned(content)
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ResultsFileError(f"{path} is not a results file of `benchmarks/scoreboard.py --json`")
     if (version := content.get("format_version")) != FORMAT_VERSION:
@@ -49,6 +56,22 @@ def read_run(path: Path) -> Run:
         return _record(Run, content)
     except ValueError as error:
         raise ResultsFileError(f"{path} is damaged: {error}") from None
+
+
+def _from_unversioned(content: dict[str, Any]) -> dict[str, Any]:
+    """Such a file does not say how it was made, or which rows a mean needs. It gets no mean."""
+
+    def completed(row: Any) -> Any:
+        if not isinstance(row, dict):
+            return row
+        problems = row.get("problems")
+        faulty = isinstance(problems, list) and any("under its target" not in str(each) for each in problems)
+        return attrs.asdict(Score("", "Rows", void=list(SIDES) if faulty else [])) | row
+
+    rows = list(map(completed, content["rows"])) if isinstance(content["rows"], list) else content["rows"]
+    how = {"command": "python benchmarks/scoreboard.py", "started": "", "samples": None, "verified": False}
+    run = {**content, **how, "other_shapes": False, "mean_rows": [], "finished": True, "rows": rows}
+    return {"format": FORMAT, "format_version": FORMAT_VERSION, **run}
 
 
 def _record(kind: type[Record], content: object) -> Record:

@@ -92,7 +92,7 @@ class Run:
     versions: dict[str, str] = attrs.field(validator=_dict_of(_TEXT))
     command: str = attrs.field(validator=_TEXT)
     started: str = attrs.field(validator=_TEXT)
-    samples: int = attrs.field(validator=[instance_of(int), _positive])
+    samples: int | None = attrs.field(validator=optional([instance_of(int), _positive]))
     verified: bool = attrs.field(validator=_FLAG)
     other_shapes: bool = attrs.field(validator=_FLAG)
     mean_rows: list[str] = attrs.field(validator=_list_of(_TEXT))  # all that the mean needs, whether run or not
@@ -103,7 +103,7 @@ class Run:
         for names in self.mean_rows, [score.row for score in self.rows]:
             if repeated := sorted({name for name in names if names.count(name) > 1}):
                 raise ValueError(f"the row {repeated[0]!r} is there twice")
-        if not self.other_shapes and len(self.mean_rows) != CORE_ROWS:
+        if not self.other_shapes and len(self.mean_rows) not in (0, CORE_ROWS):
             raise ValueError(f"'mean_rows' must name the {CORE_ROWS} core rows, and names {len(self.mean_rows)}")
 
     @property

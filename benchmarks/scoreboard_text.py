@@ -73,7 +73,8 @@ def hardware(run: Run) -> str:
 
 def mean_line(run: Run, side: str) -> str:
     """Only a run in which every row counts gets the words "Geometric mean"."""
-    count = len(run.mean_rows)
+    if not (count := len(run.mean_rows)):
+        return f"No mean, {side}: the file does not say which rows it needs"
     rows = f"the {count} {'rows at other shapes' if run.other_shapes else 'core rows'}"
     unverified = "" if run.verified else ", unverified"
     if (mean := run.mean(side)) is not None:
@@ -85,7 +86,7 @@ def mean_line(run: Run, side: str) -> str:
 
 
 def markdown(run: Run) -> str:
-    parts = [f"{hardware(run)}. Medians of {run.samples} samples, from `{run.command}`."]
+    parts = [f"{hardware(run)}. Medians of {run.samples or 'its'} samples, from `{run.command}`."]
     if not run.finished:
         parts.append("**This run did not finish.**")
     parts.append("\n".join(f"- {mean_line(run, side)}" for side in reversed(SIDES)))

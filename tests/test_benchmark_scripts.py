@@ -145,3 +145,24 @@ def test_the_first_token_comes_from_a_cold_process(
     monkeypatch.setenv("TOKENSPEED_KERNEL_OVERRIDE_GEMM_MM", "torch")
     assert script("first_token").main([]) == status
     assert message in "".join(capsys.readouterr())
+
+
+def test_an_export_without_a_version_opens_with_its_figures(script, tmp_path, capsys):
+    row = {"row": "mm bf16 1x64x64", "kernels": {"own": "triton_mm"}, "us": {"own": 2.0, "cuBLAS": 3.0}}
+    row |= {"best_peer": "cuBLAS", "problems": [], "in_mean": True}
+    rows = [row, row | {"row": "mm bf16 2x64x64", "problems": ["own is wrong"]}]
+    (path := tmp_path / "old.json").write_text(json.dumps({"device": "H100", "versions": {}, "rows": rows}))
+    script("scoreboard_report").main([str(path)])
+    text = capsys.readouterr().out
+    assert "| `triton_mm` | 2.0 | 1.50 |" in text and "1.50 (void)" in text and "Geometric" not in text
+
+
+def test_a_pipe_gets_the_finished_run_once(script):
+    files, (reader, writer) = script("scoreboard_file"), os.pipe()
+    run = script("scoreboard_score").Run("H100", {}, "", "", 1, True, True, ["a row"])
+    for finished in False, True:
+        run.finished = finished
+        files.write_run(run, Path(f"/dev/fd/{writer}"))
+    os.close(writer)
+    with open(reader) as pipe:
+        assert json.load(pipe)["finished"]
