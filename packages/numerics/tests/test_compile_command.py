@@ -108,6 +108,12 @@ def test_products_use_each_chips_own_matrix_instruction():
         assert all(instruction in "".join(launch.matrix) for launch in build.launches), build
 
 
+def test_float32_experts_are_exact_on_blackwell():
+    """`--quick` leaves float32 out. Triton 3.6 rounds this kernel's operands to TF32 if its tiles are larger."""
+    (build,) = compile_kernels([kernel("triton_fp8_moe_apply_invariant")], ["sm_100"], processes=1)
+    assert any(launch.call.startswith("fp32") for launch in build.launches) and build.failures == []
+
+
 def test_one_amd_chips_conversions_do_not_reach_anothers_code(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kernels = map(kernel, ["triton_quantize_fp8", "triton_quantize_fp8_with_scale_fnuz"])

@@ -15,7 +15,7 @@ from tokenspeed_kernel.platform import TARGETS, builtin_platform, installed_libr
 
 _FAILURES_SHOWN = 3
 _EFFORTS = {
-    "quick": "about half the calls: in each format, only the size that a kernel is meant for",
+    "quick": "fewer calls: only the size that a kernel is meant for, and float32 only if it takes nothing else",
     "exhaustive": "every format, case of verification and launch that tuning may try",
 }
 _NUMBERS = "Shared", "Registers", "Spilled"

@@ -8,7 +8,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from tokenspeed_kernel.numerics.calling import Config, definition_of
+import torch
+
+from tokenspeed_kernel.numerics.calling import Config, definition_of, main_dtype
 from tokenspeed_kernel.numerics.check import case_misfits
 from tokenspeed_kernel.numerics.classes import class_of
 from tokenspeed_kernel.numerics.definition import Case, Params
@@ -33,6 +35,8 @@ def calls_of(spec: KernelSpec, platform: PlatformInfo, shapes: Sequence[Params],
     op, exhaustive = definition_of(spec), effort == "exhaustive"
     headline = {signature for name, signature in op.formats(platform).items() if name in op.headline}
     signatures = sorted(spec.format_signatures, key=lambda signature: (signature not in headline, signature.text))
+    if effort == "quick" and not shapes:
+        signatures = [signature for signature in signatures if main_dtype(signature) != torch.float32] or signatures
     for signature in signatures:
         if not exhaustive and _has_bf16_twin(spec, signature):
             continue

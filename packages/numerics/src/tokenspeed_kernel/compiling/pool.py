@@ -45,7 +45,7 @@ def compile_kernels(
 ) -> list[Build]:
     """A record for each target and each of `kernels` that is compilable for it, in that order.
 
-    "quick" makes about half the calls. "exhaustive" adds every format, case of verification and launch of tuning.
+    "quick" makes fewer calls. "exhaustive" adds every format, case of verification and launch of tuning.
     """
     if "triton" not in installed_libraries():
         raise ValueError("Triton is not installed, so there is nothing to compile with")
