@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import attrs
 
 from scoreboard_score import SIDES, Launch, Run, Score
+from tokenspeed_kernel.benchmark.result import write_atomically
 
 FORMAT, FORMAT_VERSION = "tskernel-scoreboard", 1
 
@@ -26,15 +27,8 @@ def write_run(run: Run, path: Path) -> None:
     try:
         if path.is_dir():
             raise ResultsFileError(f"cannot write {path}: it is a folder, not a regular file")
-        if path.exists() and not path.is_file():  # A pipe or a terminal gets the whole run, once.
-            if run.finished:
-                path.write_text(text)
-            return
-        target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{target.name}.partial")
-        partial.write_text(text)
-        partial.replace(target)
+        if run.finished or path.is_file() or not path.exists():  # A pipe or a terminal gets the whole run, once.
+            write_atomically(text, path)
     except OSError as error:
         raise ResultsFileError(f"cannot write {path}: {error.strerror}") from None
 

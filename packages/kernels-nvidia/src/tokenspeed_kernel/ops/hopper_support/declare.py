@@ -6,19 +6,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tokenspeed_kernel.ops.evidence import evidence
-from tokenspeed_kernel.ops.vendor_libraries import ON_REQUEST
-from tokenspeed_kernel.platform import ArchVersion, CapabilityRequirement
+from tokenspeed_kernel.ops.nvidia_libraries import ON_REQUEST, requiring
 from tokenspeed_kernel.registry import Shown, register_kernel
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 # wgmma exists on 9.0 alone.
-GLUON_ON_HOPPER = CapabilityRequirement(
-    vendors=frozenset({"nvidia"}),
-    min_arch_version=ArchVersion(9, 0),
-    max_arch_version=ArchVersion(9, 0),
-    required_features=frozenset({"lib:triton", "lib:gluon"}),
-)
+GLUON_ON_HOPPER = requiring((9, 0), (9, 0), "triton", "gluon")
 
 
 def declare(op: str, name: str, **spec: Any) -> Callable[[Kernel], Kernel]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,7 +24,7 @@ class Form(NamedTuple):
     late_scale: bool
 
 
-def _run(p: Problem, platform: PlatformInfo, cache: torch.Tensor, softmax_scale: float) -> None:
+def _run(p: Problem, platform: PlatformInfo, cache: torch.Tensor) -> None:
     # These import Gluon, which a process that runs none of its kernels need not wait for.
     from tokenspeed_kernel.ops.attention.gluon.latent_kernel import latent_decode_kernel
     from tokenspeed_kernel.ops.hopper_support.language import GROUP_ROWS, tiles_of
@@ -35,16 +34,13 @@ def _run(p: Problem, platform: PlatformInfo, cache: torch.Tensor, softmax_scale:
     assert p.table is not None
     rows = p.q_len * p.q_heads
     programs = ceil_div(rows, GROUP_ROWS)
-    workers = max(platform.sm_count // programs, 2)
-    if workers % p.batch <= workers // 16:
-        # A part costs more than a few idle SMs, and requests of equal length then have no more than needed.
-        workers -= workers % p.batch
+    workers = launch.evened(max(platform.sm_count // programs, 2), p.batch)
     parts, slots = launch.new_parts(p, (p.batch + workers) * rows), p.q.new_empty((p.batch, 2), dtype=torch.int32)
     q = for_tma(p.q.flatten(1, 2))
     with launching(q):
         latent_decode_kernel[programs, workers](
             *(tiles_of(x, 1, 64, width) for x in (q, cache) for width in (256, 64)),
-            *(p.kv_lengths, p.table, slots, p.out, p.lse, *parts, p.sinks, softmax_scale * math.log2(math.e)),
+            *(p.kv_lengths, p.table, slots, p.out, p.lse, *parts, p.sinks, p.scale),
             *(p.table.stride(0), p.batch, p.capacity, p.q_len, p.q_heads),
             *(Form(p.form.page_size, p.form.late_scale), has_pdl(platform)),
             num_warps=4,
@@ -64,9 +60,9 @@ def _run(p: Problem, platform: PlatformInfo, cache: torch.Tensor, softmax_scale:
         **{option: {False} for option in ("sliding_window", "support_logit_cap", "support_scales")},
     },
 )
-def gluon_mla_decode(q: torch.Tensor, kv_cache: torch.Tensor, *, softmax_scale: float, **call: Any) -> kernels.Result:
+def gluon_mla_decode(q: torch.Tensor, kv_cache: torch.Tensor, **call: Any) -> kernels.Result:
     """A cache is too large to copy, so one that TMA cannot read goes to the portable kernel."""
     cache = kv_cache[:, :, 0]
     readable = len(cache) > 0 and suits_tma(cache)
-    run: kernels.Run = partial(_run, cache=cache, softmax_scale=softmax_scale) if readable else launch.balanced
-    return kernels.mla_decode(run, q, kv_cache, softmax_scale=softmax_scale, **call)
+    run: kernels.Run = partial(_run, cache=cache) if readable else launch.balanced
+    return kernels.mla_decode(run, q, kv_cache, **call)

@@ -59,9 +59,8 @@ def balanced(p: Problem, platform: PlatformInfo, programs_per_sm: int | None = N
     t = tiling.choose(p.form, p.q_len * p.form.group, platform)
     programs = p.kv_heads * ceil_div(p.q_len * p.form.group, t.rows)
     workers = max(platform.sm_count * min(programs_per_sm or t.per_sm, t.per_sm) // programs, 2)
-    if t.wide and workers % p.batch <= workers // 16:
-        # A part this large costs more than a few idle SMs, and requests of equal length then have no more than needed.
-        workers -= workers % p.batch
+    if t.wide:
+        workers = evened(workers, p.batch)
     slot_rows = p.q_len * p.q_heads
     parts = new_parts(p, (p.batch + workers) * slot_rows)
     slots = p.q.new_empty((p.batch, 2), dtype=torch.int32)
@@ -72,6 +71,12 @@ def balanced(p: Problem, platform: PlatformInfo, programs_per_sm: int | None = N
             **_options(t, platform),
         )
         combine(p, parts, slots, slot_rows, workers // p.batch, platform)
+
+
+def evened(workers: int, batch: int) -> int:
+    """For parts so large that one costs more than a few idle SMs. Equal requests then have no more than needed."""
+    spare = workers % batch
+    return workers - spare if spare <= workers // 16 else workers
 
 
 def _tiled(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> None:

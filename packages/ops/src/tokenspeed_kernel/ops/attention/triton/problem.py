@@ -61,15 +61,15 @@ class Problem:
         (q_number, q_factor), (k_number, k_factor), (v_number, v_factor) = map(
             _number_and_tensor, (options.q_scale, options.k_scale, options.v_scale)
         )
-        scale = options.softmax_scale * q_number * k_number * _LOG2_E
+        self.scale = scale = options.softmax_scale * q_number * k_number * _LOG2_E
         self.capacity = len(k) if table is None else min(table.shape[1] * k.shape[1], UNLIMITED)
         table_stride = 0 if table is None else table.stride(0)
-        behind = min(options.window_left, UNLIMITED) if options.window_left >= 0 else UNLIMITED
+        self.behind = min(options.window_left, UNLIMITED) if options.window_left >= 0 else UNLIMITED
         ahead = 0 if options.is_causal else UNLIMITED
         # The run of arguments that both kernels take.
         self.scalars = (
             *(q_factor, k_factor, v_factor, scale, v_number, options.logit_cap * _LOG2_E),
-            *(self.batch, self.q_len, table_stride, self.capacity, behind, ahead, self.q_heads),
+            *(self.batch, self.q_len, table_stride, self.capacity, self.behind, ahead, self.q_heads),
         )
 
         main, aligned = value if latent else _main_piece(size), alignment(*self.views)
