@@ -13,7 +13,7 @@ from scoreboard_score import Score
 from tokenspeed_kernel.signature import FormatSignature
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # only the tests make operands on a CPU
-SELECTED_TARGET = 0.97  # on each core row whose peers do the same work as we do
+SELECTED_TARGET = 0.97  # the least on a core row whose peers do the same work as we do
 
 Operands = Mapping[str, Any]
 Call = Callable[[], Any]

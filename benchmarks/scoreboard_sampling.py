@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from scoreboard_row import DEVICE, SELECTED_TARGET, Call, Operands, Row
+from scoreboard_row import DEVICE, Call, Operands, Row
 from tokenspeed_kernel import argmax, sample
 from tokenspeed_kernel.ops.sampling.formats import signature
 from tokenspeed_kernel.platform import load_library
@@ -30,7 +30,7 @@ def torch_argmax(x: Operands) -> Call:
     return partial(torch.argmax, x["logits"], -1)
 
 
-_row = partial(Row, signature=signature(torch.float32), selected_target=SELECTED_TARGET)
+_row = partial(Row, signature=signature(torch.float32))
 
 
 def sample_row(batch: int, vocabulary: int) -> Row:
@@ -41,6 +41,7 @@ def sample_row(batch: int, vocabulary: int) -> Row:
         operands=partial(logits, batch, vocabulary, 3.0),
         ours=partial(sample, top_k=TOP_K, top_p=TOP_P, seed=SEED, enable_pdl=True),
         peers={"FlashInfer": flashinfer_sample},
+        selected_target=3.0,
         own_target=5.0,
         needs=("flashinfer",),
     )
@@ -54,6 +55,7 @@ def argmax_row(batch: int, vocabulary: int) -> Row:
         operands=partial(logits, batch, vocabulary, 1.0),
         ours=partial(argmax, enable_pdl=True),
         peers={"torch": torch_argmax},
+        selected_target=1.3,
         own_target=1.5,
         agreement=0.0,
     )

@@ -93,7 +93,7 @@ def test_the_core_rows_and_their_targets(board):
     assert len({row.name for row in board.CORE}) == 50
     assert not [row for row in board.CORE if any(word in row.name for word in ("fp4", "extend", "decode fp8"))]
     for row in board.CORE:
-        assert row.selected_target == (None if row.name.startswith("moe") else 0.97)
+        assert row.selected_target == {"moe": None, "top-k-top-p": 3.0, "argmax": 1.3}.get(row.name.split()[0], 0.97)
         is_cublas = row.name.startswith(("mm bf16 128x", "mm bf16 4096x"))
         assert (row.own_target is None, row.counts_as) == (is_cublas, 1.0 if is_cublas else None)
 
@@ -185,7 +185,8 @@ def test_an_interrupted_run_keeps_its_finished_rows(board, on_h100, capsys, tmp_
     on_h100 |= {"argmax 1x151936": 1.25, "argmax 64x151936": KeyboardInterrupt()}
     with pytest.raises(KeyboardInterrupt):
         board.main(["argmax", "--in-process", "--export", str(tmp_path / "run.json")])
-    assert "| **1.25** | 1.5 |; own reaches 1.250, under its target of 1.5" in capsys.readouterr().err
+    misses = "selected reaches 1.250, under its target of 1.3; own reaches 1.250, under its target of 1.5"
+    assert f"| **1.25** | 1.5 |; {misses}" in capsys.readouterr().err
     saved = json.loads((tmp_path / "run.json").read_text())
     assert not saved["finished"] and [row["row"] for row in saved["rows"]] == ["argmax 1x151936"]
 
