@@ -1,6 +1,7 @@
 """What every Triton kernel module needs: the library, tensors as kernel arguments, and a place to launch."""
 
 from tokenspeed_kernel.ops.triton_support.library import INTERPRETED, jit, tl
+from tokenspeed_kernel.ops.triton_support.replay import forget_replays, replayed
 from tokenspeed_kernel.ops.triton_support.runtime import (
     FP8_TRITON,
     TRITON,
@@ -23,12 +24,14 @@ __all__ = [
     "View",
     "address",
     "early",
+    "forget_replays",
     "has_pdl",
     "jit",
     "launching",
     "pdl_start",
     "prefetch",
     "ptx_version",
+    "replayed",
     "tl",
     "view",
     "waves",

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from tokenspeed_kernel.ops.triton_support import INTERPRETED
 from tokenspeed_kernel.ops.triton_support.library import triton, with_fp_fusion
+from tokenspeed_kernel.ops.triton_support.watching import watched
 from tokenspeed_kernel.platform import LibraryUnavailableError, installed_libraries, load_library, mark_library_failed
 
 gluon: Any = None
@@ -24,7 +25,9 @@ _DEFINED = gl is not None and hasattr(gluon, "jit")
 
 def jit(*, varying: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
     """`gluon.jit`. Arguments named in `varying` change from call to call, and never cause a new compile."""
-    return lambda function: with_fp_fusion(gluon.jit(do_not_specialize=varying)(function)) if _DEFINED else function
+    if not _DEFINED:
+        return lambda function: function
+    return lambda function: watched(with_fp_fusion(gluon.jit(do_not_specialize=varying)(function)))
 
 
 def require_gluon() -> None:

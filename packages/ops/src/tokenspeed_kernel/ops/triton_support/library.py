@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from tokenspeed_kernel.ops.triton_support.watching import watched
 from tokenspeed_kernel.platform import LibraryUnavailableError, installed_libraries, load_library
 
 triton: Any = None
@@ -29,7 +30,7 @@ def jit(*, varying: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]
 
     def decorate(function: Callable[..., Any]) -> Any:
         _defined[function.__module__, function.__qualname__] = kernel = triton.jit(do_not_specialize=varying)(function)
-        return with_fp_fusion(kernel)
+        return watched(with_fp_fusion(kernel))
 
     return decorate
 

@@ -9,7 +9,7 @@ import torch
 from tokenspeed_kernel.ops.quantization.triton.fused import quantizing, row_factor, store_result
 from tokenspeed_kernel.ops.quantization.triton.rounding import finite_magnitude
 from tokenspeed_kernel.ops.tensors import ceil_div
-from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, replayed, tl, view
 from tokenspeed_kernel.ops.triton_support.rows import pieces, whole_rows
 
 
@@ -74,6 +74,7 @@ def _gated_kernel(
         store_result(more, factor, out, scales, m, step * COLUMNS, M, K, GROUP, FP8_MAX)
 
 
+@replayed()
 def act_and_mul_quantize_fp8(
     x: torch.Tensor,
     activation: str,

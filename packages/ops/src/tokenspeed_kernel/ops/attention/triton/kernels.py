@@ -9,6 +9,7 @@ import torch
 
 from tokenspeed_kernel.ops.attention.options import Scale
 from tokenspeed_kernel.ops.attention.triton.problem import Options, Problem
+from tokenspeed_kernel.ops.triton_support import replayed
 from tokenspeed_kernel.platform import platform_for_device
 
 Run = Callable[..., None]
@@ -49,6 +50,7 @@ def mha_extend(
     return _solve(run, Problem(q, cu_seqlens_q, k_cache, v_cache, cache_seqlens, page_table, Options(**options)))
 
 
+@replayed(unused=("max_seqlen_k",))
 def mha_decode(
     run: Run,
     q: torch.Tensor,
@@ -81,6 +83,7 @@ def mla_prefill(
     return _solve(run, Problem(q, cu_seqlens_q, k, v, cu_seqlens_kv, None, Options(**options)))
 
 
+@replayed(unused=("max_seqlen_k",))
 def mla_decode(
     run: Run,
     q: torch.Tensor,

@@ -8,7 +8,7 @@ from tokenspeed_kernel.ops.embedding.triton.rotation import rotated
 from tokenspeed_kernel.ops.kvcache.triton.slots import fp8_max, get, heads_per_tile, span
 from tokenspeed_kernel.ops.quantization.triton.rounding import storable
 from tokenspeed_kernel.ops.tensors import ceil_div
-from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, replayed, tl, view
 from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
 from tokenspeed_kernel.ops.triton_support.values import number
 
@@ -70,6 +70,7 @@ def _rope_mla_kernel(
         _convert(k, kv_scale, table, table_rows, positions, token, head, K_HEADS, ROTARY, NOPE, NEOX, FP8_MAX)
 
 
+@replayed()
 def rope_mla(
     positions: torch.Tensor,
     q_rope: torch.Tensor,

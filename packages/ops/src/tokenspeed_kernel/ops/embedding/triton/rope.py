@@ -7,7 +7,7 @@ import torch
 from tokenspeed_kernel.ops.embedding.triton.rotation import rotated
 from tokenspeed_kernel.ops.kvcache.triton.slots import Cache, Scale, cache, fp8_max, get, heads_per_tile, put, span
 from tokenspeed_kernel.ops.tensors import ceil_div
-from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, replayed, tl, view
 
 
 @jit()
@@ -78,6 +78,7 @@ def _rope_kernel(
             put(keys.to(values.dtype), k_cache, slot, head, channel, inside & exists, k_scale, PAGE, FP8_MAX)
 
 
+@replayed()
 def rope(
     positions: torch.Tensor,
     q: torch.Tensor,

@@ -11,12 +11,13 @@ from tokenspeed_kernel.ops.gemm.triton.skinny import skinny_kernel
 from tokenspeed_kernel.ops.gemm.triton.tiled import tiled_kernel
 from tokenspeed_kernel.ops.gemm.triton.tiling import Tiling, Workload, lines_ahead
 from tokenspeed_kernel.ops.tensors import ceil_div, has_aligned_rows
-from tokenspeed_kernel.ops.triton_support import View, has_pdl, launching, view
+from tokenspeed_kernel.ops.triton_support import View, has_pdl, launching, replayed, view
 from tokenspeed_kernel.ops.triton_support.e4m3 import for_product
 from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 
 
+@replayed()
 def triton_gemm(
     A: torch.Tensor,
     B: torch.Tensor,

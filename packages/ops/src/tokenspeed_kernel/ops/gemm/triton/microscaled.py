@@ -26,6 +26,7 @@ from tokenspeed_kernel.ops.triton_support import (
     launching,
     pdl_start,
     ptx_version,
+    replayed,
     tl,
     view,
 )
@@ -117,6 +118,7 @@ def _widen(A: torch.Tensor, scales: torch.Tensor, swizzled: bool, K: int, name: 
     return out
 
 
+@replayed()
 def triton_microscaled(
     A: torch.Tensor,
     B: torch.Tensor,

@@ -6,7 +6,7 @@ import torch
 
 from tokenspeed_kernel.ops.kvcache.triton.slots import Cache, Scale, cache, fp8_max, get, heads_per_tile, put, span
 from tokenspeed_kernel.ops.tensors import ceil_div
-from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, replayed, tl, view
 
 
 @jit(varying=("capacity",))
@@ -39,6 +39,7 @@ def _store_kernel(
     put(values, v_cache, slot, head, v_channel, v_inside & exists, v_scale, PAGE, FP8_MAX)
 
 
+@replayed()
 def store_kv_cache(
     k: torch.Tensor,
     v: torch.Tensor,

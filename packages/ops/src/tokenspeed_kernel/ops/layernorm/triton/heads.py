@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
-from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, replayed, tl, view
 from tokenspeed_kernel.ops.triton_support.rows import whole_rows
 
 
@@ -61,6 +61,7 @@ def _qk_rmsnorm_kernel(
         _normalize(k, k_weight, k_out, eps, tile - q_tiles, tokens, K_HEADS, SIZE, GEMMA, ROWS, COLUMNS)
 
 
+@replayed()
 def qk_rmsnorm(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -7,7 +7,7 @@ import torch
 from tokenspeed_kernel.ops.quantization.triton.fused import quantizing, row_factor, store_result
 from tokenspeed_kernel.ops.quantization.triton.rounding import finite_magnitude
 from tokenspeed_kernel.ops.tensors import ceil_div
-from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, replayed, tl, view
 from tokenspeed_kernel.ops.triton_support.rows import whole_rows
 
 
@@ -65,6 +65,7 @@ def _rmsnorm_kernel(
         store_result(weighted * inverse, factor, out, scales, m, first, M, K, GROUP, FP8_MAX)
 
 
+@replayed()
 def rmsnorm_quantize_fp8(
     x: torch.Tensor,
     weight: torch.Tensor,

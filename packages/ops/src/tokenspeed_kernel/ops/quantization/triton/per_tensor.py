@@ -7,7 +7,7 @@ import torch
 from tokenspeed_kernel.ops.quantization import formats
 from tokenspeed_kernel.ops.quantization.triton.rounding import divide, finite_magnitude, scale_for, storable
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
-from tokenspeed_kernel.ops.triton_support import View, address, jit, launching, tl, view
+from tokenspeed_kernel.ops.triton_support import View, address, jit, launching, replayed, tl, view
 from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
 
 _TILE = 4096
@@ -58,6 +58,7 @@ def _cast_kernel(
     tl.store(address(out, 0, m, k), storable(values, out.data, FP8_MAX), mask=inside)
 
 
+@replayed()
 def quantize_per_tensor(
     x: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype = torch.float8_e4m3fn, *, find_scale: bool = False
 ) -> torch.Tensor:

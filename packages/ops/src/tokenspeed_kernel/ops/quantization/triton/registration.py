@@ -8,6 +8,7 @@ from tokenspeed_kernel.ops.evidence import portable_evidence
 from tokenspeed_kernel.ops.quantization import formats
 from tokenspeed_kernel.ops.quantization.triton.per_group import quantize_per_group
 from tokenspeed_kernel.ops.quantization.triton.per_tensor import quantize_per_tensor
+from tokenspeed_kernel.ops.triton_support import replayed
 from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry import Priority, register_kernel
 
@@ -15,6 +16,7 @@ SIGNATURES = [formats.signature(dtype) for dtype in formats.FLOAT_DTYPES]
 TAGS = frozenset({"determinism", "portability"})
 
 
+@replayed()
 def quantize_with_scale(
     x: torch.Tensor,
     *,

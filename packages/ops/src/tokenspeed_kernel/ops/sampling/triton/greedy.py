@@ -6,7 +6,7 @@ import torch
 
 from tokenspeed_kernel.ops.sampling.triton.order import LAST, NO_ID, first_best, load_keys
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
-from tokenspeed_kernel.ops.triton_support import Chain, View, address, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support import Chain, View, address, jit, launching, pdl_start, replayed, tl, view
 from tokenspeed_kernel.platform import platform_for_device
 
 _CHUNK = 4096
@@ -38,6 +38,7 @@ def _row_kernel(winners: tl.tensor, chunks: tl.tensor, out: View, CHUNKS: tl.con
     tl.store(address(out, 0, 0, row), first_best(keys, ids)[1])
 
 
+@replayed()
 def argmax(logits: torch.Tensor, *, out: torch.Tensor, enable_pdl: bool = False) -> torch.Tensor:
     M, V = logits.shape
     chunks, chain = ceil_div(V, _CHUNK), Chain(platform_for_device(logits.device), enable_pdl)
