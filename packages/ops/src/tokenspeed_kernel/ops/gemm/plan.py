@@ -187,6 +187,8 @@ class Plan:
         shape = (*self._problem.batch, channels)
         if scales.shape == shape:
             return scales
+        if len(shape) == 1 and scales.numel() == channels:
+            return scales.flatten()
         if scales.numel() == 1:
             return scales.reshape(1).expand(shape)
         scales = scales.reshape(*shape[:-1], -1)

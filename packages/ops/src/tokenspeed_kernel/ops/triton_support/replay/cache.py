@@ -22,7 +22,7 @@ Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 
 logger = logging.getLogger(__name__)
 
-_PLAIN_CALLS = 2  # before a recording, which costs as much as several calls
+_PLAIN_CALLS = 7  # before a recording, which costs about as much as they did
 _MOST_KEYS = 4096
 _MOST_VARIANTS = 8  # Calls with one key can still differ, as in which arguments alias, or in inference mode.
 
@@ -97,7 +97,7 @@ class _Cache:
 
 
 def replayed(*, unused: tuple[str, ...] = ()) -> Callable[[Launcher], Launcher]:
-    """Once a launcher has seen a kind of call a few times, repeat its allocations and launches without running it.
+    """Once a launcher has seen a kind of call eight times, repeat its allocations and launches without running it.
 
     What it does must follow from its plain arguments, the platform, and its tensors' shapes, strides, dtypes, offsets
     from 16 bytes and equality of addresses. A call that uses PyTorch for more than `empty` tensors and views is never

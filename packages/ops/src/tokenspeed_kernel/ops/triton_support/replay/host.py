@@ -41,7 +41,7 @@ def current_host() -> Host | None:
     if INTERPRETED or not _OLDEST <= TRITON_VERSION <= _NEWEST:
         return None
     driver = getattr(triton.runtime.driver, "_active", None)
-    if driver is None or (gpu := _gpu(type(driver))) is None:
+    if driver is None or (gpu := _gpu(driver)) is None:
         return None
     host = _host(driver, gpu, gpu.current_device(), Platform.generation)
     return host if host.is_unchanged() else None
@@ -51,10 +51,13 @@ def is_switched_off() -> bool:
     return os.environ.get(VARIABLE, "").strip().lower() in ("0", "false", "no", "off")
 
 
+def _gpu(driver: object) -> Gpu | None:
+    kind = type(driver)
+    return _cuda() if (kind.__module__, kind.__name__) == ("triton.backends.nvidia.driver", "CudaDriver") else None
+
+
 @functools.cache
-def _gpu(driver_class: type) -> Gpu | None:
-    if (driver_class.__module__, driver_class.__name__) != ("triton.backends.nvidia.driver", "CudaDriver"):
-        return None
+def _cuda() -> Gpu | None:
     try:
         guards: Any = torch._C._dynamo.guards
         guards.TensorGuards  # noqa: B018

@@ -50,6 +50,9 @@ def _tensor_map(descriptor: _Descriptor, address: int) -> Any:
     return descriptor.encode(address)[0]
 
 
+_placed = functools.lru_cache(maxsize=16384)(_Descriptor.at)
+
+
 def write_launch(source: Source, recording: Recording, launch: Launch) -> None:
     """The line needs `stream`, and `at_<root>` for each root that it reads."""
     kernel, compiled, constant = launch.kernel, launch.compiled, source.constant
@@ -100,7 +103,8 @@ def _argument(source: Source, recording: Recording, kind: Any, value: Any) -> st
     if kind.startswith("*"):
         return _address(source, recording, value)
     if _is_descriptor(kind):
-        return f"{source.constant(_Descriptor(value).at)}({_address(source, recording, value.base)})"
+        descriptor, address = source.constant(_Descriptor(value)), _address(source, recording, value.base)
+        return f"{source.constant(_placed)}({descriptor}, {address})"
     if type(value) not in (bool, int, float) or (type(value) is int and value >= _LEAST_ADDRESS):
         raise UnrepeatableError(f"an argument of type {kind} is not a number, or could be an address")
     return source.constant(value)
