@@ -1,6 +1,6 @@
 """A stand-in for Gluon on Hopper, with which a kernel's own source runs in Triton's interpreter.
 
-It has shared memory, mbarriers, TMA, wgmma and partitions, and raises a `Hazard` if their order is unsafe. It drops
+It has shared memory, mbarriers, TMA, cp.async, wgmma and partitions, and raises a `Hazard` if their order is unsafe. It drops
 every layout and multiplies exactly, so it shows nothing about miscompiles, the instruction's rounding or speed.
 """
 
@@ -76,6 +76,9 @@ class Shared:
 
     def reshape(self, shape):
         return self._viewing(self.values.view(list(map(plain, shape))))
+
+    def slice(self, start, length):
+        return self._viewing(self.values.narrow(0, plain(start), plain(length)))
 
     def permute(self, order):
         return self._viewing(self.values.permute(order))
@@ -163,6 +166,32 @@ class tma:
         program.current.finish(program.current.stores, outstanding)
 
 
+def async_load(tile, pointers, mask=None, cache_modifier=""):
+    me, values = program.current, to_torch(tl.load(pointers) if mask is None else tl.load(pointers, mask, other=0.0))
+    assert (values.dtype, values.shape) == (tile.values.dtype, tile.shape)
+    me.uncommitted.append(tile.ledger.add(Access(me, math.inf, tile.span, True), me.clock, by_async_unit=False))
+    tile.values.copy_(values)
+
+
+class async_copy:
+    def commit_group():
+        me = program.current
+        me.copies.append(me.uncommitted)
+        me.uncommitted = []
+
+    def wait_group(outstanding):
+        program.current.finish(program.current.copies, plain(outstanding))
+
+    def mbarrier_arrive(place, increment_count):
+        me, barrier = program.current, place.barrier
+        assert not increment_count
+        while me.uncommitted:
+            access = me.uncommitted.pop()
+            access.owner, access.time = barrier, barrier.done + 1
+        for _thread in range(32 * me.warps):
+            barrier.arrive(me)
+
+
 class hopper:
     def fence_async_shared():
         program.current.fence()
@@ -173,11 +202,11 @@ class hopper:
         left = a.values if isinstance(a, Shared) else to_torch(a)
         before = sums.values if isinstance(sums, SimpleNamespace) else to_torch(sums)
         product = left.double() @ b.values.double()
-        assert is_async and left.dtype == b.values.dtype and product.shape == before.shape and len(left) == 64
+        assert is_async and left.dtype == b.values.dtype and product.shape == before.shape and len(left) % 64 == 0
         return SimpleNamespace(values=(product + before if use_acc else product).float(), reads=reads)
 
     def warpgroup_mma_wait(outstanding, deps):
-        program.current.finish(program.current.products, outstanding)
+        program.current.finish(program.current.products, plain(outstanding))
         pending = [each for each in deps if isinstance(each, SimpleNamespace)]
         if any(read.time == math.inf for each in pending for read in each.reads):
             raise Hazard("sums are used while their wgmma may still run")
@@ -210,11 +239,12 @@ class Language:
         return value
 
     def inline_asm_elementwise(self, text, constraints, operands, *_):
-        assert text == "mov.b32 $0, $1;"
-        return operands[0]
+        return {"mov.b32 $0, $1;": lambda x: x, "rcp.approx.ftz.f32 $0, $1;": lambda x: 1 / x}[text](*operands)
 
     def warp_specialize(self, partitions, warps, registers):
-        program.specialise([functools.partial(quietly, function, *arguments) for function, arguments in partitions])
+        program.specialise(
+            [functools.partial(quietly, function, *arguments) for function, arguments in partitions], [4, *warps]
+        )
 
 
 def quietly(function, *arguments):
@@ -247,8 +277,8 @@ def as_kernel(function):
 def interpret(monkeypatch, *modules):
     """Make these modules' kernels and helpers run in the interpreter, until the patch is undone."""
     monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
-    doubles = {each.__name__: each for each in (hopper, mbarrier, tma, tma_load, tma_store)}
-    doubles |= {"gl": Language(), "_host": SimpleNamespace(TensorDescriptor=Descriptor)}
+    doubles = {each.__name__: each for each in (async_copy, async_load, hopper, mbarrier, tma, tma_load, tma_store)}
+    doubles |= {"gl": Language(), "prefetch": no_layout, "_host": SimpleNamespace(TensorDescriptor=Descriptor)}
     for module in modules:
         for name, value in list(vars(module).items()):
             if name in doubles:

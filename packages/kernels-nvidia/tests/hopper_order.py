@@ -43,15 +43,17 @@ def merge(clock, other):
 
 
 class Partition:
-    def __init__(self, clock):
+    def __init__(self, clock, warps=4):
+        self.warps = warps
         self.clock, self.ready = {**clock, self: 1}, lambda: True
         self.products, self.stores, self.unfenced = [], [], []
+        self.copies, self.uncommitted = [], []
 
     def now(self):
         return self.clock[self]
 
     def finish(self, groups, outstanding):
-        """Wait until only the last so many of these groups of asynchronous reads go on."""
+        """Wait until only the last so many of these groups of asynchronous accesses go on."""
         while len(groups) > outstanding:
             for access in groups.pop(0):
                 access.time = self.now()
@@ -135,10 +137,10 @@ class Program:
             self._pass_on()
             self._await_turn(me)
 
-    def specialise(self, calls):
+    def specialise(self, calls, warps):
         """Run each call as a partition, and go on when all have returned."""
         outer = self.current
-        partitions = [Partition(outer.clock) for _ in calls]
+        partitions = [Partition(outer.clock, count) for count in warps]
         self._alive, self.current = list(partitions), partitions[0]
         threads = [threading.Thread(target=self._run, args=pair) for pair in zip(partitions, calls, strict=True)]
         for thread in threads:

@@ -1,4 +1,4 @@
-"""The Gluon kernels for Hopper: who gets them, and their logic and synchronisation under a stand-in for Gluon."""
+"""The Gluon kernels for Hopper: who gets them, and their logic, on that GPU or under a stand-in for Gluon."""
 
 import itertools
 
@@ -10,30 +10,33 @@ import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics.check import case_misfits, check_kernel, check_launches, definition_of
 from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.ops.attention import formats as attention_formats
-from tokenspeed_kernel.ops.attention.gluon import latent_kernel, prefill_kernel, softmax, stretch
-from tokenspeed_kernel.ops.attention.gluon.latent import gluon_mla_decode
+from tokenspeed_kernel.ops.attention.gluon import latent_kernel, narrow_kernel, prefill_kernel, softmax, stretch
 from tokenspeed_kernel.ops.attention.gluon.prefill import gluon_mha_prefill
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.gemm.gluon import kernel, sweep, tiling
-from tokenspeed_kernel.ops.hopper_support import board, language, ring
+from tokenspeed_kernel.ops.gemm.gluon import kernel, stream_kernel, stream_tiling, sweep, tiling
+from tokenspeed_kernel.ops.hopper_support import board, declare, language, ring
 from tokenspeed_kernel.ops.moe import formats as moe_formats
 from tokenspeed_kernel.ops.moe.hopper import project
 from tokenspeed_kernel.ops.triton_support import gluon
 from tokenspeed_kernel.platform import Platform, builtin_platform, builtin_platform_names, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
-from tokenspeed_kernel.selection import explain, tuning_request
+from tokenspeed_kernel.selection import explain
 
 from . import hopper_double
 from .hopper_order import Barrier, Hazard, Partition
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Few SMs, so that each program has several tiles and its rings go round.
 SMALL_HOPPER = attrs.evolve(builtin_platform("h100"), sm_count=3)
 SIGNATURES = {
     "gluon_mm_fp8": formats.per_block(FP8),
+    "gluon_mm_fp8_stream": formats.per_block(FP8),
     "gluon_mha_prefill": attention_formats.signature("mha_prefill", BF16),
+    "gluon_mha_decode": attention_formats.signature("mha_decode_with_kvcache", BF16),
     "gluon_mla_decode": attention_formats.signature("mla_decode_with_kvcache", BF16),
     "gluon_fp8_moe_apply": moe_formats.signature(BF16),
+    "gluon_unquant_moe_apply": moe_formats.signature(BF16),
 }
 GPT_OSS = {"activation": "swiglu", "alpha": 1.702, "limit": 7.0, "beta": 1.0}
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter, which is off on a GPU")
@@ -45,48 +48,63 @@ def spec_of(name):
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
-    monkeypatch.setattr(gluon, "INTERPRETED", False)
-    modules = board, language, ring, kernel, sweep, latent_kernel, prefill_kernel, softmax, stretch, project
-    hopper_double.interpret(monkeypatch, *modules)
+def hopper(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(gluon, "INTERPRETED", False)
+        attention = latent_kernel, narrow_kernel, prefill_kernel, softmax, stretch
+        hopper_double.interpret(monkeypatch, board, language, ring, kernel, stream_kernel, sweep, project, *attention)
+    elif not platform_for_device(DEVICE).is_hopper:
+        pytest.skip("needs Hopper, or no GPU")
     Platform.override(SMALL_HOPPER)
     yield
     Platform.reset()
 
 
+def normal(*shape, dtype=BF16):
+    return torch.randn(*shape, dtype=dtype, device=DEVICE)
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
 def assert_passes(name, case, config=None, signature=None):
-    (result,) = check_launches(spec_of(name), signature or SIGNATURES[name], case, [config], device="cpu")
+    (result,) = check_launches(spec_of(name), signature or SIGNATURES[name], case, [config], device=DEVICE)
     assert result.status == "passed", (case.label, result.reason)
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
-def test_only_hopper_has_them_and_only_on_request(name):
+def test_hopper_alone_has_them_and_never_under_determinism(name):
     spec = spec_of(name)
-    traits = {"weight_dtype": "fp8"} if spec.family == "moe" else None
+    traits = {"weight_dtype": name.split("_")[1]} if spec.family == "moe" else None
 
-    def decide(card, **options):
+    def candidates(card, **options):
         platform = builtin_platform(card)
-        return explain(spec.family, spec.mode, SIGNATURES[name], platform=platform, traits=traits, **options)
+        decision = explain(spec.family, spec.mode, SIGNATURES[name], platform=platform, traits=traits, **options)
+        return [candidate.name for candidate in decision.candidates]
 
-    having = [card for card in builtin_platform_names() if decide(card, solution="gluon").selected == name]
-    assert having == ["h100", "h200"]
-    for objective in "default", "latency", "throughput", "determinism":
-        decision = decide("h100", objective=objective)
-        assert decision.selected != name and spec not in tuning_request(decision).candidates
-    assert tuning_request(decide("h100", solution="gluon")).candidates == (spec,)
+    assert [card for card in builtin_platform_names() if name in candidates(card)] == ["h100", "h200"]
+    assert candidates("h100", objective="determinism")[0] != name
+
+
+@pytest.mark.parametrize(("version", "has_run"), [("3.6.0", True), ("3.9.0", False), ("", False)])
+def test_a_run_counts_for_one_release_of_triton(monkeypatch, version, has_run):
+    monkeypatch.setattr(declare, "installed_libraries", lambda: {"triton": version})
+    monkeypatch.setattr(declare, "register_kernel", lambda *_, evidence, **__: evidence)
+    assert ("ran" in declare.declare("gemm.mm", "any")["sm_90"]) == has_run
 
 
 @interpreted
 @pytest.mark.parametrize(
     ("name", "signature"),
     [
-        *list(SIGNATURES.items())[:3],
+        *list(SIGNATURES.items())[:5],
         ("gluon_mm_fp8", formats.per_channel(FP8)),
-        ("gluon_mm_fp8", formats.per_tensor(FP8)),
+        ("gluon_mm_fp8_stream", formats.per_tensor(FP8)),
     ],
-    ids=["mm-block", "prefill", "mla", "mm-channel", "mm-tensor"],
+    ids=["mm-block", "stream-block", "prefill", "mha", "mla", "mm-channel", "stream-tensor"],
 )
-def test_they_meet_their_definitions_cases(stand_in, name, signature):
+def test_they_meet_their_definitions_cases(hopper, name, signature):
     """Those sized for the interpreter."""
     spec = spec_of(name)
     Platform.reset()
@@ -99,34 +117,48 @@ def test_they_meet_their_definitions_cases(stand_in, name, signature):
         assert result.status == "passed", (case.label, result.reason)
 
 
-@interpreted
+@pytest.mark.parametrize("form", [formats.per_block, formats.per_channel])
 @pytest.mark.parametrize("t", tiling.TILINGS, ids=str)
-def test_every_tile_of_the_product_with_every_edge_ragged(stand_in, t):
-    """Four tiles, of which one program gets two. That takes its ring into a second lap."""
-    steps = t.stages(SMALL_HOPPER) // 2 + 1
+def test_every_tile_of_the_product_with_every_edge_ragged(hopper, t, form):
+    """Four tiles, of which one program gets two. The second starts on an odd step, and takes the ring round."""
+    steps = t.stages(SMALL_HOPPER) // 2 + 1 | 1
     shape = {"M": 64 * t.groups + 3, "N": t.pieces * t.width + 16, "K": 128 * steps - 48}
-    assert_passes("gluon_mm_fp8", Case(shape, {"alpha": True, "bias": "bf16"}), t._asdict())
+    config = {"groups": t.groups, "pieces": t.pieces, "width": t.width}
+    assert_passes("gluon_mm_fp8", Case(shape, {"alpha": True, "bias": "bf16"}), config, form(FP8))
 
 
 def test_a_product_gets_the_largest_tiles_that_fill_the_gpu():
     h100 = builtin_platform("h100")
-    chosen = [tiling.choose(M, 4096, h100) for M in (16, 128, 512, 4096)]
-    assert chosen == [(1, 1, 32), (1, 1, 64), (2, 1, 128), tiling.LARGEST]
+    chosen = [tiling.choose(M, 4096, h100)[:3] for M in (16, 128, 512, 4096)]
+    assert chosen == [(1, 1, 32), (1, 1, 64), (2, 1, 128), (2, 2, 128)]
     assert all(t.stages(h100) >= 4 for t in tiling.TILINGS)
 
 
-@interpreted
+@pytest.mark.parametrize(("M", "N", "fold"), [(3, 150, 1), (11, 70, 2), (16, 40, 4), (37, 70, 2)])
+def test_the_stream_goes_round_its_stages_with_every_edge_ragged(hopper, M, N, fold):
+    case = Case({"M": M, "N": N, "K": 128 * 17 * fold - 48}, {"alpha": True, "bias": "bf16"})
+    assert_passes("gluon_mm_fp8_stream", case, {"fold": fold})
+
+
+def test_the_stream_folds_until_the_gpu_is_full_and_fits_shared_memory():
+    h100 = builtin_platform("h100")
+    assert [stream_tiling.choose(16, N, 4096, h100).fold for N in (28672, 6144, 4096, 1024)] == [1, 1, 2, 4]
+    for M, N, K, fold in itertools.product((1, 16, 64), (512, 4096, 28672), (256, 14336), (1, 2, 4)):
+        t = stream_tiling.choose(M, N, K, h100, fold)
+        assert t.stages * t.depth * (128 * 64 + 136 * t.fold * t.rows) <= h100.max_shared_memory_per_block
+
+
 @pytest.mark.parametrize(
     ("size", "window", "config"), [(128, -1, None), (64, 150, {"take_turns": 0})], ids=["whole", "window"]
 )
-def test_prefill_over_several_steps_beside_a_request_of_nans(stand_in, size, window, config):
+def test_prefill_over_several_steps_beside_a_request_of_nans(hopper, size, window, config):
     """The last two tokens belong to no request."""
     offsets = [0, 400, 405, 405, 534]
     torch.manual_seed(0)
-    q, k, v = (torch.randn(536, heads, size, dtype=BF16) for heads in (2, 1, 1))
+    q, k, v = (normal(536, heads, size) for heads in (2, 1, 1))
     k[400:405] = v[400:405] = k[534:] = v[534:] = torch.nan
-    call = q, k, v, torch.tensor(offsets, dtype=torch.int32), offsets, 400
-    options = {"softmax_scale": 0.2, "window_left": window, "sinks": torch.randn(2), "return_lse": True}
+    call = q, k, v, integers(offsets), offsets, 400
+    options = {"softmax_scale": 0.2, "window_left": window, "sinks": normal(2).float(), "return_lse": True}
     got = gluon_mha_prefill(*call, config=config, **options)
     Platform.reset()
     for ours, exact in zip(got, tk.mha_prefill(*call, solution="reference", **options), strict=True):
@@ -134,28 +166,51 @@ def test_prefill_over_several_steps_beside_a_request_of_nans(stand_in, size, win
             torch.testing.assert_close(ours[rows], exact[rows], rtol=0.01, atol=0.02)
 
 
-@interpreted
-@pytest.mark.parametrize(("page_size", "q_len", "heads"), [(64, 1, 128), (128, 3, 5)])
-def test_latent_decode_splits_requests_and_reads_no_unwritten_slot(stand_in, page_size, q_len, heads):
-    lengths = [65, 0, 450, 128, 3]
+def paged(lengths, page_size, heads, *shapes):
+    """Caches whose unwritten slots hold NaN, and the keywords of a call on them."""
     torch.manual_seed(0)
-    q = torch.randn(len(lengths), q_len, heads, 576, dtype=BF16)
-    table = torch.randperm(len(lengths) * 8).view(len(lengths), 8).int()
-    cache = torch.full((table.numel(), page_size, 1, 576), torch.nan, dtype=BF16)
-    for pages, length in zip(table.long(), lengths, strict=True):
-        keys = torch.arange(length)
-        cache[pages[keys // page_size], keys % page_size] = torch.randn(length, 1, 576, dtype=BF16)
-    call = {"page_table": table, "cache_seqlens": torch.tensor(lengths, dtype=torch.int32), "max_seqlen_k": 450}
-    call |= {"kv_lora_rank": 512, "softmax_scale": 0.07, "sinks": torch.randn(heads), "return_lse": True}
-    got = gluon_mla_decode(q, cache, **call)
+    pages = -(-max(lengths) // page_size)
+    table = torch.randperm(len(lengths) * pages, device=DEVICE).view(len(lengths), pages)
+    caches = [normal(table.numel(), page_size, *shape) for shape in shapes]
+    unwritten = torch.arange(pages * page_size, device=DEVICE) >= integers(lengths)[:, None]
+    for cache in caches:
+        cache[table] = cache[table].masked_fill(unwritten.view(*table.shape, page_size, 1, 1), torch.nan)
+    call = {"page_table": table.int(), "cache_seqlens": integers(lengths), "max_seqlen_k": max(lengths)}
+    return caches, call | {"softmax_scale": 0.07, "sinks": normal(heads).float(), "return_lse": True}
+
+
+def assert_as_the_reference(op, name, *operands, **call):
+    got = op(*operands, **call, override=name)
     Platform.reset()
-    exact = tk.mla_decode_with_kvcache(
-        q, cache, qk_nope_head_dim=128, qk_rope_head_dim=64, solution="reference", **call
-    )
-    torch.testing.assert_close(got, exact, rtol=0.01, atol=0.02)
+    torch.testing.assert_close(got, op(*operands, **call, solution="reference"), rtol=0.01, atol=0.02)
 
 
-@interpreted
+@pytest.mark.parametrize(("page_size", "q_len", "heads"), [(64, 1, 128), (128, 3, 5), (64, 2, 16), (128, 3, 13)])
+def test_latent_decode_splits_requests_and_reads_no_unwritten_slot(hopper, page_size, q_len, heads):
+    lengths = [65, 0, 450, 128, 3]
+    caches, call = paged(lengths, page_size, heads, (1, 576))
+    call |= {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    q = normal(len(lengths), q_len, heads, 576)
+    assert_as_the_reference(tk.mla_decode_with_kvcache, "gluon_mla_decode", q, *caches, **call)
+
+
+@pytest.mark.parametrize(
+    ("size", "kv_heads", "group", "q_len", "lengths"),
+    [
+        (128, 2, 3, 2, [65, 2, 450, 128, 3]),
+        (64, 1, 8, 4, [700, 4]),
+        (256, 1, 1, 1, [0] * 30 + [200, 1, 0, 330]),
+        (64, 1, 2, 1, [0] * 250 + [900] + [0] * 10 + [900]),
+    ],
+    ids=["ragged", "32 rows", "past one warp of requests", "past one search"],
+)
+def test_decode_splits_requests_and_reads_no_unwritten_slot(hopper, size, kv_heads, group, q_len, lengths):
+    caches, call = paged(lengths, 64, kv_heads * group, (kv_heads, size), (kv_heads, size))
+    q = normal(len(lengths) * q_len, kv_heads * group, size)
+    assert_as_the_reference(tk.mha_decode_with_kvcache, "gluon_mha_decode", q, *caches, max_seqlen_q=q_len, **call)
+
+
+@pytest.mark.parametrize("weights", ["fp8", "unquant"])
 @pytest.mark.parametrize(
     ("tokens", "sizes", "options"),
     [
@@ -165,12 +220,12 @@ def test_latent_decode_splits_requests_and_reads_no_unwritten_slot(stand_in, pag
     ],
     ids=["two tiles", "ragged, with options", "portable path"],
 )
-def test_the_expert_layer(stand_in, monkeypatch, tokens, sizes, options):
+def test_the_expert_layer(hopper, monkeypatch, weights, tokens, sizes, options):
     """150 rows leave the second tile none for its second group, and 384 columns leave down a piece past the end."""
     launches, real = itertools.count(), project.project
     monkeypatch.setattr(project, "project", lambda *arguments: (next(launches), real(*arguments))[1])
     shape = {"tokens": tokens, "num_experts": 2, "top_k": 1, "hidden_size": sizes[0], "intermediate_size": sizes[1]}
-    assert_passes("gluon_fp8_moe_apply", Case(shape | {"weight_dtype": "fp8"}, options), {"tma": 1})
+    assert_passes(f"gluon_{weights}_moe_apply", Case(shape | {"weight_dtype": weights}, options), {"tma": 1})
     assert (next(launches) > 0) == ("interleaved" not in options)
 
 
@@ -201,7 +256,7 @@ def take_and_release(*arguments):
     ],
     ids=["no release", "early release", "no wait for data", "no wait for room", "no fence", "no wait for the store"],
 )
-def test_the_stand_in_finds_a_missing_step(stand_in, monkeypatch, owner, faults, finding):
+def test_the_stand_in_finds_a_missing_step(hopper, monkeypatch, owner, faults, finding):
     for name, fault in faults.items():
         monkeypatch.setattr(owner, name, fault)
     spec, case = spec_of("gluon_mm_fp8"), Case({"M": 16, "N": 256, "K": 768})

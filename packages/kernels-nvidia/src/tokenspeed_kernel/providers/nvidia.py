@@ -9,6 +9,7 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.attention.flashinfer.decode",
     "tokenspeed_kernel.ops.attention.flashinfer.extend",
     "tokenspeed_kernel.ops.attention.flashinfer.prefill",
+    "tokenspeed_kernel.ops.attention.gluon.decode",
     "tokenspeed_kernel.ops.attention.gluon.latent",
     "tokenspeed_kernel.ops.attention.gluon.prefill",
     "tokenspeed_kernel.ops.embedding.flashinfer",
@@ -25,4 +26,5 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.moe.flashinfer.trtllm_nvfp4",
     "tokenspeed_kernel.ops.moe.flashinfer.trtllm_unquant",
     "tokenspeed_kernel.ops.moe.hopper.fp8",
+    "tokenspeed_kernel.ops.moe.hopper.unquant",
 )

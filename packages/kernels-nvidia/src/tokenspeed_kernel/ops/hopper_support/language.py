@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.hopper_support.layouts import strides_of
+from tokenspeed_kernel.ops.triton_support import View, address, prefetch
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 hopper: Any = gl and gl.nvidia.hopper
@@ -16,6 +17,8 @@ mbarrier: Any = hopper and hopper.mbarrier
 tma: Any = hopper and hopper.tma
 tma_load: Any = tma and (getattr(tma, "async_load", None) or tma.async_copy_global_to_shared)
 tma_store: Any = tma and (getattr(tma, "async_store", None) or tma.async_copy_shared_to_global)
+async_copy: Any = hopper and hopper.async_copy
+async_load: Any = async_copy and (getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared)
 _host: Any = gl and importlib.import_module("triton.experimental.gluon.nvidia.hopper")
 
 GROUP_ROWS = 64
@@ -50,9 +53,49 @@ def column_numbers(tile: gl.tensor) -> gl.tensor:
 
 
 @jit()
+def lanes(COUNT: gl.constexpr) -> gl.tensor:
+    """The numbers below COUNT, spread over this partition's threads."""
+    return gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+
+
+@jit()
+def cache_lines(ROWS: gl.constexpr, WIDTH: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The row and column numbers of a tile that is 128 bytes wide, with 16 of them to a thread."""
+    layout: gl.constexpr = gl.BlockedLayout([1, WIDTH // 8], [4, 8], [gl.num_warps(), 1], [1, 0])
+    rows, columns = gl.arange(0, ROWS, gl.SliceLayout(1, layout)), gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
+    return rows[:, None], columns[None, :]
+
+
+@jit()
+def prefetch_rows(
+    v: View, first: gl.tensor, N: gl.tensor, K: gl.tensor, ROWS: gl.constexpr, LINES: gl.constexpr
+) -> None:
+    """Start moving the first cache lines of some rows of an N x K matrix of bytes into L2.
+
+    It may precede the wait for the kernel before, even one that writes them, because every SM reads through the one L2.
+    """
+    line = lanes(ROWS * LINES)
+    prefetch(address(v, 0, gl.minimum(first + line // LINES, N - 1), gl.minimum(line % LINES * 128, K - 1)))
+
+
+@jit()
 def pinned(values: gl.tensor) -> gl.tensor:
     """The same float32 values, which LLVM must have computed by here. It tends to put arithmetic off until its use."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], gl.float32, False, 1)
+
+
+@jit()
+def reciprocal(values: gl.tensor) -> gl.tensor:
+    """Good to one unit in the last place, in one instruction. A division takes six."""
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [values], gl.float32, True, 1)
+
+
+@jit()
+def for_storing(values: gl.tensor) -> gl.tensor:
+    """A warp group's tile with 16 adjacent bytes in each thread."""
+    RUN: gl.constexpr = 128 // values.dtype.primitive_bitwidth
+    ACROSS: gl.constexpr = values.shape[1] // RUN
+    return gl.convert_layout(values, gl.BlockedLayout([1, RUN], [32 // ACROSS, ACROSS], [4, 1], [1, 0]))
 
 
 @jit()

@@ -19,12 +19,19 @@ class Ring(NamedTuple):
     empty: Any
 
 
+class Stream(NamedTuple):
+    """A ring with one tile in each slot."""
+
+    ring: Ring
+    tiles: Any
+
+
 @jit()
-def new_ring(SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+def new_ring(SLOTS: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Ring:
     full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
-        mbarrier.init(full.index(slot), count=1)
+        mbarrier.init(full.index(slot), count=WRITERS)
         mbarrier.init(empty.index(slot), count=READERS)
     return Ring(full, empty)
 

@@ -3,9 +3,6 @@
 A program has 64 rows, each a query token and head. Their 512 sums are too many for one warp group, so the first group
 computes the weights and the lower 256 channels, and hands the weights to a second for the upper 256. One warp finds the
 program's stretch and copies by TMA. The queries and two steps of 64 keys fill shared memory.
-
-Slots after a request's last key may hold NaN. So a short last step starts that many rows earlier: TMA reads the page's
-earlier keys there, or zeros before the page's start, and they get no weight.
 """
 
 from __future__ import annotations
@@ -13,7 +10,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tokenspeed_kernel.ops.attention.gluon.softmax import advance, as_operand, hide, start, times_rows
-from tokenspeed_kernel.ops.attention.gluon.stretch import cost_of, find_stretch, length_of
+from tokenspeed_kernel.ops.attention.gluon.stretch import announce, find_stretch, locate, owner_of
 from tokenspeed_kernel.ops.attention.triton.rows import with_sinks
 from tokenspeed_kernel.ops.hopper_support.board import Board, new_board, number, post, read
 from tokenspeed_kernel.ops.hopper_support.language import hopper, row_numbers, store_rows, tma, tma_load, zero_sums
@@ -69,31 +66,22 @@ def _half(rows: Rows, slot: gl.tensor, HALF: gl.constexpr) -> gl.shared_memory_d
 
 @jit()
 def _copy(staged: Staged, q: gl.tuple, cache: gl.tuple, paging: gl.tuple, slots: gl.tensor, F: gl.constexpr) -> None:
-    lengths, table, table_stride, batch, capacity = paging
-    worker, item, step = gl.program_id(1), 0, 0
-    begin, end, request, at = find_stretch(lengths, batch, capacity)
+    item, step = 0, 0
+    begin, end, request, at = find_stretch(paging)
     while at < end:
-        length = length_of(lengths, request, batch, capacity)
-        after = at + cost_of(length)
-        low, high = gl.maximum(begin - at - 1, 0) * 64, gl.minimum((end - at - 1) * 64, length)
-        whole = (at >= begin) & (after <= end)
-        post(staged.board, item, (1, request, low, high, length, whole.to(gl.int32)))
-        gl.store(slots + 2 * request, request + worker, mask=(at >= begin) & (gl.program_id(0) == 0))
-        gl.store(slots + 2 * request + 1, request + worker, mask=(after <= end) & (gl.program_id(0) == 0))
+        low, high, length, at = announce(staged.board, item, slots, paging, (begin, end, request, at))
         _copy_rows(staged.q, item, q, request, 64 * gl.program_id(0))
         for key in range(low, high, 64):
-            page = gl.load(table + request.to(gl.int64) * table_stride + key // F.page_size).to(gl.int32)
-            _copy_rows(staged.k, step, cache, page, key % F.page_size - gl.maximum(key + 64 - length, 0))
+            page, first = locate(paging, request, key, length, F.page_size)
+            _copy_rows(staged.k, step, cache, page, first)
             step += 1
-        at, request, item = after, request + 1, item + 1
+        request, item = request + 1, item + 1
     post(staged.board, item, (0,))
 
 
 @jit()
 def _first_row(posted: gl.tensor, rows: gl.tensor) -> gl.tensor:
-    """Where this program's rows go: in the result if it has the whole request, and else among the parts."""
-    owner = number(posted, 1) + gl.where(number(posted, 5) == 1, 0, gl.program_id(1))
-    return owner.to(gl.int64) * rows + 64 * gl.program_id(0)
+    return owner_of(posted) * rows + 64 * gl.program_id(0)
 
 
 @jit()

@@ -10,12 +10,13 @@ place on it: TMA fills the first rows with zeros, and the keys end at row 127.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenspeed_kernel.ops.attention.gluon.softmax import advance, as_operand, hide, start, times_rows
 from tokenspeed_kernel.ops.attention.triton.rows import with_sinks
 from tokenspeed_kernel.ops.hopper_support.board import Board, new_board, number, post, read
 from tokenspeed_kernel.ops.hopper_support.language import (
+    for_storing,
     hopper,
     pinned,
     row_numbers,
@@ -24,13 +25,18 @@ from tokenspeed_kernel.ops.hopper_support.language import (
     tma_load,
     zero_sums,
 )
-from tokenspeed_kernel.ops.hopper_support.ring import Ring, claim, claim_for_tma, hold, new_ring, publish, release, take
+from tokenspeed_kernel.ops.hopper_support.ring import (
+    Ring,
+    Stream,
+    claim,
+    claim_for_tma,
+    hold,
+    new_ring,
+    publish,
+    release,
+    take,
+)
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
-
-
-class Stream(NamedTuple):
-    ring: Ring
-    tiles: Any
 
 
 class Staged(NamedTuple):
@@ -181,8 +187,7 @@ def _attend(
         token, count, head = number(posted, 1) + 64 * GROUP, number(posted, 2) - 64 * GROUP, number(posted, 4)
         factor, log_total = with_sinks(peak, total, sinks, head)
         first = token.to(gl.int64) * heads + head
-        wide: gl.constexpr = gl.BlockedLayout([1, 8], [256 // SIZE, SIZE // 8], [4, 1], [1, 0])
-        result = gl.convert_layout(times_rows(sums, factor).to(queries.dtype), wide)
+        result = for_storing(times_rows(sums, factor).to(queries.dtype))
         store_rows(out + first * SIZE, heads * SIZE, result, count)
         if lse is not None:
             own = row_numbers(zeros)

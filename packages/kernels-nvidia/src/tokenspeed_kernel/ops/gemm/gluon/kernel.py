@@ -2,94 +2,129 @@
 
 from __future__ import annotations
 
-from tokenspeed_kernel.ops.gemm.gluon.sweep import Scales, Staged, copy_tile, multiply_tile, new_staged
+from tokenspeed_kernel.ops.gemm.gluon.sweep import Staged, copy_scales, copy_step, hand_over, multiply_tile, new_staged
 from tokenspeed_kernel.ops.gemm.triton.epilogue import load_terms
 from tokenspeed_kernel.ops.gemm.triton.tiled import banded
 from tokenspeed_kernel.ops.hopper_support.language import (
     column_numbers,
     hopper,
+    lanes,
+    prefetch_rows,
     row_numbers,
     tma,
     tma_store,
     zero_sums,
 )
+from tokenspeed_kernel.ops.hopper_support.ring import Stream, claim, new_ring, publish, release, take
 from tokenspeed_kernel.ops.triton_support import View, address, pdl_start
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 
 @jit()
 def _corner(tile: gl.tensor, M: gl.tensor, N: gl.tensor, T: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    tile_m, tile_n = banded(tile, gl.cdiv(M, 64 * T.groups), gl.cdiv(N, T.pieces * T.width))
-    return tile_m * (64 * T.groups), tile_n * (T.pieces * T.width)
+    """TMA is slow to fill in rows that do not exist, so the last tile overlaps the one before it instead."""
+    ROWS: gl.constexpr = 64 * T.groups
+    tile_m, tile_n = banded(tile, gl.cdiv(M, ROWS), gl.cdiv(N, T.pieces * T.width))
+    return gl.minimum(tile_m * ROWS, gl.maximum(M - ROWS, 0)), tile_n * (T.pieces * T.width)
 
 
 @jit()
-def _copy(staged: Staged, a: tma.tensor_descriptor, b: tma.tensor_descriptor, sizes: gl.tuple, T: gl.constexpr) -> None:
+def _copy(staged: Staged, sources: gl.tuple, sizes: gl.tuple, T: gl.constexpr, TURN: gl.constexpr) -> None:
+    """One warp cannot start the copies of a small tile as fast as they are used, so two take the steps in turn."""
     M, N, K, tiles = sizes
     step = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         m, n = _corner(tile, M, N, T)
-        step = copy_tile(staged, step, a, b, (m, 0, n, n + T.width), K, T)
+        for block in range((step + TURN) % 2 if T.pairs == 2 else TURN * K, gl.cdiv(K, 128), T.pairs):
+            copy_step(staged, step + block, sources[0], sources[1], (m, 0, n, n + T.width), 128 * block, T)
+        step += gl.cdiv(K, 128)
 
 
 @jit()
-def _store(
-    sums: gl.tensor,
-    buffer: gl.shared_memory_descriptor,
-    out: tma.tensor_descriptor,
+def _copy_scales(
+    staged: Staged, a: View | None, b: View | None, sizes: gl.tuple, T: gl.constexpr, TURN: gl.constexpr
+) -> None:
+    if a is not None and b is not None:
+        M, N, K, tiles = sizes
+        step = 0
+        for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+            m, n = _corner(tile, M, N, T)
+            # Rows and columns outside the result are not stored, so any scale does for them.
+            sources = (
+                address(a, 0, gl.minimum(m + lanes(64), M - 1), 0),
+                address(a, 0, gl.minimum(m + 64 + lanes(64), M - 1), 0),
+                address(b, 0, gl.minimum(n + T.width * lanes(2), N - 1) // 128, 0),
+            )
+            for block in range((step + TURN) % 2 if T.pairs == 2 else TURN * K, gl.cdiv(K, 128), T.pairs):
+                slot, blocks = claim(staged.ring, step + block), gl.cast(block, gl.int64)
+                copy_scales(staged, slot, sources, (blocks * a.column_stride, blocks * b.column_stride), T)
+                hand_over(staged, slot)
+            step += gl.cdiv(K, 128)
+
+
+@jit()
+def _terms(
     m_scales: View | None,
     n_scales: View | None,
     alpha: gl.tensor | None,
     bias: View | None,
-    m: gl.tensor,
-    n: gl.tensor,
-    M: gl.tensor,
-    N: gl.tensor,
+    corner: gl.tuple,
+    sizes: gl.tuple,
+    T: gl.constexpr,
+) -> gl.tuple:
+    zeros = zero_sums(T.width, 32)
+    rows, columns = (corner[0] + row_numbers(zeros))[:, None], (corner[1] + column_numbers(zeros))[None, :]
+    return load_terms(m_scales, n_scales, alpha, bias, 0, rows, columns, sizes[0], sizes[1])
+
+
+@jit()
+def _store(
+    sums: gl.tensor, terms: gl.tuple, out: tma.tensor_descriptor, buffer: gl.shared_memory_descriptor, corner: gl.tuple
 ) -> None:
-    rows, columns = (m + row_numbers(sums))[:, None], (n + column_numbers(sums))[None, :]
-    by_m, by_n, factor, offset = load_terms(m_scales, n_scales, alpha, bias, 0, rows, columns, M, N)
+    by_m, by_n, factor, offset = terms
     result = (sums * by_m * by_n * factor + gl.cast(offset, gl.float32)).to(out.dtype)
     tma.store_wait(0)
     buffer.store(result)
     hopper.fence_async_shared()
-    tma_store(out, [m, n], buffer)
+    tma_store(out, [corner[0], corner[1]], buffer)
 
 
 @jit()
 def _multiply(
     staged: Staged,
-    buffers: gl.shared_memory_descriptor,
-    out: tma.tensor_descriptor,
-    a_blocks: View | None,
-    b_blocks: View | None,
+    results: gl.tuple,
     m_scales: View | None,
     n_scales: View | None,
     alpha: gl.tensor | None,
     bias: View | None,
     sizes: gl.tuple,
     T: gl.constexpr,
+    SCALED: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
     M, N, K, tiles = sizes
-    step, buffer = 0, buffers.index(GROUP)
+    out, buffers, handed = results
+    step, done, buffer = 0, 0, buffers.index(GROUP % T.groups)
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         m, n = _corner(tile, M, N, T)
-        m += 64 * GROUP
-        if a_blocks is not None and b_blocks is not None:
-            # Rows and columns outside the result are not stored, so any scale does for them.
-            scales = Scales(
-                address(a_blocks, 0, gl.minimum(m + row_numbers(zero_sums(T.width, 32)), M - 1), 0),
-                address(b_blocks, 0, n // 128, 0),
-                address(b_blocks, 0, gl.minimum(n + T.width, N - 1) // 128, 0),
-                a_blocks.column_stride,
-                b_blocks.column_stride,
-            )
-            left, right, step = multiply_tile(staged, step, scales, K, T, GROUP)
-        else:
-            left, right, step = multiply_tile(staged, step, None, K, T, GROUP)
-        _store(left, buffer, out, m_scales, n_scales, alpha, bias, m, n, M, N)
+        m += 64 * (GROUP % T.groups)
+        if T.pieces == 1:  # With registers to spare, these loads hide behind the products.
+            terms = _terms(m_scales, n_scales, alpha, bias, (m, n), sizes, T)
+        left, right, step = multiply_tile(staged, step, K, T, GROUP, SCALED)
         if T.pieces == 2:
-            _store(right, buffer, out, m_scales, n_scales, alpha, bias, m, n + T.width, M, N)
+            _store(left, _terms(m_scales, n_scales, alpha, bias, (m, n), sizes, T), out, buffer, (m, n))
+            n += T.width
+            _store(right, _terms(m_scales, n_scales, alpha, bias, (m, n), sizes, T), out, buffer, (m, n))
+        elif T.groups == 2:
+            _store(left, terms, out, buffer, (m, n))
+        elif GROUP == 1:
+            handed.tiles.index(claim(handed.ring, done)).store(left)
+            publish(handed.ring, done)
+        else:
+            left += handed.tiles.index(take(handed.ring, done)).load(left.type.layout)
+            release(handed.ring, done)
+            _store(left, terms, out, buffer, (m, n))
+        done += 1
     tma.store_wait(0)
 
 
@@ -98,6 +133,7 @@ def fp8_product_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
+    weights: View,
     a_blocks: View | None,
     b_blocks: View | None,
     m_scales: View | None,
@@ -110,31 +146,32 @@ def fp8_product_kernel(
     tiles: gl.tensor,
     T: gl.constexpr,
     STAGES: gl.constexpr,
+    AHEAD: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """The operands after the three descriptors are as in the portable product."""
-    staged = new_staged(a, b, T, STAGES)
-    buffers = gl.allocate_shared_memory(out.dtype, [T.groups, 64, T.width], out.layout)
+    """`weights` is B again, to prefetch `AHEAD` cache lines of each row. The rest is as in the portable product."""
+    SCALED: gl.constexpr = a_blocks is not None
+    prefetch_rows(weights, _corner(gl.program_id(0), M, N, T)[1], N, K, T.pieces * T.width, AHEAD)
+    staged = new_staged(b, T, STAGES, 32 if SCALED else 0)
+    if T.groups == 1:
+        sums = gl.allocate_shared_memory(gl.float32, [1, 64, T.width], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
+        handed = Stream(new_ring(1, 1), sums)
+    else:
+        handed = Stream(staged.ring, staged.a)  # It is not used, and the memory of an unused barrier is given away.
+    results = out, gl.allocate_shared_memory(out.dtype, [T.groups, 64, T.width], out.layout), handed
     hopper.fence_async_shared()
     if PDL:
         pdl_start()
     sizes = M, N, K, tiles
-    if T.groups == 1:
-        gl.warp_specialize(
-            [
-                (_multiply, (staged, buffers, out, a_blocks, b_blocks, m_scales, n_scales, alpha, bias, sizes, T, 0)),
-                (_copy, (staged, a, b, sizes, T)),
-            ],
-            [1],
-            [40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_multiply, (staged, buffers, out, a_blocks, b_blocks, m_scales, n_scales, alpha, bias, sizes, T, 0)),
-                (_multiply, (staged, buffers, out, a_blocks, b_blocks, m_scales, n_scales, alpha, bias, sizes, T, 1)),
-                (_copy, (staged, a, b, sizes, T)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
+    gl.warp_specialize(
+        [
+            (_multiply, (staged, results, m_scales, n_scales, alpha, bias, sizes, T, SCALED, 0)),
+            (_multiply, (staged, results, m_scales, n_scales, alpha, bias, sizes, T, SCALED, 1)),
+            (_copy, (staged, (a, b), sizes, T, 0)),
+            (_copy, (staged, (a, b), sizes, T, 1)),
+            (_copy_scales, (staged, a_blocks, b_blocks, sizes, T, 0)),
+            (_copy_scales, (staged, a_blocks, b_blocks, sizes, T, 1)),
+        ],
+        [4, 1, 1, 1, 1],
+        [232, 40, 40, 40, 40],
+    )

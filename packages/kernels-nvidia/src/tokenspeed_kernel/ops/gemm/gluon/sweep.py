@@ -1,103 +1,153 @@
-"""The inner loop of the FP8 products: one warp copies operands ahead by TMA, and warp groups multiply them.
+"""The inner loop of the large products: one warp copies operands ahead by TMA, and two warp groups multiply them.
 
 Hopper's FP8 instruction keeps about 14 bits of its running sum, so each 128 values of K are added to float32 sums in
-registers. While one group does that, the other has the tensor cores.
+registers. While one group does that, the other has the tensor cores. Block scales come through the same ring, from a
+warp of their own: read from L2 by the groups, they would stall every step.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tokenspeed_kernel.ops.hopper_support.language import hopper, pinned, tma, tma_load, zero_sums
+from tokenspeed_kernel.ops.hopper_support.language import (
+    async_copy,
+    async_load,
+    hopper,
+    pinned,
+    tma,
+    tma_load,
+    zero_sums,
+)
 from tokenspeed_kernel.ops.hopper_support.ring import Ring, claim_for_tma, hold, new_ring, release, take
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 
 class Staged(NamedTuple):
-    """Shared memory. A slot of the ring has a tile of `a` for each group, and one of `b` for each piece."""
+    """Shared memory. A slot of the ring has a tile of `a` for each 64 rows, one of `b` for each piece, and scales."""
 
     ring: Ring
     a: Any
     b: Any
-
-
-class Scales(NamedTuple):
-    """The addresses of the first block's scales, for a group's rows and its two pieces, and the strides along K."""
-
-    rows: Any
-    left: Any
-    right: Any
-    a_stride: Any
-    b_stride: Any
+    row_scales: Any
+    piece_scales: Any
 
 
 @jit()
-def new_staged(a: tma.tensor_descriptor, b: tma.tensor_descriptor, T: gl.constexpr, STAGES: gl.constexpr) -> Staged:
-    """`b` has three axes, of which a tile takes one place on the first."""
+def new_staged(b: tma.tensor_descriptor, T: gl.constexpr, STAGES: gl.constexpr, THREADS: gl.constexpr) -> Staged:
+    """`b` has three axes, of which a tile takes one place on the first. So many THREADS call `hand_over`."""
+    STEP: gl.constexpr = b.block_shape[2]
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, b.dtype.primitive_bitwidth)
+    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return Staged(
-        new_ring(STAGES, T.groups),
-        gl.allocate_shared_memory(a.dtype, [STAGES * T.groups, 64, 128], a.layout),
-        gl.allocate_shared_memory(b.dtype, [STAGES * T.pieces, 1, T.width, 128], b.layout),
+        new_ring(STAGES, T.groups, 1 + THREADS),
+        gl.allocate_shared_memory(b.dtype, [STAGES * T.groups, 64, STEP], swizzled),
+        gl.allocate_shared_memory(b.dtype, [STAGES * T.pieces, 1, T.width, STEP], b.layout),
+        gl.allocate_shared_memory(gl.float32, [STAGES * T.groups, 64], plain),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 2], plain),
     )
 
 
 @jit()
-def copy_tile(
+def copy_step(
     staged: Staged,
     step: gl.tensor,
-    a: tma.tensor_descriptor,
+    a: tma.tensor_descriptor | None,
     b: tma.tensor_descriptor,
     corner: gl.tuple,
-    K: gl.tensor,
+    k: gl.tensor,
     T: gl.constexpr,
 ) -> gl.tensor:
-    """Returns the next step. `corner` is the first row of a, the matrix of b, and the first row of each piece there."""
+    """Returns the slot. `corner` is the first row of a, the matrix of b, and the first row of each piece there."""
     m, matrix, left, right = corner
-    for k in range(0, K, 128):
-        slot, full = claim_for_tma(staged.ring, step, 128 * (64 * T.groups + T.pieces * T.width))
+    slot, full = claim_for_tma(staged.ring, step, 128 * ((0 if a is None else 64 * T.groups) + T.pieces * T.width))
+    tma_load(b, [matrix, left, k], full, staged.b.index(slot * T.pieces))
+    if T.pieces == 2:
+        tma_load(b, [matrix, right, k], full, staged.b.index(2 * slot + 1))
+    if a is not None:
         for group in gl.static_range(gl.constexpr(T.groups)):
             tma_load(a, [m + 64 * group, k], full, staged.a.index(slot * T.groups + group))
-        tma_load(b, [matrix, left, k], full, staged.b.index(slot * T.pieces))
-        if T.pieces == 2:
-            tma_load(b, [matrix, right, k], full, staged.b.index(2 * slot + 1))
-        step += 1
-    return step
+    return slot
 
 
 @jit()
-def _product(x: gl.shared_memory_descriptor, w: gl.shared_memory_descriptor, zeros: gl.tensor) -> gl.tensor:
-    columns = w.reshape([w.shape[1], 128]).permute((1, 0))
-    pending = hopper.warpgroup_mma(x, columns, zeros, use_acc=False, is_async=True)
-    return hopper.warpgroup_mma_wait(0, deps=[pending])
+def copy_scales(staged: Staged, slot: gl.tensor, sources: gl.tuple, offsets: gl.tuple, T: gl.constexpr) -> None:
+    """`sources` has the first block's addresses: for each 64 rows, and for the two pieces."""
+    for group in gl.static_range(gl.constexpr(T.groups)):
+        async_load(staged.row_scales.index(slot * T.groups + group), sources[group] + offsets[0])
+    async_load(staged.piece_scales.index(slot), sources[2] + offsets[1])
+
+
+@jit()
+def hand_over(staged: Staged, slot: gl.tensor) -> None:
+    """Each thread arrives at the slot once its own copies have landed."""
+    async_copy.mbarrier_arrive(staged.ring.full.index(slot), increment_count=False)
+
+
+@jit()
+def _columns(staged: Staged, tile: gl.tensor) -> gl.shared_memory_descriptor:
+    return staged.b.index(tile).reshape([staged.b.shape[2], staged.b.shape[3]]).permute((1, 0))
+
+
+@jit()
+def _factors(staged: Staged, slot: gl.tensor, rows: gl.tensor, sums: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    by_row = staged.row_scales.index(rows).load(gl.SliceLayout(1, sums.type.layout))
+    both: gl.constexpr = gl.BlockedLayout([2], [32], [4], [0])
+    by_piece, piece = staged.piece_scales.index(slot).load(both), gl.arange(0, 2, both)
+    left, right = gl.sum(gl.where(piece == 0, by_piece, -0.0), 0), gl.sum(gl.where(piece == 1, by_piece, -0.0), 0)
+    return (by_row * left)[:, None], (by_row * right)[:, None]
 
 
 @jit()
 def multiply_tile(
-    staged: Staged, step: gl.tensor, scales: Scales | None, K: gl.tensor, T: gl.constexpr, GROUP: gl.constexpr
+    staged: Staged, step: gl.tensor, K: gl.tensor, T: gl.constexpr, GROUP: gl.constexpr, SCALED: gl.constexpr
 ) -> gl.tuple:
-    """A group's sums for its two pieces, and the next step. With one piece, the second sums are 0."""
-    zeros, blocks = zero_sums(T.width, 32), gl.cdiv(K, 128)
-    gl.assume(blocks > 0)
-    if scales is not None:
-        next_rows, next_left, next_right = gl.load(scales.rows), gl.load(scales.left), gl.load(scales.right)
+    """A group's sums for its two pieces, and the next step. With one piece, the second sums are 0.
+
+    In a tile of 64 rows the groups take the steps in turn, and the result is the sum of theirs.
+    """
+    STRIDE: gl.constexpr = 2 // T.groups
+    zeros, end = zero_sums(T.width, 32), step + gl.cdiv(K, 128)
     left, right = zeros, zeros
-    for block in range(blocks):
-        by_left, by_right = 1.0, 1.0
-        if scales is not None:
-            by_left, by_right = (next_rows * next_left)[:, None], (next_rows * next_right)[:, None]
-            # A step ahead, which hides their way from L2.
-            coming = gl.cast(gl.minimum(block + 1, blocks - 1), gl.int64)
-            next_rows = gl.load(scales.rows + coming * scales.a_stride)
-            next_left = gl.load(scales.left + coming * scales.b_stride)
-            next_right = gl.load(scales.right + coming * scales.b_stride)
-        slot = take(staged.ring, step)
-        x = staged.a.index(slot * T.groups + GROUP)
+    # The step is no loop counter, since Triton 3.6 forgets to carry a value that only an inner loop's bounds use.
+    if T.groups == 1:
+        step += (step + GROUP) % 2
+    else:
+        gl.assume(end > step)
+    slot = take(staged.ring, step) if T.ahead == 3 and T.pieces == 2 else step
+    for _step in range(step, end, STRIDE):
+        if not (T.ahead == 3 and T.pieces == 2):
+            slot = take(staged.ring, step)
+        rows, last_piece = slot * T.groups + GROUP % T.groups, (slot + 1) * T.pieces - 1
+        x, by_left, by_right = staged.a.index(rows), 1.0, 1.0
+        pending = hopper.warpgroup_mma(x, _columns(staged, last_piece), zeros, use_acc=False, is_async=True)
+        if SCALED:
+            if T.pieces == 2:
+                hold(staged.ring, step)  # Otherwise the wait for the scales lands among the wgmmas, and delays them.
+            by_left, by_right = _factors(staged, slot, rows, zeros)
         if T.pieces == 2:
-            right = pinned(right + _product(x, staged.b.index(2 * slot + 1), zeros) * by_right)
+            right = pinned(right + hopper.warpgroup_mma_wait(0, deps=[pending]) * by_right)
             hold(staged.ring, step)  # There are no registers for the next product until this one is added.
-        last = _product(x, staged.b.index(T.pieces * slot), zeros)
+            pending = hopper.warpgroup_mma(x, _columns(staged, 2 * slot), zeros, use_acc=False, is_async=True)
+            if T.ahead == 3:
+                slot = take(staged.ring, gl.minimum(step + 1, end - 1))
+        last = hopper.warpgroup_mma_wait(0, deps=[pending])
         release(staged.ring, step)
         left += last * by_left
+        step += STRIDE
+    return left, right, end
+
+
+@jit()
+def accumulate_tile(staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
+    """`multiply_tile` for the largest tile of 16-bit operands, whose sums stay in the tensor cores' hands."""
+    left, right = zero_sums(128, 16), zero_sums(128, 16)
+    for _k in range(0, K, 64):
+        slot = take(staged.ring, step)
+        x = staged.a.index(2 * slot + GROUP)
+        first = hopper.warpgroup_mma(x, _columns(staged, 2 * slot), left, is_async=True)
+        second = hopper.warpgroup_mma(x, _columns(staged, 2 * slot + 1), right, is_async=True)
+        left, right = hopper.warpgroup_mma_wait(0, deps=[first, second])
+        release(staged.ring, step)
         step += 1
     return left, right, step
 
@@ -105,7 +155,7 @@ def multiply_tile(
 @jit()
 def pass_tile(staged: Staged, step: gl.tensor, K: gl.tensor) -> gl.tensor:
     """In place of `multiply_tile`, for a group without rows."""
-    for _k in range(0, K, 128):
+    for _k in range(0, K, staged.a.shape[2]):
         take(staged.ring, step)
         release(staged.ring, step)
         step += 1

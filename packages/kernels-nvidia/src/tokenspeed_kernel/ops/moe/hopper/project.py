@@ -9,17 +9,31 @@ from __future__ import annotations
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.gemm.gluon.sweep import Scales, Staged, copy_tile, multiply_tile, new_staged, pass_tile
+from tokenspeed_kernel.ops.gemm.gluon.sweep import (
+    Staged,
+    accumulate_tile,
+    copy_scales,
+    copy_step,
+    hand_over,
+    multiply_tile,
+    new_staged,
+    pass_tile,
+)
 from tokenspeed_kernel.ops.gemm.gluon.tiling import LARGEST
+from tokenspeed_kernel.ops.hopper_support.board import Board, new_board, number, post, read
 from tokenspeed_kernel.ops.hopper_support.language import (
     GROUP_ROWS,
+    async_load,
+    cache_lines,
     column_numbers,
+    for_storing,
     hopper,
+    lanes,
+    reciprocal,
     row_numbers,
     store_rows,
     tiles_of,
     tma,
-    zero_sums,
 )
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.moe.triton.schedule import Schedule, read_tile
@@ -31,30 +45,66 @@ from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 
 @jit()
-def _pieces(item: gl.tensor, F: gl.constexpr) -> gl.tuple:
-    """An item's tile of rows, and the first weight row of each piece. Neighbours share their rows or their expert."""
-    WIDTH: gl.constexpr = 128 if F.gated else 256
-    across = (F.N + WIDTH - 1) // WIDTH
-    left = item % across * WIDTH
-    return item // across, left, left + (F.N if F.gated else 128)
+def _token_rows(x: View, tokens: gl.tensor, row: gl.tensor, count: gl.tensor, STEP: gl.constexpr) -> gl.tuple:
+    """The first step's addresses for 64 sorted rows, and which of them are among the first `count`."""
+    rows, columns = cache_lines(64, STEP)
+    return address(x, 0, gl.load(tokens + row + rows, mask=rows < count, other=0), 0) + columns, rows < count
+
+
+@jit()
+def _scale_sources(x_scales: gl.tensor, w_scales: View, tokens: gl.tensor, tile: gl.tuple, F: gl.constexpr) -> gl.tuple:
+    """Rows past the count and columns past the end are not stored, so any scale does for them."""
+    expert, row, count, n = tile
+    BLOCKS: gl.constexpr = (F.N + 127) // 128
+    own, across = lanes(64), (F.K + 127) // 128
+    upper = source_rows(row + gl.minimum(own, count - 1), own >= 0, tokens, F).to(gl.int64)
+    lower = source_rows(row + gl.minimum(own + 64, count - 1), own >= 0, tokens, F).to(gl.int64)
+    blocks = n // 128 + BLOCKS * lanes(2) if F.gated else gl.minimum(n // 128 + lanes(2), BLOCKS - 1)
+    return x_scales + upper * across, x_scales + lower * across, address(w_scales, expert, blocks, 0)
 
 
 @jit()
 def _copy(
     staged: Staged,
-    x: tma.tensor_descriptor,
+    board: Board,
+    x: View | tma.tensor_descriptor,
     w: tma.tensor_descriptor,
-    table: gl.tensor,
-    items: gl.tensor,
+    x_scales: gl.tensor | None,
+    w_scales: View | None,
+    schedule: gl.tuple,
     F: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
-    step = 0
+    """Hopper's TMA reads only rows that lie evenly apart, so for gate and up the threads gather the tokens."""
+    STEP: gl.constexpr = w.block_shape[2]
+    WIDTH: gl.constexpr = 128 if F.gated else 256
+    table, tokens, items = schedule
+    step, posted, across = 0, 0, (F.N + WIDTH - 1) // WIDTH
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        tile, left, right = _pieces(item, F)
-        expert, row, count = read_tile(table, tile)
+        # Neighbours share their rows or their expert.
+        expert, row, count = read_tile(table, item // across)
+        n = item % across * WIDTH
         if count > 0:
-            step = copy_tile(staged, step, x, w, (row, expert, left, right), F.K, T)
+            if F.gated:
+                upper, upper_used = _token_rows(x, tokens, row, count, STEP)
+                lower, lower_used = _token_rows(x, tokens, row + 64, count - 64, STEP)
+            if x_scales is not None and w_scales is not None:
+                scales = _scale_sources(x_scales, w_scales, tokens, (expert, row, count, n), F)
+            post(board, posted, (expert, row, count, n // 128))
+            for k in range(0, F.K, STEP):
+                if F.gated:
+                    slot = copy_step(staged, step, None, w, (row, expert, n, n + F.N), k, T)
+                    inside = k + cache_lines(64, STEP)[1] < F.K if F.K % STEP else True
+                    async_load(staged.a.index(2 * slot), upper + k, mask=upper_used & inside, cache_modifier=".cg")
+                    async_load(staged.a.index(2 * slot + 1), lower + k, mask=lower_used & inside, cache_modifier=".cg")
+                else:
+                    slot = copy_step(staged, step, x, w, (row, expert, n, n + 128), k, T)
+                if x_scales is not None and w_scales is not None:
+                    copy_scales(staged, slot, scales, (k // 128, k // 128 * w_scales.column_stride), T)
+                hand_over(staged, slot)
+                step += 1
+            posted += 1
+    post(board, posted, (0,))
 
 
 @jit()
@@ -70,67 +120,71 @@ def _activate(gate: gl.tensor, up: gl.tensor, activation: gl.tuple) -> gl.tensor
     alpha, limit, beta = activation
     gate = gl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
     up = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
-    return gate / (1 + gl.exp(-alpha * gate)) * (up + beta)
+    return gate * reciprocal(1 + gl.exp2(gate * (alpha * -1.4426950408889634))) * (up + beta)
+
+
+@jit()
+def _quantize(
+    values: gl.tensor, scales: gl.tensor, row: gl.tensor, count: gl.tensor, n: gl.tensor, F: gl.constexpr
+) -> gl.tensor:
+    """Store each row's scale for this block, and divide by it."""
+    if F.N % 128:
+        values = gl.where(column_numbers(values)[None, :] < F.N - n, values, 0.0)
+    own, scale = row_numbers(values), scale_for(gl.max(finite_magnitude(values), 1), 448.0, False)[0]
+    gl.store(scales + (row + own).to(gl.int64) * ((F.N + 127) // 128) + n // 128, scale, mask=own < count)
+    return values * (1 / scale)[:, None]
 
 
 @jit()
 def _store(out: gl.tensor, values: gl.tensor, row: gl.tensor, count: gl.tensor, n: gl.tensor, F: gl.constexpr) -> None:
-    RUN: gl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
-    wide: gl.constexpr = gl.BlockedLayout([1, RUN], [RUN // 4, 128 // RUN], [4, 1], [1, 0])
-    result = gl.convert_layout(values.to(out.dtype.element_ty), wide)
+    result = for_storing(values.to(out.dtype.element_ty))
     store_rows(out + row.to(gl.int64) * F.N + n, F.N, result, count, F.N - n if F.N % 128 else None)
 
 
 @jit()
 def _multiply(
     staged: Staged,
-    operands: gl.tuple,
-    bias: View | None,
+    board: Board,
+    out: gl.tensor,
     out_scales: gl.tensor | None,
+    bias: View | None,
+    activation: gl.tuple,
     F: gl.constexpr,
     T: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    x_scales, w_scales, out, table, tokens, items, activation = operands
-    BLOCKS: gl.constexpr = (F.N + 127) // 128
-    own, step = row_numbers(zero_sums(128, 32)), 0
-    for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        tile, n, right_n = _pieces(item, F)
-        expert, row, count = read_tile(table, tile)
-        if count > 64 * GROUP:
-            row, count = row + 64 * GROUP, count - 64 * GROUP
-            # Rows past the count and columns past the end are not stored, so any scale does for them.
-            rows = row + gl.minimum(own, count - 1)
-            scales = Scales(
-                x_scales + source_rows(rows, own >= 0, tokens, F).to(gl.int64) * ((F.K + 127) // 128),
-                address(w_scales, expert, n // 128, 0),
-                address(w_scales, expert, n // 128 + BLOCKS if F.gated else gl.minimum(right_n // 128, BLOCKS - 1), 0),
-                1,
-                1,
-            )
-            left, right, step = multiply_tile(staged, step, scales, F.K, T, GROUP)
+    item, step = 0, 0
+    posted = read(board, item)
+    while number(posted, 2) > 0:
+        expert, n = number(posted, 0), 128 * number(posted, 3)
+        row, count = number(posted, 1) + 64 * GROUP, number(posted, 2) - 64 * GROUP
+        if GROUP == 0 or count > 0:
+            if staged.a.dtype.is_fp8():
+                left, right, step = multiply_tile(staged, step, F.K, T, GROUP, True)
+            else:
+                left, right, step = accumulate_tile(staged, step, F.K, GROUP)
             left = _with_bias(left, bias, expert, n, F)
-            if out_scales is not None:
-                values = _activate(left, _with_bias(right, bias, expert, right_n, F), activation)
-                if F.N % 128:
-                    values = gl.where(column_numbers(values)[None, :] < F.N - n, values, 0.0)
-                scale, _ = scale_for(gl.max(finite_magnitude(values), 1), 448.0, False)
-                gl.store(out_scales + (row + own).to(gl.int64) * BLOCKS + n // 128, scale, mask=own < count)
-                _store(out, values * (1 / scale)[:, None], row, count, n, F)
+            if F.gated:
+                values = _activate(left, _with_bias(right, bias, expert, n + F.N, F), activation)
+                if out_scales is not None:
+                    values = _quantize(values, out_scales, row, count, n, F)
+                _store(out, values, row, count, n, F)
             else:
                 _store(out, left, row, count, n, F)
-                if F.N > 128 and right_n < F.N:  # Triton 3.6 aborts on a branch that it finds to be dead later.
-                    _store(out, _with_bias(right, bias, expert, right_n, F), row, count, right_n, F)
-        elif count > 0:
+                if F.N > 128 and n + 128 < F.N:  # Triton 3.6 aborts on a branch that it finds to be dead later.
+                    _store(out, _with_bias(right, bias, expert, n + 128, F), row, count, n + 128, F)
+        else:
             step = pass_tile(staged, step, F.K)
+        item += 1
+        posted = read(board, item)
 
 
 @jit(varying=("items",))
 def _project_kernel(
-    x: tma.tensor_descriptor,
+    x: View | tma.tensor_descriptor,
     w: tma.tensor_descriptor,
-    x_scales: gl.tensor,
-    w_scales: View,
+    x_scales: gl.tensor | None,
+    w_scales: View | None,
     bias: View | None,
     out: gl.tensor,
     out_scales: gl.tensor | None,
@@ -143,20 +197,22 @@ def _project_kernel(
     STAGES: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    staged = new_staged(x, w, T, STAGES)
+    staged, board = new_staged(w, T, STAGES, 128), new_board(2)
     hopper.fence_async_shared()
     if PDL:
         pdl_start()
-    operands = x_scales, w_scales, out, table, tokens, items, activation
     gl.warp_specialize(
         [
-            (_multiply, (staged, operands, bias, out_scales, F, T, 0)),
-            (_multiply, (staged, operands, bias, out_scales, F, T, 1)),
-            (_copy, (staged, x, w, table, items, F, T)),
+            (_multiply, (staged, board, out, out_scales, bias, activation, F, T, 0)),
+            (_multiply, (staged, board, out, out_scales, bias, activation, F, T, 1)),
+            (_copy, (staged, board, x, w, x_scales, w_scales, (table, tokens, items), F, T)),
         ],
-        [4, 1],
-        [240, 24],
+        [4, 4],
+        [224, 56],
     )
+
+
+KNOB = {}
 
 
 def project(
@@ -169,15 +225,21 @@ def project(
     chain: Chain,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """As the portable `project_fp8`, but x has its rows sorted already. For gate and up, its scales are by token."""
-    assert p.scales is not None
-    form, platform = p.form, chain.platform
-    out = x.new_empty((len(x), form.N), dtype=x.dtype if form.gated else dtype)
-    out_scales = x.new_empty((len(x), ceil_div(form.N, 128)), dtype=torch.float32) if form.gated else None
+    form, platform, step = p.form, chain.platform, 128 // x.itemsize
+    out = x.new_empty((len(schedule.index), form.N), dtype=x.dtype if form.gated else dtype)
+    quantizes = form.gated and x_scales is not None
+    out_scales = x.new_empty((len(out), ceil_div(form.N, 128)), dtype=torch.float32) if quantizes else None
     items = schedule.tiles * ceil_div(form.N, 128 if form.gated else 256)
     _project_kernel[(min(items, platform.sm_count),)](
-        *(tiles_of(x, GROUP_ROWS, 128), tiles_of(p.weight, 1, 128, 128), x_scales, view(p.scales)),
+        *(view(x) if form.gated else tiles_of(x, GROUP_ROWS, step), tiles_of(p.weight, 1, 128, step), x_scales),
+        None if p.scales is None else view(p.scales),
         *(None if p.bias is None else view(p.bias), out, out_scales, schedule.table, schedule.tokens, items),
-        *(tuple(map(float, attrs.astuple(layer.activation))), form, LARGEST, LARGEST.stages(platform)),
+        *(
+            tuple(map(float, attrs.astuple(layer.activation))),
+            form,
+            LARGEST._replace(ahead=KNOB.get("ahead", 3)),
+            LARGEST.stages(platform),
+        ),
         num_warps=4,
         **chain.next(),
     )

@@ -6,7 +6,30 @@ from tokenspeed_kernel.ops.attention.triton.rows import with_sinks
 from tokenspeed_kernel.ops.triton_support import jit, pdl_start, tl
 
 
-@jit(varying=("slot_rows", "q_heads", "splits"))
+@jit()
+def _split_request(slots: tl.tensor, batch: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's request, its first slot and its count of them.
+
+    With fewer programs than requests, each stands for a worker, in whose stretch at most one split request ends.
+    """
+    owner = tl.program_id(0)
+    if tl.num_programs(0) == batch:
+        first = tl.load(slots + 2 * owner)
+        count = tl.load(slots + 2 * owner + 1) - first + 1
+    else:
+        owners, counts = tl.zeros((256,), tl.int32), tl.zeros((256,), tl.int32)
+        for start in range(0, batch, 256):
+            request = start + tl.arange(0, 256)
+            firsts = tl.load(slots + 2 * request, mask=request < batch, other=0)
+            lasts = tl.load(slots + 2 * request + 1, mask=request < batch, other=0)
+            found = (lasts - request == tl.program_id(0)) & (lasts > firsts)
+            owners, counts = tl.where(found, request, owners), tl.where(found, lasts - firsts, counts)
+        owner, count = tl.sum(owners), tl.sum(counts) + 1
+        first = owner + tl.program_id(0) - count + 1
+    return owner, first, count
+
+
+@jit(varying=("owners", "slot_rows", "q_heads", "splits"))
 def combine_kernel(
     parts: tl.tensor,
     part_lse: tl.tensor,
@@ -14,6 +37,7 @@ def combine_kernel(
     sinks: tl.tensor | None,
     out: tl.tensor,
     lse: tl.tensor | None,
+    owners: tl.tensor,
     slot_rows: tl.tensor,
     q_heads: tl.tensor,
     splits: tl.tensor,
@@ -22,44 +46,42 @@ def combine_kernel(
     CHANNELS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program for each row of `out` and block of channels. `parts` is [slots, slot_rows, SIZE].
+    """The grid is (owners or workers, shares of an owner's rows, blocks of channels). `parts` is [slots, slot_rows, SIZE].
 
     Each `slot_rows` rows of `out` own a run of slots: `splits` of them, or the run that `slots` gives as its first and
     its last. There, a run of one means that the rows are finished already.
     """
     if PDL:
         pdl_start()
-    row = tl.program_id(0)
-    owner = row // slot_rows
     if slots is None:
-        first, count = owner * splits, splits
+        owner, first, count = tl.program_id(0), tl.program_id(0) * splits, splits
     else:
-        first = tl.load(slots + 2 * owner)
-        count = tl.load(slots + 2 * owner + 1) - first + 1
+        owner, first, count = _split_request(slots, owners)
         if count == 1:
             return
 
-    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    # Each of the PARTS lanes keeps a running softmax of its own, so the loop needs no reduction.
-    sums = tl.zeros((PARTS, CHANNELS), tl.float32)
-    peaks, totals = tl.full((PARTS,), -3e38, tl.float32), tl.zeros((PARTS,), tl.float32)
-    for start in range(0, count, PARTS):
-        part = start + tl.arange(0, PARTS)
-        source = (first + part).to(tl.int64) * slot_rows + row % slot_rows
-        logs = tl.load(part_lse + source, mask=part < count, other=float("-inf"))
-        # A fixed split often gets no keys, and is then not written. Waiting for the LSE to say so costs time.
-        written = logs != float("-inf") if slots is None else part < count
-        mask = written[:, None] & (channel[None, :] < SIZE)
-        values = tl.load(parts + source[:, None] * SIZE + channel[None, :], mask=mask, other=0.0)
-        higher = tl.maximum(peaks, logs)
-        kept, weights = tl.exp2(peaks - higher), tl.exp2(logs - higher)
-        sums = sums * kept[:, None] + values * weights[:, None]
-        peaks, totals = higher, totals * kept + weights
+    channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
+    for own in range(tl.program_id(1), slot_rows, tl.num_programs(1)):
+        # Each of the PARTS lanes keeps a running softmax of its own, so the loop needs no reduction.
+        sums = tl.zeros((PARTS, CHANNELS), tl.float32)
+        peaks, totals = tl.full((PARTS,), -3e38, tl.float32), tl.zeros((PARTS,), tl.float32)
+        for start in range(0, count, PARTS):
+            part = start + tl.arange(0, PARTS)
+            source = (first + part).to(tl.int64) * slot_rows + own
+            logs = tl.load(part_lse + source, mask=part < count, other=float("-inf"))
+            # A fixed split often gets no keys, and is then not written. Waiting for the LSE to say so costs time.
+            written = logs != float("-inf") if slots is None else part < count
+            mask = written[:, None] & (channel[None, :] < SIZE)
+            values = tl.load(parts + source[:, None] * SIZE + channel[None, :], mask=mask, other=0.0)
+            higher = tl.maximum(peaks, logs)
+            kept, weights = tl.exp2(peaks - higher), tl.exp2(logs - higher)
+            sums = sums * kept[:, None] + values * weights[:, None]
+            peaks, totals = higher, totals * kept + weights
 
-    peak = tl.max(peaks)
-    shares = tl.exp2(peaks - peak)
-    factor, log_total = with_sinks(peak, tl.sum(totals * shares), sinks, row % q_heads)
-    result = tl.sum(sums * shares[:, None], 0) * factor
-    tl.store(out + row.to(tl.int64) * SIZE + channel, result.to(out.dtype.element_ty), mask=channel < SIZE)
-    if lse is not None:
-        tl.store(lse + row, log_total * 0.6931471805599453, mask=tl.program_id(1) == 0)
+        row, peak = owner.to(tl.int64) * slot_rows + own, tl.max(peaks)
+        shares = tl.exp2(peaks - peak)
+        factor, log_total = with_sinks(peak, tl.sum(totals * shares), sinks, own % q_heads)
+        result = tl.sum(sums * shares[:, None], 0) * factor
+        tl.store(out + row * SIZE + channel, result.to(out.dtype.element_ty), mask=channel < SIZE)
+        if lse is not None:
+            tl.store(lse + row, log_total * 0.6931471805599453, mask=tl.program_id(2) == 0)

@@ -23,6 +23,7 @@ _MOST_FIXED_SPLITS = 16
 _FIXED_PART_BYTES = 1 << 20  # for each request
 _MOST_SPLITS = 64
 _MOST_HEADS_ABREAST = 8
+_MOST_JOINING = 2048
 
 
 def invariant(p: Problem, platform: PlatformInfo) -> None:
@@ -70,7 +71,7 @@ def balanced(p: Problem, platform: PlatformInfo, programs_per_sm: int | None = N
             *(p.form, t, has_pdl(platform)),
             **_options(t, platform),
         )
-        combine(p, parts, slots, slot_rows, workers // p.batch, platform)
+        combine(p, parts, slots, slot_rows, workers, platform)
 
 
 def evened(workers: int, batch: int) -> int:
@@ -118,12 +119,19 @@ def combine(
     splits: int,
     platform: PlatformInfo,
 ) -> None:
-    """With `slots`, `splits` is the average. The more there are, the narrower the block that one program reads."""
-    size, pdl = p.form.v_size, has_pdl(platform)
-    at_once, channels = (8, 256) if splits <= 16 else (32, 32) if splits <= 48 else (128, 32)
+    """With `slots`, `splits` counts the workers. The more parts a row has, the narrower the block that a program reads."""
+    size, pdl, owners = p.form.v_size, has_pdl(platform), p.tokens * p.q_heads // slot_rows
+    usual = splits if slots is None else splits // owners
+    at_once, channels = (
+        (8, 256) if usual <= 16 else (32, 32) if usual <= 48 else (128, 32) if usual <= 128 else (256, 16)
+    )
     channels = min(channels, next_power_of_2(size))
-    combine_kernel[p.tokens * p.q_heads, ceil_div(size, channels)](
-        *(*parts, slots, p.sinks, p.out, p.lse, slot_rows, p.q_heads, splits, size, at_once, channels, pdl),
+    grid = [owners, slot_rows, ceil_div(size, channels)]
+    if slots is not None:  # Many programs may find nothing to do, and starting each still takes a nanosecond.
+        grid[0] = min(owners, splits)
+        grid[1] = min(slot_rows, ceil_div(_MOST_JOINING, grid[0] * grid[2]))
+    combine_kernel[tuple(grid)](
+        *(*parts, slots, p.sinks, p.out, p.lse, owners, slot_rows, p.q_heads, splits, size, at_once, channels, pdl),
         num_warps=waves(ceil_div(at_once * channels, 1024), platform),
         **({"launch_pdl": True} if pdl else {}),
     )

@@ -36,6 +36,20 @@ def epilogue(
     return Epilogue(view(out), _spread(a_scales, 1, 0), _spread(b_scales, 0, 1), alpha, _spread(bias, 0, 1))
 
 
+def scaling(
+    out: torch.Tensor,
+    a_scales: torch.Tensor | None,
+    b_scales: torch.Tensor | None,
+    block_size: list[int] | None,
+    alpha: torch.Tensor | None,
+    bias: torch.Tensor | None,
+) -> tuple[tuple[View | None, View | None], Epilogue]:
+    """The block scales of A and B for a kernel's main loop, and all that follows it."""
+    if block_size is not None and a_scales is not None and b_scales is not None:
+        return (view(a_scales), view(b_scales)), epilogue(out, None, None, alpha, bias)
+    return (None, None), epilogue(out, a_scales, b_scales, alpha, bias)
+
+
 def _spread(vector: torch.Tensor | None, along_m: int, along_n: int) -> View | None:
     if vector is None:
         return None

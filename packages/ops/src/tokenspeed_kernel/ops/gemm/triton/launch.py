@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, epilogue, sum_splits
+from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, scaling, sum_splits
 from tokenspeed_kernel.ops.gemm.triton.skinny import skinny_kernel
 from tokenspeed_kernel.ops.gemm.triton.tiled import tiled_kernel
 from tokenspeed_kernel.ops.gemm.triton.tiling import Tiling, Workload, lines_ahead
 from tokenspeed_kernel.ops.tensors import ceil_div, has_aligned_rows
-from tokenspeed_kernel.ops.triton_support import View, has_pdl, launching, replayed, view
+from tokenspeed_kernel.ops.triton_support import has_pdl, launching, replayed, view
 from tokenspeed_kernel.ops.triton_support.e4m3 import for_product
 from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
@@ -44,11 +44,7 @@ def triton_gemm(
 
     if out is None:
         out = A.new_empty((*A.shape[:-1], N), dtype=out_dtype)
-    blocks: tuple[View | None, View | None]
-    if block_size is not None and A_scales is not None and B_scales is not None:
-        blocks, last = (view(A_scales), view(B_scales)), epilogue(out, None, None, alpha, bias)
-    else:
-        blocks, last = (None, None), epilogue(out, A_scales, B_scales, alpha, bias)
+    blocks, last = scaling(out, A_scales, B_scales, block_size, alpha, bias)
     parts = A.new_empty((t.splits, M, N), dtype=torch.float32) if t.splits > 1 else None
 
     k_step = t.block_k * max(t.fold, 1)
