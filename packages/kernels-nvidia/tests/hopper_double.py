@@ -1,7 +1,7 @@
 """A stand-in for Gluon on Hopper, with which a kernel's own source runs in Triton's interpreter.
 
-It has shared memory, mbarriers, TMA, cp.async, wgmma and partitions, and raises a `Hazard` if their order is unsafe. It drops
-every layout and multiplies exactly, so it shows nothing about miscompiles, the instruction's rounding or speed.
+It has shared memory, mbarriers, TMA, cp.async, wgmma and partitions, and raises a `Hazard` if their order is unsafe. It
+drops every layout and multiplies exactly, so it shows nothing about miscompiles, the instruction's rounding or speed.
 """
 
 import functools
@@ -77,8 +77,8 @@ class Shared:
     def reshape(self, shape):
         return self._viewing(self.values.view(list(map(plain, shape))))
 
-    def slice(self, start, length):
-        return self._viewing(self.values.narrow(0, plain(start), plain(length)))
+    def slice(self, start, length, axis=0):
+        return self._viewing(self.values.narrow(axis, plain(start), plain(length)))
 
     def permute(self, order):
         return self._viewing(self.values.permute(order))

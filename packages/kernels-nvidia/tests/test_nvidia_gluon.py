@@ -123,14 +123,13 @@ def test_every_tile_of_the_product_with_every_edge_ragged(hopper, t, form):
     """Four tiles, of which one program gets two. The second starts on an odd step, and takes the ring round."""
     steps = t.stages(SMALL_HOPPER) // 2 + 1 | 1
     shape = {"M": 64 * t.groups + 3, "N": t.pieces * t.width + 16, "K": 128 * steps - 48}
-    config = {"groups": t.groups, "pieces": t.pieces, "width": t.width}
-    assert_passes("gluon_mm_fp8", Case(shape, {"alpha": True, "bias": "bf16"}), config, form(FP8))
+    assert_passes("gluon_mm_fp8", Case(shape, {"alpha": True, "bias": "bf16"}), t._asdict(), form(FP8))
 
 
 def test_a_product_gets_the_largest_tiles_that_fill_the_gpu():
     h100 = builtin_platform("h100")
-    chosen = [tiling.choose(M, 4096, h100)[:3] for M in (16, 128, 512, 4096)]
-    assert chosen == [(1, 1, 32), (1, 1, 64), (2, 1, 128), (2, 2, 128)]
+    chosen = [tiling.choose(M, 4096, h100) for M in (16, 128, 512, 4096)]
+    assert chosen == [(1, 1, 32), (1, 1, 64), (2, 1, 128), tiling.LARGEST]
     assert all(t.stages(h100) >= 4 for t in tiling.TILINGS)
 
 

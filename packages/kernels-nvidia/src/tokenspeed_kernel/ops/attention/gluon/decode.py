@@ -38,7 +38,6 @@ class Form(NamedTuple):
     group: int
     rows: int
     latent: bool
-    early: int
 
 
 def is_readable(*caches: torch.Tensor) -> bool:
@@ -63,7 +62,7 @@ def share_out(
         launch.combine(p, parts, slots, rows, workers, platform)
 
 
-def narrow(p: Problem, platform: PlatformInfo, early: int = 0) -> None:
+def narrow(p: Problem, platform: PlatformInfo) -> None:
     """For up to `NARROW_ROWS` pairs of query token and head on each KV head."""
     from tokenspeed_kernel.ops.attention.gluon.narrow_kernel import narrow_decode_kernel
     from tokenspeed_kernel.ops.hopper_support.language import tiles_of
@@ -86,7 +85,7 @@ def narrow(p: Problem, platform: PlatformInfo, early: int = 0) -> None:
         (p.kv_heads, per_sm * platform.sm_count // p.kv_heads),
         (heads(for_tma(p.q)), *(tiles_of(x, 1, 1, 64, width) for x, width in sources)),
         *(p, platform),
-        F=Form(p.form.page_size, p.form.group, max(next_power_of_2(rows), 8), p.form.latent, early),
+        F=Form(p.form.page_size, p.form.group, max(next_power_of_2(rows), 8), p.form.latent),
         STAGES=stages,
         maxnreg=128 if stages == 3 else 168,
     )

@@ -138,12 +138,13 @@ def _weigh(
                 scores = hide(scores, own * 0 + missing, length - q_len + 1 + row // heads - key + missing)
             weights, kept, peak, total = advance(scores, scale if F.late_scale else 1.0, peak, total)
             operand = as_operand(weights, sums, handed.weights.dtype)
+            # This product goes first, so that the hand-over and the other group's scaling hide behind it.
+            pending = hopper.warpgroup_mma(operand, _half(staged.k, slot, 0), times_rows(sums, kept), is_async=True)
             claim(handed.ring, turn)
             handed.weights.store(operand)
             handed.factors.store(kept)
             hopper.fence_async_shared()
             publish(handed.ring, turn)
-            pending = hopper.warpgroup_mma(operand, _half(staged.k, slot, 0), times_rows(sums, kept), is_async=True)
             sums, _operand = hopper.warpgroup_mma_wait(0, deps=[pending, operand])
             release(staged.k.ring, step)
             step, turn = step + 1, turn + 1

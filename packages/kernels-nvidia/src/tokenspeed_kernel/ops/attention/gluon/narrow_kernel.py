@@ -118,8 +118,7 @@ def _attend(
     handed = gl.allocate_shared_memory(staged.keys.dtype, [F.rows, 64], swizzled).permute((1, 0))
     zeros = zero_sums(F.rows, 16)
     token, head = column_numbers(zeros) // F.group, gl.program_id(0) * F.group + column_numbers(zeros) % F.group
-    if F.early:
-        prefetch_pages(paging, F.page_size)
+    prefetch_pages(paging, F.page_size)
     item, step = 0, 0
     posted = read(staged.board, item)
     while number(posted, 0) > 0:

@@ -67,7 +67,7 @@ def gluon_mm_fp8(
         fp8_product_kernel[(min(tiles, platform.sm_count),)](
             tiles_of(with_aligned_rows(A), GROUP_ROWS, 128),
             tiles_of(B[None], 1, t.width, 128),
-            tiles_of(result, GROUP_ROWS, t.width),
+            tiles_of(result, GROUP_ROWS, t.width) if t.pieces == 2 else view(result),
             *(view(B), *blocks, *last[1:], M, N, K, tiles, t, t.stages(platform), _LINES_AHEAD),
             num_warps=4,
             **Chain(platform, enable_pdl).next(),

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from tokenspeed_kernel.ops.gemm.gluon.sweep import Staged, copy_scales, copy_step, hand_over, multiply_tile, new_staged
+from tokenspeed_kernel.ops.gemm.gluon.sweep import (
+    Staged,
+    copy_scales,
+    copy_step,
+    hand_over,
+    multiply_piece,
+    multiply_tile,
+    new_staged,
+)
 from tokenspeed_kernel.ops.gemm.triton.epilogue import load_terms
 from tokenspeed_kernel.ops.gemm.triton.tiled import banded
 from tokenspeed_kernel.ops.hopper_support.language import (
     column_numbers,
+    for_storing,
     hopper,
     lanes,
     prefetch_rows,
     row_numbers,
+    store_rows,
     tma,
     tma_store,
     zero_sums,
@@ -24,26 +34,27 @@ from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 def _corner(tile: gl.tensor, M: gl.tensor, N: gl.tensor, T: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """TMA is slow to fill in rows that do not exist, so the last tile overlaps the one before it instead."""
     ROWS: gl.constexpr = 64 * T.groups
-    tile_m, tile_n = banded(tile, gl.cdiv(M, ROWS), gl.cdiv(N, T.pieces * T.width))
+    tiles_m = gl.cdiv(M, ROWS)
+    if tiles_m <= 8:  # This is one band. A short product feels the divisions that it saves.
+        tile_m, tile_n = tile % tiles_m, tile // tiles_m
+    else:
+        tile_m, tile_n = banded(tile, tiles_m, gl.cdiv(N, T.pieces * T.width))
     return gl.minimum(tile_m * ROWS, gl.maximum(M - ROWS, 0)), tile_n * (T.pieces * T.width)
 
 
 @jit()
-def _copy(staged: Staged, sources: gl.tuple, sizes: gl.tuple, T: gl.constexpr, TURN: gl.constexpr) -> None:
-    """One warp cannot start the copies of a small tile as fast as they are used, so two take the steps in turn."""
+def _copy(staged: Staged, a: tma.tensor_descriptor, b: tma.tensor_descriptor, sizes: gl.tuple, T: gl.constexpr) -> None:
     M, N, K, tiles = sizes
     step = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         m, n = _corner(tile, M, N, T)
-        for block in range((step + TURN) % 2 if T.pairs == 2 else TURN * K, gl.cdiv(K, 128), T.pairs):
-            copy_step(staged, step + block, sources[0], sources[1], (m, 0, n, n + T.width), 128 * block, T)
+        for block in range(gl.cdiv(K, 128)):
+            copy_step(staged, step + block, a, b, (m, 0, n, n + T.width), 128 * block, T)
         step += gl.cdiv(K, 128)
 
 
 @jit()
-def _copy_scales(
-    staged: Staged, a: View | None, b: View | None, sizes: gl.tuple, T: gl.constexpr, TURN: gl.constexpr
-) -> None:
+def _copy_scales(staged: Staged, a: View | None, b: View | None, sizes: gl.tuple, T: gl.constexpr) -> None:
     if a is not None and b is not None:
         M, N, K, tiles = sizes
         step = 0
@@ -55,7 +66,7 @@ def _copy_scales(
                 address(a, 0, gl.minimum(m + 64 + lanes(64), M - 1), 0),
                 address(b, 0, gl.minimum(n + T.width * lanes(2), N - 1) // 128, 0),
             )
-            for block in range((step + TURN) % 2 if T.pairs == 2 else TURN * K, gl.cdiv(K, 128), T.pairs):
+            for block in range(gl.cdiv(K, 128)):
                 slot, blocks = claim(staged.ring, step + block), gl.cast(block, gl.int64)
                 copy_scales(staged, slot, sources, (blocks * a.column_stride, blocks * b.column_stride), T)
                 hand_over(staged, slot)
@@ -78,15 +89,27 @@ def _terms(
 
 
 @jit()
-def _store(
-    sums: gl.tensor, terms: gl.tuple, out: tma.tensor_descriptor, buffer: gl.shared_memory_descriptor, corner: gl.tuple
-) -> None:
+def _finished(sums: gl.tensor, terms: gl.tuple) -> gl.tensor:
     by_m, by_n, factor, offset = terms
-    result = (sums * by_m * by_n * factor + gl.cast(offset, gl.float32)).to(out.dtype)
+    return sums * by_m * by_n * factor + gl.cast(offset, gl.float32)
+
+
+@jit()
+def _store(values: gl.tensor, out: View, m: gl.tensor, n: gl.tensor, sizes: gl.tuple) -> None:
+    """For a short product, which would feel the wait for one more descriptor."""
+    result = for_storing(values.to(out.data.dtype.element_ty))
+    store_rows(address(out, 0, m, n), out.row_stride, result, sizes[0] - m, sizes[1] - n)
+
+
+@jit()
+def _store_by_tma(
+    values: gl.tensor, out: tma.tensor_descriptor, buffer: gl.shared_memory_descriptor, m: gl.tensor, n: gl.tensor
+) -> None:
+    result = values.to(out.dtype)
     tma.store_wait(0)
     buffer.store(result)
     hopper.fence_async_shared()
-    tma_store(out, [corner[0], corner[1]], buffer)
+    tma_store(out, [m, n], buffer)
 
 
 @jit()
@@ -104,35 +127,38 @@ def _multiply(
 ) -> None:
     M, N, K, tiles = sizes
     out, buffers, handed = results
-    step, done, buffer = 0, 0, buffers.index(GROUP % T.groups)
+    step, done = 0, 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         m, n = _corner(tile, M, N, T)
         m += 64 * (GROUP % T.groups)
-        if T.pieces == 1:  # With registers to spare, these loads hide behind the products.
-            terms = _terms(m_scales, n_scales, alpha, bias, (m, n), sizes, T)
-        left, right, step = multiply_tile(staged, step, K, T, GROUP, SCALED)
         if T.pieces == 2:
-            _store(left, _terms(m_scales, n_scales, alpha, bias, (m, n), sizes, T), out, buffer, (m, n))
-            n += T.width
-            _store(right, _terms(m_scales, n_scales, alpha, bias, (m, n), sizes, T), out, buffer, (m, n))
-        elif T.groups == 2:
-            _store(left, terms, out, buffer, (m, n))
-        elif GROUP == 1:
-            handed.tiles.index(claim(handed.ring, done)).store(left)
-            publish(handed.ring, done)
+            left, right, step = multiply_tile(staged, step, K, GROUP, SCALED, EARLY=not SCALED)
+            left = _finished(left, _terms(m_scales, n_scales, alpha, bias, (m, n), sizes, T))
+            _store_by_tma(left, out, buffers.index(GROUP), m, n)
+            right = _finished(right, _terms(m_scales, n_scales, alpha, bias, (m, n + T.width), sizes, T))
+            _store_by_tma(right, out, buffers.index(GROUP), m, n + T.width)
         else:
-            left += handed.tiles.index(take(handed.ring, done)).load(left.type.layout)
-            release(handed.ring, done)
-            _store(left, terms, out, buffer, (m, n))
-        done += 1
-    tma.store_wait(0)
+            terms = _terms(m_scales, n_scales, alpha, bias, (m, n), sizes, T)  # These loads hide behind the products.
+            sums, step = multiply_piece(staged, step, K, T, GROUP, SCALED)
+            if T.groups == 2:
+                _store(_finished(sums, terms), out, m, n, sizes)
+            elif GROUP == 1:
+                handed.tiles.index(claim(handed.ring, done)).store(sums)
+                publish(handed.ring, done)
+            else:
+                sums += handed.tiles.index(take(handed.ring, done)).load(sums.type.layout)
+                release(handed.ring, done)
+                _store(_finished(sums, terms), out, m, n, sizes)
+            done += 1
+    if T.pieces == 2:
+        tma.store_wait(0)
 
 
 @jit(varying=("M", "tiles"))
 def fp8_product_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
-    out: tma.tensor_descriptor,
+    out: View | tma.tensor_descriptor,
     weights: View,
     a_blocks: View | None,
     b_blocks: View | None,
@@ -158,7 +184,8 @@ def fp8_product_kernel(
         handed = Stream(new_ring(1, 1), sums)
     else:
         handed = Stream(staged.ring, staged.a)  # It is not used, and the memory of an unused barrier is given away.
-    results = out, gl.allocate_shared_memory(out.dtype, [T.groups, 64, T.width], out.layout), handed
+    buffers = gl.allocate_shared_memory(out.dtype, [2, 64, T.width], out.layout) if T.pieces == 2 else staged.a
+    results = out, buffers, handed
     hopper.fence_async_shared()
     if PDL:
         pdl_start()
@@ -167,11 +194,9 @@ def fp8_product_kernel(
         [
             (_multiply, (staged, results, m_scales, n_scales, alpha, bias, sizes, T, SCALED, 0)),
             (_multiply, (staged, results, m_scales, n_scales, alpha, bias, sizes, T, SCALED, 1)),
-            (_copy, (staged, (a, b), sizes, T, 0)),
-            (_copy, (staged, (a, b), sizes, T, 1)),
-            (_copy_scales, (staged, a_blocks, b_blocks, sizes, T, 0)),
-            (_copy_scales, (staged, a_blocks, b_blocks, sizes, T, 1)),
+            (_copy, (staged, a, b, sizes, T)),
+            (_copy_scales, (staged, a_blocks, b_blocks, sizes, T)),
         ],
-        [4, 1, 1, 1, 1],
-        [232, 40, 40, 40, 40],
+        [4, 1, 1],
+        [232, 40, 40],
     )

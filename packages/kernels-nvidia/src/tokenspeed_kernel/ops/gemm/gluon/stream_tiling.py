@@ -13,7 +13,7 @@ _MOST_ROWS, _MOST_COLUMNS = 32, 64
 
 
 class Tiling(NamedTuple):
-    """A tile is `fold` slices of K, 128 values each, from `rows` of A and 64 / `fold` of B. A step has `depth` tiles."""
+    """A tile is `fold` slices of 128 values of K, from `rows` of A and 64 / `fold` of B. A step has `depth` tiles."""
 
     rows: int
     fold: int

@@ -1,8 +1,8 @@
-"""The inner loop of the large products: one warp copies operands ahead by TMA, and two warp groups multiply them.
+"""The inner loop of the large products: operands are copied ahead by TMA, and two warp groups multiply them.
 
 Hopper's FP8 instruction keeps about 14 bits of its running sum, so each 128 values of K are added to float32 sums in
-registers. While one group does that, the other has the tensor cores. Block scales come through the same ring, from a
-warp of their own: read from L2 by the groups, they would stall every step.
+registers. While one group does that, the other has the tensor cores. Block scales come through the same ring: read
+from L2 by the groups, they would stall every step.
 """
 
 from __future__ import annotations
@@ -36,12 +36,13 @@ class Staged(NamedTuple):
 def new_staged(b: tma.tensor_descriptor, T: gl.constexpr, STAGES: gl.constexpr, THREADS: gl.constexpr) -> Staged:
     """`b` has three axes, of which a tile takes one place on the first. So many THREADS call `hand_over`."""
     STEP: gl.constexpr = b.block_shape[2]
+    JOINED: gl.constexpr = 1 if b.dtype.is_fp8() else T.pieces  # 16-bit pieces share one wgmma
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, b.dtype.primitive_bitwidth)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return Staged(
         new_ring(STAGES, T.groups, 1 + THREADS),
         gl.allocate_shared_memory(b.dtype, [STAGES * T.groups, 64, STEP], swizzled),
-        gl.allocate_shared_memory(b.dtype, [STAGES * T.pieces, 1, T.width, STEP], b.layout),
+        gl.allocate_shared_memory(b.dtype, [STAGES * T.pieces // JOINED, 1, JOINED * T.width, STEP], b.layout),
         gl.allocate_shared_memory(gl.float32, [STAGES * T.groups, 64], plain),
         gl.allocate_shared_memory(gl.float32, [STAGES, 2], plain),
     )
@@ -60,9 +61,12 @@ def copy_step(
     """Returns the slot. `corner` is the first row of a, the matrix of b, and the first row of each piece there."""
     m, matrix, left, right = corner
     slot, full = claim_for_tma(staged.ring, step, 128 * ((0 if a is None else 64 * T.groups) + T.pieces * T.width))
-    tma_load(b, [matrix, left, k], full, staged.b.index(slot * T.pieces))
-    if T.pieces == 2:
-        tma_load(b, [matrix, right, k], full, staged.b.index(2 * slot + 1))
+    for piece in gl.static_range(gl.constexpr(T.pieces)):
+        if staged.b.shape[2] == T.width:
+            tile = staged.b.index(slot * T.pieces + piece)
+        else:
+            tile = staged.b.index(slot).slice(piece * T.width, T.width, 1)
+        tma_load(b, [matrix, left if piece == 0 else right, k], full, tile)
     if a is not None:
         for group in gl.static_range(gl.constexpr(T.groups)):
             tma_load(a, [m + 64 * group, k], full, staged.a.index(slot * T.groups + group))
@@ -98,58 +102,81 @@ def _factors(staged: Staged, slot: gl.tensor, rows: gl.tensor, sums: gl.tensor) 
 
 
 @jit()
-def multiply_tile(
+def _product(staged: Staged, rows: gl.tensor, piece: gl.tensor, zeros: gl.tensor) -> gl.tensor:
+    return hopper.warpgroup_mma(staged.a.index(rows), _columns(staged, piece), zeros, use_acc=False, is_async=True)
+
+
+@jit()
+def multiply_piece(
     staged: Staged, step: gl.tensor, K: gl.tensor, T: gl.constexpr, GROUP: gl.constexpr, SCALED: gl.constexpr
 ) -> gl.tuple:
-    """A group's sums for its two pieces, and the next step. With one piece, the second sums are 0.
+    """A group's sums for a tile of one piece, and the next step.
 
     In a tile of 64 rows the groups take the steps in turn, and the result is the sum of theirs.
     """
-    STRIDE: gl.constexpr = 2 // T.groups
     zeros, end = zero_sums(T.width, 32), step + gl.cdiv(K, 128)
-    left, right = zeros, zeros
-    # The step is no loop counter, since Triton 3.6 forgets to carry a value that only an inner loop's bounds use.
+    sums = zeros
     if T.groups == 1:
         step += (step + GROUP) % 2
-    else:
-        gl.assume(end > step)
-    slot = take(staged.ring, step) if T.ahead == 3 and T.pieces == 2 else step
-    for _step in range(step, end, STRIDE):
-        if not (T.ahead == 3 and T.pieces == 2):
-            slot = take(staged.ring, step)
-        rows, last_piece = slot * T.groups + GROUP % T.groups, (slot + 1) * T.pieces - 1
-        x, by_left, by_right = staged.a.index(rows), 1.0, 1.0
-        pending = hopper.warpgroup_mma(x, _columns(staged, last_piece), zeros, use_acc=False, is_async=True)
-        if SCALED:
-            if T.pieces == 2:
-                hold(staged.ring, step)  # Otherwise the wait for the scales lands among the wgmmas, and delays them.
-            by_left, by_right = _factors(staged, slot, rows, zeros)
-        if T.pieces == 2:
-            right = pinned(right + hopper.warpgroup_mma_wait(0, deps=[pending]) * by_right)
-            hold(staged.ring, step)  # There are no registers for the next product until this one is added.
-            pending = hopper.warpgroup_mma(x, _columns(staged, 2 * slot), zeros, use_acc=False, is_async=True)
-            if T.ahead == 3:
-                slot = take(staged.ring, gl.minimum(step + 1, end - 1))
-        last = hopper.warpgroup_mma_wait(0, deps=[pending])
+    # The step is not the loop's counter. Triton 3.6 forgets to carry a value that only an inner loop's bounds use.
+    for _step in range(step, end, 2 // T.groups):
+        slot = take(staged.ring, step)
+        rows = slot * T.groups + GROUP % T.groups
+        pending = _product(staged, rows, slot, zeros)
+        factors = _factors(staged, slot, rows, zeros)[0] if SCALED else 1.0
+        product = hopper.warpgroup_mma_wait(0, deps=[pending])
         release(staged.ring, step)
-        left += last * by_left
-        step += STRIDE
+        sums += product * factors
+        step += 2 // T.groups
+    return sums, end
+
+
+@jit()
+def multiply_tile(
+    staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr, SCALED: gl.constexpr, EARLY: gl.constexpr
+) -> gl.tuple:
+    """A group's sums for both pieces of the largest tile, and the next step.
+
+    With `EARLY` it waits for each step while the one before is multiplied, which takes more registers.
+    """
+    zeros, end = zero_sums(128, 32), step + gl.cdiv(K, 128)
+    gl.assume(end > step)
+    left, right = zeros, zeros
+    slot = take(staged.ring, step) if EARLY else step
+    for _step in range(step, end):
+        if not EARLY:
+            slot = take(staged.ring, step)
+        pending = _product(staged, 2 * slot + GROUP, 2 * slot + 1, zeros)
+        by_left, by_right = 1.0, 1.0
+        if SCALED:
+            hold(staged.ring, step)  # Otherwise the wait for the scales lands among the wgmmas, and delays them.
+            by_left, by_right = _factors(staged, slot, 2 * slot + GROUP, zeros)
+        right = pinned(right + hopper.warpgroup_mma_wait(0, deps=[pending]) * by_right)
+        hold(staged.ring, step)  # There are no registers for the next product until this one is added.
+        pending = _product(staged, 2 * slot + GROUP, 2 * slot, zeros)
+        if EARLY:
+            slot = take(staged.ring, gl.minimum(step + 1, end - 1))
+        product = hopper.warpgroup_mma_wait(0, deps=[pending])
+        release(staged.ring, step)
+        left += product * by_left
+        step += 1
     return left, right, end
 
 
 @jit()
 def accumulate_tile(staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
     """`multiply_tile` for the largest tile of 16-bit operands, whose sums stay in the tensor cores' hands."""
-    left, right = zero_sums(128, 16), zero_sums(128, 16)
+    sums = zero_sums(256, 16)
     for _k in range(0, K, 64):
         slot = take(staged.ring, step)
-        x = staged.a.index(2 * slot + GROUP)
-        first = hopper.warpgroup_mma(x, _columns(staged, 2 * slot), left, is_async=True)
-        second = hopper.warpgroup_mma(x, _columns(staged, 2 * slot + 1), right, is_async=True)
-        left, right = hopper.warpgroup_mma_wait(0, deps=[first, second])
+        pending = hopper.warpgroup_mma(staged.a.index(2 * slot + GROUP), _columns(staged, slot), sums, is_async=True)
+        sums = hopper.warpgroup_mma_wait(0, deps=[pending])
         release(staged.ring, step)
         step += 1
-    return left, right, step
+    left, right = sums.reshape([64, 2, 128]).permute(0, 2, 1).split()
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])
+    left = gl.convert_layout(left, layout, assert_trivial=True)
+    return left, gl.convert_layout(right, layout, assert_trivial=True), step
 
 
 @jit()

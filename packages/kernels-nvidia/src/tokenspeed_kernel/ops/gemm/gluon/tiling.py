@@ -23,8 +23,6 @@ class Tiling(NamedTuple):
     groups: int
     pieces: int
     width: int
-    ahead: int = 3
-    pairs: int = 2
 
     def tiles(self, M: int, N: int) -> int:
         return ceil_div(M, 64 * self.groups) * ceil_div(N, self.pieces * self.width)
@@ -33,9 +31,9 @@ class Tiling(NamedTuple):
         return 128 * (64 * self.groups + self.pieces * self.width)
 
     def stages(self, platform: PlatformInfo) -> int:
-        """The steps that fit beside a 16-bit piece of the result for each 64 rows, and the sums that a group hands over.
+        """The steps that fit beside a 16-bit piece of the result for each 64 rows, and any sums that are handed over.
 
-        The count is even, so that a slot always belongs to the same warps when they take turns.
+        The count is even, so that a slot always belongs to the same group when they take turns.
         """
         beside = 64 * self.width * (4 if self.groups == 2 else 6)
         room, scales = platform.max_shared_memory_per_block - _KEPT_BYTES - beside, 4 * (64 * self.groups + 2)

@@ -13,10 +13,11 @@ import torch
 from tokenspeed_kernel.ops.hopper_support.declare import declare
 from tokenspeed_kernel.ops.hopper_support.layouts import suits_tma
 from tokenspeed_kernel.ops.moe import formats
+from tokenspeed_kernel.ops.moe.hopper.quantize import new_blocks, quantize_beside_sort
 from tokenspeed_kernel.ops.moe.layer import Layer, correction_bias_of, layer_of
 from tokenspeed_kernel.ops.moe.triton import tiling
 from tokenspeed_kernel.ops.moe.triton.combine import combine
-from tokenspeed_kernel.ops.moe.triton.launch import to_fp8, triton_moe
+from tokenspeed_kernel.ops.moe.triton.launch import triton_moe
 from tokenspeed_kernel.ops.moe.triton.registration import TRAITS
 from tokenspeed_kernel.ops.moe.triton.route import route
 from tokenspeed_kernel.ops.moe.triton.schedule import sort
@@ -27,8 +28,8 @@ from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import Priority
 from tokenspeed_kernel.signature import FormatSignature
 
-# With fewer rows for the average expert, reading the weights takes longer than multiplying them.
-_LEAST_ROWS = 48
+# With fewer rows for the average expert, the time goes into reading weights, which the portable layer does as fast.
+_LEAST_ROWS = 32
 
 
 def _is_large(tokens: int, top_k: int, experts: int) -> bool:
@@ -66,12 +67,14 @@ def gluon_moe(
     require_gluon()
     chain = Chain(platform_for_device(x.device), call.get("enable_pdl", False))
     weights, ids = call.get("topk_weights"), call.get("topk_ids")
+    codes, scales = new_blocks(x) if layer.weight_dtype == "fp8" else (with_aligned_rows(x), None)
     with launching(x):
         if weights is None or ids is None:
             weights, ids = route(call["router_logits"], correction_bias_of(w), layer.routing, torch.int32, chain)
         schedule = sort(ids, layer, 128, chain)
         up, down = Projection.of(w, layer, gated=True), Projection.of(w, layer, gated=False)
-        codes, scales = to_fp8(x, chain) if layer.weight_dtype == "fp8" else (with_aligned_rows(x), None)
+        if scales is not None:
+            quantize_beside_sort(x, codes, scales, chain)
         inner, inner_scales = project(codes, scales, up, layer, schedule, x.dtype, chain)
         rows, _ = project(inner, inner_scales, down, layer, schedule, x.dtype, chain)
         if call.get("do_finalize", True):

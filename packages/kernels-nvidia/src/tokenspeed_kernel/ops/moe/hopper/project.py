@@ -1,10 +1,13 @@
-"""One projection of every expert, for sorted rows and block FP8 on both sides, with one program for each SM.
+"""One projection of every expert, for sorted rows in block FP8 or 16 bits, with one program for each SM.
 
 A tile is 128 rows by two pieces of 128 weight rows. For gate and up these are the same columns of each, so a thread has
-both halves of an activation, and a tile makes one whole block of the FP8 result.
+both halves of an activation, and a tile makes one whole block of an FP8 result.
 """
 
 from __future__ import annotations
+
+import math
+from typing import NamedTuple
 
 import attrs
 import torch
@@ -35,13 +38,20 @@ from tokenspeed_kernel.ops.hopper_support.language import (
     tiles_of,
     tma,
 )
+from tokenspeed_kernel.ops.moe.hopper.quantize import block_scale
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.moe.triton.schedule import Schedule, read_tile
 from tokenspeed_kernel.ops.moe.triton.tile import Projection, source_rows
-from tokenspeed_kernel.ops.quantization.triton.rounding import finite_magnitude, scale_for
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import Chain, View, address, pdl_start, tl, view
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
+
+
+class _Gating(NamedTuple):
+    alpha: float
+    limit: float
+    beta: float
+    is_clipped: bool
 
 
 @jit()
@@ -116,11 +126,14 @@ def _with_bias(sums: gl.tensor, bias: View | None, expert: gl.tensor, first: gl.
 
 
 @jit()
-def _activate(gate: gl.tensor, up: gl.tensor, activation: gl.tuple) -> gl.tensor:
-    alpha, limit, beta = activation
-    gate = gl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
-    up = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
-    return gate * reciprocal(1 + gl.exp2(gate * (alpha * -1.4426950408889634))) * (up + beta)
+def _activate(gate: gl.tensor, up: gl.tensor, A: gl.constexpr) -> gl.tensor:
+    """No product overlaps it, so it is compiled for its numbers, and divides by a reciprocal."""
+    if A.is_clipped:
+        gate = gl.minimum(gate, A.limit, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -A.limit, A.limit, propagate_nan=tl.PropagateNan.ALL)
+    if A.beta != 0:
+        up += A.beta
+    return gate * reciprocal(1 + gl.exp2(gate * (A.alpha * -1.4426950408889634))) * up
 
 
 @jit()
@@ -130,7 +143,7 @@ def _quantize(
     """Store each row's scale for this block, and divide by it."""
     if F.N % 128:
         values = gl.where(column_numbers(values)[None, :] < F.N - n, values, 0.0)
-    own, scale = row_numbers(values), scale_for(gl.max(finite_magnitude(values), 1), 448.0, False)[0]
+    own, scale = row_numbers(values), block_scale(values)
     gl.store(scales + (row + own).to(gl.int64) * ((F.N + 127) // 128) + n // 128, scale, mask=own < count)
     return values * (1 / scale)[:, None]
 
@@ -148,9 +161,8 @@ def _multiply(
     out: gl.tensor,
     out_scales: gl.tensor | None,
     bias: View | None,
-    activation: gl.tuple,
+    A: gl.constexpr,
     F: gl.constexpr,
-    T: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
     item, step = 0, 0
@@ -160,12 +172,12 @@ def _multiply(
         row, count = number(posted, 1) + 64 * GROUP, number(posted, 2) - 64 * GROUP
         if GROUP == 0 or count > 0:
             if staged.a.dtype.is_fp8():
-                left, right, step = multiply_tile(staged, step, F.K, T, GROUP, True)
+                left, right, step = multiply_tile(staged, step, F.K, GROUP, SCALED=True, EARLY=True)
             else:
                 left, right, step = accumulate_tile(staged, step, F.K, GROUP)
             left = _with_bias(left, bias, expert, n, F)
             if F.gated:
-                values = _activate(left, _with_bias(right, bias, expert, n + F.N, F), activation)
+                values = _activate(left, _with_bias(right, bias, expert, n + F.N, F), A)
                 if out_scales is not None:
                     values = _quantize(values, out_scales, row, count, n, F)
                 _store(out, values, row, count, n, F)
@@ -191,7 +203,7 @@ def _project_kernel(
     table: gl.tensor,
     tokens: gl.tensor,
     items: gl.tensor,
-    activation: gl.tuple,
+    A: gl.constexpr,
     F: gl.constexpr,
     T: gl.constexpr,
     STAGES: gl.constexpr,
@@ -203,16 +215,13 @@ def _project_kernel(
         pdl_start()
     gl.warp_specialize(
         [
-            (_multiply, (staged, board, out, out_scales, bias, activation, F, T, 0)),
-            (_multiply, (staged, board, out, out_scales, bias, activation, F, T, 1)),
+            (_multiply, (staged, board, out, out_scales, bias, A, F, 0)),
+            (_multiply, (staged, board, out, out_scales, bias, A, F, 1)),
             (_copy, (staged, board, x, w, x_scales, w_scales, (table, tokens, items), F, T)),
         ],
         [4, 4],
         [224, 56],
     )
-
-
-KNOB = {}
 
 
 def project(
@@ -224,22 +233,19 @@ def project(
     dtype: torch.dtype,
     chain: Chain,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """As the portable `project_fp8`, but x has its rows sorted already. For gate and up, its scales are by token."""
+    """As the portable `project_fp8`, for FP8 with `x_scales` and for 16 bits without."""
     form, platform, step = p.form, chain.platform, 128 // x.itemsize
     out = x.new_empty((len(schedule.index), form.N), dtype=x.dtype if form.gated else dtype)
     quantizes = form.gated and x_scales is not None
     out_scales = x.new_empty((len(out), ceil_div(form.N, 128)), dtype=torch.float32) if quantizes else None
     items = schedule.tiles * ceil_div(form.N, 128 if form.gated else 256)
+    alpha, limit, beta = map(float, attrs.astuple(layer.activation))
     _project_kernel[(min(items, platform.sm_count),)](
         *(view(x) if form.gated else tiles_of(x, GROUP_ROWS, step), tiles_of(p.weight, 1, 128, step), x_scales),
-        None if p.scales is None else view(p.scales),
-        *(None if p.bias is None else view(p.bias), out, out_scales, schedule.table, schedule.tokens, items),
-        *(
-            tuple(map(float, attrs.astuple(layer.activation))),
-            form,
-            LARGEST._replace(ahead=KNOB.get("ahead", 3)),
-            LARGEST.stages(platform),
-        ),
+        *(None if each is None else view(each) for each in (p.scales, p.bias)),
+        *(out, out_scales, schedule.table, schedule.tokens, items),
+        _Gating(alpha, limit, beta, limit < math.inf) if form.gated else None,
+        *(form, LARGEST, LARGEST.stages(platform)),
         num_warps=4,
         **chain.next(),
     )

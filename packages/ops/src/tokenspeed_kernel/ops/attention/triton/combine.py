@@ -46,10 +46,10 @@ def combine_kernel(
     CHANNELS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The grid is (owners or workers, shares of an owner's rows, blocks of channels). `parts` is [slots, slot_rows, SIZE].
+    """The grid is (owners or workers, shares of an owner's rows, blocks of channels).
 
-    Each `slot_rows` rows of `out` own a run of slots: `splits` of them, or the run that `slots` gives as its first and
-    its last. There, a run of one means that the rows are finished already.
+    `parts` is [slots, slot_rows, SIZE]. Each `slot_rows` rows of `out` own a run of slots: `splits` of them, or the run
+    that `slots` gives as its first and its last. There, a run of one means that the rows are finished already.
     """
     if PDL:
         pdl_start()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,8 @@ _FIXED_PART_BYTES = 1 << 20  # for each request
 _MOST_SPLITS = 64
 _MOST_HEADS_ABREAST = 8
 _MOST_JOINING = 2048
+# Up to so many parts for a row, a program of `combine` reads so many of them at once, over so many channels.
+_JOINING_BLOCKS = ((16, 8, 256), (48, 32, 32), (128, 128, 32), (math.inf, 256, 16))
 
 
 def invariant(p: Problem, platform: PlatformInfo) -> None:
@@ -119,12 +122,12 @@ def combine(
     splits: int,
     platform: PlatformInfo,
 ) -> None:
-    """With `slots`, `splits` counts the workers. The more parts a row has, the narrower the block that a program reads."""
+    """With `slots`, `splits` counts the workers, which all the requests share."""
     size, pdl, owners = p.form.v_size, has_pdl(platform), p.tokens * p.q_heads // slot_rows
     usual = splits if slots is None else splits // owners
-    at_once, channels = (
-        (8, 256) if usual <= 16 else (32, 32) if usual <= 48 else (128, 32) if usual <= 128 else (256, 16)
-    )
+    at_once, channels = next(block for most, *block in _JOINING_BLOCKS if usual <= most)
+    if usual <= 2 and size > channels:  # Half as many programs then do.
+        at_once, channels = at_once // 2, 2 * channels
     channels = min(channels, next_power_of_2(size))
     grid = [owners, slot_rows, ceil_div(size, channels)]
     if slots is not None:  # Many programs may find nothing to do, and starting each still takes a nanosecond.
