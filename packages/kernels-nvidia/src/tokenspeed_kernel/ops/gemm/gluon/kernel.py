@@ -158,7 +158,7 @@ def _multiply(
 def fp8_product_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
-    out: View | tma.tensor_descriptor,
+    out: tma.tensor_descriptor,
     weights: View,
     a_blocks: View | None,
     b_blocks: View | None,
@@ -175,7 +175,10 @@ def fp8_product_kernel(
     AHEAD: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """`weights` is B again, to prefetch `AHEAD` cache lines of each row. The rest is as in the portable product."""
+    """`weights` is B again, to prefetch `AHEAD` cache lines of each row. For tiles of one piece, `out` is a `View`.
+
+    The other operands are as in the portable product.
+    """
     SCALED: gl.constexpr = a_blocks is not None
     prefetch_rows(weights, _corner(gl.program_id(0), M, N, T)[1], N, K, T.pieces * T.width, AHEAD)
     staged = new_staged(b, T, STAGES, 32 if SCALED else 0)

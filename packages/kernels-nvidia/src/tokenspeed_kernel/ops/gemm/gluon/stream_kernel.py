@@ -116,7 +116,7 @@ def fp8_stream_kernel(
     for step in range(gl.cdiv(K, 128 * T.fold * T.depth)):
         async_copy.wait_group(STAGES - 2)
         first = step % STAGES * T.depth
-        pending = ()
+        pending = ()  # type: gl.tuple
         for tile in gl.static_range(gl.constexpr(T.depth)):
             operands = tiles[0].index(first + tile), tiles[1].index(first + tile).permute((1, 0))
             pending += (hopper.warpgroup_mma(operands[0], operands[1], zeros, use_acc=False, is_async=True),)

@@ -39,10 +39,11 @@ def _is_large(tokens: int, top_k: int, experts: int) -> bool:
 def _launch_configs(
     signature: FormatSignature, call: Mapping[str, Any], platform: PlatformInfo
 ) -> list[dict[str, int]]:
-    """The other path, near the threshold."""
+    """The other path near the threshold, and below it the portable layer's tiles."""
     tokens, sizes = call["tokens"], (call["top_k"], call["num_experts"])
-    near = _is_large(4 * tokens, *sizes) and not _is_large(tokens // 4, *sizes)
-    return [{"tma": int(not _is_large(tokens, *sizes))}] if near else []
+    large, near = _is_large(tokens, *sizes), _is_large(2 * tokens, *sizes) and not _is_large(tokens // 4, *sizes)
+    other_path = [{"tma": int(not large)}] if near else []
+    return other_path if large else other_path + tiling.launch_configs(signature, call, platform)
 
 
 def _suits(w: Any, layer: Layer) -> bool:
@@ -55,10 +56,10 @@ def gluon_moe(
     *, x: torch.Tensor, w: Any, config: Mapping[str, int] | None = None, **call: Any
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Route, sort, quantize x for FP8 weights, gate and up, down, combine."""
-    layer = layer_of(w)
-    large = config["tma"] if config else _is_large(len(x), layer.routing.top_k, layer.experts)
+    layer, tiles = layer_of(w), dict(config or {})
+    large = tiles.pop("tma", False) if config else _is_large(len(x), layer.routing.top_k, layer.experts)
     if not (large and _suits(w, layer)):
-        return triton_moe(choose=tiling.fastest, x=x, w=w, **call)
+        return triton_moe(choose=tiling.fastest, x=x, w=w, config=tiles, **call)
 
     # These import Gluon, which a process that runs none of its kernels need not wait for.
     from tokenspeed_kernel.ops.moe.hopper.project import project
