@@ -128,7 +128,7 @@ def stand_in():
 def h100_without_gluon():
     """Its kernels would outrank some of the wrappers."""
     h100 = builtin_platform("h100")
-    return attrs.evolve(h100, features=h100.features - {"lib:gluon"})
+    return attrs.evolve(h100, runtime_features=h100.runtime_features - {"lib:gluon"})
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.gluon import kernel, stream_kernel, stream_tiling, sweep, tiling
 from tokenspeed_kernel.ops.hopper_support import board, declare, language, ring
 from tokenspeed_kernel.ops.moe import formats as moe_formats
-from tokenspeed_kernel.ops.moe.hopper import project
+from tokenspeed_kernel.ops.moe.hopper import layer, project
 from tokenspeed_kernel.ops.triton_support import gluon
 from tokenspeed_kernel.platform import Platform, builtin_platform, builtin_platform_names, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
@@ -165,6 +165,12 @@ def test_prefill_over_several_steps_beside_a_request_of_nans(hopper, size, windo
             torch.testing.assert_close(ours[rows], exact[rows], rtol=0.01, atol=0.02)
 
 
+def test_prefill_finds_each_tile_among_more_requests_than_one_search_sees(hopper):
+    offsets = [0, *itertools.accumulate(3 * (request in (0, 62, 63, 64, 65, 129)) for request in range(130))]
+    q, k, v = normal(3, offsets[-1], 1, 64)
+    assert_as_the_reference(tk.mha_prefill, "gluon_mha_prefill", q, k, v, integers(offsets), offsets, 3)
+
+
 def paged(lengths, page_size, heads, *shapes):
     """Caches whose unwritten slots hold NaN, and the keywords of a call on them."""
     torch.manual_seed(0)
@@ -226,6 +232,12 @@ def test_the_expert_layer(hopper, monkeypatch, weights, tokens, sizes, options):
     shape = {"tokens": tokens, "num_experts": 2, "top_k": 1, "hidden_size": sizes[0], "intermediate_size": sizes[1]}
     assert_passes(f"gluon_{weights}_moe_apply", Case(shape | {"weight_dtype": weights}, options), {"tma": 1})
     assert (next(launches) > 0) == ("interleaved" not in options)
+
+
+def test_tokens_are_copied_if_triton_cannot_tell_that_their_rows_are_aligned():
+    wide = torch.zeros(4, 272, dtype=BF16)[:, :256]
+    assert layer._for_gathering(wide) is wide
+    assert layer._for_gathering(torch.zeros(4, 264, dtype=BF16)[:, :256]).stride() == (256, 1)
 
 
 def ignore(*_):

@@ -55,11 +55,13 @@ def _find_tile(offsets: gl.tensor, tile: gl.tensor, batch: gl.tensor, tokens: gl
 
     Request b owns the tiles from `offsets[b] // 128 + b` on. The tokens after the last offset have no keys.
     """
-    request = 0
-    for first in range(1, batch + 1, 64):
-        later = first + gl.arange(0, 64, gl.BlockedLayout([2], [32], [1], [0]))
-        starts = gl.load(offsets + later, mask=later <= batch, other=0)
-        request += gl.sum(((later <= batch) & (starts // 128 + later <= tile)).to(gl.int32), 0)
+    request, last = 0, batch
+    while request < last:  # Each round leaves a 64th of the requests.
+        stride = gl.cdiv(last - request, 64)
+        later = request + (1 + gl.arange(0, 64, gl.BlockedLayout([2], [32], [1], [0]))) * stride
+        starts = gl.load(offsets + later, mask=later <= last, other=0)
+        request += gl.sum(((later <= last) & (starts // 128 + later <= tile)).to(gl.int32), 0) * stride
+        last = gl.minimum(last, request + stride - 1)
     origin = gl.load(offsets + request)
     count = gl.minimum(gl.load(offsets + request + 1, mask=request < batch, other=tokens), tokens) - origin
     return origin, count, gl.where(request < batch, count, 0), (tile - origin // 128 - request) * 128

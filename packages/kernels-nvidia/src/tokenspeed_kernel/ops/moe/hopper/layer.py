@@ -22,7 +22,7 @@ from tokenspeed_kernel.ops.moe.triton.registration import TRAITS
 from tokenspeed_kernel.ops.moe.triton.route import route
 from tokenspeed_kernel.ops.moe.triton.schedule import sort
 from tokenspeed_kernel.ops.moe.triton.tile import Projection
-from tokenspeed_kernel.ops.tensors import with_aligned_rows
+from tokenspeed_kernel.ops.tensors import fresh_copy, has_aligned_rows
 from tokenspeed_kernel.ops.triton_support import Chain, launching
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import Priority
@@ -52,6 +52,11 @@ def _suits(w: Any, layer: Layer) -> bool:
     return regular and suits_tma(w.w13_weight) and suits_tma(w.w2_weight)
 
 
+def _for_gathering(x: torch.Tensor) -> torch.Tensor:
+    """Triton knows that rows start on 16 bytes only from a stride that is a multiple of 16 elements."""
+    return x if has_aligned_rows(x) and x.stride(0) % 16 == 0 else fresh_copy(x)
+
+
 def gluon_moe(
     *, x: torch.Tensor, w: Any, config: Mapping[str, int] | None = None, **call: Any
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -68,7 +73,7 @@ def gluon_moe(
     require_gluon()
     chain = Chain(platform_for_device(x.device), call.get("enable_pdl", False))
     weights, ids = call.get("topk_weights"), call.get("topk_ids")
-    codes, scales = new_blocks(x) if layer.weight_dtype == "fp8" else (with_aligned_rows(x), None)
+    codes, scales = new_blocks(x) if layer.weight_dtype == "fp8" else (_for_gathering(x), None)
     with launching(x):
         if weights is None or ids is None:
             weights, ids = route(call["router_logits"], correction_bias_of(w), layer.routing, torch.int32, chain)
