@@ -125,21 +125,14 @@ def stand_in():
 
 
 @pytest.fixture
-def h100_without_gluon():
-    """Its kernels would outrank some of the wrappers."""
-    h100 = builtin_platform("h100")
-    return attrs.evolve(h100, runtime_features=h100.runtime_features - {"lib:gluon"})
-
-
-@pytest.fixture
-def flashinfer(monkeypatch, h100_without_gluon):
+def flashinfer(monkeypatch):
     """The stand-in on a simulated H100, with nothing planned or loaded yet."""
     module = stand_in()
     monkeypatch.setitem(sys.modules, "flashinfer", module)
     monkeypatch.setattr(prefill, "_plans", plans.PlanStore())
     library.first_devices.clear()
     load_builtin_kernels()
-    Platform.override(h100_without_gluon)
+    Platform.override(builtin_platform("h100"))
     yield module
     Platform.reset()
     library.first_devices.clear()

@@ -14,13 +14,13 @@ from tokenspeed_kernel.ops.attention.gluon import latent_kernel, narrow_kernel, 
 from tokenspeed_kernel.ops.attention.gluon.prefill import gluon_mha_prefill
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.gluon import kernel, stream_kernel, stream_tiling, sweep, tiling
-from tokenspeed_kernel.ops.hopper_support import board, declare, language, ring
+from tokenspeed_kernel.ops.hopper_support import board, language, ring
 from tokenspeed_kernel.ops.moe import formats as moe_formats
 from tokenspeed_kernel.ops.moe.hopper import layer, project
 from tokenspeed_kernel.ops.triton_support import gluon
 from tokenspeed_kernel.platform import Platform, builtin_platform, builtin_platform_names, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
-from tokenspeed_kernel.selection import explain
+from tokenspeed_kernel.selection import explain, tuning_request
 
 from . import hopper_double
 from .hopper_order import Barrier, Hazard, Partition
@@ -74,24 +74,25 @@ def assert_passes(name, case, config=None, signature=None):
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
-def test_hopper_alone_has_them_and_never_under_determinism(name):
+def test_only_hopper_has_them_and_only_on_request_or_by_tuning(name):
     spec = spec_of(name)
-    traits = {"weight_dtype": name.split("_")[1]} if spec.family == "moe" else None
+    traits = {
+        "gemm": formats.mm_traits(16 if name.endswith("stream") else 4096, 4096, 4096, BF16),
+        "moe": {"weight_dtype": name.split("_")[1]},
+    }.get(spec.family)
 
-    def candidates(card, **options):
+    def decide(card, without=frozenset(), **options):
         platform = builtin_platform(card)
-        decision = explain(spec.family, spec.mode, SIGNATURES[name], platform=platform, traits=traits, **options)
-        return [candidate.name for candidate in decision.candidates]
+        platform = attrs.evolve(platform, runtime_features=platform.runtime_features - without)
+        return explain(spec.family, spec.mode, SIGNATURES[name], platform=platform, traits=traits, **options)
 
-    assert [card for card in builtin_platform_names() if name in candidates(card)] == ["h100", "h200"]
-    assert candidates("h100", objective="determinism")[0] != name
-
-
-@pytest.mark.parametrize(("version", "has_run"), [("3.6.0", True), ("3.9.0", False), ("", False)])
-def test_a_run_counts_for_one_release_of_triton(monkeypatch, version, has_run):
-    monkeypatch.setattr(declare, "installed_libraries", lambda: {"triton": version})
-    monkeypatch.setattr(declare, "register_kernel", lambda *_, evidence, **__: evidence)
-    assert ("ran" in declare.declare("gemm.mm", "any")["sm_90"]) == has_run
+    having = [card for card in builtin_platform_names() if decide(card, solution="gluon").selected == name]
+    assert having == ["h100", "h200"]
+    for objective in "default", "latency", "throughput", "determinism":
+        assert decide("h100", objective=objective).selected != name
+        assert decide("h100", {"lib:flashinfer", "lib:deep_gemm"}, objective=objective).selected != name
+    assert spec in tuning_request(decide("h100")).candidates
+    assert spec not in tuning_request(decide("h100", objective="determinism")).candidates
 
 
 @interpreted
