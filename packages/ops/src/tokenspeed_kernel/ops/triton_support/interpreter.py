@@ -11,6 +11,7 @@ a mask that it made itself from a comparison of scalars.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -34,20 +35,33 @@ _HELD_AS_BITS = {
 _one_launch = threading.RLock()
 _patch_language = interpreter._patch_lang
 _patched: set[tuple[bool, ...]] = set()
+_look_up_numpy_type = interpreter._get_np_dtype
+_numpy_types: dict[str, Any] = {}
+
+
+def _numpy_type(dtype: tl.dtype) -> Any:
+    """Triton builds its table of types anew at every look-up."""
+    if (found := _numpy_types.get(dtype.name)) is None:
+        found = _numpy_types[dtype.name] = _look_up_numpy_type(dtype)
+    return found
+
+
+@functools.cache
+def _values(name: str) -> Any:
+    """What each pattern of bits stands for."""
+    dtype = _HELD_AS_BITS[name][0]
+    return torch.from_numpy(np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")).view(dtype).float().numpy()
 
 
 def _decode(handle: Handle) -> Handle:
-    types = _HELD_AS_BITS.get(handle.dtype.scalar.name)
-    if types is None:
-        return handle
-    values = torch.from_numpy(handle.data.copy()).view(types[0]).float()
-    return interpreter.TensorHandle(values.numpy(), tl.float32)
+    name = handle.dtype.scalar.name
+    return interpreter.TensorHandle(_values(name).take(handle.data), tl.float32) if name in _HELD_AS_BITS else handle
 
 
 def _encode(values: Any, dtype: tl.dtype) -> Handle:
     types = _HELD_AS_BITS.get(dtype.name)
     if types is None:
-        return interpreter.TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype)
+        return interpreter.TensorHandle(values.astype(_numpy_type(dtype)), dtype)
     if dtype.is_fp8():  # the GPU's conversion saturates
         limit = torch.finfo(types[0]).max
         values = values.clip(-limit, limit)
@@ -92,13 +106,18 @@ class _ValueBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         return _like(x, super().create_clampf(_decode(x), _decode(low), _decode(high), nans))
 
 
+@functools.lru_cache(maxsize=1024)
+def _languages(function: Callable[..., Any]) -> tuple[bool, ...]:
+    names = function.__globals__.values()
+    return tuple(any(value is language for value in names) for language in (tl, tl.core))
+
+
 def _patch_language_further(function: Callable[..., Any]) -> Any:
     """Triton patches the language again at every call of a helper, which takes a quarter of a launch's time."""
-    names = function.__globals__.values()
-    languages = tuple(any(value is language for value in names) for language in (tl, tl.core))
+    languages = _languages(function)
     if languages in _patched:
         return SimpleNamespace(restore=lambda: None)
-    scope = _patch_language(function)
+    scope, outermost = _patch_language(function), not _patched
     _patched.add(languages)
 
     def restore(original: Callable[[], None] = scope.restore) -> None:
@@ -109,6 +128,8 @@ def _patch_language_further(function: Callable[..., Any]) -> Any:
     to_ir = tl.dtype.to_ir
     scope.set_attr(tl.dtype, "to_ir", lambda dtype, builder: dtype if dtype.is_fp8e4b8() else to_ir(dtype, builder))
     scope.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())
+    if outermost:
+        scope.set_attr(interpreter, "_get_np_dtype", _numpy_type)
     return scope
 
 
