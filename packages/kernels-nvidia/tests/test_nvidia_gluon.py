@@ -5,6 +5,7 @@ import itertools
 import attrs
 import pytest
 import torch
+import triton
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics.check import case_misfits, check_kernel, check_launches, definition_of
@@ -14,7 +15,7 @@ from tokenspeed_kernel.ops.attention.gluon import latent_kernel, narrow_kernel, 
 from tokenspeed_kernel.ops.attention.gluon.prefill import gluon_mha_prefill
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.gluon import kernel, stream_kernel, stream_tiling, sweep, tiling
-from tokenspeed_kernel.ops.hopper_support import board, language, ring
+from tokenspeed_kernel.ops.hopper_support import board, declare, language, ring
 from tokenspeed_kernel.ops.moe import formats as moe_formats
 from tokenspeed_kernel.ops.moe.hopper import layer, project
 from tokenspeed_kernel.ops.triton_support import gluon
@@ -91,8 +92,15 @@ def test_only_hopper_has_them_and_only_on_request_or_by_tuning(name):
     for objective in "default", "latency", "throughput", "determinism":
         assert decide("h100", objective=objective).selected != name
         assert decide("h100", {"lib:flashinfer", "lib:deep_gemm"}, objective=objective).selected != name
-    assert spec in tuning_request(decide("h100")).candidates
+    assert (spec in tuning_request(decide("h100")).candidates) == triton.__version__.startswith("3.6.")
     assert spec not in tuning_request(decide("h100", objective="determinism")).candidates
+
+
+@pytest.mark.parametrize(("version", "tags"), [("3.6.0", {"latency"}), ("3.60.0", {"latency", "untried"})])
+def test_tuning_tries_them_under_one_release_of_triton(monkeypatch, version, tags):
+    monkeypatch.setattr(declare, "installed_libraries", lambda: {"triton": version})
+    monkeypatch.setattr(declare, "register_kernel", lambda *_, tags, **__: tags)
+    assert declare.declare("gemm.mm", "any", tags={"latency"}) == tags
 
 
 @interpreted
