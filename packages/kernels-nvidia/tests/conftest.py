@@ -125,14 +125,21 @@ def stand_in():
 
 
 @pytest.fixture
-def flashinfer(monkeypatch):
+def h100_without_gluon():
+    """Its kernels would outrank some of the wrappers."""
+    h100 = builtin_platform("h100")
+    return attrs.evolve(h100, runtime_features=h100.runtime_features - {"lib:gluon"})
+
+
+@pytest.fixture
+def flashinfer(monkeypatch, h100_without_gluon):
     """The stand-in on a simulated H100, with nothing planned or loaded yet."""
     module = stand_in()
     monkeypatch.setitem(sys.modules, "flashinfer", module)
     monkeypatch.setattr(prefill, "_plans", plans.PlanStore())
     library.first_devices.clear()
     load_builtin_kernels()
-    Platform.override(builtin_platform("h100"))
+    Platform.override(h100_without_gluon)
     yield module
     Platform.reset()
     library.first_devices.clear()

@@ -32,17 +32,18 @@ def selected(mode="mha_prefill", platform="h100", dtype=BF16, selection=None, **
     return select_kernel("attention", mode, formats.signature(mode, dtype), **options).spec.solution
 
 
-def test_only_prefill_goes_to_flashinfer_unasked():
-    assert [mode for mode in OWN_TRAITS if selected(mode) == "flashinfer"] == ["mha_prefill"]
+def test_only_a_prefill_that_gluon_lacks_goes_to_flashinfer_unasked():
+    assert [selected(mode) for mode in OWN_TRAITS] == ["gluon", "triton", "gluon", "triton"]
     assert {selected(mode, selection={"solution": "flashinfer"}) for mode in OWN_TRAITS} == {"flashinfer"}
-    assert selected(sliding_window=True, return_lse=True, graph_capture=True) == "flashinfer"
+    assert selected(head_dim=256, sliding_window=True, return_lse=True, graph_capture=True) == "flashinfer"
 
 
 @pytest.mark.parametrize(
     "call",
     [
         *({"platform": name} for name in ("a100", "l40s", "b200", "rtx5090")),
-        *({option: True} for option in ("support_logit_cap", "support_sinks", "support_scales")),
+        *({option: True} for option in ("support_logit_cap", "support_scales")),
+        {"head_dim": 256, "support_sinks": True},
         {"head_dim": 96},
         {"dtype": torch.float8_e4m3fn},
         {"selection": {"objective": "determinism"}},

@@ -28,19 +28,21 @@ def selected(platform, signature, M, N=4096, K=4096, out_dtype=BF16, **options):
     [
         (DENSE, 16, "hopper_mm_splitk"),
         (DENSE, 17, "torch_blas_mm"),
-        (CHANNEL, 64, "hopper_mm_fp8_channel_splitk"),
-        (CHANNEL, 65, "torch_scaled_mm"),
-        (BLOCK, 16, "hopper_mm_fp8_blockscale_splitk"),
-        (BLOCK, 17, "deep_gemm_mm_fp8_blockscale"),
+        (CHANNEL, 64, "gluon_mm_fp8_stream"),
+        (CHANNEL, 65, "gluon_mm_fp8"),
+        (BLOCK, 64, "gluon_mm_fp8_stream"),
+        (BLOCK, 65, "deep_gemm_mm_fp8_blockscale"),
     ],
 )
 def test_hopper_chooses_by_the_size_of_m(signature, M, name):
     assert selected("h100", signature, M) == name
 
 
-def test_what_a_library_cannot_take_goes_to_triton():
-    assert selected("h100", BLOCK, 4096, K=576) == "triton_mm_fp8_blockscale"
-    assert selected("h100", BLOCK, 128, out_dtype=torch.float16) == "triton_mm_fp8_blockscale_splitk"
+def test_what_a_library_cannot_take_goes_to_our_own_kernels():
+    assert selected("h100", BLOCK, 4096, K=576) == selected("h100", BLOCK, 128, out_dtype=torch.half) == "gluon_mm_fp8"
+    assert selected("h100", BLOCK, 16, K=1000) == "hopper_mm_fp8_blockscale_splitk"
+    assert selected("h100", CHANNEL, 64, K=1000) == "hopper_mm_fp8_channel_splitk"
+    assert selected("h100", BLOCK, 128, out_dtype=torch.float32) == "triton_mm_fp8_blockscale_splitk"
     assert selected("h100", CHANNEL, 4096, N=1001) == "triton_mm_fp8_scaled"
     assert selected("h100", BLOCK, 1, objective="determinism") == "triton_mm_fp8_blockscale"
 
@@ -48,11 +50,11 @@ def test_what_a_library_cannot_take_goes_to_triton():
 @pytest.mark.parametrize("platform", ["a100", "l40s", "b200", "rtx5090", "mi300x", "mi355x"])
 def test_no_hopper_kernel_wins_on_another_chip(platform):
     names = {selected(platform, signature, M) for signature in (DENSE, CHANNEL, BLOCK) for M in (1, 4096)}
-    assert not any(name.startswith(("hopper", "deep_gemm")) for name in names)
+    assert not any(name.startswith(("hopper", "gluon", "deep_gemm")) for name in names)
 
 
 @pytest.fixture
-def library(monkeypatch):
+def library(monkeypatch, h100_without_gluon):
     """A stand-in DeepGEMM on a simulated H100 with CPU tensors, and the reference ranked next after it."""
     module = types.ModuleType("deep_gemm")
     monkeypatch.setitem(sys.modules, "deep_gemm", module)
@@ -61,7 +63,7 @@ def library(monkeypatch):
     reference = KernelRegistry.get().get_impl("torch_mm_fp8_blockscale")
     declared = {"solution": "next", "signatures": [BLOCK], "priority": Priority.SPECIALIZED - 1}
     register_kernel("gemm", "mm", capability=CapabilityRequirement(), **declared)(reference)
-    Platform.override(builtin_platform("h100"))
+    Platform.override(h100_without_gluon)
     yield module
     Platform.reset()
     KernelRegistry.reset()

@@ -5,7 +5,6 @@ import itertools
 import attrs
 import pytest
 import torch
-import triton
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics.check import case_misfits, check_kernel, check_launches, definition_of
@@ -21,7 +20,7 @@ from tokenspeed_kernel.ops.moe.hopper import layer, project
 from tokenspeed_kernel.ops.triton_support import gluon
 from tokenspeed_kernel.platform import Platform, builtin_platform, builtin_platform_names, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
-from tokenspeed_kernel.selection import explain, tuning_request
+from tokenspeed_kernel.selection import explain
 
 from . import hopper_double
 from .hopper_order import Barrier, Hazard, Partition
@@ -75,32 +74,24 @@ def assert_passes(name, case, config=None, signature=None):
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
-def test_only_hopper_has_them_and_only_on_request_or_by_tuning(name):
+def test_hopper_alone_has_them_and_never_under_determinism(name):
     spec = spec_of(name)
-    traits = {
-        "gemm": formats.mm_traits(16 if name.endswith("stream") else 4096, 4096, 4096, BF16),
-        "moe": {"weight_dtype": name.split("_")[1]},
-    }.get(spec.family)
+    traits = {"weight_dtype": name.split("_")[1]} if spec.family == "moe" else None
 
-    def decide(card, without=frozenset(), **options):
+    def candidates(card, **options):
         platform = builtin_platform(card)
-        platform = attrs.evolve(platform, runtime_features=platform.runtime_features - without)
-        return explain(spec.family, spec.mode, SIGNATURES[name], platform=platform, traits=traits, **options)
+        decision = explain(spec.family, spec.mode, SIGNATURES[name], platform=platform, traits=traits, **options)
+        return [candidate.name for candidate in decision.candidates]
 
-    having = [card for card in builtin_platform_names() if decide(card, solution="gluon").selected == name]
-    assert having == ["h100", "h200"]
-    for objective in "default", "latency", "throughput", "determinism":
-        assert decide("h100", objective=objective).selected != name
-        assert decide("h100", {"lib:flashinfer", "lib:deep_gemm"}, objective=objective).selected != name
-    assert (spec in tuning_request(decide("h100")).candidates) == triton.__version__.startswith("3.6.")
-    assert spec not in tuning_request(decide("h100", objective="determinism")).candidates
+    assert [card for card in builtin_platform_names() if name in candidates(card)] == ["h100", "h200"]
+    assert candidates("h100", objective="determinism")[0] != name
 
 
-@pytest.mark.parametrize(("version", "tags"), [("3.6.0", {"latency"}), ("3.60.0", {"latency", "untried"})])
-def test_tuning_tries_them_under_one_release_of_triton(monkeypatch, version, tags):
+@pytest.mark.parametrize(("version", "has_run"), [("3.6.0", True), ("3.9.0", False), ("", False)])
+def test_a_run_counts_for_one_release_of_triton(monkeypatch, version, has_run):
     monkeypatch.setattr(declare, "installed_libraries", lambda: {"triton": version})
-    monkeypatch.setattr(declare, "register_kernel", lambda *_, tags, **__: tags)
-    assert declare.declare("gemm.mm", "any", tags={"latency"}) == tags
+    monkeypatch.setattr(declare, "register_kernel", lambda *_, evidence, **__: evidence)
+    assert ("ran" in declare.declare("gemm.mm", "any")["sm_90"]) == has_run
 
 
 @interpreted

@@ -96,7 +96,7 @@ def narrow(p: Problem, platform: PlatformInfo) -> None:
     "gluon_mha_decode",
     signatures=plain_signatures("mha_decode_with_kvcache"),
     traits={"head_dim": {64, 128, 256}, **TRAITS},
-    tags={"latency"},
+    tags={"latency", "throughput"},
 )
 def gluon_mha_decode(*operands: Any, **call: Any) -> kernels.Result:
     return kernels.mha_decode(narrow, *operands, **call)

@@ -50,7 +50,7 @@ def _run(p: Problem, platform: PlatformInfo) -> None:
     features={"out"},
     signatures=plain_signatures("mla_decode_with_kvcache"),
     traits={"kv_lora_rank": {512}, "qk_rope_head_dim": {64}, **TRAITS},
-    tags={"latency"},
+    tags={"latency", "throughput"},
 )
 def gluon_mla_decode(q: torch.Tensor, kv_cache: torch.Tensor, **call: Any) -> kernels.Result:
     return kernels.mla_decode(_run, q, kv_cache, **call)

@@ -63,6 +63,7 @@ def _run(p: Problem, platform: PlatformInfo, take_turns: bool) -> None:
     "gluon_mha_prefill",
     signatures=plain_signatures("mha_prefill"),
     traits={"head_dim": {64, 128}, "support_logit_cap": {False}, "support_scales": {False}},
+    tags={"throughput"},
     launch_configs=_launch_configs,
 )
 def gluon_mha_prefill(*operands: Any, config: Mapping[str, int] | None = None, **call: Any) -> kernels.Result:

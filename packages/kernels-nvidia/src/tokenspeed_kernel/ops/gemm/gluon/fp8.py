@@ -17,10 +17,10 @@ from tokenspeed_kernel.ops.gemm.triton.epilogue import scaling
 from tokenspeed_kernel.ops.gemm.triton.launch import triton_gemm
 from tokenspeed_kernel.ops.gemm.triton.tiling import lines_ahead, split_k
 from tokenspeed_kernel.ops.hopper_support.declare import declare
-from tokenspeed_kernel.ops.nvidia_libraries import ON_REQUEST
 from tokenspeed_kernel.ops.tensors import has_aligned_rows, with_aligned_rows
 from tokenspeed_kernel.ops.triton_support import Chain, launching, replayed, view
 from tokenspeed_kernel.platform import platform_for_device
+from tokenspeed_kernel.registry import Priority
 
 _LINES_AHEAD = 4  # of each row of B. They are on their way while a program sets itself up.
 _declare = partial(
@@ -33,8 +33,9 @@ _declare = partial(
 
 @_declare(
     "gluon_mm_fp8",
-    ON_REQUEST - 1,  # The stream is faster at the sizes that both take.
+    Priority.SPECIALIZED - 1,  # DeepGEMM is a little faster on large products.
     traits={"n_align_16": {True}, "k_align_16": {True}, "out_dtype": {torch.bfloat16, torch.float16}},
+    tags={"throughput"},
     launch_configs=tiling.launch_configs,
 )
 @replayed()

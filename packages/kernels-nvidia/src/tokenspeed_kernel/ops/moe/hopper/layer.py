@@ -25,6 +25,7 @@ from tokenspeed_kernel.ops.moe.triton.tile import Projection
 from tokenspeed_kernel.ops.tensors import fresh_copy, has_aligned_rows
 from tokenspeed_kernel.ops.triton_support import Chain, launching
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
+from tokenspeed_kernel.registry import Priority
 from tokenspeed_kernel.signature import FormatSignature
 
 # With fewer rows for the average expert, the time goes into reading weights, which the portable layer does as fast.
@@ -91,6 +92,7 @@ def declare_layer(weight_dtype: str, rounding: str, **traits: object) -> Callabl
     return declare(
         "moe.apply",
         f"gluon_{weight_dtype}_moe_apply",
+        Priority.PORTABLE + 3,  # below FlashInfer's layers, which are there only for those who have asked for them
         signatures=[formats.signature(torch.bfloat16), formats.signature(torch.float16)],
         traits={**TRAITS, "weight_dtype": {weight_dtype}, "activation_rounding": {rounding}, **traits},
         tags={"latency", "throughput"},
