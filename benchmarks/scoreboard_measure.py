@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
@@ -22,12 +23,15 @@ Fault = tuple[str, str]
 
 
 def time_side_by_side(timers: Mapping[str, Timer], samples: int) -> dict[str, float]:
-    """Median microseconds. The contenders take turns in a rotating order, so clock and heat drift hit all alike."""
-    names = list(timers)
+    """Median microseconds. The contenders take turns, so clock and heat drift hit all alike.
+
+    At its power limit a card runs slower after a hungry kernel, so each round has an order of its own.
+    """
+    names, shuffler = list(timers), random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(samples if names else 0):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
+    for _ in range(samples):
+        shuffler.shuffle(names)
+        for name in names:
             times[name].append(timers[name].sample())
     return {name: statistics.median(values) for name, values in times.items()}
 

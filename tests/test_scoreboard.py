@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import attrs
 import pytest
@@ -263,3 +264,20 @@ def test_a_lost_worker_costs_one_row(board, on_h100, monkeypatch, capsys):
     assert board.main(["argmax"]) == 1
     printed = capsys.readouterr().out
     assert "argmax 1x151936: it was stopped after 9 s" in printed and "| argmax 64x151936 | peer | 6.0 |" in printed
+
+
+def test_no_contender_always_follows_the_same_one(board):
+    """A card at its power limit slows whatever runs after the hungriest kernel."""
+    order = []
+
+    def timer(name):
+        def sample():
+            order.append(name)
+            return 2.0 if order[-2:-1] == ["hungry"] else 1.0
+
+        return SimpleNamespace(sample=sample)
+
+    timers = {name: timer(name) for name in ("hungry", "next", "third", "fourth")}
+    times = importlib.import_module("scoreboard_measure").time_side_by_side(timers, 36)
+    assert times == dict.fromkeys(timers, 1.0)
+    assert all(set(order[start : start + 4]) == set(timers) for start in range(0, 4 * 36, 4))
