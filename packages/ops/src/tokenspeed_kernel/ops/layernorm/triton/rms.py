@@ -47,6 +47,8 @@ def _rmsnorm_kernel(
     m = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     ks = tl.arange(0, COLUMNS)[None, :]
     sums, weighted = _load(x, residual, weight, m, ks, (m < M) & (ks < K), GEMMA)
+    if residual_out is not None and K <= COLUMNS:  # These stores then overlap the reduction.
+        tl.store(address(residual_out, 0, m, ks), sums, mask=(m < M) & (ks < K))
     squares, largest = sums * sums, finite_magnitude(weighted)
     for first in range(COLUMNS, K, COLUMNS):
         sums, weighted = _load(x, residual, weight, m, first + ks, (m < M) & (first + ks < K), GEMMA)
@@ -60,8 +62,8 @@ def _rmsnorm_kernel(
         if K > COLUMNS:
             sums, weighted = _load(x, residual, weight, m, first + ks, inside, GEMMA)
             tl.debug_barrier()  # in place, another thread may store what this one loads
-        if residual_out is not None:
-            tl.store(address(residual_out, 0, m, first + ks), sums, mask=inside)
+            if residual_out is not None:
+                tl.store(address(residual_out, 0, m, first + ks), sums, mask=inside)
         store_result(weighted * inverse, factor, out, scales, m, first, M, K, GROUP, FP8_MAX)
 
 
