@@ -75,7 +75,7 @@ def combine_kernel(
             values = tl.load(parts + source[:, None] * SIZE + channel[None, :], mask=mask, other=0.0)
             higher = tl.maximum(peaks, logs)
             kept, weights = tl.exp2(peaks - higher), tl.exp2(logs - higher)
-            sums = sums * kept[:, None] + values * weights[:, None]
+            sums = tl.fma(sums, kept[:, None], values * weights[:, None])
             peaks, totals = higher, totals * kept + weights
 
         row, peak = owner.to(tl.int64) * slot_rows + own, tl.max(peaks)

@@ -136,5 +136,7 @@ def combine(
     combine_kernel[tuple(grid)](
         *(*parts, slots, p.sinks, p.out, p.lse, owners, slot_rows, p.q_heads, splits, size, at_once, channels, pdl),
         num_warps=waves(ceil_div(at_once * channels, 1024), platform),
+        # Fused into a sum across lanes, a product leaves each lane its own last bit, and they race to store a result.
+        enable_fp_fusion=False,
         **({"launch_pdl": True} if pdl else {}),
     )
