@@ -239,6 +239,8 @@ class Language:
         return value
 
     def inline_asm_elementwise(self, text, constraints, operands, *_):
+        if "vote.sync" in text:  # `rescaled`, which skips only products by 1
+            return operands[0] * operands[1]
         return {"mov.b32 $0, $1;": lambda x: x, "rcp.approx.ftz.f32 $0, $1;": lambda x: 1 / x}[text](*operands)
 
     def warp_specialize(self, partitions, warps, registers):

@@ -165,6 +165,19 @@ def test_prefill_over_several_steps_beside_a_request_of_nans(hopper, size, windo
             torch.testing.assert_close(ours[rows], exact[rows], rtol=0.01, atol=0.02)
 
 
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_prefill_rescales_each_row_when_its_own_peak_moves(hopper, size, dtype):
+    """Earlier keys score higher, for one row in 37: by 3 powers of two a step, within the slack, or by 20."""
+    torch.manual_seed(0)
+    q, k, v = (normal(512, heads, size, dtype=dtype) for heads in (2, 1, 1))
+    q *= 0.1
+    q[:, :, 0], k[:, 0, 0] = 0, 3 - torch.arange(512, device=DEVICE) // 128
+    q[::37, 0, 0], q[::37, 1, 0] = 21, 139
+    call = q, k, v, integers([0, 512]), [0, 512], 512
+    assert_as_the_reference(tk.mha_prefill, "gluon_mha_prefill", *call, softmax_scale=0.1, return_lse=True)
+
+
 def test_prefill_finds_each_tile_among_more_requests_than_one_search_sees(hopper):
     offsets = [0, *itertools.accumulate(3 * (request in (0, 62, 63, 64, 65, 129)) for request in range(130))]
     q, k, v = normal(3, offsets[-1], 1, 64)

@@ -30,6 +30,11 @@ def jit(*, varying: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]
     return lambda function: watched(with_fp_fusion(gluon.jit(do_not_specialize=varying)(function)))
 
 
+def constexpr_function(function: Callable[..., Any]) -> Any:
+    """Plain Python that a kernel calls while it is compiled."""
+    return gluon.constexpr_function(function) if _DEFINED else function
+
+
 def require_gluon() -> None:
     """If Gluon cannot launch anything, take its kernels out of the running and raise `LibraryUnavailableError`."""
     load_library("gluon")

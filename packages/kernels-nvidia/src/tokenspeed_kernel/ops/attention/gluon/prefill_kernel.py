@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tokenspeed_kernel.ops.attention.gluon.softmax import advance, as_operand, hide, start, times_rows
+from tokenspeed_kernel.ops.attention.gluon.softmax import advance, as_operand, hide, rescaled, start, times_rows
 from tokenspeed_kernel.ops.attention.triton.rows import with_sinks
 from tokenspeed_kernel.ops.hopper_support.board import Board, new_board, number, post, read
 from tokenspeed_kernel.ops.hopper_support.language import (
@@ -173,12 +173,12 @@ def _attend(
                 scores *= scale
             if F.windowed:
                 scores = hide(scores, gl.maximum(rows + back - behind, 0), rows * 0 + 128)
-            weights, kept, peak, total = advance(scores, scale if F.late_scale else 1.0, peak, total)
+            weights, kept, peak, total = advance(scores, scale if F.late_scale else 1.0, peak, total, SLACK=4)
             weights = pinned(weights)
             hold(staged.v.ring, step)
             sums, _operand = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
             release(staged.v.ring, step)
-            operand, sums = as_operand(weights, sums, queries.dtype), times_rows(sums, kept)
+            operand, sums = as_operand(weights, sums, queries.dtype), rescaled(sums, kept)
             step, turn = step + 1, turn + 1
 
         release(staged.q.ring, item)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tokenspeed_kernel.ops.hopper_support.language import column_numbers, row_numbers
-from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
+from tokenspeed_kernel.ops.triton_support.gluon import constexpr_function, gl, jit
 
 
 @jit()
@@ -23,9 +23,15 @@ def hide(scores: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.tensor:
 
 
 @jit()
-def advance(scores: gl.tensor, scale: gl.tensor, peak: gl.tensor, total: gl.tensor) -> gl.tuple:
-    """The weights of these scores, the factor for the earlier sums, and the new peak and total. `scale` is positive."""
-    higher = gl.maximum(peak, gl.max(scores, 1) * scale)
+def advance(
+    scores: gl.tensor, scale: gl.tensor, peak: gl.tensor, total: gl.tensor, SLACK: gl.constexpr = 0
+) -> gl.tuple:
+    """The weights of these scores, the factor for the earlier sums, and the new peak and total. `scale` is positive.
+
+    A peak moves only for a score more than SLACK above it, so weights reach 2^SLACK and most factors are exactly 1.
+    """
+    largest = gl.max(scores, 1) * scale
+    higher = gl.where(largest > peak + SLACK, largest, peak) if SLACK else gl.maximum(peak, largest)
     weights, kept = gl.exp2(scores * scale - higher[:, None]), gl.exp2(peak - higher)
     return weights, kept, higher, total * kept + gl.sum(weights, 1)
 
@@ -37,5 +43,33 @@ def as_operand(weights: gl.tensor, sums: gl.tensor, DTYPE: gl.constexpr) -> gl.t
 
 
 @jit()
+def _by_row(factors: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(factors, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+
+
+@jit()
 def times_rows(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    return sums * gl.convert_layout(factors, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+    return sums * _by_row(factors, sums)
+
+
+@constexpr_function
+def _rescaling(count: int) -> str:
+    """PTX for a thread's `count` sums and as many factors. wgmma gives it two rows, which alternate in pairs."""
+    products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
+    return (
+        f"{{ .reg .pred p; setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p; "
+        f"vote.sync.any.pred p, p, -1; @!p bra.uni KEPT; {products} KEPT: }}"
+    )
+
+
+@constexpr_function
+def _in_place(count: int) -> str:
+    return ",".join(["=f"] * count + list(map(str, range(count))) + ["f"] * count)
+
+
+@jit()
+def rescaled(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """`times_rows`, which a warp skips if all its factors are 1. A branch in Gluon would need all four to agree."""
+    COUNT: gl.constexpr = sums.shape[1] // 2
+    operands = [sums, _by_row(factors, sums)]
+    return gl.inline_asm_elementwise(_rescaling(COUNT), _in_place(COUNT), operands, gl.float32, False, COUNT)
