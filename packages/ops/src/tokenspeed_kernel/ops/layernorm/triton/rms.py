@@ -45,6 +45,7 @@ def _rmsnorm_kernel(
     if PDL:
         pdl_start()
     m = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    M = tl.program_id(0).to(tl.int64) + 1 if ROWS == 1 else M  # The compiler then drops the rows' masks.
     ks = tl.arange(0, COLUMNS)[None, :]
     sums, weighted = _load(x, residual, weight, m, ks, (m < M) & (ks < K), GEMMA)
     if residual_out is not None and K <= COLUMNS:  # These stores then overlap the reduction.
