@@ -19,7 +19,7 @@ from tokenspeed_kernel.ops.moe import formats as moe_formats
 from tokenspeed_kernel.ops.moe.hopper import layer, project
 from tokenspeed_kernel.ops.triton_support import gluon
 from tokenspeed_kernel.platform import Platform, builtin_platform, builtin_platform_names, platform_for_device
-from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
+from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels
 from tokenspeed_kernel.selection import explain
 
 from . import hopper_double
@@ -90,8 +90,11 @@ def test_hopper_alone_has_them_and_never_under_determinism(name):
 @pytest.mark.parametrize(("version", "has_run"), [("3.6.0", True), ("3.9.0", False), ("", False)])
 def test_a_run_counts_for_one_release_of_triton(monkeypatch, version, has_run):
     monkeypatch.setattr(declare, "installed_libraries", lambda: {"triton": version})
-    monkeypatch.setattr(declare, "register_kernel", lambda *_, evidence, **__: evidence)
-    assert ("ran" in declare.declare("gemm.mm", "any")["sm_90"]) == has_run
+    monkeypatch.setattr(declare, "register_kernel", lambda *_, **spec: spec)
+    spec = declare.declare("gemm.mm", "any", tags={"latency"})
+    assert ("ran" in spec["evidence"]["sm_90"]) == has_run
+    assert (spec["priority"] > Priority.PORTABLE) == has_run
+    assert spec["tags"] == {"latency" if has_run else "untried"}
 
 
 @interpreted
