@@ -3,10 +3,14 @@
 import runpy
 from pathlib import Path
 
+import pytest
+import triton
+
 from tokenspeed_kernel.platform import TARGETS, builtin_platform
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels, misfits
 
 
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="the table is for the lock's Triton")
 def test_the_table_in_the_manual_is_current():
     script = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "support_table.py"))
     page = script["PAGE"].read_text()
