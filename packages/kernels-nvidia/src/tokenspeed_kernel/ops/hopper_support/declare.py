@@ -25,8 +25,9 @@ def declare(op: str, name: str, priority: int = Priority.SPECIALIZED + 2, **spec
     """
     family, mode = op.split(".")
     has_run = installed_libraries().get("triton", _RAN_WITH).startswith(_RAN_WITH)
-    if not has_run:  # An objective's tag would outrank any priority.
-        priority, spec["tags"] = ON_REQUEST - (priority < Priority.SPECIALIZED), {"untried"}
+    if not has_run:
+        priority = ON_REQUEST if priority >= Priority.SPECIALIZED else ON_REQUEST - 1  # The stream stays ahead.
+        spec["tags"] = {"untried"}  # An objective's tag would outrank any priority.
     return register_kernel(
         family,
         mode,
