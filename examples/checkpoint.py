@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig
@@ -20,17 +23,71 @@ from tokenspeed_kernel.ops.gemm.fp8_utils import per_block_quant_fp8
 
 # The other types change their frequencies as a request grows, so one table cannot hold them.
 STATIC_ROPE = ("default", "linear", "llama3", "yarn")
+INDEX = "model.safetensors.index.json"
+# A checkpoint has some of these.
+OPTIONAL_FILES = (
+    INDEX,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+class NoSuchFile(ValueError):
+    """The model has no file of that name, as far as the hub or the cache can tell."""
 
 
 def locate(model: str, weights: bool = False) -> Path:
-    """The model's folder. The hub's weights come only when asked for, so that a refusal costs no long download."""
+    """The model's folder. The hub's weights come only when asked for, so that a refusal costs no long download.
+
+    Each file is fetched by its name, because a mirror of the hub may serve files and no listing.
+    """
     if Path(model).is_dir():
         return Path(model)
-    patterns = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", *(["model*.safetensors"] if weights else [])]
+    folder = download(model, "config.json").parent
+    # The folder is named after its commit. Without the hub, each file that the cache lacks would be retried at length.
+    fetch = partial(download, model, revision=folder.name, local_files_only=not hub_serves(model))
+
+    def fetch_if_present(name: str) -> None:
+        with suppress(NoSuchFile):
+            fetch(name)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(fetch_if_present, OPTIONAL_FILES))
+        if weights:
+            list(pool.map(fetch, weight_files(folder)))
+    return folder
+
+
+def hub_serves(model: str) -> bool:
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        get_hf_file_metadata(hf_hub_url(model, "config.json"))
+    except Exception:
+        return False
+    return True
+
+
+def download(model: str, name: str, revision: str | None = None, local_files_only: bool = False) -> Path:
+    try:
+        return Path(hf_hub_download(model, name, revision=revision, local_files_only=local_files_only))
     except Exception as error:  # the hub's errors and those of its HTTP client share no other base
-        raise ValueError(f"{model!r} is no folder, and could not be fetched from the hub: {error}") from error
+        failure = f"{model!r} is no folder, and its {name} could not be fetched from the hub"
+        if not isinstance(error, EntryNotFoundError):
+            raise ValueError(f"{failure}: {error}") from error
+        if local_files_only:
+            raise NoSuchFile(f"{failure}: the cache lacks it, and the hub is out of reach") from error
+        # A mirror's 404 lacks the hub's error code, so the client reports it as a failure to connect.
+        answer = getattr(error, "response", getattr(error.__cause__, "response", None))
+        if answer is None:
+            raise ValueError(f"{failure}: {error}") from error
+        kind = NoSuchFile if answer.status_code in (403, 404) else ValueError
+        raise kind(f"{failure}: it answered HTTP {answer.status_code}") from error
 
 
 def read(path: Path) -> Any:
@@ -66,10 +123,19 @@ def read_stop_ids(folder: Path) -> set[int]:
     return {token for ids in found if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
 
 
+def weight_files(folder: Path) -> list[str]:
+    """The shards that the index names, or the one file of a checkpoint that has no index."""
+    if not (folder / INDEX).exists():
+        return ["model.safetensors"]
+    match read(folder / INDEX):
+        case {"weight_map": dict(files)} if all(isinstance(name, str) for name in files.values()):
+            return sorted(set(files.values()))
+    raise ValueError(f"{folder / INDEX} has no weight_map from tensors to file names")
+
+
 def load(folder: Path, dtype: torch.dtype, device: torch.device, fp8: bool = False) -> Decoder:
-    config, index = read_config(folder), folder / "model.safetensors.index.json"
-    names = set(read(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    files = [read(folder / name) for name in names]
+    config = read_config(folder)
+    files = [read(folder / name) for name in weight_files(folder)]
     readers = {name: partial(file.get_tensor, name) for file in files for name in file.keys()}  # noqa: SIM118
     return assemble(config, readers, dtype, device, fp8)
 

@@ -1,13 +1,16 @@
-"""`examples/generate.py` as a user meets it: with SmolLM2's real weights, and with bad input."""
+"""`examples/generate.py` as a user meets it: with SmolLM2's real weights, behind a mirror, and with bad input."""
 
+import hashlib
 import os
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
 import transformers
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub import constants, get_session, hf_hub_url
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import checkpoint
@@ -23,14 +26,22 @@ PROMPTS = [
 NEW_TOKENS = 20
 
 
-@pytest.fixture
+def hub_is_reachable():
+    """Asked without the example's code, so that no fault of ours can pass for a missing network."""
+    try:
+        return get_session().head(hf_hub_url(command.DEFAULT_MODEL, "config.json"), timeout=30).status_code < 500
+    except Exception:
+        return False
+
+
+@pytest.fixture(scope="module")
 def folder():
     try:
         return checkpoint.locate(command.DEFAULT_MODEL, weights=True)
-    except ValueError as error:
-        if isinstance(error.__cause__, LocalEntryNotFoundError):
-            pytest.skip(f"the hub is out of reach, and {command.DEFAULT_MODEL} is not cached")
-        raise
+    except ValueError:
+        if hub_is_reachable():
+            raise
+        pytest.skip(f"the hub is out of reach, and {command.DEFAULT_MODEL} is not cached")
 
 
 @pytest.fixture
@@ -135,11 +146,13 @@ def test_bad_arguments_get_one_line(tiny, capsys, arguments, message):
         ("config.json", '{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
         ("model.safetensors", None, "model.safetensors"),
         ("model.safetensors", "cut short", "model.safetensors"),
+        ("model.safetensors.index.json", "[]", "has no weight_map"),
+        ("model.safetensors.index.json", '{"weight_map": {"lm_head.weight": 1}}', "has no weight_map"),
         ("tokenizer.json", None, "tokenizer"),
     ],
 )
 def test_a_broken_checkpoint_gets_one_line(tiny, capsys, name, content, message):
-    (tiny / name).unlink()
+    (tiny / name).unlink(missing_ok=True)
     if content is not None:
         (tiny / name).write_text(content)
     assert message in refusal(capsys, tiny, "t1")
@@ -147,3 +160,103 @@ def test_a_broken_checkpoint_gets_one_line(tiny, capsys, name, content, message)
 
 def test_a_missing_folder_gets_one_line(tmp_path, capsys):
     assert "absent' is no folder" in refusal(capsys, tmp_path / "absent", "t1")
+
+
+class Mirror(BaseHTTPRequestHandler):
+    """Serves the server's `folder` as the model acme/tiny, file by file. It has no API, and so no listing."""
+
+    COMMIT = "c0ffee00" * 5
+
+    def do_HEAD(self):
+        server = self.server
+        server.asked.append(self.path)
+        place, _, name = self.path.rpartition("/")
+        if server.is_down:
+            return
+        file = server.folder / name
+        found = place in (f"/acme/tiny/resolve/{revision}" for revision in ("main", self.COMMIT)) and file.is_file()
+        content = file.read_bytes() if found else b""
+        status, headers = 200, {"X-Repo-Commit": self.COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
+        if not found or name in server.failures:
+            status, headers = server.failures.get(name, server.absent)
+        self.send_response(status)
+        for key, value in {**headers, "Content-Length": len(content)}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    do_GET = do_HEAD
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def mirror(tiny, tmp_path_factory, monkeypatch):
+    """`tiny`, with a chat template, behind a mirror on this machine. The model cache is empty."""
+    (tiny / "chat_template.jinja").write_text("t1 {{ messages[0].content }} t9")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        vars(server).update(folder=tiny, asked=[], absent=(404, {}), failures={}, is_down=False)
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path_factory.mktemp("cache")),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def shard(folder):
+    model = transformers.LlamaForCausalLM.from_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size="50KB")
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    shards = sorted(folder.glob("model-*.safetensors"))
+    assert len(shards) > 1
+    return shards
+
+
+@pytest.mark.parametrize(
+    ("sharded", "absent"),
+    [(False, (404, {})), (True, (404, {})), (False, (403, {})), (True, (404, {"X-Error-Code": "EntryNotFound"}))],
+    ids=["one file", "shards", "a store's 403", "the hub's own 404"],
+)
+def test_a_mirror_without_a_listing_serves_a_model(tiny, mirror, capsys, reference_kernels, sharded, absent):
+    mirror.absent, expected = absent, printed(capsys, tiny, "t5 t6")
+    if sharded:
+        shard(tiny)
+    assert printed(capsys, "acme/tiny", "t5 t6") == expected
+    assert {path.name for path in checkpoint.locate("acme/tiny").iterdir()} == {path.name for path in tiny.iterdir()}
+
+
+@pytest.mark.parametrize("switched_off", [False, True])
+def test_a_cached_model_needs_no_hub(mirror, capsys, monkeypatch, reference_kernels, switched_off):
+    expected = printed(capsys, "acme/tiny", "t5 t6")
+    mirror.is_down, mirror.asked = True, []
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", switched_off)
+    assert printed(capsys, "acme/tiny", "t5 t6") == expected
+    assert set(mirror.asked) <= {"/acme/tiny/resolve/main/config.json"}
+
+
+def test_a_refusal_fetches_no_weights(mirror, capsys):
+    assert "a prompt is empty" in refusal(capsys, "acme/tiny", " ")
+    assert not [path for path in mirror.asked if path.endswith(".safetensors")]
+    mirror.is_down = True
+    assert "model.safetensors could not be fetched from the hub: the cache lacks" in refusal(capsys, "acme/tiny", "t1")
+
+
+def test_what_a_mirror_fails_to_serve_is_named(tiny, mirror, capsys):
+    message = "its {} could not be fetched from the hub: it answered HTTP {}".format
+    assert message("config.json", 404) in refusal(capsys, "acme/other", "t1")
+    # Taking this for a model without a template would change the answer.
+    mirror.failures = {"chat_template.jinja": (400, {})}
+    assert message("chat_template.jinja", 400) in refusal(capsys, "acme/tiny", "t1")
+    mirror.failures, lost = {}, shard(tiny)[-1]
+    lost.unlink()
+    assert message(lost.name, 404) in refusal(capsys, "acme/tiny", "t1")
