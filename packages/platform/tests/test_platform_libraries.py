@@ -1,5 +1,6 @@
 """Finding kernel libraries without importing them, and dropping those that will not load."""
 
+import json
 import pickle
 import sys
 import warnings
@@ -77,6 +78,8 @@ def test_the_interpreter_makes_triton_eligible_on_the_cpu(site, monkeypatch):
         ("flashinfer_jit_cache/jit_cache", "fused_moe_90", True),
         ("../workspace/.cache/flashinfer/0.6.13/90a/cached_ops", "fused_moe_90", True),
         ("../workspace/.cache/flashinfer/0.5.0/90a/cached_ops", "fused_moe_90", False),
+        ("../workspace/.cache/flashinfer/0.6.13/89_90a/cached_ops", "fused_moe_90", True),
+        ("../workspace/.cache/flashinfer/0.6.13/100a/cached_ops", "fused_moe_90", False),
         ("flashinfer/data/aot", "fused_moe_100", False),
         ("flashinfer/data/aot", "norm", False),
     ],
@@ -121,6 +124,106 @@ def test_flashinfer_fp4_counts_once_built_or_asked_for(site, gpus, monkeypatch, 
         assert libraries(PlatformInfo.detect()) == {"flashinfer", "flashinfer_fp4"}
     site(f"flashinfer/data/aot/{module}/{module}.so")
     assert libraries(PlatformInfo.detect()) == {"flashinfer", "flashinfer_fp4"}
+
+
+@pytest.fixture
+def provider(site, monkeypatch):
+    """Installs FlashInfer 0.7 and the package that finds its providers. Calling it installs a provider."""
+    for name in "DISABLE_VERSION_CHECK", "DISABLE_JIT", "CUBIN_DIR":
+        monkeypatch.delenv(f"FLASHINFER_{name}", raising=False)
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if not path.endswith("-packages")])
+    site(*FLASHINFER, "flashinfer/gemm/__init__.py", "flashinfer_jit_cache/__init__.py")
+    add_version(site, "flashinfer_python", "0.7.8")
+    add_version(site, "flashinfer_jit_cache", "0.7.8+cu130")
+
+    def install(target, *modules, **changes):
+        folder, name = f"flashinfer_jit_cache/providers/{target}", f"flashinfer_jit_cache_{target}"
+        manifest = {"schema_version": 1, "version": "0.7.8+cu130", "cuda_architectures": [target], "modules": modules}
+        site(f"{folder}/__init__.py", *(f"{folder}/jit_cache/{module}/{module}.so" for module in modules))
+        site(f"{folder}/manifest.json", text=json.dumps(manifest | changes))
+        add_version(site, name, "0.7.8+cu130")
+        entry = f"[flashinfer.jit_cache.providers]\n{target} = {folder.replace('/', '.')}:get_provider\n"
+        site(f"{name}-0.7.8+cu130.dist-info/entry_points.txt", text=entry)
+
+    return install
+
+
+def has_moe():
+    return "flashinfer_moe" in libraries(PlatformInfo.detect())
+
+
+@pytest.mark.parametrize(
+    ("target", "major", "minor", "ready"),
+    [
+        ("sm120f", 12, 0, True),
+        ("sm120f", 12, 1, True),
+        ("sm121a", 12, 1, True),
+        ("sm120a", 12, 1, False),
+        ("sm121a", 12, 0, False),
+        ("sm100f", 12, 0, False),
+    ],
+)
+def test_a_provider_counts_on_the_chips_that_run_its_code(provider, gpus, target, major, minor, ready):
+    gpus({"major": major, "minor": minor})
+    provider(target, "fused_moe_120", "fp4_gemm_cutlass_sm120")
+    parts = {"flashinfer_moe", "flashinfer_fp4"}
+    assert libraries(PlatformInfo.detect()) == {"flashinfer", *(parts if ready else ())}
+    assert parts <= set(installed_libraries())
+    assert not [name for name in sys.modules if name.startswith("flashinfer_jit_cache")]
+
+
+@pytest.mark.parametrize(
+    "changes", [{"version": "0.7.8+cu129"}, {"schema_version": 2}, {"cuda_architectures": None}], ids=str
+)
+def test_a_provider_that_flashinfer_would_ignore_does_not_count(provider, gpus, changes):
+    gpus({})
+    provider("sm90a", "fused_moe_90", **changes)
+    assert not has_moe()
+    provider("sm90", "fused_moe_90")
+    assert has_moe()
+
+
+def test_modules_of_another_release_count_only_with_flashinfers_check_off(provider, site, gpus, monkeypatch):
+    gpus({})
+    provider("sm90a", "fused_moe_90")
+    site("flashinfer_python-0.7.8.dist-info/METADATA", text="Name: flashinfer_python\nVersion: 0.7.8.post1\n")
+    assert not has_moe()
+    monkeypatch.setenv("FLASHINFER_DISABLE_VERSION_CHECK", "1")
+    assert has_moe()
+
+
+@pytest.mark.parametrize(
+    ("version", "folder", "ready"), [("0.7.8", "", True), ("0.6.13", "", False), ("0.7.8", "x", False)]
+)
+def test_cubins_count_only_if_flashinfer_would_read_them(provider, site, gpus, monkeypatch, version, folder, ready):
+    gpus({"major": 10})
+    provider("sm100a", "fused_moe_100", "fused_moe_trtllm_sm100")
+    site("flashinfer_cubin/__init__.py")
+    add_version(site, "flashinfer_cubin", version)
+    monkeypatch.setenv("FLASHINFER_CUBIN_DIR", folder)
+    assert has_moe() == ready
+
+
+@pytest.mark.parametrize(
+    ("card", "ready"),
+    [
+        ({"name": "NVIDIA H200"}, {"shipped", "fused_moe_90"}),
+        ({}, {"shipped", "fused_moe_90_h100_prebuilt_d"}),
+        ({"name": "NVIDIA H20", "multi_processor_count": 78}, {"fused_moe_90_h20_prebuilt_d"}),
+    ],
+    ids=["H200", "H100", "H20"],
+)
+@pytest.mark.parametrize(
+    "module", ["shipped", "fused_moe_90", "fused_moe_90_h100_prebuilt_d", "fused_moe_90_h20_prebuilt_d"]
+)
+def test_a_card_with_a_module_of_its_own_needs_that_one(provider, site, gpus, card, ready, module):
+    gpus(card)
+    site("flashinfer/jit/fused_moe.py", text="'fused_moe_90_h100_prebuilt_d', 'fused_moe_90_h20_prebuilt_d'")
+    if module == "shipped":
+        provider("sm90a", "fused_moe_90")
+    else:
+        site(f"../workspace/.cache/flashinfer/0.7.8/90a/cached_ops/{module}/{module}.so")
+    assert has_moe() == (module in ready)
 
 
 def test_a_working_library_loads():

@@ -60,7 +60,8 @@ def detect_gpu(index: int | None = None) -> PlatformInfo:
 
     addresses = [topology.pci_address(device) for device in devices]
     interconnect = topology.probe_interconnect(vendor, addresses)
-    runtime_features = {"runtime:cuda_graph", *library_features(vendor, arch), *topology.comms_features(interconnect)}
+    libraries = library_features(vendor, arch, properties.name, properties.multi_processor_count)
+    runtime_features = {"runtime:cuda_graph", *libraries, *topology.comms_features(interconnect)}
     if "lib:triton" in runtime_features and env_is_on("TRITON_INTERPRET"):
         runtime_features.add("runtime:triton_interpreter")
     return PlatformInfo(
