@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenspeed_kernel.platform import (
+    OTHER_TARGETS,
+    TARGETS,
     ArchVersion,
     CapabilityRequirement,
     InterconnectInfo,
@@ -16,6 +18,7 @@ from tokenspeed_kernel.platform import (
     builtin_platform,
     builtin_platform_names,
 )
+from tokenspeed_kernel.platform.arch import amd_features, parse_gfx
 
 H100 = builtin_platform("h100")
 
@@ -131,6 +134,18 @@ def test_the_builtin_gpus_have_ceilings_and_only_their_vendors_libraries():
         assert {"lib:triton", "lib:gluon"} <= platform.features
         assert ("lib:aiter" in platform.features) == platform.is_amd
         assert ("lib:deep_gemm" in platform.features) == platform.is_nvidia
+
+
+@pytest.mark.parametrize("target", [*TARGETS, *OTHER_TARGETS])
+def test_a_target_has_the_platform_that_detection_would_give_it(target):
+    platform = builtin_platform(target)
+    assert "tensor_core:f16" in platform.features
+    assert 64 << 10 <= platform.max_shared_memory_per_block <= platform.max_shared_memory_per_sm
+    if platform.is_amd:
+        arch, stepping = parse_gfx(target)
+        assert (platform.arch_version, platform.sm_features) == (arch, amd_features(arch, stepping))
+    else:
+        assert platform.target == target
 
 
 def test_builtin_names_ignore_case():

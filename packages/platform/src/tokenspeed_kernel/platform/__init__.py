@@ -1,7 +1,7 @@
 """Hardware, installed libraries and capability requirements. Needs torch only to look at a GPU."""
 
 from tokenspeed_kernel.platform.arch import ArchVersion
-from tokenspeed_kernel.platform.builtin import TARGETS, builtin_platform, builtin_platform_names
+from tokenspeed_kernel.platform.builtin import OTHER_TARGETS, TARGETS, builtin_platform, builtin_platform_names
 from tokenspeed_kernel.platform.capability import CapabilityRequirement
 from tokenspeed_kernel.platform.current import Platform, current_platform, platform_for_device
 from tokenspeed_kernel.platform.info import Fp8E4M3FnDType, InterconnectInfo, PlatformInfo
@@ -9,6 +9,7 @@ from tokenspeed_kernel.platform.libraries import installed_libraries, library_fa
 from tokenspeed_kernel.platform.loading import LibraryUnavailableError, load_library, mark_library_failed
 
 __all__ = [
+    "OTHER_TARGETS",
     "TARGETS",
     "ArchVersion",
     "CapabilityRequirement",

@@ -45,6 +45,8 @@ _NVIDIA_BLOCK_SHARED_KIB = {
     (9, 0): 227,
     (10, 0): 227,
     (10, 3): 227,
+    (10, 7): 227,  # Its "oversized" mode has more, which no kernel here counts on.
+    (11, 0): 227,
     (12, 0): 99,
     (12, 1): 99,
 }
