@@ -15,11 +15,11 @@ from functools import partial
 import attrs
 import torch
 
-from scoreboard_attention import decode_row
-from scoreboard_gemm import mm_row
-from scoreboard_measure import time_side_by_side
-from scoreboard_own import choose
-from scoreboard_row import Call, Row
+from scoreboard.contest import time_side_by_side
+from scoreboard.kernels import choose
+from scoreboard.row import Call, Row
+from scoreboard.suites.attention import decode_row
+from scoreboard.suites.gemm import mm_row
 from tokenspeed_kernel.benchmark.tables import format_table
 from tokenspeed_kernel.platform import current_platform
 from tokenspeed_kernel.registry import load_builtin_kernels

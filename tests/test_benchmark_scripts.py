@@ -21,35 +21,81 @@ def script(monkeypatch):
 
 
 @pytest.fixture
-def results(script, tmp_path):
-    s = script("scoreboard_score")
-    make = functools.partial(s.Score, targets={"own": 1.0}, kernels={"own": "ours"}, best_peer="peer")
-    rows = [
-        make("near", "gemm", us={"peer": 9.97, "own": 10.0}, sweep=[s.Launch("ours", {"warps": 4}, 9.5)]),
-        make("fast", "gemm", us={"peer": 4.0, "own": 1.0}, in_mean=False),
-        make("doubtful", "moe", us={"peer": 4.0, "own": 1.0}, void=["own"], problems=["a peer\nfailed"]),
-    ]
-    core = ["near", "doubtful", *map(str, range(48))]
-    run = s.Run("A card", {"torch": "2"}, "the command", "today", 36, True, False, core, rows=rows)
-    script("scoreboard_file").write_run(run, path := tmp_path / "run.json")
-    assert script("scoreboard_file").read_run(path) == run
-    return path
+def saved(script, tmp_path):
+    """Writes a run of the rows "near", "fast" and "doubtful", with these fields changed."""
+    s, files = script("scoreboard.results"), script("scoreboard.results_file")
+    core = ["near", "doubtful"]
+
+    def save(name, near=10.0, peer=9.69, **fields):
+        make = functools.partial(s.Score, kernels={"selected": "ours"}, best_peer="peer")
+        rows = [
+            make("near", "gemm", us={"peer": peer, "selected": near}, sweep=[s.Launch("ours", {"warps": 4}, 9.5)]),
+            make("fast", "gemm", us={"peer": 4.0, "selected": 1.0}, in_mean=False),
+            make("doubtful", "moe", us={"peer": 4.0, "selected": 1.0}, void=["selected"], problems=["it is\nwrong"]),
+        ]
+        how = {"device": "A card", "card": "one", "samples": 36, "verified": True, "other_shapes": False} | fields
+        run = s.Run(versions={"torch": "2"}, command="the command", started="", mean_rows=core, rows=rows, **how)
+        files.write_run(run, path := tmp_path / name)
+        assert files.read_run(path) == run
+        return path
+
+    return save
 
 
-def test_a_results_file_becomes_tables_and_a_chart(script, results, capsys):
-    script("scoreboard_report").main([str(results), "--chart", str(chart := results.with_suffix(".svg"))])
-    lines = capsys.readouterr().out.splitlines()
+@pytest.fixture
+def results(saved):
+    return saved("run.json")
+
+
+@pytest.fixture
+def report(script, capsys):
+    def lines(*arguments):
+        script("scoreboard_report").main([*map(str, arguments)])
+        return set(capsys.readouterr().out.splitlines())
+
+    return lines
+
+
+def test_a_results_file_becomes_tables_and_a_chart(report, results):
     assert {
         "A card, torch 2. Medians of 36 samples, from `the command`.",
         "**This run did not finish.**",
-        "- No mean of the 50 core rows, own: 49 not run or void. The other 1 alone give 1.00.",
-        "| near | peer | 10.0 | - | - | - | `ours` | 10.0 | **0.997** | 1.0 |",
+        "- No mean of the 2 core rows, selected: 1 not run, void or without a peer. The other 1 alone give 0.97.",
+        "| near | peer | 9.7 | `ours` | 10.0 | **0.969** |",
         "| `ours` | warps=4 | 9.50 |",
-        "### 4-bit weights",
-        "| doubtful | peer | 4.0 | - | - | - | `ours` | 1.0 | 4.00 (void) | 1.0 |",
-        "- doubtful: a peer failed",
-    } <= set(lines)
+        "### Mixture of experts",
+        "| doubtful | peer | 4.0 | `ours` | 1.0 | 4.00 (void) |",
+        "- doubtful: it is wrong",
+    } <= report(results, "--chart", chart := results.with_suffix(".svg"))
     assert {"near", "fast *", "4.00", "doubtful", "void"} <= set(ElementTree.parse(chart).getroot().itertext())
+
+
+def test_two_runs_on_one_card_are_compared_or_share_their_peers(report, saved, results, capsys):
+    other = saved("other.json", near=40.0, peer=20.0)
+    assert {
+        "| GEMM | 2 | 0.500 | 1 | near | 0.250 |",
+        "**Void or absent in a run, and so left out:** doubtful.",
+    } <= report(other, "--compare", results)
+    assert "| near | peer | 9.7 | `ours` | 40.0 | **0.24** |" in report(other, "--peers-from", results)
+    for flag in "--compare", "--peers-from":
+        with pytest.raises(SystemExit, match="2"):
+            report(saved("elsewhere.json", card="another"), flag, results)
+        assert "two cards of the model A card" in capsys.readouterr().err
+
+
+def test_a_file_of_version_1_keeps_its_figures(report, tmp_path):
+    row = {"row": "mm", "family": "gemm", "targets": {"selected": 0.97, "own": 1.1}, "best_peer": "cuBLAS"}
+    row |= {"kernels": {"selected": "a", "own": "b"}, "us": {"selected": 2.0, "own": 4.0, "cuBLAS": 3.0}}
+    row |= {"own_us": {"b": 4.0}, "problems": [], "void": [], "in_mean": True, "counts_as": 1.0, "sweep": []}
+    run = {"format": "tskernel-scoreboard", "format_version": 1, "device": "H100", "versions": {}, "command": ""}
+    run |= {"started": "", "samples": 36, "verified": True, "other_shapes": True, "mean_rows": ["mm"], "finished": True}
+    (path := tmp_path / "old.json").write_text(json.dumps(run | {"rows": [row | {"notes": ["a note"]}]}))
+    assert {
+        "- Geometric mean of the 1 rows at other shapes, selected: 1.500",
+        "- Geometric mean of the 1 rows at other shapes, own: 1.000",
+        "| mm | cuBLAS | 3.0 | `a` | 2.0 | 1.50 | `b` | 4.0 | **0.75** | 1.1 |",
+        "- mm: a note",
+    } <= report(path)
 
 
 @pytest.mark.parametrize(
@@ -57,12 +103,11 @@ def test_a_results_file_becomes_tables_and_a_chart(script, results, capsys):
     [
         (lambda text: text[:99], "is not JSON"),
         (lambda text: "[]", "is not a results file"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "has format version 2"),
-        (lambda text: text.replace("9.97", "NaN"), "in rows[0], 'us' must be a positive, finite number"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "has format version 3"),
+        (lambda text: text.replace("9.69", "NaN"), "in rows[0], 'us' must be a positive, finite number"),
         (lambda text: text.replace('"void"', '"other"'), "in rows[0], 'void' is missing"),
         (lambda text: text.replace('"A card"', "3"), "'device' must be"),
         (lambda text: text.replace('"fast"', '"near"'), "'near' is there twice"),
-        (lambda text: json.dumps(json.loads(text) | {"mean_rows": ["near"]}), "must name the 50 core rows"),
         (lambda text: json.dumps(json.loads(text) | {"rows": [1]}), "in rows[0], it is not an object"),
         (lambda text: json.dumps(json.loads(text) | {"rows": []}), "holds no rows"),
     ],
@@ -158,8 +203,8 @@ def test_an_export_without_a_version_opens_with_its_figures(script, tmp_path, ca
 
 
 def test_a_pipe_gets_the_finished_run_once(script):
-    files, (reader, writer) = script("scoreboard_file"), os.pipe()
-    run = script("scoreboard_score").Run("H100", {}, "", "", 1, True, True, ["a row"])
+    files, (reader, writer) = script("scoreboard.results_file"), os.pipe()
+    run = script("scoreboard.results").Run("H100", {}, "", "", 1, True, True, ["a row"])
     for finished in False, True:
         run.finished = finished
         files.write_run(run, Path(f"/dev/fd/{writer}"))

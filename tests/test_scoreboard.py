@@ -5,8 +5,10 @@ import importlib
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
+from zipfile import ZipFile
 
 import attrs
 import pytest
@@ -14,7 +16,7 @@ import torch
 
 from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.platform import builtin_platform
+from tokenspeed_kernel.platform import Platform, builtin_platform, library_failures
 from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, register_kernel
 
 
@@ -34,11 +36,27 @@ class Timer:
 
 
 @pytest.fixture
-def board(monkeypatch):
+def board(monkeypatch, tmp_path):
+    """The package, with no peers fetched. Its jobs leave this process's libraries and threads as they are."""
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    monkeypatch.setattr("scoreboard_measure.GraphTimer", Timer)
+    monkeypatch.setenv("TOKENSPEED_KERNEL_PEERS_DIR", str(tmp_path))
+    monkeypatch.setattr("scoreboard.measure.GraphTimer", Timer)
+    monkeypatch.setattr("scoreboard.runner.hide_vendor_libraries", lambda: None)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     load_builtin_kernels()
+    importlib.import_module("scoreboard.command")
     return importlib.import_module("scoreboard")
+
+
+@pytest.fixture
+def measure(board):
+    def run(row, rivals=None, history=None, **options):
+        row = board.shapes.parse_row(row) if isinstance(row, str) else row
+        row = row if rivals is None else attrs.evolve(row, peers=rivals)
+        options = board.contest.Options(**{"samples": 1, "verify": False, **options})
+        return board.measure.measure(row, options, history or board.contest.History())
+
+    return run
 
 
 @pytest.fixture
@@ -68,43 +86,49 @@ def add_kernel(board):
 
 @pytest.fixture
 def on_h100(board, monkeypatch):
-    """Every library is installed, and a row's ratio is `on_h100[name]`, or else 6. An exception there is raised."""
+    """A row's ratio is `on_h100[name]`, or else 6. With None it has no peer, and an exception there is raised."""
     ratios = {}
 
-    def contest(row, score, *_):
+    def compete(row, contest):
         if isinstance(ratio := ratios.get(row.name, 6.0), BaseException):
             raise ratio
-        score.us = {"selected": 1.0, "own": 1.0, "peer": ratio}
-        score.judge(["peer"])
+        contest.settle({"selected": 1.0, **({"peer": ratio} if ratio and contest.options.peers else {})}, {"peer": 0})
 
-    monkeypatch.setattr("scoreboard_measure._contest", contest)
-    monkeypatch.setattr(board, "current_platform", lambda: builtin_platform("h100"))
-    monkeypatch.setattr(board, "installed_libraries", lambda: {"flashinfer": "1", "deep_gemm": "2"})
+    monkeypatch.setattr(board.measure, "_compete", compete)
+    monkeypatch.setattr(board.command, "current_platform", lambda: builtin_platform("h100"))
+    monkeypatch.setattr(board.command, "installed_libraries", dict)
     return ratios
 
 
 def test_every_rows_shape_is_a_case_of_its_op(board):
     shapes = "decode 1x900+3x70 q16 kv2 d64", "prefill 2x40", "mla h8 2x99", "moe fp8-block 3 e8 top2 256x128"
-    for row in *board.ROWS, *map(board.parse_row, shapes):
-        if isinstance(row, board.Row):
-            assert get_definition(*row.op.split(".")).cost(row.signature, row.shape).bytes > 0
+    others = board.shapes.read_rows(Path(__file__).parents[1] / "benchmarks" / "other_shapes.txt")
+    for row in *(board.suites.ROWS[name] for name in board.command.CORE), *map(board.shapes.parse_row, shapes), *others:
+        assert get_definition(*row.op.split(".")).cost(row.signature, row.shape).bytes > 0 and row.peers
 
 
-def test_the_core_rows_and_their_targets(board):
-    assert len({row.name for row in board.CORE}) == 50
-    assert not [row for row in board.CORE if any(word in row.name for word in ("fp4", "extend", "decode fp8"))]
-    for row in board.CORE:
-        assert row.selected_target == {"moe": None, "top-k-top-p": 3.0, "argmax": 1.3}.get(row.name.split()[0], 0.97)
-        is_cublas = row.name.startswith(("mm bf16 128x", "mm bf16 4096x"))
-        assert (row.own_target is None, row.counts_as) == (is_cublas, 1.0 if is_cublas else None)
+def test_selection_sees_no_vendor_library(board):
+    try:
+        board.kernels.hide_vendor_libraries()
+        hidden = set(library_failures())
+        assert {"flashinfer", "deep_gemm"} <= hidden and not {"triton", "gluon"} & hidden
+    finally:
+        Platform.reset()
 
 
-def test_rows_whose_peers_are_missing_are_left_out(board, capsys):
-    rows = board.FAMILIES["sampling"]
-    assert board.with_peers(rows, {"flashinfer"}) == rows and not capsys.readouterr().err
-    assert [row.op for row in board.with_peers(rows, {"deep_gemm"})] == ["sampling.argmax"] * 2
-    assert "2 rows, whose peers need the `flashinfer` extra" in capsys.readouterr().err
-    assert board.with_peers(rows[:1], ()) == rows[:1]
+def test_the_copies_of_a_one_token_layer_choose_different_experts(board):
+    row = board.shapes.parse_row("moe bf16 1 e4 top2 128x128")
+    first, second, third = (row.operands() for _ in range(3))
+    assert first["layer"] is second["layer"] is not third["layer"]
+    assert {int(i) for x in (first, second) for i in x["router_logits"].topk(2).indices[0]} == {0, 1, 2, 3}
+
+
+def test_paged_keys_read_back_through_either_form_of_the_table(board):
+    keys, paging = torch.randn(12, 1, 2), board.peers.paging
+    (cache,), table = paging.paged([keys], [0, 9, 12], 4)
+    offsets, pages, fill = paging.page_lists({"page_table": table, "cache_seqlens": torch.tensor([9, 3])}, 4)
+    assert (offsets.tolist(), fill.tolist()) == ([0, 3, 4], [1, 3])
+    assert torch.equal(cache[pages].flatten(0, 1)[[*range(9), 12, 13, 14]], keys)
 
 
 def add_rmsnorm(x, keeps_sum):
@@ -115,97 +139,107 @@ def add_rmsnorm(x, keeps_sum):
 
 
 @pytest.mark.parametrize("keeps_sum", [True, False])
-def test_a_row_that_works_in_place_compares_both_results(board, keeps_sum):
-    peers = {"peer": lambda x: functools.partial(add_rmsnorm, x, keeps_sum)}
-    score = board.measure(attrs.evolve(board.parse_row("add-rmsnorm 1x4096"), peers=peers), samples=1, verify=False)
-    assert score.ratio("selected") == 1
-    assert [score.counted(side) for side in board.SIDES] == [1 if keeps_sum else None] * 2
-    differing = [problem.split()[0] for problem in score.problems if "differs from peer" in problem]
-    assert differing == ([] if keeps_sum else ["selected", "triton_rmsnorm"])
+def test_a_row_that_works_in_place_compares_both_results(measure, keeps_sum):
+    score = measure("add-rmsnorm 1x4096", {"peer": lambda x: functools.partial(add_rmsnorm, x, keeps_sum)})
+    assert score.counted("selected") == (1 if keeps_sum else None)
+    assert keeps_sum or score.failed_peers["peer"].startswith("disagrees with ours by")
 
 
-def test_the_fastest_right_kernel_is_our_own_whatever_its_rank(board, add_kernel):
-    for kernel in ("slow", 3.0), ("wrong", 0.25, 9), ("skipped", 0.5), ("fast", 1.0):
-        add_kernel(*kernel)
-    score = board.measure(board.parse_row("mm bf16 2x16x32"), samples=1, skip=["skipped"])
-    assert (score.kernels["own"], score.counted("own"), score.counted("selected")) == ("fast", 2, 1)
-    assert score.own_us["slow"] == 3 and any("_mm" in name for name in score.own_us)
-    assert [problem.partition(":")[0] for problem in score.problems] == ["wrong failed"]
+def test_our_own_is_the_fastest_right_choice_of_a_solution(measure, add_kernel):
+    add_kernel("skipped", 0.5, priority=Priority.PORTABLE)
+    add_kernel("fast", 1.0)
+    score = measure("mm bf16 2x16x32", own=True, skip={"skipped"})
+    assert (score.kernels["own"], score.counted("own")) == ("fast", 2) and len(score.own_us) == 2
 
 
-def test_a_peer_that_fails_voids_the_row(board):
-    row = board.parse_row("argmax 1x64")
-    score = board.measure(attrs.evolve(row, peers={**row.peers, "other": lambda x: 1 / 0}), samples=1, verify=False)
-    assert score.ratio("own") == 1 and score.counted("own") is score.counted("selected") is None
-    assert score.problems == ["other failed: ZeroDivisionError: division by zero"]
+def test_a_wrong_kernel_of_ours_voids_the_row(measure, add_kernel):
+    add_kernel("wrong", 0.25, off=9, priority=Priority.PLUGIN)
+    score = measure("mm bf16 2x16x32", verify=True)
+    assert score.void == ["selected"] and score.counted("selected") is None
+    assert score.kernels["selected"] == "wrong" and score.problems[0].startswith("selected failed: ")
 
 
-def test_a_sweep_times_only_the_launches_that_are_right(board, add_kernel):
+def test_a_peer_that_fails_costs_only_itself(board, measure):
+    peers = {
+        "raises": lambda x: 1 / 0,
+        "absent": lambda x: board.peers.loader.ops("_C"),
+        "wrong": lambda x: lambda: x["logits"].argmin(1),
+        "fatal": lambda x: pytest.fail("it had another turn"),
+        "torch": board.suites.sampling.torch_argmax,
+    }
+    score = measure("argmax 1x64", peers, board.contest.History(fatal={"fatal": "it hung"}))
+    assert (score.best_peer, score.counted("selected"), score.missing_peers) == ("torch", 1, ["absent"])
+    assert list(score.failed_peers) == ["raises", "wrong", "fatal"] and not score.problems
+
+
+def test_a_sweep_times_only_the_launches_that_are_right(board, measure, add_kernel):
     add_kernel("swept", 1.0)
-    others = [spec.name for spec in KernelRegistry.get().list_kernels() if spec.name != "swept"]
-    score = board.measure(board.parse_row("mm bf16 2x16x32"), 1, verify=False, with_sweep=True, skip=others)
+    others = {spec.name for spec in KernelRegistry.get().list_kernels() if spec.name != "swept"}
+    score = measure("mm bf16 2x16x32", sweep=True, skip=others)
     timed = {json.dumps(launch.config): launch.us is not None for launch in score.sweep}
     assert timed == {"null": True, '{"off": 0}': True, '{"off": 9}': False}
-    assert board.sweep_table(score).splitlines()[-1].startswith("| `swept` | off=9 | failed: wrong on ")
+    assert board.text.sweep_table(score).splitlines()[-1].startswith("| `swept` | off=9 | failed: wrong on ")
     assert score.problems == ["1 of 3 launches in the sweep have no time"] and not score.void
 
 
 def test_a_step_of_our_own_selects_no_vendor_kernel(board, add_kernel):
-    own, row = importlib.import_module("scoreboard_own"), board.parse_row("mm bf16 2x16x32")
+    own, row = board.kernels, board.shapes.parse_row("mm bf16 2x16x32")
     add_kernel("vendors", 1.0, solution="vendor", priority=Priority.PLUGIN)
     with own.own_first():
         assert own.choose(row, None).kernel.spec.solution in own.OWN_SOLUTIONS
     assert own.choose(row, None).kernel.name == "vendors"
 
 
-def test_one_command_gives_the_mean_of_the_core_rows(board, on_h100, capsys, tmp_path):
-    assert board.main(["--core", "--in-process", "--json", str(tmp_path / "new" / "run.json")]) == 0
-    # Four rows count as 1.0.
-    assert f"Geometric mean of the 50 core rows, own: {6 ** (46 / 50):.3f} (target 1.2, met)" in capsys.readouterr().out
-    saved = json.loads((tmp_path / "new" / "run.json").read_text())
-    assert (saved["format_version"], saved["finished"], len(saved["rows"])) == (1, True, 50)
-    assert saved["command"] == "python benchmarks/scoreboard.py --core --in-process --json run.json"
+def test_one_command_gives_the_means_of_the_core_rows(board, on_h100, capsys):
+    on_h100["argmax 1x151936"] = 6 / 2**6
+    assert board.command.main(["--core", "--in-process"]) == 0
+    assert {
+        f"- Geometric mean of the 112 core rows, selected: {6 / 2 ** (6 / 112):.3f}",
+        "| GEMM | 54 | 6.000 | 0 | mm bf16 1x6144x4096 | 6.000 |",
+        "| Sampling | 6 | 3.000 | 1 | argmax 1x151936 | 0.094 |",
+    } <= set(capsys.readouterr().out.splitlines())
 
 
 @pytest.mark.parametrize(
     ("arguments", "flaw", "status", "missing"),
-    [(["--family", "gemm"], None, 0, 26), (["--core"], "raises", 1, 1), (["--core"], "library", 1, 14)],
+    [(["--family", "gemm"], 6, 0, 58), (["--core"], RuntimeError("no luck"), 1, 1), (["--core"], None, 1, 1)],
 )
-def test_anything_less_gives_no_mean(board, on_h100, monkeypatch, capsys, arguments, flaw, status, missing):
-    if flaw == "raises":
-        on_h100["decode skewed"] = RuntimeError("no luck")
-    elif flaw == "library":
-        monkeypatch.setattr(board, "installed_libraries", lambda: {"flashinfer": "1"})
-    assert board.main([*arguments, "--in-process"]) == status
+def test_anything_less_gives_no_mean(board, on_h100, capsys, arguments, flaw, status, missing):
+    on_h100["decode skewed"] = flaw
+    assert board.command.main([*arguments, "--in-process"]) == status
     printed = capsys.readouterr().out
-    assert "Geometric mean" not in printed and f"No mean of the 50 core rows, own: {missing} not run" in printed
-    assert ("decode skewed: RuntimeError: no luck" in printed) == (flaw == "raises")
+    assert "- Geometric mean" not in printed and f"No mean of the 112 core rows, selected: {missing} not run" in printed
+    assert ("decode skewed: RuntimeError: no luck" in printed) == isinstance(flaw, Exception)
+
+
+def test_our_side_runs_alone(measure):
+    score = measure("argmax 1x64", {"peer": lambda x: pytest.fail("it had a turn")}, peers=False)
+    assert score.us == {"selected": 2.0} and not score.complaints()
 
 
 def test_an_interrupted_run_keeps_its_finished_rows(board, on_h100, capsys, tmp_path):
-    on_h100 |= {"argmax 1x151936": 1.25, "argmax 64x151936": KeyboardInterrupt()}
+    on_h100 |= {"argmax 1x151936": 0.9, "argmax 64x151936": KeyboardInterrupt()}
     with pytest.raises(KeyboardInterrupt):
-        board.main(["argmax", "--in-process", "--export", str(tmp_path / "run.json")])
-    misses = "selected reaches 1.250, under its target of 1.3; own reaches 1.250, under its target of 1.5"
-    assert f"| **1.25** | 1.5 |; {misses}" in capsys.readouterr().err
-    saved = json.loads((tmp_path / "run.json").read_text())
+        board.command.main(["argmax", "--in-process", "--export", str(path := tmp_path / "new" / "run.json")])
+    assert "| 1.0 | **0.90** |" in capsys.readouterr().err
+    saved = json.loads(path.read_text())
     assert not saved["finished"] and [row["row"] for row in saved["rows"]] == ["argmax 1x151936"]
+    assert saved["command"] == "python benchmarks/scoreboard.py argmax --in-process --export run.json"
 
 
 def test_other_shapes_have_a_mean_of_their_own(board, on_h100, capsys, tmp_path):
     (file := tmp_path / "shapes.txt").write_text("# a model\n\nmm  bf16 64x128x128  # cuBLAS's\nsilu-mul 3x64\n")
-    on_h100 |= {"silu-mul 3x64": 0.25, "argmax 1x99": 0.5}
-    assert board.main(["--in-process", "--shapes-file", str(file), "--shape", "argmax 1x99"]) == 1
-    printed = capsys.readouterr()
-    assert printed.err.endswith("\nGeometric mean of the 3 rows at other shapes, own: 0.500 (target 1.0, missed)\n")
-    assert "core rows" not in printed.out and "under its target" not in printed.out
+    on_h100 |= {"mm bf16 64x128x128": 1, "silu-mul 3x64": 0.25, "argmax 1x99": 0.5}
+    assert board.command.main(["--in-process", "--shapes-file", str(file), "--shape", "argmax 1x99"]) == 0
+    printed = capsys.readouterr().out
+    assert "Geometric mean of the 3 rows at other shapes, selected: 0.500" in printed and "core rows" not in printed
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--shape", "conv 1x2"], "must start with one of mm, decode"),
-        (["--shape", "mm bf16 0x8x8"], "expected `mm bf16|fp8-channel|fp8-block MxNxK`"),
+        (["--shape", "mm bf16 0x8x8"], "expected `mm bf16|fp8-channel|fp8-block|mxfp4|nvfp4 MxNxK`"),
         (["--shape", "mm fp8-block 1x128x100"], "multiples of 128"),
         (["--shape", "decode 1x200000"], "at most 131072 tokens"),
         (["--shape", "prefill 1x8 q6 kv4 d64"], "a multiple of the KV heads"),
@@ -216,54 +250,83 @@ def test_other_shapes_have_a_mean_of_their_own(board, on_h100, capsys, tmp_path)
         (["--shapes-file", os.devnull], "holds no shapes"),
         (["--core", "--family", "step"], "no step row is a core row"),
         (["--skip", "torch_blas_mm"], "no own kernel has that name"),
+        (["--jobs", "2", "--in-process"], "needs worker processes"),
+        (["--peers-dir", __file__], "is no folder"),
         (["--timeout", "nan"], "--timeout must be"),
         (["--json", str(Path(__file__).parent)], "not a regular file"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_runs(board, on_h100, capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
-        board.main(arguments)
+        board.command.main(arguments)
     assert message in capsys.readouterr().err
 
 
-def test_a_row_may_measure_itself(board):
-    def step(score, samples, verify):
-        score.us = {"selected": 4.0, "a": 3.0, "b": 2.0}
-        score.notes.append(f"{samples} {verify}")
-        score.judge("ab")
+def test_a_row_may_measure_itself(board, measure):
+    def step(contest):
+        contest.settle({"selected": 4.0, "a": 3.0, "b": 2.0}, dict.fromkeys("ab"))
 
-    score = board.measure(board.CustomRow("step", step, selected_target=1.0), 3, verify=False)
-    assert (score.best_peer, score.notes, score.in_mean) == ("b", ["3 False"], False)
+    score = measure(board.row.CustomRow("step", step, target=1.0))
+    assert (score.best_peer, score.in_mean) == ("b", False)
     assert score.problems == ["selected reaches 0.500, under its target of 1.0"]
 
 
 def test_a_worker_that_dies_or_hangs_is_replaced(board, monkeypatch):
-    # A job from the standard library, and no main module, so that each process starts at once.
+    # Jobs from the standard library, and no main module, so that each process starts at once.
     monkeypatch.setattr("multiprocessing.spawn.get_preparation_data", lambda name: {"sys_path": sys.path})
-    worker = board.Worker(eval, timeout=60)
+    worker = board.worker.Worker(timeout=60)
     try:
-        first = worker("__import__('os').getpid()")
-        assert worker("__import__('os').getpid()") == first != os.getpid()
-        with pytest.raises(board.WorkerLost, match="ended with status 7"):
-            worker("__import__('os')._exit(7)")
-        assert worker("1 + 1") == 2
+        assert worker(os.getpid) == worker(os.getpid) != os.getpid()
+        crash = "import os, scoreboard.worker as w; w.announce('a peer'); os._exit(7)"
+        with pytest.raises(board.worker.WorkerLost, match="ended with status 7") as lost:
+            worker(functools.partial(exec, crash))
+        assert lost.value.culprit == "a peer" and worker(int) == 0
         worker._timeout = 0.05
-        with pytest.raises(board.WorkerLost, match=r"stopped after 0\.05 s"):
-            worker("__import__('time').sleep(60)")
+        with pytest.raises(board.worker.WorkerLost, match=r"stopped after 0\.05 s"):
+            worker(functools.partial(time.sleep, 60))
     finally:
         worker.close()
 
 
-def test_a_lost_worker_costs_one_row(board, on_h100, monkeypatch, capsys):
-    def call(worker, name):
-        if name == "argmax 1x151936":
-            raise board.WorkerLost("it was stopped after 9 s")
-        return worker._job(name)
+def test_a_lost_worker_costs_its_culprit_or_else_one_row(board, on_h100, monkeypatch, capsys):
+    jobs = []
 
-    monkeypatch.setattr(board.Worker, "__call__", call)
-    assert board.main(["argmax"]) == 1
+    def call(worker, job):
+        function, name, _, history = job.args
+        jobs.append(function.__name__)
+        lost = board.worker.WorkerLost("it was stopped after 9 s")
+        lost.culprit = "" if name == "argmax 1x151936" else "a peer"
+        if not history.fatal:
+            raise lost
+        return {"build": dict, "verify": set, "measure": job}[function.__name__]()
+
+    monkeypatch.setattr(board.worker.Worker, "__call__", call)
+    assert board.command.main(["argmax", "--jobs", "2"]) == 1
     printed = capsys.readouterr().out
     assert "argmax 1x151936: it was stopped after 9 s" in printed and "| argmax 64x151936 | peer | 6.0 |" in printed
+    assert sorted(jobs[:-2]) == ["build"] * 3 + ["verify"] and jobs[-2:] == ["measure"] * 2
+
+
+def test_an_excerpt_takes_what_a_function_needs_and_nothing_of_vllm(board, tmp_path):
+    source = "import math\nfrom vllm import two\nBASE = 3\nOTHER = two.absent\ndef f(): return math.pow(BASE, two)\n"
+    (path := tmp_path / "layer.py").write_text(source)
+    assert board.peers.loader.excerpt(path, ["f"], {"two": 2}).f() == 9
+    with pytest.raises(ImportError, match="does not define g"):
+        board.peers.loader.excerpt(path, ["g"], {})
+
+
+def test_the_loader_finds_what_is_fetched(board, tmp_path, capsys):
+    fetch, wheels, loader = importlib.import_module("fetch_peers").main, board.peers.wheels, board.peers.loader
+    with pytest.raises(SystemExit, match="2"):
+        fetch(["--wheels", str(tmp_path)])
+    assert "holds no vllm-" in capsys.readouterr().err and not loader.versions()
+    for name, members in wheels.CONTENTS.items():
+        with ZipFile(tmp_path / f"{name.replace('-', '_')}-{wheels.VERSIONS[name]}-py3.whl", "w") as wheel:
+            for member in members:
+                wheel.writestr(f"{member}__init__.py" if member.endswith("/") else member, "")
+    fetch(["--wheels", str(tmp_path)])
+    assert all(map(loader.file, [*wheels.LIBRARIES.values(), *wheels.SOURCES.values(), "site/humming/__init__.py"]))
+    assert loader.versions()["vllm"] == wheels.VERSIONS["vllm"]
 
 
 def test_no_contender_always_follows_the_same_one(board):
@@ -278,6 +341,6 @@ def test_no_contender_always_follows_the_same_one(board):
         return SimpleNamespace(sample=sample)
 
     timers = {name: timer(name) for name in ("hungry", "next", "third", "fourth")}
-    times = importlib.import_module("scoreboard_measure").time_side_by_side(timers, 36)
+    times = board.contest.time_side_by_side(timers, 36)
     assert times == dict.fromkeys(timers, 1.0)
     assert all(set(order[start : start + 4]) == set(timers) for start in range(0, 4 * 36, 4))

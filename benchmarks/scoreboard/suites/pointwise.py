@@ -10,18 +10,16 @@ from functools import partial
 
 import torch
 
-from scoreboard_row import DEVICE, SELECTED_TARGET, Call, Operands, Row
+from scoreboard.peers.loader import ops, package
+from scoreboard.row import DEVICE, Call, Operands, Row, unplanned
 from tokenspeed_kernel import rmsnorm, silu_and_mul
 from tokenspeed_kernel.ops.activation import formats as activation
 from tokenspeed_kernel.ops.layernorm import formats as layernorm
-from tokenspeed_kernel.platform import load_library
 
 BF16 = torch.bfloat16
 HIDDEN, INNER, EPS = 4096, 14336, 1e-6
 BATCHES = (16, 8192)
-TARGET = 1.0
-# Both sides round once from float32, so only a rare value differs, and by one step of at most 2^-7.
-AGREEMENT = 0.004
+TOLERANCE = 0.01  # Ours and FlashInfer round to bf16 once, and vLLM after each step.
 
 
 def _normal(*shape: int) -> torch.Tensor:
@@ -40,15 +38,25 @@ def _in_place(x: Operands, override: str | None) -> Operands:
     return {**x, "out": x["x"], "residual_out": x["residual"], "override": override}
 
 
-def fused_add_rmsnorm(x: Operands) -> Call:
-    return partial(load_library("flashinfer").fused_add_rmsnorm, x["x"], x["residual"], x["weight"], x["eps"])
+def flashinfer_add_rmsnorm(x: Operands) -> Call:
+    return partial(package("flashinfer").fused_add_rmsnorm, x["x"], x["residual"], x["weight"], x["eps"])
 
 
 def flashinfer_silu_and_mul(x: Operands) -> Call:
-    return partial(load_library("flashinfer").silu_and_mul, x["x"])
+    return partial(package("flashinfer").silu_and_mul, x["x"])
 
 
-_row = partial(Row, selected_target=SELECTED_TARGET, own_target=TARGET, agreement=AGREEMENT, needs=("flashinfer",))
+def vllm_add_rmsnorm(x: Operands) -> Call:
+    return partial(ops("_C").fused_add_rms_norm, x["x"], x["residual"], x["weight"], x["eps"])
+
+
+def vllm_silu_and_mul(x: Operands) -> torch.Tensor:
+    out: torch.Tensor = x["x"].new_empty((len(x["x"]), x["x"].shape[1] // 2))
+    ops("_C").silu_and_mul(out, x["x"])
+    return out
+
+
+_row = partial(Row, tolerance=TOLERANCE)
 
 
 def norm_row(tokens: int, width: int) -> Row:
@@ -61,7 +69,7 @@ def norm_row(tokens: int, width: int) -> Row:
         ours=rmsnorm,
         arguments=_in_place,
         written=("x", "residual"),
-        peers={"FlashInfer": fused_add_rmsnorm},
+        peers={"FlashInfer": flashinfer_add_rmsnorm, "vLLM": vllm_add_rmsnorm},
     )
 
 
@@ -73,9 +81,9 @@ def gate_row(tokens: int, width: int) -> Row:
         shape={"M": tokens, "K": width},
         operands=partial(gate, tokens, width),
         ours=partial(silu_and_mul, enable_pdl=True),
-        peers={"FlashInfer": flashinfer_silu_and_mul},
+        peers={"FlashInfer": flashinfer_silu_and_mul, "vLLM": unplanned(vllm_silu_and_mul)},
     )
 
 
 def rows() -> list[Row]:
-    return [row for tokens in BATCHES for row in (norm_row(tokens, HIDDEN), gate_row(tokens, INNER))]
+    return [row(tokens, width) for row, width in ((norm_row, HIDDEN), (gate_row, INNER)) for tokens in BATCHES]

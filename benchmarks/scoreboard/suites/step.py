@@ -5,10 +5,9 @@ Ours is the model code of `examples/`. Every contender runs on the same weights 
 
 from __future__ import annotations
 
-import gc
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -16,14 +15,14 @@ from pathlib import Path
 import attrs
 import torch
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path.append(str(Path(__file__).parents[3] / "examples"))
 
 from decoder import Decode, Decoder, Layer, Linear
-from scoreboard_measure import distance, time_side_by_side
-from scoreboard_own import own_first
-from scoreboard_row import CustomRow
-from scoreboard_score import SIDES, Score
-from scoreboard_step_peers import Run, peers
+from scoreboard.contest import Contest, Disqualified, time_side_by_side
+from scoreboard.kernels import own_first
+from scoreboard.peers.step import Run, peers
+from scoreboard.results import SIDES
+from scoreboard.row import CustomRow, distance
 from tokenspeed_kernel import argmax
 from tokenspeed_kernel.benchmark.timing import GraphTimer
 from tokenspeed_kernel.ops.gemm.fp8_utils import per_block_quant_fp8
@@ -32,7 +31,7 @@ BF16 = torch.bfloat16
 TARGET, BANDWIDTH_TARGET = 1.0, 0.75
 # The largest relative distance from a peer, of a request's logits or of a token's stored keys or values. In FP8 a
 # last-bit difference moves some activations to the next code. Positions that are off by one exceed both.
-AGREEMENT = {"bf16": 0.03, "fp8-block": 0.1}
+TOLERANCE = {"bf16": 0.03, "fp8-block": 0.1}
 
 
 @attrs.frozen
@@ -129,19 +128,16 @@ def _replayed(timer: GraphTimer, result: list[torch.Tensor], step: Decode, cache
     return [*(tensor.clone() for tensor in result), stored]
 
 
-def _disagreements(outputs: Mapping[str, list[torch.Tensor]], limit: float, score: Score) -> None:
-    worst = 0.0
-    for side in (side for side in SIDES if side in outputs):
-        logits, tokens, stored = outputs[side]
-        if not torch.equal(logits.gather(1, tokens[:, None])[:, 0], logits.amax(1)):
-            score.fault(f"{side} chose a token that is not the best", side)
-        for peer in (name for name in outputs if name not in SIDES):
-            for what, mine, theirs in ("logits", logits, outputs[peer][0]), ("cache", stored, outputs[peer][2]):
-                if not (apart := distance(mine, theirs)) <= limit:
-                    score.fault(f"{side} differs from {peer} in the {what} by {apart:.3g}, over {limit}", side)
-                worst = max(apart, worst)
-    if worst:
-        score.notes.append(f"our logits and stored keys and values lie within {worst:.2g} of the peers'")
+def _checked_distance(output: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], limit: float) -> float:
+    """Between two contenders' logits, and their stored keys and values. Raises Disqualified beyond the limit."""
+    logits, tokens, stored = output
+    if not torch.equal(logits.gather(1, tokens[:, None])[:, 0], logits.amax(1)):
+        raise Disqualified("chose a token that is not the best")
+    distances = {"logits": distance(expected[0], logits), "cache": distance(expected[2], stored)}
+    for what, apart in distances.items():
+        if not apart <= limit:
+            raise Disqualified(f"disagrees with ours in the {what} by {apart:.3g}, more than {limit}")
+    return max(distances.values())
 
 
 def _recording(run: Run, result: list[torch.Tensor]) -> None:
@@ -149,54 +145,52 @@ def _recording(run: Run, result: list[torch.Tensor]) -> None:
     result[:] = run()
 
 
-def _measure(form: str, batch: int, score: Score, samples: int, verify: bool, s: Sizes, device: str) -> None:
-    score.kernels = dict.fromkeys(SIDES, "examples/decoder.py")
+def measure(form: str, batch: int, s: Sizes, device: str, contest: Contest) -> None:
+    score, options = contest.score, contest.options
     model = random_model(s, form != "bf16", device)
     step, cache = random_batch(model, s, batch)
-    rivals = peers(model, step, cache)
-    sides: dict[str, Callable[[], Run]] = dict.fromkeys(SIDES, partial(ours, model, step, cache))
+    sides = SIDES if options.own else SIDES[:1]
+    score.kernels = dict.fromkeys(sides, "examples/decoder.py")
+    rivals = peers(model, step, cache) if options.peers else {}
+    contenders: dict[str, Callable[[], Run]] = dict.fromkeys(sides, partial(ours, model, step, cache))
+    contenders |= rivals
+    timers: dict[str, GraphTimer] = {}
+    expected: list[torch.Tensor] = []
+    distances: list[float] = []
 
-    timers, outputs = {}, {}
-    for contender, prepare in {**sides, **rivals}.items():
+    def enter(name: str) -> None:
         result: list[torch.Tensor] = []
-        affected = (contender,) if contender in SIDES else SIDES
-        try:
-            with own_first() if contender == "own" else nullcontext():
-                timers[contender] = GraphTimer([partial(_recording, prepare(), result)])
-        except Exception as error:  # one broken contender must not cost the others
-            score.fault(f"{contender} failed: {type(error).__name__}: {error}", *affected)
-            continue
-        if reason := timers[contender].fallback_reason:
-            score.fault(f"{contender} was timed without a graph: {reason}", *affected)
-        if verify:
-            outputs[contender] = _replayed(timers[contender], result, step, cache)
-    _disagreements(outputs, AGREEMENT[form], score)
+        with own_first() if name == "own" else nullcontext():
+            timers[name] = GraphTimer([partial(_recording, contenders[name](), result)])
+        if reason := timers[name].fallback_reason:
+            raise Disqualified(f"was timed without a graph: {reason}")
+        output = _replayed(timers[name], result, step, cache)
+        if name == "selected":
+            expected[:] = output
+        distances.append(_checked_distance(output, expected or output, TOLERANCE[form]))
+
+    for name in contenders:
+        contest.turn(name, partial(enter, name))
+    if worst := max(distances, default=0):
+        score.notes.append(f"the logits and the stored keys and values lie within {worst:.2g} of ours")
 
     probes = _bandwidth_probes(device) if (form, batch) == ("bf16", 1) else {}
     timers |= {probe: GraphTimer([call] * 8) for probe, (call, _) in probes.items()}
-    score.us = time_side_by_side(timers, samples)
-    score.judge(rivals)
-    if probes and "selected" in score.us:
-        card = max(moved / score.us[probe] for probe, (_, moved) in probes.items()) / 1e3
-        reached = bytes_to_read(model, step, cache) / score.us["selected"] / 1e3
+    times = time_side_by_side(timers, options.samples)
+    score.us = {side: times[side] for side in sides if side in times}
+    contest.settle(times, rivals)
+    if probes and "selected" in times:
+        card = max(moved / times[probe] for probe, (_, moved) in probes.items()) / 1e3
+        reached = bytes_to_read(model, step, cache) / times["selected"] / 1e3
         share = f"selected reads {reached:.0f} GB/s, {reached / card:.1%} of the {card:.0f} GB/s measured"
         score.notes.append(share)
         if reached < BANDWIDTH_TARGET * card:
-            score.problems.append(f"{share}, under its target of {BANDWIDTH_TARGET:.0%}")
-
-
-def _measure_and_free(form: str, batch: int, score: Score, samples: int, verify: bool) -> None:
-    """The largest row takes 50 GB, so no two fit the card together."""
-    try:
-        _measure(form, batch, score, samples, verify, Sizes(), "cuda")
-    finally:
-        gc.collect()
-        torch.cuda.empty_cache()
+            score.problems.append(f"selected reads less than {BANDWIDTH_TARGET:.0%} of the measured bandwidth")
 
 
 def rows() -> list[CustomRow]:
     return [
-        CustomRow(f"step {form} {batch}x{Sizes().context}", partial(_measure_and_free, form, batch), needs, TARGET)
-        for form, needs in (("bf16", ("flashinfer",)), ("fp8-block", ("flashinfer", "deep_gemm")))
+        CustomRow(f"step {form} {batch}x{Sizes().context}", partial(measure, form, batch, Sizes(), "cuda"), TARGET)
+        for form in ("bf16", "fp8-block")
         for batch in (1, 64)
     ]

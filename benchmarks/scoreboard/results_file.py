@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import attrs
 
-from scoreboard_score import SIDES, Launch, Run, Score
+from scoreboard.results import SIDES, Launch, Run, Score
 from tokenspeed_kernel.benchmark.result import write_atomically
 
-FORMAT, FORMAT_VERSION = "tskernel-scoreboard", 1
+FORMAT, FORMAT_VERSION = "tskernel-scoreboard", 2
 
 Record = TypeVar("Record", Launch, Score, Run)
 
@@ -44,12 +44,22 @@ def read_run(path: Path) -> Run:
         content = _from_unversioned(content)
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ResultsFileError(f"{path} is not a results file of `benchmarks/scoreboard.py --json`")
-    if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise ResultsFileError(f"{path} has format version {version!r}, and this script reads {FORMAT_VERSION}")
+    if (version := content.get("format_version")) == 1:
+        content = _from_version_1(content)
+    elif version != FORMAT_VERSION:
+        raise ResultsFileError(f"{path} has format version {version!r}, and this script reads up to {FORMAT_VERSION}")
     try:
         return _record(Run, content)
     except ValueError as error:
         raise ResultsFileError(f"{path} is damaged: {error}") from None
+
+
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """There "selected" could be a vendor's kernel, and a lost peer is among the problems of a void row."""
+    rows = content.get("rows")
+    if isinstance(rows, list):
+        rows = [{"missing_peers": [], "failed_peers": {}} | row if isinstance(row, dict) else row for row in rows]
+    return content | {"rows": rows, "card": "", "plain_install": False, "with_peers": True}
 
 
 def _from_unversioned(content: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +75,7 @@ def _from_unversioned(content: dict[str, Any]) -> dict[str, Any]:
     rows = list(map(completed, content["rows"])) if isinstance(content["rows"], list) else content["rows"]
     how = {"command": "python benchmarks/scoreboard.py", "started": "", "samples": None, "verified": False}
     run = {**content, **how, "other_shapes": False, "mean_rows": [], "finished": True, "rows": rows}
-    return {"format": FORMAT, "format_version": FORMAT_VERSION, **run}
+    return {"format": FORMAT, "format_version": 1, **run}
 
 
 def _record(kind: type[Record], content: object) -> Record:

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 import torch
 import torch.nn.functional as F
 
-from scoreboard_attention_peers import page_lists, plan_decode, plan_xqa
-from scoreboard_gemm import deep_gemm
+from scoreboard.peers.flashinfer_attention import plan_decode, plan_xqa
+from scoreboard.peers.gemm import deep_gemm
+from scoreboard.peers.loader import package
+from scoreboard.peers.paging import page_lists
 from tokenspeed_kernel import quantize_fp8_with_scale
-from tokenspeed_kernel.platform import load_library
 
 if TYPE_CHECKING:
     from decoder import Decode, Decoder, Linear
@@ -31,7 +32,7 @@ def cublas(x: torch.Tensor, linear: Linear) -> torch.Tensor:
 def block_fp8(x: torch.Tensor, linear: Linear, compiled_dims: str, pdl: bool) -> torch.Tensor:
     """Neither library has a stand-alone quantizer per group, so this is ours, with scales as DeepGEMM reads them."""
     values, scales = quantize_fp8_with_scale(x, "token_group", 128, enable_pdl=True, column_major_scales=True)
-    library = load_library("deep_gemm")
+    library = package("deep_gemm")
     before = library.get_pdl()
     library.set_pdl(pdl)
     try:
@@ -44,7 +45,7 @@ def block_fp8(x: torch.Tensor, linear: Linear, compiled_dims: str, pdl: bool) ->
 
 def _prepare(model: Decoder, step: Decode, cache: torch.Tensor, product: Product, xqa: bool) -> Run:
     """Plans once, which is not timed, for all the layers."""
-    flashinfer = load_library("flashinfer")
+    flashinfer = package("flashinfer")
     batch, dim, eps = len(step.tokens), model.head_dim, model.eps
     widths = [model.q_heads * dim, model.kv_heads * dim, model.kv_heads * dim]
     operands = {

@@ -1,4 +1,4 @@
-"""Rows at other shapes, written as the scoreboard names its own. They have the same peers, and no targets."""
+"""Rows at other shapes, written as the scoreboard names its own. They have the same peers."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from pathlib import Path
 
 import attrs
 
-from scoreboard_attention import CONTEXT_LIMIT, LLAMA, Heads, decode_row, mla_row, prefill_row
-from scoreboard_gemm import mm_row
-from scoreboard_moe import QWEN3, Experts, moe_row
-from scoreboard_pointwise import gate_row, norm_row
-from scoreboard_row import Row
-from scoreboard_sampling import TOP_K, argmax_row, sample_row
+from scoreboard.row import Row
+from scoreboard.suites.attention import CONTEXT_LIMIT, LLAMA, Heads, decode_row, mla_row, prefill_row
+from scoreboard.suites.gemm import mm_row
+from scoreboard.suites.moe import QWEN3, Experts, moe_row
+from scoreboard.suites.pointwise import gate_row, norm_row
+from scoreboard.suites.sampling import TOP_K, argmax_row, sample_row
 
 _SIZE = "[1-9][0-9]{0,6}"
 _N = f"({_SIZE})"
+_MM_FORMATS, _MOE_FORMATS = "bf16|fp8-channel|fp8-block|mxfp4|nvfp4", "bf16|fp8-block|mxfp4"
 _REQUESTS = rf"({_SIZE}x{_SIZE}(?:\+{_SIZE}x{_SIZE})*)(?: q{_N} kv{_N} d{_N})?"
 
 
@@ -26,7 +27,7 @@ def _require(holds: bool, rule: str) -> None:
 
 
 def _mm(form: str, *sizes: str) -> Row:
-    (M, N, K), multiple = map(int, sizes), {"bf16": 1, "fp8-channel": 16, "fp8-block": 128}[form]
+    (M, N, K), multiple = map(int, sizes), {"bf16": 1, "fp8-channel": 16}.get(form, 128)
     _require(N % multiple == K % multiple == 0, f"the peers need N and K to be multiples of {multiple}")
     return mm_row(form, M, N, K)
 
@@ -53,23 +54,24 @@ def _moe(form: str, tokens: str, *sizes: str) -> Row:
 
 def _sample(batch: str, vocabulary: str) -> Row:
     _require(int(vocabulary) >= TOP_K, f"the vocabulary must hold the top {TOP_K}")
-    return sample_row(int(batch), int(vocabulary))
+    return sample_row(int(batch), int(vocabulary), TOP_K)
 
 
 # By first word: the rest as a user reads it, as a pattern, and the row for the pattern's groups.
 _KINDS: dict[str, tuple[str, str, Callable[..., Row]]] = {
-    "mm": ("bf16|fp8-channel|fp8-block MxNxK", f"(bf16|fp8-channel|fp8-block) {_N}x{_N}x{_N}", _mm),
+    "mm": (f"{_MM_FORMATS} MxNxK", f"({_MM_FORMATS}) {_N}x{_N}x{_N}", _mm),
     "decode": ("BATCHxCONTEXT[+...] [qHEADS kvHEADS dSIZE]", _REQUESTS, lambda *found: _mha(decode_row, *found)),
     "prefill": ("BATCHxTOKENS[+...] [qHEADS kvHEADS dSIZE]", _REQUESTS, lambda *found: _mha(prefill_row, *found)),
     "mla": ("hHEADS BATCHxCONTEXT", f"h{_N} {_N}x{_N}", lambda h, b, n: mla_row(int(h), int(b), _context(int(n)))),
     "moe": (
-        "bf16|fp8-block TOKENS [eEXPERTS topK HIDDENxINTERMEDIATE]",
-        f"(bf16|fp8-block) {_N}(?: e{_N} top{_N} {_N}x{_N})?",
+        f"{_MOE_FORMATS} TOKENS [eEXPERTS topK HIDDENxINTERMEDIATE]",
+        f"({_MOE_FORMATS}) {_N}(?: e{_N} top{_N} {_N}x{_N})?",
         _moe,
     ),
     "add-rmsnorm": ("TOKENSxWIDTH", f"{_N}x{_N}", lambda *sizes: norm_row(*map(int, sizes))),
     "silu-mul": ("TOKENSxWIDTH", f"{_N}x{_N}", lambda *sizes: gate_row(*map(int, sizes))),
     "top-k-top-p": ("BATCHxVOCABULARY", f"{_N}x{_N}", _sample),
+    "top-p": ("BATCHxVOCABULARY", f"{_N}x{_N}", lambda batch, size: sample_row(int(batch), int(size), None)),
     "argmax": ("BATCHxVOCABULARY", f"{_N}x{_N}", lambda *sizes: argmax_row(*map(int, sizes))),
 }
 
@@ -86,7 +88,7 @@ def parse_row(text: str) -> Row:
         row = build(*filter(None, found.groups()))
     except ValueError as error:
         raise ValueError(f"bad shape {name!r}: {error}") from None
-    return attrs.evolve(row, name=name, selected_target=None, own_target=None)
+    return attrs.evolve(row, name=name)
 
 
 def read_rows(path: Path) -> list[Row]:

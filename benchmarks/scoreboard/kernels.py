@@ -1,7 +1,8 @@
-"""Which kernels are our own, and which of them compete for a row."""
+"""Which of our kernels run for a row."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 import attrs
 import torch
 
-from scoreboard_row import DEVICE, Row
-from scoreboard_score import Launch
+from scoreboard.results import Launch
+from scoreboard.row import DEVICE, Row
 from tokenspeed_kernel.benchmark.measure import Workload
 from tokenspeed_kernel.numerics.classes import explain_call
 from tokenspeed_kernel.numerics.definition import OpDefinition, get_definition
-from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.platform import PlatformInfo, mark_library_failed
+from tokenspeed_kernel.platform.libraries import LIBRARIES
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 from tokenspeed_kernel.selection import (
     Candidate,
@@ -38,8 +40,22 @@ class Choice:
     override: str | None
 
 
+def hide_vendor_libraries() -> None:
+    """From here on selection chooses as in a plain install. The peers import their libraries behind its back."""
+    with warnings.catch_warnings(action="ignore"):
+        for name, library in LIBRARIES.items():
+            if library.module.partition(".")[0] != "triton":
+                mark_library_failed(name, "the scoreboard times a plain install")
+
+
 def definition(row: Row) -> OpDefinition:
     return get_definition(*row.op.split("."))
+
+
+def bytes_moved(row: Row) -> int:
+    cost = definition(row).cost(row.signature, row.shape)
+    assert cost is not None
+    return cost.bytes
 
 
 def _explain(row: Row, override: str | None) -> Explanation:
@@ -54,21 +70,20 @@ def choose(row: Row, override: str | None) -> Choice:
 
 
 def still_chosen(row: Row, choice: Choice) -> bool:
-    """False once the kernel has stepped aside, in which case the public op has run another."""
+    """False once the kernel has dropped out, in which case the public op has run another."""
     return _explain(row, choice.override).selected == choice.kernel.name
 
 
 def own_choices(row: Row, skip: Collection[str] = ()) -> list[Choice]:
-    """Selection's choice from each own solution, and each kernel that is ranked without having run on this card."""
+    """The best-ranked kernel of each own solution."""
     choices = []
     for solution in OWN_SOLUTIONS:
         decision = _explain(row, solution)
         fitting = [each for each in decision.candidates if each.spec.solution == solution and each.name not in skip]
-        for each in fitting:
-            if each is fitting[0] or not each.spec.has_run_on(decision.platform):
-                # A name pins the kernel, but only a solution leaves it its measured launch.
-                is_tuned = each.name == decision.selected and each.config is not None
-                choices.append(choose(row, solution if is_tuned else each.name))
+        for best in fitting[:1]:
+            # A name pins the kernel, but only a solution leaves it its measured launch.
+            is_tuned = best.name == decision.selected and best.config is not None
+            choices.append(choose(row, solution if is_tuned else best.name))
     return choices
 
 

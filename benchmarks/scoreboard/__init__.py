@@ -1,0 +1,1 @@
+"""The public ops, timed beside the fastest public kernels. docs/benchmarking.md describes it."""

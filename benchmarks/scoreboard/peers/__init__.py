@@ -1,0 +1,1 @@
+"""The public kernels that the scoreboard times, each called as its own engine calls it."""
