@@ -11,7 +11,8 @@ import pytest
 
 from tokenspeed_kernel.cli import main
 from tokenspeed_kernel.compiling import compile_kernels, is_compilable
-from tokenspeed_kernel.platform import TARGETS, builtin_platform
+from tokenspeed_kernel.compiling.targets import find_target
+from tokenspeed_kernel.platform import OTHER_TARGETS, TARGETS, builtin_platform
 from tokenspeed_kernel.registry import KernelRegistry, Shown, load_builtin_kernels
 
 pytest.importorskip("triton")
@@ -108,6 +109,47 @@ def test_products_use_each_chips_own_matrix_instruction():
         assert all(instruction in "".join(launch.matrix) for launch in build.launches), build
 
 
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("H200", "sm_90"),
+        ("sm86", "sm_86"),
+        ("sm_103a", "sm_103"),
+        ("sm_121f", "sm_121"),
+        ("gfx90a:sramecc+:xnack-", "gfx90a"),
+        ("gfx110x", "gfx1100"),
+    ],
+)
+def test_a_target_has_several_spellings(name, target):
+    assert find_target(name) == target
+
+
+def test_every_chip_is_a_target_by_its_own_name_and_by_its_platforms():
+    for target in *TARGETS, *OTHER_TARGETS:
+        assert find_target(target) == target
+        assert builtin_platform(find_target(builtin_platform(target).target)) is builtin_platform(target)
+
+
+def test_a_chip_outside_all_is_compiled_for(capfd):
+    """RDNA's waves have 32 lanes, and its platform alone would name it gfx120x."""
+    assert main(["compile", "triton_mm", "--target", "gfx1201", "--shape", "M=64,N=64,K=64", "--quick", "--json"]) == 0
+    (build,) = json.loads(capfd.readouterr().out)
+    assert build["target"] == "gfx1201" and "wmma" in build["launches"][0]["matrix"][0]
+
+
+def test_a_chip_that_this_triton_lacks_is_refused_once(tmp_path, monkeypatch, capfd):
+    ptxas = tmp_path / "ptxas"
+    ptxas.write_text(
+        '#!/bin/sh\n[ "$1" = --version ] && echo "release 12.8" || { echo "no such chip" >&2; exit 255; }\n'
+    )
+    ptxas.chmod(0o755)
+    monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", str(ptxas))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    assert main(["compile", "--target", "sm_121"]) == 2
+    message = " ".join(capfd.readouterr().err.split())
+    assert "cannot build for sm_121" in message and "no such chip" in message
+
+
 def test_float32_experts_are_exact_on_blackwell():
     """`--quick` leaves float32 out. Triton 3.6 rounds this kernel's operands to TF32 if its tiles are larger."""
     (build,) = compile_kernels([kernel("triton_fp8_moe_apply_invariant")], ["sm_100"], processes=1)
@@ -148,6 +190,7 @@ def test_the_kernels_that_claim_to_compile_are_those_that_the_command_compiles(t
     ("arguments", "status", "message"),
     [
         (["--target", "sm_75"], 2, "unknown target 'sm_75': choose from sm_80"),
+        (["--target", "sm_70"], 2, "need sm_80 or newer"),
         (["--target", "cpu"], 2, "unknown target"),
         (["--target", "sm_90", "--platform", "b200"], 2, "not both"),
         (["triton_mn"], 2, "triton_mm"),

@@ -11,7 +11,7 @@ from tokenspeed_kernel.benchmark.tables import format_table
 from tokenspeed_kernel.cli._options import add_shapes, by_op, chosen_platform, chosen_shapes, kernels_named
 from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
 from tokenspeed_kernel.compiling import Build, Launch, compile_kernels
-from tokenspeed_kernel.platform import TARGETS, builtin_platform, installed_libraries
+from tokenspeed_kernel.platform import OTHER_TARGETS, TARGETS, builtin_platform, installed_libraries
 
 _FAILURES_SHOWN = 3
 _EFFORTS = {
@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         dest="targets",
         metavar="T",
-        help=f"{', '.join(TARGETS)} or all; may be repeated (default: this machine's GPU, or all without one)",
+        help=f"{', '.join(TARGETS)}, or all for those; also {', '.join(OTHER_TARGETS)}. "
+        "May be repeated (default: this machine's GPU, or all without one)",
     )
     add_shapes(parser)
     efforts = parser.add_mutually_exclusive_group()

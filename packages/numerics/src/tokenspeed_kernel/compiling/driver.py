@@ -14,10 +14,13 @@ _MOST_THREADS = 1024
 
 
 class OfflineDriver:
-    """`launched` has the metadata of each launch, and `files` each binary's compiler output, by its hash."""
+    """`launched` has the metadata of each launch, and `files` each binary's compiler output, by its hash.
 
-    def __init__(self, platform: PlatformInfo) -> None:
-        self.platform, self.utils = platform, self
+    `target` names the chip where the platform stands for several, as AMD's `gfx110x` does.
+    """
+
+    def __init__(self, platform: PlatformInfo, target: str | None = None) -> None:
+        self.platform, self.target, self.utils = platform, target or platform.target, self
         self.launched: list[Any] = []
         self.files: dict[str, Mapping[str, str]] = {}
 
@@ -32,12 +35,12 @@ class OfflineDriver:
 
     def get_current_target(self) -> Any:
         if self.platform.is_amd:
-            return GPUTarget("hip", self.platform.target, 64)
-        return GPUTarget("cuda", int(self.platform.target.removeprefix("sm_")), 32)
+            return GPUTarget("hip", self.target, 64 if self.platform.arch_version.major == 9 else 32)
+        return GPUTarget("cuda", int(self.target.removeprefix("sm_")), 32)
 
     def get_current_device(self) -> str:
         """Triton keeps its compiled kernels and limits by device, so each target is a device of its own."""
-        return self.platform.target
+        return self.target
 
     def get_current_stream(self, device: object) -> int:
         return 0

@@ -17,6 +17,7 @@ from typing import Any, get_args
 
 from tokenspeed_kernel.compiling.calls import Effort
 from tokenspeed_kernel.compiling.records import Build, Launch
+from tokenspeed_kernel.compiling.targets import find_target
 from tokenspeed_kernel.numerics.calling import definition_of
 from tokenspeed_kernel.platform import TARGETS, PlatformInfo, builtin_platform, installed_libraries
 from tokenspeed_kernel.platform.detection import detect_cpu
@@ -46,6 +47,7 @@ def compile_kernels(
     """A record for each target and each of `kernels` that is compilable for it, in that order.
 
     "quick" makes fewer calls. "exhaustive" adds every format, case of verification and launch of tuning.
+    A target that the installed Triton cannot build for raises `ValueError` before any kernel is compiled.
     """
     if "triton" not in installed_libraries():
         raise ValueError("Triton is not installed, so there is nothing to compile with")
@@ -54,7 +56,7 @@ def compile_kernels(
     if processes is not None and processes < 1:
         raise ValueError(f"the number of processes must be at least 1; got {processes}")
     specs, options = list(kernels), {"shapes": [dict(shape) for shape in shapes], "effort": effort}
-    platforms = {platform.target: platform for platform in map(_platform, targets)}
+    platforms = {target: builtin_platform(target) for target in map(find_target, targets)}
     jobs = [(spec.name, name) for name, each in platforms.items() for spec in specs if is_compilable(spec, each)]
     waiting = {target: deque(kernel for kernel, each in jobs if each == target) for target in platforms}
     workers = [_Worker() for _ in range(processes or min(detect_cpu().sm_count, _MOST_PROCESSES))]
@@ -79,6 +81,10 @@ def compile_kernels(
 
     with ThreadPoolExecutor(len(workers)) as pool:
         try:
+            # Every Triton that we allow builds for `TARGETS`. The first comes last, and keeps its process.
+            for target in reversed([target for target in platforms if target not in TARGETS]):
+                workers[0].turn_to(target)
+                workers[0].require_compiler()
             for future in as_completed([pool.submit(build_one) for _ in jobs]):
                 build = future.result()
                 builds[build.kernel, build.target] = build
@@ -88,13 +94,6 @@ def compile_kernels(
             for worker in workers:
                 worker.stop()
     return [builds[job] for job in jobs]
-
-
-def _platform(target: str) -> PlatformInfo:
-    with contextlib.suppress(ValueError):
-        if not (platform := builtin_platform(target)).is_cpu:
-            return platform
-    raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
 
 
 class _Worker:
@@ -109,13 +108,23 @@ class _Worker:
         self.stop()
         self.target = target
 
+    def require_compiler(self) -> None:
+        if errors := self._ask({})[1]:
+            version, reason = installed_libraries()["triton"], errors[0].partition(" Repro command")[0]
+            raise ValueError(f"Triton {version} cannot build for {self.target}, though another release may: {reason}")
+
     def build(self, kernel: str, options: Mapping[str, Any]) -> Build:
+        launches, errors = self._ask({"kernel": kernel, **options})
+        if not launches and not errors:
+            errors.append("no call of its op's definition made it launch anything")
+        return Build(kernel, self.target, tuple(launches), tuple(errors))
+
+    def _ask(self, job: Mapping[str, Any]) -> tuple[list[Launch], list[str]]:
         process = self._process = self._process or self._start()
-        target = self.target
         assert process.stdin and process.stdout
         launches, errors, call = list[Launch](), list[str](), "before its first call"
         with contextlib.suppress(BrokenPipeError):
-            print(json.dumps({"kernel": kernel, "target": target, **options}), file=process.stdin, flush=True)
+            print(json.dumps({"target": self.target, **job}), file=process.stdin, flush=True)
         for event in map(json.loads, process.stdout):
             if not event:
                 break
@@ -125,9 +134,7 @@ class _Worker:
         else:
             errors.append(f"{call}: the compiler's process ended with status {process.wait()}: {self._last_words()}")
             self.stop()
-        if not launches and not errors:
-            errors.append("no call of its op's definition made it launch anything")
-        return Build(kernel, target, tuple(launches), tuple(errors))
+        return launches, errors
 
     def stop(self) -> None:
         process, self._process = self._process, None

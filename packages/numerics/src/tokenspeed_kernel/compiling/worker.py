@@ -14,6 +14,8 @@ from typing import Any
 
 import attrs
 import torch
+import triton
+import triton.language as tl
 
 from tokenspeed_kernel.compiling.calls import Call, Effort, calls_of, label
 from tokenspeed_kernel.compiling.driver import OfflineDriver
@@ -32,7 +34,7 @@ _inspected: dict[str, Launch] = {}
 
 @functools.cache
 def _driver(target: str) -> OfflineDriver:
-    return OfflineDriver(builtin_platform(target))
+    return OfflineDriver(builtin_platform(target), target)
 
 
 def _inputs(spec: KernelSpec, call: Call) -> Inputs:
@@ -67,6 +69,16 @@ def _events(kernel: str, target: str, shapes: Sequence[Params], effort: Effort) 
                 yield {"launch": attrs.asdict(attrs.evolve(_inspected[metadata.hash], call=name))}
 
 
+def _store_one(out: tl.tensor) -> None:
+    tl.store(out, 1.0)
+
+
+def _probe(target: str) -> None:
+    """Builds the least of kernels. If that fails, this Triton lacks the chip."""
+    _driver(target).install()
+    triton.jit(_store_one)[(1,)](torch.empty(1, device="meta"))
+
+
 def main() -> None:
     # Compilers print to stdout too.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -76,8 +88,11 @@ def main() -> None:
     discover_plugins()
     for line in sys.stdin:
         try:
-            for event in _events(**json.loads(line)):
-                print(json.dumps(event), file=answers)
+            if "kernel" in (job := json.loads(line)):
+                for event in _events(**job):
+                    print(json.dumps(event), file=answers)
+            else:
+                _probe(**job)
         except Exception as error:
             print(json.dumps({"error": describe_build_error(error)}), file=answers)
         print("{}", file=answers)
