@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, epilogue, finish, load_terms, sum_splits
-from tokenspeed_kernel.ops.gemm.triton.order import prepare
+from tokenspeed_kernel.ops.gemm.triton.order import Prepared, for_wgmma, prepare
 from tokenspeed_kernel.ops.gemm.triton.sweep import Activations, sweep_microscaled
 from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import Operands, Tile
 from tokenspeed_kernel.ops.gemm.triton.tiled import banded
@@ -76,7 +76,7 @@ def _widen_kernel(
 
 @jit(varying=("M",))
 def _microscaled_kernel(
-    a: View,
+    a: View | tl.tensor_descriptor,
     b: View,
     scales: tl.tensor,
     out: View,
@@ -100,7 +100,8 @@ def _microscaled_kernel(
     tile_m, tile_n = banded(tl.program_id(0), tl.cdiv(M, T.tokens), tl.cdiv(N, T.rows))
     m, n = tile_m * T.tokens + tl.arange(0, T.tokens), tile_n * T.rows + tl.arange(0, T.rows)
     split = tl.program_id(1)
-    x = Activations(address(a, 0, m, 0), a.column_stride, m < M)
+    ORDER: tl.constexpr = T.order
+    x = Prepared(a, tile_m * T.tokens) if ORDER == "wgmma" else Activations(address(a, 0, m, 0), a.column_stride, m < M)
     w = _packed_rows(b, scales, SCALE_ROW_STRIDE, SCALE_STRIDE, tl.minimum(n, N - 1), SWIZZLED)
     start = split * k_per_split
     sums = sweep_microscaled(x, w, start, tl.minimum(K, start + k_per_split), K, FORMAT, T, PTX)
@@ -147,9 +148,9 @@ def triton_microscaled(
     with launching(A):
         if A_scales is not None:
             A = _widen(A, A_scales, swizzled[0], K, name, chain)
-        A = prepare(A, t.order, chain)
+        a = for_wgmma(prepare(A, chain), t.tokens, t.block_k) if t.order == "wgmma" else view(A)
         _microscaled_kernel[ceil_div(M, t.tokens) * ceil_div(N, t.rows), t.slices](
-            *(view(A), view(B.view(torch.uint8)), B_scales.view(torch.uint8), first.out, first.alpha, first.bias),
+            *(a, view(B.view(torch.uint8)), B_scales.view(torch.uint8), first.out, first.alpha, first.bias),
             *(M, N, ceil_div(K, t.block_k * t.slices) * t.block_k, K, *B_scales.stride(), swizzled[1]),
             *(name, t, ptx_version(chain.platform)),
             **matrix_options(t.warps, t.stages, chain.platform),

@@ -7,6 +7,8 @@ two values in each of its registers are codes 16 bits apart, which are widened t
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import torch
 
 from tokenspeed_kernel.ops.tensors import ceil_div
@@ -34,24 +36,51 @@ def wgmma_source(place: tl.tensor) -> tl.tensor:
     return place // 128 * 128 + place // 2 % 4 * 32 + place // 32 % 4 * 8 + place % 2 * 4 + place // 8 % 4
 
 
+class Prepared(NamedTuple):
+    """A tile's activations in the order for wgmma. The rows after its own are whatever follows them, or zeros."""
+
+    tiles: Any  # what `for_wgmma` gave
+    first_row: Any
+
+
 @jit(varying=("M",))
-def _prepare_kernel(x: View, out: View, M: tl.tensor, K: tl.tensor, ROWS: tl.constexpr, PDL: tl.constexpr) -> None:
+def _prepare_kernel(
+    x: View,
+    out: View,
+    index: tl.tensor | None,
+    M: tl.tensor,
+    K: tl.tensor,
+    COPIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
     if PDL:
         pdl_start()
     m = tl.program_id(0) // tl.cdiv(K, 128) * ROWS + tl.arange(0, ROWS)[:, None]
     k = tl.program_id(0) % tl.cdiv(K, 128) * 128 + tl.arange(0, 128)[None, :]
-    values = tl.load(address(x, 0, m, k), mask=(m < M) & (k < K), other=0.0)
-    tl.store(address(out, 0, m, k), reorder(values, "wgmma"), mask=m < M)
+    values = reorder(tl.load(address(x, 0, m, k), mask=(m < M) & (k < K), other=0.0), "wgmma")
+    if index is None:
+        tl.store(address(out, 0, m, k), values, mask=m < M)
+    else:
+        for copy in tl.range(COPIES, loop_unroll_factor=min(COPIES, 8)):
+            row = tl.load(index + m * COPIES + copy, mask=m < M, other=-1)
+            tl.store(address(out, 0, row, k), values, mask=row >= 0)
 
 
-def prepare(x: torch.Tensor, order: str, chain: Chain) -> torch.Tensor:
-    """The activations as a product in this order reads them.
+def prepare(x: torch.Tensor, chain: Chain, index: torch.Tensor | None = None) -> torch.Tensor:
+    """wgmma takes the activations straight from shared memory, so they are reordered ahead, and padded to 128 columns.
 
-    wgmma takes them straight from shared memory, so they are reordered ahead, and padded with zeros to 128 columns.
+    `index` has as many entries for each row of x: the rows of the result that get a copy of it, or -1.
     """
-    if order != "wgmma":
-        return x
     (M, K), blocks = x.shape, ceil_div(x.shape[1], 128)
-    out = x.new_empty((M, blocks * 128))
-    _prepare_kernel[(ceil_div(M, _ROWS) * blocks,)](view(x), view(out), M, K, _ROWS, **chain.next())
+    out = x.new_empty((M if index is None else len(index), blocks * 128))
+    grid = (ceil_div(M, _ROWS) * blocks,)
+    _prepare_kernel[grid](view(x), view(out), index, M, K, len(out) // M, _ROWS, **chain.next())
     return out
+
+
+def for_wgmma(prepared: torch.Tensor, tokens: int, block_k: int) -> Any:
+    """A TMA descriptor. From Triton 3.7 on, a tile that came by cp.async costs a memory fence before each wgmma."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor(prepared, list(prepared.shape), [prepared.shape[1], 1], [tokens, block_k])

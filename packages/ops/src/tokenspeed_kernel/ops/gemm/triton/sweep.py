@@ -59,7 +59,7 @@ def sweep_block_fp8(
 
 @jit()
 def sweep_microscaled(
-    x: Activations,
+    x: tl.tuple,
     w: PackedRows,
     start: tl.tensor,
     end: tl.tensor,
@@ -68,10 +68,14 @@ def sweep_microscaled(
     T: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """The part of the product from `start` to `end`, each a multiple of the step or else `K`. x is `prepare`d."""
+    """The part of the product from `start` to `end`, each a multiple of the step or else `K`.
+
+    x is `Prepared` in the order for wgmma, and `Activations` in any other.
+    """
     ORDER: tl.constexpr = T.order
     BLOCK_K: tl.constexpr = T.block_k
-    sums = tl.zeros((w.codes.shape[0], x.rows.shape[0]), tl.float32)
+    TOKENS: tl.constexpr = T.tokens
+    sums = tl.zeros((w.codes.shape[0], TOKENS), tl.float32)
     # Triton loads scales ahead only from rows aligned to 4 bytes, and for wgmma it is faster to do that here anyway.
     AHEAD: tl.constexpr = ORDER != "mma" or K % 128 != 0
     if AHEAD:
@@ -80,10 +84,7 @@ def sweep_microscaled(
         scales = load_scales(w, k + BLOCK_K * AHEAD, K, BLOCK_K, FORMAT)
         if AHEAD:
             scales, ahead = ahead, scales
-        if ORDER == "wgmma":
-            a = load_activations(x, k, (K + 127) // 128 * 128, BLOCK_K)
-        else:
-            a = reorder(load_activations(x, k, K, BLOCK_K), ORDER)
+        a = x.tiles.load([x.first_row, k]) if ORDER == "wgmma" else reorder(load_activations(x, k, K, BLOCK_K), ORDER)
         b = reorder(load_microscaled(w, scales, k, K, BLOCK_K, FORMAT, PTX), ORDER)
         if a.dtype == tl.bfloat16:
             sums = tl.dot(b, a.T, sums)

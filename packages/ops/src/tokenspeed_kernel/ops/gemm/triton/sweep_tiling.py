@@ -44,6 +44,14 @@ def fit(t: Tile, weight_bytes: float, platform: PlatformInfo, token_bytes: int =
     return t._replace(stages=max(min(t.stages, int(room // stage_bytes)), 2))
 
 
+def without_wgmma(t: Tile, platform: PlatformInfo) -> Tile:
+    """The same work for each warp, in programs of two. From Triton 3.8 on, four would take wgmma even for 8 tokens.
+
+    Weights that are widened in registers are then up to a third slower.
+    """
+    return t._replace(rows=2 * t.rows // t.warps, warps=2) if platform.is_hopper else t
+
+
 def order_for(tokens: int, name: str, platform: PlatformInfo) -> str:
     """Hopper takes wgmma from 32 tokens on. Blackwell's data-centre chips and AMD's deal out a row in other ways."""
     if name == "mxfp8" or not platform.is_nvidia or platform.arch_version.major in (10, 11):
@@ -52,17 +60,20 @@ def order_for(tokens: int, name: str, platform: PlatformInfo) -> str:
 
 
 def microscaled(tokens: int, o: Operands, platform: PlatformInfo, *, wide: bool = True) -> Tile:
-    """A warp's copy of the tokens serves all its weight rows. Without `wide`, a tile has at most 128 of them."""
+    """A warp's copy of the tokens serves all its weight rows. `wide` says that there are tiles for two on an SM."""
     if platform.is_cpu:  # small tests reach every order
         return Tile(tokens, 128, 128, stages=2, order={16: "mma", 32: "natural"}.get(tokens, "wgmma"))
     packed = o.weights != "mxfp8"
-    if tokens == 8:
-        t = Tile(8, 64, 256, stages=3, warps=2) if packed and o.K % 256 == 0 else Tile(8, 64, 128, stages=3)
+    if tokens == 8 and packed and o.K % 256 == 0:
+        t = Tile(8, 64, 256, stages=3, warps=2)
+    elif tokens == 8:
+        t = without_wgmma(Tile(8, 64, 128, stages=3), platform)
     elif tokens <= 32:  # Two warps are too few for wgmma, which keeps 16 tokens on mma.sync.
         t = Tile(tokens, 128, 128, stages=3, warps=tokens // 8)
-    else:  # Converting to float16 or TF32 takes the registers that 256 rows need.
+    else:  # Converting to float16 or TF32 takes the registers that 32 rows to a warp need.
         wide = wide and packed and tokens == 128 and o.dtype != torch.float16
-        t = Tile(tokens, 256 if wide else 128, 128, stages=3, warps=8)
+        # Two programs with 32 rows to a warp share an SM, and one widens while the other multiplies.
+        t = Tile(128, 128, 128, stages=2) if wide else Tile(tokens, 128, 128, stages=3, warps=8)
     if platform.is_amd and o.dtype == torch.float16 and o.weights != "nvfp4":  # Both sides pass through LDS as float32.
         t = t._replace(rows=min(t.rows, 64))
     return fit(t._replace(order=order_for(tokens, o.weights, platform)), 1 / FORMATS[o.weights].per_byte, platform)

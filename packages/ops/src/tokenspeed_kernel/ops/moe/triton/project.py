@@ -10,7 +10,7 @@ from __future__ import annotations
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.gemm.triton.order import prepare
+from tokenspeed_kernel.ops.gemm.triton.order import Prepared, for_wgmma, prepare
 from tokenspeed_kernel.ops.gemm.triton.sweep import Activations, sweep_block_fp8, sweep_dense, sweep_microscaled
 from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import Tile
 from tokenspeed_kernel.ops.gemm.triton.widen import PackedRows
@@ -24,7 +24,7 @@ from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 
 @jit(varying=("first_expert",))
 def _project_kernel(
-    x: View,
+    x: View | tl.tensor_descriptor,
     w: View,
     scales: tl.tensor | None,
     factors: View | None,
@@ -59,8 +59,12 @@ def _project_kernel(
         return
     slots, places = tl.arange(0, T.tokens), tl.arange(0, T.rows)
     rows, used = first_row + tl.arange(0, 1 if SLICES > 1 else T.tokens), slots < (SLICES if SLICES > 1 else count)
-    at_x = address(x, 0, source_rows(rows, used, tokens, F), slots * K if SLICES > 1 else 0)
-    a = Activations(at_x, x.column_stride, used)
+    ORDER: tl.constexpr = T.order
+    if ORDER == "wgmma":
+        a = Prepared(x, first_row if table is not None else source_rows(first_row, True, None, F))
+    else:
+        at_x = address(x, 0, source_rows(rows, used, tokens, F), slots * K if SLICES > 1 else 0)
+        a = Activations(at_x, x.column_stride, used)  # type: ignore[assignment]
     w_rows, half = weight_rows(first_column, places % ROWS, F)
     w_slice = places // ROWS
 
@@ -89,14 +93,15 @@ def _project_kernel(
 def project(x: torch.Tensor, p: Projection, layer: Layer, schedule: Schedule, t: Tile, chain: Chain) -> torch.Tensor:
     """Return a row for each routed row. Gate and up leave theirs as down reads them, given the same order of K."""
     form, weight, scales = p.form, p.weight, p.scales
-    if form.gated:
-        x, form = prepare(x, t.order, chain), form._replace(prepared=t.order == "wgmma")
+    if form.gated and t.order == "wgmma":  # TMA cannot gather, so a token is copied to each of its sorted rows.
+        x, form = prepare(x, chain, None if schedule.table is None else schedule.index), form._replace(prepared=True)
+    rows = for_wgmma(x, t.tokens, t.block_k) if t.order == "wgmma" else view(x)
     width = ceil_div(form.N, 128) * 128 if form.prepared else form.N
     out = x.new_empty((len(schedule.index), width))
     if scales is not None:  # Not every GPU has the narrow types, so the kernel takes their bytes.
         weight, scales = weight.view(torch.uint8), scales.view(torch.uint8) if scales.itemsize == 1 else scales
     _project_kernel[(schedule.tiles * ceil_div(width * (1 + form.gated), t.rows // t.slices),)](
-        *(view(x), view(weight), scales, None if p.factors is None else view(p.factors)),
+        *(rows, view(weight), scales, None if p.factors is None else view(p.factors)),
         *(None if p.bias is None else view(p.bias), out),
         *(schedule.ids, schedule.index if form.gated else None, schedule.table, schedule.tokens, layer.first_expert),
         tuple(map(float, attrs.astuple(layer.activation))),

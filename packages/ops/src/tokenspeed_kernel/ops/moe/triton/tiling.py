@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import Operands, Tile, fit, microscaled, order_for, token_tile
+from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import (
+    Operands,
+    Tile,
+    fit,
+    microscaled,
+    order_for,
+    token_tile,
+    without_wgmma,
+)
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.platform import PlatformInfo
@@ -79,11 +87,14 @@ def _sorted_tile(tokens: int, o: Operands, platform: PlatformInfo) -> Tile:
         rows = 128 if platform.is_cpu else 32 if platform.is_blackwell else 64
         return Tile(16, rows, 32 if o.weights == "unquant" else 128, stages=2)
     if o.weights.endswith("fp4"):
-        return microscaled(tokens, o, platform)
+        t = microscaled(tokens, o, platform)
+        # Experts give enough programs for two warp groups to be two programs, which need not wait for each other.
+        return t._replace(warps=4) if t.order == "wgmma" and tokens == 64 and o.dtype == torch.bfloat16 else t
     if platform.is_cpu:
         return Tile(tokens, 128, 128, stages=2)
     if o.weights == "fp8":  # Two warps are too few for wgmma, which is slower here.
-        return fit(Tile(tokens, 64, 128, stages=4, warps=2 if tokens in (16, 32) else 4), 1, platform)
+        t = Tile(tokens, 64, 128, stages=4, warps=2 if tokens in (16, 32) else 4)
+        return fit(without_wgmma(t, platform) if tokens == 8 else t, 1, platform)
     if tokens <= 32:
         return fit(Tile(max(tokens, 16), 64, 128, stages=4), 2, platform)
     return fit(Tile(tokens, 2 * tokens, 64, stages=4, warps=tokens // 16), 2, platform)
@@ -98,7 +109,7 @@ def _decode_tile(weight_rows: float, o: Operands, platform: PlatformInfo) -> Til
         slices *= 2
     if packed:
         t = Tile(tokens, 4 * per_warp, 128, 3 if slices > 1 else 4, 4, slices, order_for(tokens, o.weights, platform))
-        return fit(t, 0.5, platform)
+        return fit(without_wgmma(t, platform), 0.5, platform)
     fp8, warps = o.weights == "fp8", max(slices, 2)
     return fit(Tile(tokens, 16 * warps, 128, 5 if fp8 else 4, warps, slices), 1 if fp8 else 2, platform)
 
