@@ -145,3 +145,25 @@ def test_the_import_scan_sees_relative_lazy_and_submodule_imports():
         Import("x.py:3", "torch", False),
         Import("x.py:5", "yaml", False),
     ]
+
+
+def private_names(tree):
+    """Those that are looked up on an object or imported, and those that the code itself defines."""
+    used, defined = set(), {"_asdict", "_fields", "_replace"}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(attr=name, ctx=ast.Store()) | ast.Name(name, ast.Store()) | ast.FunctionDef(name):
+                defined.add(name)
+            case ast.Attribute(attr=name) | ast.Call(ast.Name("getattr" | "hasattr"), [_, ast.Constant(name), *_]):
+                used.add(name)
+    for found in imports_in(tree, PACKAGE, ""):
+        used |= set(found.module.split(".") if found.module.startswith(("torch", "triton")) else ())
+    return {name for name in used if name.startswith("_") and not name.endswith("__")}, defined
+
+
+def test_one_module_alone_touches_private_names_of_torch_and_triton():
+    trees = {module: ast.parse(path.read_bytes()) for member in HEIGHT for module, path in source_files(member)}
+    assert "_scaled_mm" in private_names(trees.pop(f"{PACKAGE}.ops.internals"))[0]
+    names = {module: private_names(tree) for module, tree in trees.items()}
+    allowed = set().union(*(defined for _, defined in names.values())) | {"_data"}  # of os.environ
+    assert not {module: used - allowed for module, (used, _) in names.items() if used - allowed}

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tokenspeed_kernel.ops import internals
 from tokenspeed_kernel.ops.gemm.formats import dense
 from tokenspeed_kernel.ops.triton_support import View, forget_replays, replayed, tl, view
 from tokenspeed_kernel.ops.triton_support.replay import cache, host
@@ -20,10 +21,7 @@ from tokenspeed_kernel.selection._source import source_digest
 
 triton = pytest.importorskip("triton")
 nvidia = pytest.importorskip("triton.backends.nvidia.driver")
-if not (3, 6) <= host.TRITON_VERSION <= (3, 9):
-    pytest.skip("this Triton is never replayed", allow_module_level=True)
 
-IS_DIRECT = host.TRITON_VERSION == (3, 6)
 WARM = cache._PLAIN_CALLS + 1
 
 
@@ -37,7 +35,12 @@ def plain(value):
         return [x for item in value for x in plain(item)]
     if hasattr(value, "block_shape"):
         return [value.base.data_ptr(), *value.shape, *value.strides]
-    return [value.data_ptr() if isinstance(value, torch.Tensor) else value]
+    return [value.data_ptr() if isinstance(value, torch.Tensor) else getattr(value, "address", value)]
+
+
+class TensorMap:
+    def __init__(self, address):
+        self.address = address
 
 
 class Compiled(triton.compiler.CompiledKernel):
@@ -50,25 +53,25 @@ class Compiled(triton.compiler.CompiledKernel):
             launch_cooperative_grid=False,
             launch_pdl=options["launch_pdl"],
         )
-        self._run = nvidia.CudaLauncher(src, self.metadata) if IS_DIRECT else Runner(driver, options["launch_pdl"])
+        self._run = driver.launcher_type(src, self.metadata)
 
     def __del__(self):
         pass
 
 
-class Runner:
-    """Stands in for the launcher of a Triton that is only called through it."""
+class OpaqueLauncher:
+    """That of a release to come, which cannot be taken apart."""
 
-    global_scratch_size = profile_scratch_size = 0
-
-    def __init__(self, driver, pdl):
-        self.driver, self.pdl = driver, pdl
+    def __init__(self, src, metadata):
+        self.hidden = nvidia.CudaLauncher(src, metadata)
 
     def __call__(self, *args):
-        self.driver.launch(*args[:5], False, self.pdl, None, None, *args[5:])
+        self.hidden(*args)
 
 
 class Driver:
+    launcher_type = nvidia.CudaLauncher
+
     def __init__(self):
         self.utils, self.sent, self.stream, self.device, self.encoded, self.bound = self, [], 5, 0, 0, 0
 
@@ -83,12 +86,21 @@ class Driver:
 
     def fill_tma_descriptor(self, address, *form):
         self.encoded += 1
-        return address
+        return TensorMap(address)
+
+    fill_tma_descriptor_tiled = fill_tma_descriptor
+
+    def build_signature_metadata(self, kinds):
+        return repr(kinds).encode()
 
     def launch(self, *args):
-        if (hook := args[11]) is not None:
-            hook(args[10])
-        self.sent.append(SimpleNamespace(setting=args[:10], stream=args[3], arguments=plain(args[13:-1])))
+        """Triton 3.7 moved the metadata and the hooks, and packed the kernel's arguments into one."""
+        packed = hasattr(nvidia, "PyKernelArg")
+        metadata, hook, arguments = (*args[8:10], args[-1]) if packed else (*args[10:12], args[13:])
+        if hook is not None:
+            hook(metadata)
+        setting = args[: 8 if packed else 10]
+        self.sent.append(SimpleNamespace(setting=setting, stream=args[3], arguments=plain(arguments[:-1])))
 
     def kernel(self):
         kernel = triton.runtime.JITFunction(body)
@@ -121,12 +133,15 @@ class Driver:
 @pytest.fixture
 def driver(monkeypatch):
     driver = Driver()
-    gpu = host.Gpu(lambda x, device: x.is_cpu, driver.get_current_device, torch._C._dynamo.guards._empty_strided_cpu)
+    shortcuts = internals.torch_shortcuts("cpu")._replace(current_device=driver.get_current_device)
+    gpu = host.Gpu(lambda x, device: x.is_cpu, shortcuts, internals.plain_launch_check(driver))
     monkeypatch.setattr(host, "INTERPRETED", False)
     monkeypatch.setattr(host, "_gpu", lambda active: gpu if active is driver else None)
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(nvidia, "library_dirs", list)
     monkeypatch.setattr(nvidia, "compile_module_from_src", lambda **_: driver, raising=False)
+    if hasattr(nvidia, "PyKernelArg"):
+        monkeypatch.setattr(nvidia, "PyKernelArg", SimpleNamespace)
     yield driver
     forget_replays()
 
@@ -154,9 +169,12 @@ def matrix(offset=0):
     return torch.empty(4 * 32 + offset)[offset:].view(4, 32)
 
 
-def test_a_replay_sends_what_triton_sends(driver, launcher):
-    x, out = matrix(), matrix()
-    assert driver.warm(launcher, matrix(), matrix())
+@pytest.mark.parametrize("launcher_type", [nvidia.CudaLauncher, OpaqueLauncher])
+def test_a_replay_sends_what_triton_sends(driver, launcher, launcher_type, caplog):
+    x, out, driver.launcher_type = matrix(), matrix(), launcher_type
+    with caplog.at_level("DEBUG", "tokenspeed_kernel.ops.triton_support.replay"):
+        assert driver.warm(launcher, matrix(), matrix())
+    assert ("Triton's own launcher" in caplog.text) == (launcher_type is OpaqueLauncher)
     driver.stream = 6
 
     def sent():
@@ -347,8 +365,11 @@ def test_a_failing_call_leaves_nothing_behind(driver, kernel):
     assert host.current_host() is not None and not cache._one_recording.locked()
 
 
-def test_descriptors_follow_the_address_and_are_encoded_once(driver, kernel):
+@pytest.mark.parametrize("launcher_type", [nvidia.CudaLauncher, OpaqueLauncher])
+def test_descriptors_follow_the_address_and_are_encoded_once(driver, kernel, launcher_type):
     from triton.tools.tensor_descriptor import TensorDescriptor
+
+    driver.launcher_type = launcher_type
 
     @replayed()
     def launcher(x):
@@ -360,7 +381,7 @@ def test_descriptors_follow_the_address_and_are_encoded_once(driver, kernel):
     for tensor in x, y:
         assert driver.replays(launcher, tensor)
         assert driver.sent[0].arguments == [tensor[1].data_ptr(), 3, 32, 32, 1, tensor.data_ptr(), 0, 0, 0, 2]
-    assert driver.encoded == encoded
+    assert driver.encoded == encoded + 2 * (launcher_type is OpaqueLauncher)
 
 
 def test_the_cache_is_bounded(driver, launcher, monkeypatch):

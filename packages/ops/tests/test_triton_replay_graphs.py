@@ -1,11 +1,13 @@
 """On a GPU, a replayed call gives the bits of an ordinary one: with new tensors, on other streams and in graphs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.ops.triton_support import forget_replays, replayed
-from tokenspeed_kernel.ops.triton_support.replay import cache, host
+from tokenspeed_kernel.ops.triton_support.replay import cache
 from tokenspeed_kernel.ops.triton_support.watching import watcher
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
@@ -31,6 +33,11 @@ def blocks():
 def channels():
     scales = {"A_scales": normal(16, 1, dtype=torch.float32), "B_scales": normal(1, 512, dtype=torch.float32)}
     return {"A": normal(16, 2048, dtype=FP8), "B": normal(512, 2048, dtype=FP8).T, **scales}
+
+
+def microscaled():
+    codes, scales = torch.randint(256, (512, 1024), device="cuda"), torch.randint(120, 128, (512, 64), device="cuda")
+    return {"A": normal(256, 2048), "B": codes.byte(), "B_scales": scales.byte(), "quant": "mxfp4"}
 
 
 def paged():
@@ -59,6 +66,7 @@ CALLS = {
     ),
     "blocks": (tk.mm, "triton_mm_fp8_blockscale_splitk", blocks),
     "channels": (tk.mm, "triton_mm_fp8_scaled_splitk", channels),
+    "microscaled": (tk.mm, "triton_mm_mxfp4", microscaled),
     "decode": (tk.mha_decode_with_kvcache, "triton_mha_decode_balanced", decode),
     "latent": (tk.mla_decode_with_kvcache, "triton_mla_decode_balanced", latent),
     "rmsnorm": (tk.rmsnorm, "triton_rmsnorm", lambda: {"x": normal(16, 512), "weight": normal(512), "eps": 1e-6}),
@@ -73,10 +81,13 @@ CALLS = {
 
 
 @pytest.fixture(autouse=True)
-def fresh(device):
-    if not platform_for_device(device).is_nvidia or not (3, 6) <= host.TRITON_VERSION <= (3, 9):
+def fresh(device, caplog):
+    if not platform_for_device(device).is_nvidia:
         pytest.skip("nothing is replayed here")
     forget_replays()
+    with caplog.at_level("DEBUG", "tokenspeed_kernel.ops.triton_support.replay"):
+        yield
+    assert not [each for each in caplog.get_records("call") if "Triton's own launcher" in each.getMessage()]
 
 
 def bits(result):
@@ -108,6 +119,11 @@ def check(call, make):
         return second
 
     assert bits(replay(call, spoilt())) == expected
+
+    # A is misaligned on purpose in one call.
+    moved = {name: x.clone() if name != "A" and isinstance(x, torch.Tensor) else x for name, x in spoilt().items()}
+    with ThreadPoolExecutor(1) as new_thread:
+        assert bits(new_thread.submit(call, **moved).result()) == expected
 
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())

@@ -18,6 +18,8 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import torch
 
+from tokenspeed_kernel.ops.internals import stop_allocating_to
+
 if TYPE_CHECKING:
     from tokenspeed_kernel.platform import PlatformInfo
 
@@ -235,8 +237,7 @@ def _end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
     except RuntimeError:
         # A broken capture leaves PyTorch's allocator and random generator believing that it is still going on.
         _broken_graphs.append(graph)
-        with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        stop_allocating_to(pool)
         # Only the end of a successful capture resets the generator.
         trivial = torch.cuda.CUDAGraph()
         trivial.capture_begin(capture_error_mode="thread_local")

@@ -9,6 +9,7 @@ import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, Runner
 from tokenspeed_kernel.numerics.memory import bits, poison
+from tokenspeed_kernel.ops.internals import keep_stream_busy
 
 __all__ = [
     "KernelFault",
@@ -96,7 +97,7 @@ def on_side_stream(kernel: Callable[..., Any], inputs: Inputs) -> Any:
             if tensor.is_floating_point():
                 bits(tensor).zero_()
         torch.cuda.synchronize()
-        torch.cuda._sleep(_DELAY_CYCLES)
+        keep_stream_busy(_DELAY_CYCLES)
         restore()
         result = kernel(**inputs)
     torch.cuda.synchronize()

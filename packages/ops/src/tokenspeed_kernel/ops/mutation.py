@@ -17,6 +17,8 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.internals import view_base
+
 Window = Sequence[int]
 """Which of an op's roots a view has. Unless it is that root, its offset from it, its sizes and its strides follow."""
 
@@ -36,8 +38,7 @@ def composite(name: str, expand: Callable[..., None], schema: str) -> Callable[.
 
 def root_of(tensor: torch.Tensor) -> torch.Tensor:
     """Within a composite: the graph input or result that a tensor is a view of, or else the tensor."""
-    # Inference mode tracks no views, so there functionalization keeps the base in an attribute of its own.
-    base = getattr(tensor, "_inference_mode_base", None) if tensor._base is None else tensor._base
+    base = view_base(tensor)
     return tensor if base is None or base.dtype != tensor.dtype else base
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+_this_thread = threading.local()
 _ALREADY_THERE = nullcontext()
 
 
@@ -51,7 +53,16 @@ def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[object]:
     """Make the tensor's GPU the current one. Triton and vendor libraries launch on the current device."""
     if tensor.is_cuda and tensor.get_device() != torch.cuda.current_device():
         return torch.cuda.device(tensor.device)
+    if tensor.is_cuda:
+        bind_context()
     return _ALREADY_THERE
+
+
+def bind_context() -> None:
+    """Encoding a tensor map needs the CUDA context that a thread gets only with its first call of the runtime."""
+    if not hasattr(_this_thread, "has_context") and torch.cuda.is_initialized():
+        torch.cuda.is_current_stream_capturing()
+        _this_thread.has_context = True
 
 
 def is_capturing(tensor: torch.Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -18,7 +17,6 @@ ON_REQUEST = Priority.PORTABLE - 1
 
 # The device on which each variant first ran.
 first_devices: dict[Hashable, torch.device] = {}
-_this_thread = threading.local()
 
 
 @contextmanager
@@ -27,10 +25,6 @@ def calling(library: str, variant: Hashable, tensor: torch.Tensor) -> Iterator[M
     module = load_library(library)
     try:
         with on_device_of(tensor):
-            if tensor.is_cuda and not hasattr(_this_thread, "has_context"):
-                # DeepGEMM calls the driver, which needs the context that a thread gets with its first runtime call.
-                torch.cuda.is_current_stream_capturing()
-                _this_thread.has_context = True
             yield module
     except torch.OutOfMemoryError:
         raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ def hip_device_pointer(host_address: int) -> int:
     import torch
 
     # A symbol looked up through torch's extension comes from the HIP runtime that torch itself loaded.
-    translate = getattr(ctypes.CDLL(torch._C.__file__), "hipHostGetDevicePointer", None)
+    extension = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_python.so"))
+    translate = getattr(extension, "hipHostGetDevicePointer", None)
     if translate is None:
         raise RuntimeError("Translating a host address for an AMD GPU needs a ROCm build of torch")
     pointer = ctypes.c_void_p()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.internals import own_tensors
 from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE
 
 Attributes = Mapping[str, Any]
@@ -51,7 +52,7 @@ def attributes_of(w: Any) -> Attributes:
     """`w`'s attributes by name. On a module this is many times faster than `getattr`, above all for absent ones."""
     found: dict[str, Any] = w.__dict__
     if isinstance(w, torch.nn.Module):
-        found = {**found, **w._buffers, **w._parameters}
+        found = {**found, **own_tensors(w)}
     if computed := _computed(w.__class__):
         found = found | {name: getattr(w, name, None) for name in computed}
     return found

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops import packing
+from tokenspeed_kernel.ops.internals import process_group_named
 from tokenspeed_kernel.ops.moe.attributes import (
     PLAIN_SETTINGS,
     PREPARATION_ATTRIBUTE,
@@ -59,17 +60,12 @@ def _parts(args: tuple[Any, ...]) -> dict[str, dict[str, Any]]:
     return parts
 
 
-def _group_named(name: Any) -> Any:
-    """The lookup that torch's own traced collectives use."""
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
-
-
 def _run(*args: Any) -> list[torch.Tensor]:
     parts = _parts(args)
     plan, others, other = parts["plan"], parts["w"], parts["other"]
     plan["input_dtype"] = getattr(torch, plan["input_dtype"].removeprefix("torch."))
     plan[_BLOCK] = plan[_BLOCK] and tuple(plan[_BLOCK])
-    plan |= {key: name and _group_named(name) for key, name in parts["groups"].items()}
+    plan |= {key: name and process_group_named(name) for key, name in parts["groups"].items()}
     plan |= choice(plan, registered(OP, plan["apply_kernel_name"]).spec)
     if other["preparation"] is not None:
         preparation = by_token[other["preparation"]]

@@ -23,6 +23,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from tokenspeed_kernel.ops.internals import interpreter_hooks, replacing_interpreter_hooks
+
 Handle = Any  # interpreter.TensorHandle: a numpy array and its Triton dtype
 
 _HELD_AS_BITS = {
@@ -33,17 +35,20 @@ _HELD_AS_BITS = {
 }
 # The interpreter keeps the running program's id in one global builder, and patches `tl` during a launch.
 _one_launch = threading.RLock()
-_patch_language = interpreter._patch_lang
+_originals = interpreter_hooks(interpreter)
 _patched: set[tuple[bool, ...]] = set()
-_look_up_numpy_type = interpreter._get_np_dtype
 _numpy_types: dict[str, Any] = {}
 
 
 def _numpy_type(dtype: tl.dtype) -> Any:
     """Triton builds its table of types anew at every look-up."""
     if (found := _numpy_types.get(dtype.name)) is None:
-        found = _numpy_types[dtype.name] = _look_up_numpy_type(dtype)
+        found = _numpy_types[dtype.name] = (_originals.numpy_type or _plain_numpy_type)(dtype)
     return found
+
+
+def _plain_numpy_type(dtype: tl.dtype) -> Any:
+    return np.dtype("bool" if dtype.is_int1() else dtype.name.replace("fp", "float"))
 
 
 @functools.cache
@@ -85,7 +90,7 @@ class _ValueBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         return _encode(_decode(source).data, target.scalar)
 
     def create_fp_to_fp(self, source: Handle, target: tl.dtype, rounding: object) -> Handle:
-        if rounding == interpreter._ir.ROUNDING_MODE.RTZ:
+        if getattr(rounding, "name", None) == "RTZ":
             return super().create_fp_to_fp(source, target, rounding)
         return self.cast_impl(source, target)
 
@@ -117,7 +122,7 @@ def _patch_language_further(function: Callable[..., Any]) -> Any:
     languages = _languages(function)
     if languages in _patched:
         return SimpleNamespace(restore=lambda: None)
-    scope, outermost = _patch_language(function), not _patched
+    scope = _originals.patch_language(function)
     _patched.add(languages)
 
     def restore(original: Callable[[], None] = scope.restore) -> None:
@@ -128,8 +133,6 @@ def _patch_language_further(function: Callable[..., Any]) -> Any:
     to_ir = tl.dtype.to_ir
     scope.set_attr(tl.dtype, "to_ir", lambda dtype, builder: dtype if dtype.is_fp8e4b8() else to_ir(dtype, builder))
     scope.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())
-    if outermost:
-        scope.set_attr(interpreter, "_get_np_dtype", _numpy_type)
     return scope
 
 
@@ -137,13 +140,14 @@ def _patch_language_further(function: Callable[..., Any]) -> Any:
 def corrected() -> Iterator[None]:
     """Correct the launches made inside. Other kernels in the process keep the interpreter as Triton ships it."""
     builder = interpreter.interpreter_builder
-    with _one_launch, np.errstate(all="ignore"):
-        before = builder.__class__, interpreter._patch_lang, builder.options
+    hooks = replacing_interpreter_hooks(interpreter, _patch_language_further, _numpy_type)
+    with _one_launch, hooks, np.errstate(all="ignore"):
+        before = builder.__class__, builder.options
         # Each integer operation would also be done in 64 bits, for an assertion that only debug mode makes.
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
-        builder.__class__, interpreter._patch_lang = _ValueBuilder, _patch_language_further
+        builder.__class__ = _ValueBuilder
         try:
             yield
         finally:
             _patched.clear()
-            builder.__class__, interpreter._patch_lang, builder.options = before
+            builder.__class__, builder.options = before

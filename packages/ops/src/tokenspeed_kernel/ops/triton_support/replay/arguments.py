@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.internals import layout_check
 from tokenspeed_kernel.ops.triton_support.replay.source import Source, as_tuple
 
 TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -60,14 +61,7 @@ def write_checks(source: Source, values: tuple[Any, ...], keywords: dict[str, An
         for i, x in enumerate(values)
         if i not in tensors
     ]
-    # Compares type, dispatch keys, dtype, device, shape and strides, and keeps no reference to the tensors.
-    dynamo: Any = torch._C._dynamo
-    layouts = dynamo.guards.TensorGuards(
-        *tensors.values(),
-        dynamic_dims_sizes=[list(x.shape) for x in tensors.values()],
-        dynamic_dims_strides=[list(x.stride()) for x in tensors.values()],
-    )
-    source.require([*others, constant(layouts.check) + as_tuple(f"v{i}" for i in tensors)])
+    source.require([*others, constant(layout_check(list(tensors.values()))) + as_tuple(f"v{i}" for i in tensors)])
     for i in tensors:
         source.add(f"at_v{i} = v{i}.data_ptr()")
     source.require(_address_checks({f"v{i}": x.data_ptr() for i, x in tensors.items()}))

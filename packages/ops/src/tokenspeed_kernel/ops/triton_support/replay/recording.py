@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+from tokenspeed_kernel.ops.internals import Operator, watching_operators
 from tokenspeed_kernel.ops.triton_support.library import triton
 from tokenspeed_kernel.ops.triton_support.replay.host import Host
 from tokenspeed_kernel.ops.triton_support.watching import watcher
@@ -29,11 +29,10 @@ class Launch(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Recording(TorchDispatchMode):
+class Recording:
     """`roots` has the tensor arguments and the allocations, by their names in the replay."""
 
     def __init__(self, host: Host, arguments: Mapping[str, torch.Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.host, self.roots = host, dict(arguments)
         self.allocations: list[str] = []
         self.launches: list[Launch] = []
@@ -43,22 +42,16 @@ class Recording(TorchDispatchMode):
         self._launch_count = 0
         self._faults: list[str] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Skipping it would import it, which takes seconds."""
-        return False
-
     @contextmanager
     def watching(self) -> Iterator[None]:
         """While Triton has this hook, no call is replayed. So a launcher inside this one shows its launches too."""
         hooks = triton.knobs.runtime.launch_enter_hook
         hooks.add(self._count)
         watcher.notify = self._launched
-        _push_mode(self)  # `with self` would also set flags that all threads share.
         try:
-            yield
+            with watching_operators(self._ran):
+                yield
         finally:
-            _pop_mode()
             watcher.notify = None
             hooks.remove(self._count)
 
@@ -81,18 +74,15 @@ class Recording(TorchDispatchMode):
             raise UnrepeatableError("it used an empty view")
         return name, view.data_ptr() - self.roots[name].data_ptr()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        operator = func._schema.name
-        if operator in _ALLOCATING and func._overloadname in ("", "default", "memory_format"):
+    def _ran(self, operator: Operator, args: tuple[Any, ...], result: Any) -> None:
+        if operator.name in _ALLOCATING and operator.overload in ("", "default", "memory_format"):
             self._check_stream()
             name = f"t{len(self.allocations)}"
             self.allocations.append(name)
             self.roots[name], self._descent[id(result)] = result, (name, result)
         # `as_strided` counts its offset from the start of the storage, which the checks of a replay do not see.
-        elif not (func.is_view and operator != "aten::as_strided" and self._viewed(args, result)):
-            self._faults.append(f"it called {operator}")
-        return result
+        elif not (operator.is_view and operator.name != "aten::as_strided" and self._viewed(args, result)):
+            self._faults.append(f"it called {operator.name}")
 
     def _viewed(self, args: tuple[Any, ...], result: Any) -> bool:
         """Operators such as `reshape` and `to` count as views even when they copy."""
@@ -111,12 +101,12 @@ class Recording(TorchDispatchMode):
 
     def _launched(self, kernel: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._check_stream()
-        if kernel.pre_run_hooks:
+        if getattr(kernel, "pre_run_hooks", None):
             self._faults.append("a kernel has a hook")
         if not kwargs["warmup"]:
             self.launches.append(Launch(kernel, compiled, args, kwargs))
 
     def _check_stream(self) -> None:
         host = self.host
-        if host.gpu.current_device() != host.device or host.current_stream(host.device) != self._stream:
+        if host.gpu.shortcuts.current_device() != host.device or host.current_stream(host.device) != self._stream:
             self._faults.append("it changed the device or the stream")

@@ -66,4 +66,4 @@ def _write_scratch(source: Source, recording: Recording, names: list[str]) -> No
 
 
 def _empty(source: Source, recording: Recording, *layout: object) -> str:
-    return source.constant(recording.host.gpu.empty) + as_tuple(map(source.constant, layout))
+    return source.constant(recording.host.gpu.shortcuts.empty) + as_tuple(map(source.constant, layout))
