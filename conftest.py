@@ -1,6 +1,8 @@
 """Set-up shared by every test: the device to run kernels on, and no influence from the user's configuration."""
 
+import atexit
 import os
+import tempfile
 
 import pytest
 import torch
@@ -10,6 +12,10 @@ for _name in [name for name in os.environ if name.startswith("TOKENSPEED_KERNEL_
     del os.environ[_name]
 # A file that cannot exist, so that no test reads the user's measurements or adds to them.
 os.environ["TOKENSPEED_KERNEL_TUNING_FILE"] = os.path.join(os.devnull, "tuning.json")
+# What the tests' kernels prove before their first use stays out of the user's record.
+_records = tempfile.TemporaryDirectory()
+atexit.register(_records.cleanup)
+os.environ["TOKENSPEED_KERNEL_RECORD_FILE"] = os.path.join(_records.name, "verified.json")
 
 # Triton reads this once, when it is imported.
 if not torch.cuda.is_available():

@@ -1,4 +1,4 @@
-"""Rewrite the support table in docs/hardware.md from the evidence that the built-in kernels declare."""
+"""Rewrite the support table in docs/hardware.md from the shipped record and the built-in kernels' declarations."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 from tokenspeed_kernel.platform import TARGETS
-from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
+from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels
+from tokenspeed_kernel.selection import verifications_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "hardware.md"
 _HEADER = "| " + " | ".join(["Solution", *TARGETS, "Kernels"]) + " |"
@@ -18,10 +19,20 @@ def support_table() -> str:
     registry, rows = KernelRegistry.get(), dict[tuple[str, ...], list[str]]()
     for spec in sorted(registry.list_kernels(), key=lambda spec: spec.name):
         if spec.solution != "reference" and registry.is_builtin(spec.name):
-            cells = (", ".join(spec.evidence.get(target, ())) for target in TARGETS)
+            cells = (_cell(spec, target) for target in TARGETS)
             rows.setdefault((spec.solution, *cells), []).append(f"`{spec.name}`")
     lines = [f"| {' | '.join(cells)} | {', '.join(names)} |" for cells, names in sorted(rows.items(), key=_order)]
     return "\n".join([_HEADER, "|---" * (len(TARGETS) + 2) + "|", *lines])
+
+
+def _cell(spec: KernelSpec, target: str) -> str:
+    versions: dict[str, dict[str, None]] = {}
+    for entry in verifications_of(spec, shipped_only=True):
+        if (entry.chip, entry.outcome, entry.signature) == (target, "passed", ""):
+            for name, version in entry.versions.items():
+                versions.setdefault(name, {})[version] = None
+    ran = "; ".join(f"{name} {', '.join(found)}" for name, found in versions.items())
+    return ", ".join([*([f"ran ({ran})"] if ran else []), *spec.evidence.get(target, ())])
 
 
 def _order(row: tuple[tuple[str, ...], list[str]]) -> tuple[object, ...]:

@@ -125,12 +125,6 @@ def stand_in():
 
 
 @pytest.fixture
-def gluon_ranks_first():
-    if not installed_libraries()["triton"].startswith("3.6."):
-        pytest.skip("under this Triton the Gluon kernels run only on request")
-
-
-@pytest.fixture
 def h100_without_gluon():
     """Its kernels would outrank some of the wrappers."""
     h100 = builtin_platform("h100")

@@ -32,7 +32,7 @@ def selected(mode="mha_prefill", platform="h100", dtype=BF16, selection=None, **
     return select_kernel("attention", mode, formats.signature(mode, dtype), **options).spec.solution
 
 
-def test_only_a_prefill_that_gluon_lacks_goes_to_flashinfer_unasked(gluon_ranks_first):
+def test_only_a_prefill_that_gluon_lacks_goes_to_flashinfer_unasked():
     assert [selected(mode) for mode in OWN_TRAITS] == ["gluon", "triton", "gluon", "triton"]
     assert {selected(mode, selection={"solution": "flashinfer"}) for mode in OWN_TRAITS} == {"flashinfer"}
     assert selected(head_dim=256, sliding_window=True, return_lse=True, graph_capture=True) == "flashinfer"

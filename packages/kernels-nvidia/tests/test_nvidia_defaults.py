@@ -1,8 +1,12 @@
 """The shipped measurements still describe the kernels that are registered."""
 
+import functools
+
 import pytest
 import torch
 
+from tokenspeed_kernel.numerics.check import case_misfits
+from tokenspeed_kernel.numerics.launches import launch_cases
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import builtin_platform
@@ -24,6 +28,18 @@ def test_every_default_names_a_kernel_and_a_launch_that_exist():
             spec = KernelRegistry.get().get_by_name(trial.kernel)
             assert signature in spec.format_signatures
             assert trial.config is None or trial.config in spec.launch_configs(signature, call, H100)
+
+
+def test_verification_has_a_case_for_each_launch_that_a_default_gives():
+    load_builtin_kernels()
+    cases = functools.cache(
+        lambda name, signature: launch_cases(KernelRegistry.get().get_by_name(name), signature, H100)
+    )
+    for each in TuningFile(MEASUREMENTS[0]).read().values():
+        best, signature = min(each.trials, key=lambda trial: trial.time_us), parse_signature(each.signature)
+        if best.config is not None:
+            (case,) = (case for case in cases(best.kernel, signature) if case.config == best.config)
+            assert not case_misfits(KernelRegistry.get().get_by_name(best.kernel), signature, case, H100)
 
 
 @pytest.mark.parametrize("M", [1, 3, 24, 100, 700, 5000])

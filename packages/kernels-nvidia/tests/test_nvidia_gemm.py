@@ -34,11 +34,11 @@ def selected(platform, signature, M, N=4096, K=4096, out_dtype=BF16, **options):
         (BLOCK, 65, "deep_gemm_mm_fp8_blockscale"),
     ],
 )
-def test_hopper_chooses_by_the_size_of_m(gluon_ranks_first, signature, M, name):
+def test_hopper_chooses_by_the_size_of_m(signature, M, name):
     assert selected("h100", signature, M) == name
 
 
-def test_what_a_library_cannot_take_goes_to_our_own_kernels(gluon_ranks_first):
+def test_what_a_library_cannot_take_goes_to_our_own_kernels():
     assert selected("h100", BLOCK, 4096, K=576) == selected("h100", BLOCK, 128, out_dtype=torch.half) == "gluon_mm_fp8"
     assert selected("h100", BLOCK, 16, K=1000) == "hopper_mm_fp8_blockscale_splitk"
     assert selected("h100", CHANNEL, 64, K=1000) == "hopper_mm_fp8_channel_splitk"

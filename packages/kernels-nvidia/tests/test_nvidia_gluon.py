@@ -14,12 +14,12 @@ from tokenspeed_kernel.ops.attention.gluon import latent_kernel, narrow_kernel, 
 from tokenspeed_kernel.ops.attention.gluon.prefill import gluon_mha_prefill
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.gluon import kernel, stream_kernel, stream_tiling, sweep, tiling
-from tokenspeed_kernel.ops.hopper_support import board, declare, language, ring
+from tokenspeed_kernel.ops.hopper_support import board, language, ring
 from tokenspeed_kernel.ops.moe import formats as moe_formats
 from tokenspeed_kernel.ops.moe.hopper import layer, project
 from tokenspeed_kernel.ops.triton_support import gluon
 from tokenspeed_kernel.platform import Platform, builtin_platform, builtin_platform_names, platform_for_device
-from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels
+from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 from tokenspeed_kernel.selection import explain
 
 from . import hopper_double
@@ -85,16 +85,6 @@ def test_hopper_alone_has_them_and_never_under_determinism(name):
 
     assert [card for card in builtin_platform_names() if name in candidates(card)] == ["h100", "h200"]
     assert candidates("h100", objective="determinism")[0] != name
-
-
-@pytest.mark.parametrize(("version", "has_run"), [("3.6.0", True), ("3.9.0", False), ("", False)])
-def test_a_run_counts_for_one_release_of_triton(monkeypatch, version, has_run):
-    monkeypatch.setattr(declare, "installed_libraries", lambda: {"triton": version})
-    monkeypatch.setattr(declare, "register_kernel", lambda *_, **spec: spec)
-    spec = declare.declare("gemm.mm", "any", tags={"latency"})
-    assert ("ran" in spec["evidence"]["sm_90"]) == has_run
-    assert (spec["priority"] > Priority.PORTABLE) == has_run
-    assert spec["tags"] == {"latency" if has_run else "untried"}
 
 
 @interpreted

@@ -14,6 +14,7 @@ import torch
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics import first_use, small_cases
 from tokenspeed_kernel.numerics.check import case_misfits, definition_of
+from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.numerics.runners import SkipCase
 from tokenspeed_kernel.ops.gemm.formats import dense
 from tokenspeed_kernel.ops.moe.plan import kernel_on
@@ -103,6 +104,19 @@ def test_each_signature_and_each_option_gets_its_own_check(bench):
     assert (bench.mm(torch.float16, alpha=0.5), bench.mm()) == ("right", "no_fp16")
 
 
+def test_a_shipped_launch_is_checked_too(bench, monkeypatch, caplog):
+    def impl(A, B, A_scales, B_scales, out_dtype, *, config=None, **options):
+        return (A.float() @ B.float().T * (2 if config else 1)).to(out_dtype)
+
+    register_kernel("gemm", "mm", name="tuned", solution="planted", signatures=BF16, priority=19, **UNPROVEN)(impl)
+    case = Case({"M": 2, "N": 16, "K": 32}, name="launched wide", config={"wide": True})
+    monkeypatch.setattr(first_use, "launch_cases", lambda *_: [case])
+    decision = explain("gemm", "mm", BF16, override="tuned")
+    spec, tuned = decision.candidates[0].spec, attrs.evolve(decision.candidates[0], config=case.config)
+    assert first_use.check_first_use(spec, decision, None).wrong is None
+    assert "launched wide" in first_use.check_first_use(spec, attrs.evolve(decision, candidates=(tuned,)), None).wrong
+
+
 def test_a_kernel_that_is_registered_again_gets_a_new_check(bench):
     bench.plant("mended", 19, scaled)
     bench.plant("next", 18)
@@ -159,7 +173,7 @@ def test_during_graph_capture_the_check_waits_for_the_next_eager_call(bench, mon
             assert bench.mm() == "wrong"
     else:
         with monkeypatch.context() as patch:
-            patch.setattr(_first_use, "_is_capturing", lambda: True)
+            patch.setattr(first_use, "is_capturing", lambda: True)
             assert bench.mm() == "wrong"
     assert (bench.checks("wrong"), bench.mm()) == (0, "next")
 

@@ -164,7 +164,7 @@ def test_a_measurement_is_stale_on_another_device_library_or_source(store, selec
 
 
 def test_shipped_defaults_serve_an_architecture_and_yield_to_the_user_s(
-    store, select, add, tuning_file, monkeypatch, versions
+    store, select, add, tuning_file, monkeypatch, versions, bf16
 ):
     KernelRegistry.get()._unregister("second")
     add("second", capability=CapabilityRequirement(required_features={"lib:triton"}), launch_configs=lambda *_: [WIDE])
@@ -182,7 +182,13 @@ def test_shipped_defaults_serve_an_architecture_and_yield_to_the_user_s(
     assert [chosen(), chosen(sm_count=114), chosen("b200")] == [("second", WIDE), ("second", None), ("first", None)]
     assert select().name == "first"
     versions(triton="3.7")
-    assert chosen() == ("second", None)
+    assert chosen() == ("second", WIDE)
+    # No check before first use sees the launch of a kernel that a plan has chosen.
+    plan = {"shape": shape(16), "kernel": "second", "platform": builtin_platform("h200")}
+    assert Selector("gemm", "mm", bf16, **plan).get().config is None
+    monkeypatch.setattr(_evidence, "is_verified", lambda *_: True)
+    KernelRegistry.get().clear_cache()
+    assert Selector("gemm", "mm", bf16, **plan).get().config == WIDE
     store(shape(16), first=1.0, second=2.0)
     assert chosen("h100") == ("first", None)
 
@@ -216,7 +222,7 @@ def test_nothing_is_timed_or_stored_while_frozen(autotune, select, why, tuning_f
 def test_a_shape_first_seen_during_capture_is_tuned_afterwards(autotune, bf16, tuning_file, monkeypatch):
     selector = Selector("gemm", "mm", bf16, shape=shape(16))
     with monkeypatch.context() as capture:
-        capture.setattr(_measured, "_is_capturing", lambda: True)
+        capture.setattr(_measured, "is_capturing", lambda: True)
         assert (selector.get().name, autotune, tuning_file.exists()) == ("first", [], False)
     assert selector.get().name == "second"
 
@@ -236,7 +242,7 @@ def test_under_determinism_one_kernel_and_its_own_launch_serve_every_batch(exact
 
 def test_under_determinism_an_answer_given_during_capture_stands(exact, autotune, select, monkeypatch):
     with monkeypatch.context() as capture:
-        capture.setattr(_measured, "_is_capturing", lambda: True)
+        capture.setattr(_measured, "is_capturing", lambda: True)
         captured = select(shape=shape(8), objective="determinism")
     assert select(shape=shape(512), objective="determinism").name == captured.name == "exact_high"
     assert select(shape=shape(512, N=64), objective="determinism").name == "exact_low"

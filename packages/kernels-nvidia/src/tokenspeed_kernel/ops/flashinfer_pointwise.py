@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tokenspeed_kernel.ops.evidence import HOPPER, wrapper_evidence
+from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.ops.nvidia_libraries import ON_REQUEST, requiring
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.registry import register_kernel
@@ -34,7 +34,7 @@ def register(
         traits=traits,
         priority=ON_REQUEST,
         capability=capability,
-        evidence=wrapper_evidence(capability, ran_on=HOPPER),
+        evidence=wrapper_evidence(capability),
         **{"features": {"pdl"}, **spec},
     )
 

@@ -1,8 +1,9 @@
-"""The kernels for NVIDIA GPUs, and which of them are fastest on Hopper."""
+"""The kernels for NVIDIA GPUs, which of them are fastest on Hopper, and which have passed their checks."""
 
 from pathlib import Path
 
 MEASUREMENTS = (Path(__file__).with_name("hopper.json"),)
+RECORDS = (Path(__file__).with_name("nvidia_verified.json"),)
 
 KERNEL_MODULES = (
     "tokenspeed_kernel.ops.activation.flashinfer.kernels",

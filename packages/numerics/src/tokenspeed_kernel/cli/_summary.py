@@ -21,14 +21,17 @@ _LABEL_WIDTH = 11
 _LONGEST_REASON = 240
 
 
-def summary(command: str, platform: PlatformInfo, kernels: Iterable[KernelSpec], results: Sequence[CheckResult]) -> str:
+def summary(
+    command: str, platform: PlatformInfo, unproven: Iterable[KernelSpec], results: Sequence[CheckResult]
+) -> str:
+    """`unproven` are the kernels that had no record here before the run."""
     checks: dict[str, list[CheckResult]] = {}
     for result in results:
         if result.status is not Status.SKIPPED:
             checks.setdefault(result.kernel, []).append(result)
     failures = {name: [each for each in found if each.status is not Status.PASSED] for name, found in checks.items()}
-    passed = [spec for spec in kernels if failures.get(spec.name) == []]
-    unproven = [spec.name for spec in passed if spec.solution != "reference" and not spec.has_run_on(platform)]
+    passed = [name for name, found in failures.items() if not found]
+    first_passes = [spec.name for spec in unproven if spec.name in passed]
     interpreted = "runtime:triton_interpreter" in platform.features
     fields = [
         ("Command", command),
@@ -36,7 +39,7 @@ def summary(command: str, platform: PlatformInfo, kernels: Iterable[KernelSpec],
         ("Software", ", ".join(_software())),
         *(("Not loaded", f"{name}: {_brief(reason)}") for name, reason in library_failures().items()),
         ("Passed", f"{len(passed)} of {counted(len(checks), 'kernel')}, on {counted(_total(checks), 'case')} in all"),
-        *([("First pass", ", ".join(unproven))] if unproven and not platform.is_cpu else []),
+        *([("First pass", ", ".join(first_passes))] if first_passes and not platform.is_cpu else []),
         *(("Failed", _failure(found, len(checks[name]))) for name, found in failures.items() if found),
     ]
     lines = [wrap(f"{label:<{_LABEL_WIDTH}}{text}", hanging=_LABEL_WIDTH) for label, text in fields]

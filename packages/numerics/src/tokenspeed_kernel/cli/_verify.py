@@ -26,9 +26,11 @@ from tokenspeed_kernel.cli._options import (
 from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
 from tokenspeed_kernel.cli._summary import summary
 from tokenspeed_kernel.numerics.check import CheckResult, Status
+from tokenspeed_kernel.numerics.record import record_kernel
 from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
-from tokenspeed_kernel.platform import installed_libraries
+from tokenspeed_kernel.platform import PlatformInfo, installed_libraries
 from tokenspeed_kernel.registry import KernelSpec, misfits
+from tokenspeed_kernel.selection import Verification, current_record_file, is_verified
 from tokenspeed_kernel.signature import FormatSignature
 
 _FAILURES_SHOWN = 5
@@ -39,11 +41,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target(parser, "an op, a family or a kernel (default: every kernel)")
     add_case_options(parser)
     parser.add_argument("--verbose", action="store_true", help="a line for every case")
+    parser.add_argument(
+        "--record", action="store_true", help="keep the outcome: what passed needs no check before its first use"
+    )
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="processes that share the device (default: 1)")
 
 
 def run(args: argparse.Namespace) -> Outcome:
     device, platform = running_device(args), chosen_platform(args)
     kernels = chosen_kernels(args)
+    if args.record:
+        _require_recordable(args, platform)
     ops = [op for op, _ in by_op(kernels)]
     formats, shapes = chosen_formats(args, ops, platform), chosen_shapes(args, ops)
     for shape in ops[0].in_variants(shapes, chosen_variants(args, ops[0])) if shapes else ():
@@ -55,6 +63,12 @@ def run(args: argparse.Namespace) -> Outcome:
 
     # Taken before the run, so that a kernel whose library fails to load during it is shown as failed.
     foreign = {spec.name for spec in kernels if misfits(spec, platform=platform)}
+    unproven = [spec for spec in kernels if spec.solution != "reference" and not is_verified(spec, platform)]
+    recorded: list[Verification] = []
+
+    def record(spec: KernelSpec, results: list[CheckResult]) -> None:
+        recorded.extend(record_kernel(spec, platform, results))
+
     with progress() as update:
         results = verify_kernels(
             kernels,
@@ -63,6 +77,8 @@ def run(args: argparse.Namespace) -> Outcome:
             variants=format_names(args),
             device=device,
             progress=lambda done, total, result: update(done, total, f"{result.kernel} {result.format}"),
+            processes=args.jobs,
+            finished=record if args.record else None,
         )
 
     # A kernel that was asked for by name is always shown, with the reason why it cannot run.
@@ -74,11 +90,23 @@ def run(args: argparse.Namespace) -> Outcome:
         closing.append(f"Not checked: {counted(len(hidden), 'kernel')} that cannot run here; `tskernel list` says why.")
     if foreign and platform.is_cpu and "triton" in installed_libraries() and "lib:triton" not in platform.features:
         closing.append("With TRITON_INTERPRET=1 the portable Triton kernels are checked on the CPU.")
+    if args.record:
+        closing.append(
+            f"Recorded {counted(len({each.kernel for each in recorded}), 'kernel')} in {current_record_file().path}"
+        )
     blocks = [f"Platform: {platform.device_name}", *_sections(shown, args.verbose), "\n".join(closing)]
-    blocks.append(summary(_command(args), platform, kernels, shown))
+    blocks.append(summary(_command(args), platform, unproven, shown))
 
     failure = f"{counted(counts.failed, 'case')} failed" if counts.failed else "; ".join(verdict(results)) or None
     return Outcome("\n\n".join(blocks), [result.to_dict() for result in results], failure)
+
+
+def _require_recordable(args: argparse.Namespace, platform: PlatformInfo) -> None:
+    if args.format or args.shapes:
+        raise ValueError("--record stands for all of a kernel's cases, so it takes no --format or --shape")
+    if platform.is_cpu or "runtime:triton_interpreter" in platform.features:
+        raise ValueError("--record needs a GPU, and TRITON_INTERPRET unset: it says that a kernel ran on that chip")
+    current_record_file().check_writable()
 
 
 def _command(args: argparse.Namespace) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import traceback
 from collections.abc import Sequence
+from subprocess import SubprocessError
 from typing import Any
 
 import attrs
@@ -20,9 +21,10 @@ from tokenspeed_kernel.numerics.comparison import ComparisonResult
 from tokenspeed_kernel.numerics.definition import Case, Inputs
 from tokenspeed_kernel.numerics.inputs import Device, default_device
 from tokenspeed_kernel.numerics.judge import Judge
-from tokenspeed_kernel.numerics.results import CheckResult, Status
+from tokenspeed_kernel.numerics.results import CheckResult, Fault, Status
 from tokenspeed_kernel.numerics.runners import KernelFault, SkipCase
 from tokenspeed_kernel.numerics.tolerance import Tolerance, ToleranceFn, ToleranceOverride
+from tokenspeed_kernel.ops.build_errors import describe_build_error, is_build_error
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import (
     KernelRegistry,
@@ -126,7 +128,27 @@ def check_kernel(
 
     The truth comes from the registered reference. A reference is itself judged by the definition's float64 evaluation.
     """
-    return check_launches(spec, signature, case, [None], device=device, seed=seed, tolerance=tolerance, dtype=dtype)[0]
+    configs = [case.config]
+    return check_launches(spec, signature, case, configs, device=device, seed=seed, tolerance=tolerance, dtype=dtype)[0]
+
+
+def blank_result(spec: KernelSpec, signature: FormatSignature, case: Case, reason: str = "") -> CheckResult:
+    """That of a check which has not been made."""
+    op = definition_of(spec)
+    name = op.format_name(signature)
+    return CheckResult(
+        kernel=spec.name, op=op.name, signature=signature, format=name, case=case, status=Status.SKIPPED, reason=reason
+    )
+
+
+def device_works(device: torch.device) -> bool:
+    """After an illegal access, every later CUDA call of the process fails."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return False
+    return True
 
 
 def check_launches(
@@ -145,14 +167,7 @@ def check_launches(
     tolerance_fn = as_tolerance_fn(tolerance) or definition.tolerance
     target = torch.device(default_device(device))
     platform = platform_for_device(target)
-    blank = CheckResult(
-        kernel=spec.name,
-        op=definition.name,
-        signature=signature,
-        format=definition.format_name(signature),
-        case=case,
-        status=Status.SKIPPED,
-    )
+    blank = blank_result(spec, signature, case)
     try:
         if reasons := case_misfits(spec, signature, case, platform):
             raise SkipCase("; ".join(reasons))
@@ -162,7 +177,7 @@ def check_launches(
             raise SkipCase(f"No tolerance function registered for {definition.name}")
         reference = _judging_reference(spec, signature, platform)
     except Exception as error:
-        return [_unfinished(blank, error, ran=False)] * len(configs)
+        return [_unfinished(blank, error, None)] * len(configs)
 
     blank = attrs.evolve(blank, judge=reference.name if reference else "float64")
     generate = functools.partial(generate_inputs, spec, signature, case, target, seed, dtype)
@@ -197,18 +212,28 @@ def _result(blank: CheckResult, judge: Judge, config: Config) -> CheckResult:
     except KernelFault as fault:
         comparison = ComparisonResult(False, 0.0, 0.0, 0.0, 0, 0, 0.0, fault=str(fault))
     except SystemExit as error:
-        return _unfinished(blank, RuntimeError(f"sys.exit({error.code!r}) was called"), ran=judge.kernels_turn)
+        return _unfinished(blank, RuntimeError(f"sys.exit({error.code!r}) was called"), judge)
     except Exception as error:
-        return _unfinished(blank, error, ran=judge.kernels_turn)
-    status = Status.PASSED if comparison.passed else Status.FAILED
-    return attrs.evolve(blank, status=status, reason=_describe(comparison), comparison=comparison)
+        return _unfinished(blank, error, judge)
+    reason = _describe(comparison)
+    if comparison.passed:
+        return attrs.evolve(blank, status=Status.PASSED, reason=reason, comparison=comparison)
+    return attrs.evolve(blank, status=Status.FAILED, reason=reason, comparison=comparison, fault=Fault("wrong", reason))
 
 
-def _unfinished(blank: CheckResult, error: Exception, *, ran: bool) -> CheckResult:
+def _unfinished(blank: CheckResult, error: Exception, judge: Judge | None) -> CheckResult:
     if isinstance(error, SkipCase):
         cause = error.__cause__ if isinstance(error.__cause__, Exception) else None
         return attrs.evolve(blank, reason=str(error), judge=None, exception=cause)
     # The frames hold the case's tensors, which may be gigabytes.
     traceback.clear_frames(error.__traceback__)
-    reason = f"{type(error).__name__}: {error}"
-    return attrs.evolve(blank, status=Status.ERROR, reason=reason, exception=error, ran=ran)
+    reason, ran = f"{type(error).__name__}: {error}", judge is not None and judge.kernels_turn
+    result = attrs.evolve(blank, status=Status.ERROR, reason=reason, exception=error, ran=ran)
+    if judge is None or not ran or result.lacked_memory:
+        return result
+    if is_build_error(error):
+        return attrs.evolve(result, fault=Fault("unbuildable", describe_build_error(error)))
+    may_pass = isinstance(error, OSError | RuntimeError | SubprocessError) and device_works(judge.device)
+    return attrs.evolve(
+        result, fault=Fault("raised" if may_pass else "wrong", f"it raised {describe_build_error(error)}")
+    )

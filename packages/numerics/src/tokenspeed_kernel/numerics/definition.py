@@ -60,6 +60,8 @@ class Case:
     """A tensor's name, as `runners.tensors` gives it, to its place in memory. Absent tensors are ignored."""
     run: Runner | None = attrs.field(default=None, kw_only=True)
     """How to call the kernel, if not plainly."""
+    config: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
+    """A launch configuration, if not the one that the kernel picks by itself."""
 
     @property
     def params(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The record of one check."""
 
 import enum
-from typing import Any
+import re
+from typing import Any, Literal, NamedTuple
 
 import attrs
 
@@ -12,6 +13,9 @@ from tokenspeed_kernel.signature import FormatSignature
 
 __all__ = ["CheckResult", "Status"]
 
+# Libraries that allocate for themselves do not raise torch's own error.
+_NO_MEMORY = re.compile(r"out ?of ?memory|ALLOC_FAILED|MemoryError|of free GPU memory", re.IGNORECASE)
+
 
 class Status(enum.StrEnum):
     PASSED = "passed"
@@ -21,6 +25,13 @@ class Status(enum.StrEnum):
     """Nothing was checked."""
     ERROR = "error"
     """The kernel, or the check itself, raised."""
+
+
+class Fault(NamedTuple):
+    """What is held against a kernel. If it "raised", the machine may be to blame, as with a missing compiler."""
+
+    kind: Literal["wrong", "hung", "unbuildable", "raised"]
+    reason: str
 
 
 @attrs.frozen(kw_only=True)
@@ -40,6 +51,15 @@ class CheckResult:
     exception: Exception | None = attrs.field(default=None, eq=False, repr=False)
     ran: bool = attrs.field(default=True, eq=False, repr=False)
     """False if the exception came from making the inputs or from the reference, rather than from the kernel."""
+    fault: Fault | None = attrs.field(default=None, eq=False, repr=False)
+
+    @property
+    def finding(self) -> str:
+        return f"at {self.case.label[:100]}, {self.fault.reason if self.fault else self.reason}"
+
+    @property
+    def lacked_memory(self) -> bool:
+        return self.status in (Status.SKIPPED, Status.ERROR) and bool(_NO_MEMORY.search(self.reason))
 
     @property
     def error_share(self) -> float | None:

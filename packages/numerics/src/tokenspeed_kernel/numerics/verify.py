@@ -1,26 +1,56 @@
 """Hold kernels to their ops' definitions."""
 
+import collections
+import contextlib
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
+import attrs
 import torch
 
 from tokenspeed_kernel.numerics.check import as_tolerance_fn as _as_tolerance_fn
-from tokenspeed_kernel.numerics.check import check_kernel, definition_of
+from tokenspeed_kernel.numerics.check import blank_result, check_kernel, definition_of
 from tokenspeed_kernel.numerics.check import find_reference as _compatible_reference_for_signature
 from tokenspeed_kernel.numerics.comparison import ComparisonResult, format_comparison
 from tokenspeed_kernel.numerics.definition import Case, Params
 from tokenspeed_kernel.numerics.inputs import Device, default_device, get_input_generator, get_standard_shapes
+from tokenspeed_kernel.numerics.launches import launch_cases
 from tokenspeed_kernel.numerics.options import shape_list
+from tokenspeed_kernel.numerics.parallel import Job, check_in_children
 from tokenspeed_kernel.numerics.results import CheckResult, Status
 from tokenspeed_kernel.numerics.tolerance import ToleranceOverride, get_family_tolerance
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
-from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels, misfits
+from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec, load_builtin_kernels, misfits
+from tokenspeed_kernel.selection import is_installed_kernel
 from tokenspeed_kernel.signature import FormatSignature
 
 __all__ = ["verdict", "verify_kernel", "verify_kernels"]
 
 Role = str | Iterable[str]
+
+
+def _cases(
+    spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo, shapes: Sequence[Params]
+) -> list[Case]:
+    cases = definition_of(spec).cases(spec, signature, platform, shapes)
+    return cases if shapes else [*cases, *launch_cases(spec, signature, platform)]
+
+
+@attrs.frozen
+class _NthCase:
+    """Many cases hold closures, so a child process makes them again."""
+
+    platform: PlatformInfo
+    shapes: Sequence[Params]
+    number: int
+
+    def __call__(self, spec: KernelSpec, signature: FormatSignature) -> Case:
+        if (key := (spec.name, signature, repr(self.shapes))) not in _made:
+            _made[key] = _cases(spec, signature, self.platform, self.shapes)
+        return _made[key][self.number]
+
+
+_made: dict[Hashable, list[Case]] = {}
 
 
 def _plan(
@@ -29,7 +59,7 @@ def _plan(
     platform: PlatformInfo,
     shapes: Sequence[Params],
     variants: Collection[str],
-) -> Sequence[Case | CheckResult]:
+) -> Sequence[Job | CheckResult]:
     """The cases to run, or one record that says why there are none."""
     definition = definition_of(spec)
     unwanted = set(definition.variants) - set(variants) if set(definition.variants) & set(variants) else set()
@@ -37,21 +67,14 @@ def _plan(
         return []
     reason = "; ".join(misfit.message for misfit in misfits(spec, platform=platform))
     if not reason:
-        if cases := definition.cases(spec, signature, platform, shapes):
-            return [case for case in cases if case.params.get(definition.variant_trait) not in unwanted]
+        if cases := _cases(spec, signature, platform, shapes):
+            return [
+                Job(spec, signature, case, _NthCase(platform, shapes, number))
+                for number, case in enumerate(cases)
+                if case.params.get(definition.variant_trait) not in unwanted
+            ]
         reason = f"No standard shapes registered for {definition.name}"
-    name = definition.format_name(signature)
-    return [
-        CheckResult(
-            kernel=spec.name,
-            op=definition.name,
-            signature=signature,
-            format=name,
-            case=Case({}),
-            status=Status.SKIPPED,
-            reason=reason,
-        )
-    ]
+    return [blank_result(spec, signature, Case({}), reason)]
 
 
 def verify_kernels(
@@ -64,28 +87,55 @@ def verify_kernels(
     seed: int = 42,
     tolerance: ToleranceOverride | None = None,
     progress: Callable[[int, int, CheckResult], object] | None = None,
+    processes: int = 1,
+    finished: Callable[[KernelSpec, list[CheckResult]], object] | None = None,
 ) -> list[CheckResult]:
     """Check registered kernels on each of their signatures, or on those that `signatures` accepts.
 
     The cases are `shapes`, or else all of the definition's. An op that has some of `variants`, such as the weight
-    format "mxfp4", is checked in those alone. `progress(done, total, result)` follows each check.
+    format "mxfp4", is checked in those alone. `progress(done, total, result)` follows each check, and `finished(spec,
+    results)` each kernel's last. Installed kernels are checked in child processes if there are to be several, or if
+    they may hang. Those go by the installed definitions, so with `tolerance` there are none.
     """
-    platform, shapes = platform_for_device(default_device(device)), shape_list(shapes)
+    if processes < 1:
+        raise ValueError(f"the number of processes must be at least 1; got {processes}")
+    target = torch.device(default_device(device))
+    platform, shapes = platform_for_device(target), shape_list(shapes)
     plan = [
-        (spec, signature, step)
+        (spec, step)
         for spec in specs
         for signature in sorted(spec.format_signatures, key=str)
         if signatures is None or signatures(spec, signature)
         for step in _plan(spec, signature, platform, shapes, variants)
     ]
-    results: list[CheckResult] = []
-    for spec, signature, step in plan:
-        if isinstance(step, Case):
-            step = check_kernel(spec, signature, step, device=device, seed=seed, tolerance=tolerance)
-        results.append(step)
+
+    def goes_to_a_child(spec: KernelSpec) -> bool:
+        is_risky = MAY_HANG in spec.tags and target.type == "cuda"
+        return (processes > 1 or is_risky) and tolerance is None and is_installed_kernel(spec)
+
+    results: dict[int, CheckResult] = {}  # by the identity of the step
+    left = collections.Counter(spec.name for spec, _ in plan)
+
+    def note(spec: KernelSpec, step: Job | CheckResult, result: CheckResult) -> None:
+        results[id(step)] = result
+        left[spec.name] -= 1
         if progress:
-            progress(len(results), len(plan), step)
-    return results
+            progress(len(results), len(plan), result)
+        if finished and not left[spec.name]:
+            finished(spec, [results[id(each)] for owner, each in plan if owner is spec])
+
+    remote = []
+    for spec, step in plan:
+        if not isinstance(step, Job):
+            note(spec, step, step)
+        elif goes_to_a_child(spec):
+            remote.append(step)
+        else:
+            note(spec, step, check_kernel(*step[:3], device=device, seed=seed, tolerance=tolerance))
+    with contextlib.closing(check_in_children(remote, processes, target, seed)) as answers:
+        for job, result in answers:
+            note(job.spec, job, result)
+    return [results[id(step)] for _, step in plan]
 
 
 def verdict(results: Iterable[CheckResult]) -> list[str]:

@@ -15,11 +15,19 @@ from tokenspeed_kernel.benchmark.timing import GraphTimer, Timer, WallTimer
 from tokenspeed_kernel.numerics.calling import Config, launcher
 from tokenspeed_kernel.numerics.check import case_misfits, check_launches
 from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, Params
+from tokenspeed_kernel.numerics.first_use import proving
 from tokenspeed_kernel.numerics.results import CheckResult, Status
 from tokenspeed_kernel.numerics.runners import tensors
 from tokenspeed_kernel.platform import LibraryUnavailableError
-from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
-from tokenspeed_kernel.selection import AutotuneParams, CannotTune, Trial, TuningRequest
+from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec
+from tokenspeed_kernel.selection import (
+    AutotuneParams,
+    CannotTune,
+    Trial,
+    TuningRequest,
+    is_installed_kernel,
+    is_verified,
+)
 from tokenspeed_kernel.tuning.compiling import compile_side_by_side, is_alias
 
 _SAMPLE_BYTES = 1 << 30
@@ -32,12 +40,13 @@ def run_trials(request: TuningRequest, op: OpDefinition, calls: Sequence[Params]
     workload = Workload(op, request.format_signature, calls[0])
     # On a GPU a reference is far slower than any kernel, so one that is outranked is tried only if no other is left.
     last_resorts = [spec for spec in request.candidates[1:] if spec.solution == "reference" and device.type == "cuda"]
-    trials: list[Trial] = []
+    trials = [trial for spec in request.candidates if (trial := _unless_it_returns(spec, request, calls[0], device))]
+    candidates = [spec for spec in request.candidates if all(spec.name != trial.kernel for trial in trials)]
     done: list[tuple[KernelSpec, list[Trial]]] = []
     if device.type == "cuda":
-        tunable = [(spec, configs) for spec in request.candidates if (configs := request.launch_configs(spec))]
+        tunable = [(spec, configs) for spec in candidates if (configs := request.launch_configs(spec))]
         compile_side_by_side([(spec, workload, [None, *configs]) for spec, configs in tunable], device)
-    for spec in sorted(request.candidates, key=last_resorts.__contains__):
+    for spec in sorted(candidates, key=last_resorts.__contains__):
         if spec in last_resorts and any(trial.status == "timed" and trial.config is None for trial in trials):
             trials.append(Trial(spec.name, status="skipped", reason="a reference"))
         elif twin := next((found for other, found in done if is_alias(spec, other, workload)), None):
@@ -46,6 +55,19 @@ def run_trials(request: TuningRequest, op: OpDefinition, calls: Sequence[Params]
             done.append((spec, _try_kernel(spec, request, workload, calls, device)))
             trials += done[-1][1]
     return trials
+
+
+def _unless_it_returns(spec: KernelSpec, request: TuningRequest, call: Params, device: torch.device) -> Trial | None:
+    """The trial of a kernel that must not run in this process, since one of its launches may hang."""
+    here = request.platform, request.format_signature
+    if device.type != "cuda" or MAY_HANG not in spec.tags or is_verified(spec, *here) or not is_installed_kernel(spec):
+        return None
+    with proving(spec, *here, device) as prove:
+        for config in None, *request.launch_configs(spec):
+            verdict = prove(Case(call, config=config))
+            if reason := verdict.wrong or verdict.unchecked:
+                return Trial(spec.name, status="failed" if verdict.wrong else "skipped", reason=_brief(reason))
+    return None
 
 
 def _try_kernel(

@@ -14,9 +14,10 @@ from tokenspeed_kernel.registry._missing import ErrorClass, error_fn
 from tokenspeed_kernel.registry._providers import provided
 from tokenspeed_kernel.registry._registry import KernelRegistry
 from tokenspeed_kernel.registry._shown import DeclaredEvidence, KernelEvidence, Shown
-from tokenspeed_kernel.registry._spec import KernelSpec, LaunchConfigs, Priority
+from tokenspeed_kernel.registry._spec import MAY_HANG, KernelSpec, LaunchConfigs, Priority
 
 __all__ = [
+    "MAY_HANG",
     "DeclaredEvidence",
     "ErrorClass",
     "KernelEvidence",

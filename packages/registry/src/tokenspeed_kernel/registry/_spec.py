@@ -34,6 +34,9 @@ class Priority(enum.IntEnum):
 
 PRIORITIES = range(Priority.PLUGIN + 4)
 
+MAY_HANG = "may_hang"
+"""The tag of a kernel that waits on barriers of its own. Without a record it is first checked in a child process."""
+
 
 def name_set(values: str | Iterable[str] | None, what: str) -> frozenset[str]:
     """Features, tags or roles as a frozenset. A lone string is one name, not its letters."""

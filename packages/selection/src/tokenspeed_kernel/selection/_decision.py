@@ -65,7 +65,7 @@ def decide(
         winner = next((candidate for candidate in ranked if candidate.name == forced_name), None)
         decided_by = "override" if winner else None
     elif ranked:
-        findings = consult_measurements(registry, undecided, request.device)
+        findings = consult_measurements(registry, undecided, request.device, planned=bool(request.kernel))
         ranked = [findings.annotate(candidate) for candidate in ranked]
         winner, decided_by, notes = _best(ranked, findings)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import attrs
 
+from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.selection._environment import (
     architecture_key,
@@ -19,10 +20,12 @@ from tokenspeed_kernel.selection._environment import (
     versions_agree,
 )
 from tokenspeed_kernel.selection._measurement import Measurement, Trial
+from tokenspeed_kernel.selection._record import is_verified
 from tokenspeed_kernel.selection._shape import ShapeClass, plain_options
 from tokenspeed_kernel.selection._source import source_digest
 from tokenspeed_kernel.selection._tables import current_store, shipped
-from tokenspeed_kernel.selection._tuning import TuningRequest, autotune_frozen
+from tokenspeed_kernel.selection._tuning import TuningRequest, autotune_frozen, offered_launches
+from tokenspeed_kernel.signature import FormatSignature
 
 SHIPPED = "the shipped defaults"
 # The `ShapeClass.distance` up to which a measurement is a better guess than the ranking. It was fitted on Hopper's
@@ -101,7 +104,8 @@ def find_evidence(request: TuningRequest) -> Evidence | None:
         return _overall(request, _complete(request, own), origin)
     offers = [(measurement, origin) for measurement in own]
     if not exact:
-        offers += [(measurement, SHIPPED) for measurement in _shipped(request)]
+        here = request.format_signature, request.platform
+        offers += [(measurement, SHIPPED) for measurement in _shipped(request.op, *here)]
     distances = [request.shape.distance(measurement.shape) for measurement, _ in offers]
     for distance, position in sorted(zip(distances, range(len(offers)), strict=True)):
         if distance > (0 if exact else _REACH):
@@ -112,7 +116,7 @@ def find_evidence(request: TuningRequest) -> Evidence | None:
             device=measurement.device,
             measured_at=measurement.measured_at,
             shape=measurement.shape,
-            trials=_applicable(request, measurement),
+            trials=_applicable(request, measurement, origin),
         )
         if (verdict := evidence.verdict(request.candidates[0].name)) and verdict.status != "skipped":
             return evidence
@@ -161,12 +165,28 @@ def _own(request: TuningRequest) -> list[Measurement]:
     return sorted(current, key=lambda measurement: measurement.measured_at, reverse=True)
 
 
-def _shipped(request: TuningRequest) -> list[Measurement]:
+def _shipped(op: str, signature: FormatSignature, platform: PlatformInfo) -> list[Measurement]:
     """They come with the kernels' code, and are the best guess for any card of their architecture."""
-    if request.platform.is_cpu:
+    if platform.is_cpu:
         return []
-    architecture = f"{architecture_key(request.platform)},"
-    return [m for m in shipped().get((request.op, str(request.format_signature)), ()) if architecture in m.device]
+    architecture = f"{architecture_key(platform)},"
+    return [m for m in shipped().get((op, str(signature)), ()) if architecture in m.device]
+
+
+def shipped_launches(
+    spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo
+) -> list[tuple[ShapeClass, dict[str, Any]]]:
+    """Each launch configuration that the shipped defaults may give a kernel, with the smallest class that takes it."""
+    found: dict[str, tuple[ShapeClass, dict[str, Any]]] = {}
+    measurements = _shipped(f"{spec.family}.{spec.mode}", signature, platform)
+    for each in sorted(measurements, key=lambda each: math.prod(each.shape.largest.values())):
+        trials = [trial for trial in each.trials if trial.kernel == spec.name and trial.status == "timed"]
+        best = min((trial.time_us for trial in trials), default=0)
+        offered = offered_launches(spec, signature, each.shape, platform) if len(trials) > 1 else []
+        for config in (trial.config for trial in trials if trial.time_us == best):
+            if config is not None and config in offered:
+                found.setdefault(repr(sorted(config.items())), (each.shape, dict(config)))
+    return list(found.values())
 
 
 def _complete(request: TuningRequest, measurements: Sequence[Measurement]) -> list[Measurement]:
@@ -183,12 +203,18 @@ def _matches(request: TuningRequest, shape: ShapeClass) -> bool:
     return all(traits.get(name, value) == value for name, value in shape.options.items())
 
 
-def _applicable(request: TuningRequest, measurement: Measurement) -> Iterator[Trial]:
-    """A launch configuration counts only if the kernel offers it here, on a like card and with the same compiler."""
+def _applicable(request: TuningRequest, measurement: Measurement, origin: str) -> Iterator[Trial]:
+    """A launch configuration counts only if the kernel offers it here, on a like card and with the same compiler.
+
+    A shipped one counts with any compiler if it has been checked, or will be before its first use, as no plan's is.
+    """
     like_card = measurement.device.endswith(device_key(request.platform).rpartition(",")[2])
     for spec in request.candidates:
         trials = [trial for trial in measurement.trials if trial.kernel == spec.name]
-        trusted = like_card and len(trials) > 1 and _same_versions(spec, measurement.libraries)
+        trusted = like_card and len(trials) > 1
+        if trusted and not _same_versions(spec, measurement.libraries):
+            here = request.platform, request.format_signature
+            trusted = origin == SHIPPED and (not request.planned or is_verified(spec, *here))
         offered = request.launch_configs(spec) if trusted else []
         yield from (trial for trial in trials if trial.config is None or trial.config in offered)
 

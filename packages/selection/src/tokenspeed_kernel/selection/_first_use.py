@@ -1,4 +1,4 @@
-"""A kernel that has never run on this architecture is checked before its first use, and steps aside if it is wrong."""
+"""A kernel with no record here is checked before its first use, and steps aside if it is wrong."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any, Protocol
 
 import attrs
 
-from tokenspeed_kernel.plugins import list_plugins
-from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits, provided
+from tokenspeed_kernel.platform import detection
+from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec, misfits, provided
 from tokenspeed_kernel.selection._explanation import Explanation
 from tokenspeed_kernel.selection._log import warn_once
-from tokenspeed_kernel.selection._measured import _is_capturing
+from tokenspeed_kernel.selection._record import find_verification, is_installed_kernel
 from tokenspeed_kernel.selection._scope import without_tuning
 
 CHECK_ENV_VAR = "TOKENSPEED_KERNEL_FIRST_USE_CHECK"
@@ -26,7 +26,7 @@ class FirstUseVerdict:
     wrong: str | None = None
     unbuildable: str | None = None
     unchecked: str | None = None
-    """Why it runs without having been checked, if the user should know."""
+    """Why it could not be checked, if the user should know."""
     postponed: bool = False
 
 
@@ -49,27 +49,43 @@ def _is_off() -> bool:
 
 def _is_the_programs_own(spec: KernelSpec) -> bool:
     """Registered by hand and without evidence, as a stub or an experiment is. Its author is at the machine."""
-    return not spec.evidence and not any(spec.name in plugin.kernel_names for plugin in list_plugins())
+    return not spec.evidence and not is_installed_kernel(spec)
 
 
 def verdict_on(decision: Explanation, device: Any) -> FirstUseVerdict:
     """Of the decision's winner. One that an override names is the user's own word, and is not questioned."""
     spec, platform = decision.candidates[0].spec, decision.platform
     is_exempt = platform.is_cpu or spec.solution == "reference" or decision.decided_by == "override"
-    if is_exempt or spec.has_run_on(platform) or _is_off() or _is_the_programs_own(spec):
+    if is_exempt or _is_the_programs_own(spec):
         return FirstUseVerdict()
-    if _is_capturing():
-        return FirstUseVerdict(postponed=True)
+    if recorded := find_verification(spec, platform, decision.format_signature):
+        return FirstUseVerdict(wrong=None if recorded.outcome == "passed" else recorded.reason or "it is in the record")
+    if spec.has_run_on(platform) or _is_off():
+        return FirstUseVerdict()
     try:
         with without_tuning():
             checker = _checker()
-            verdict = checker(spec, decision, device) if checker else FirstUseVerdict()
+            verdict = checker(spec, decision, device) if checker else _without_checker(spec)
     except Exception as error:
         verdict = FirstUseVerdict(unchecked=f"the check failed with {type(error).__name__}: {error}")
-    if verdict.unchecked:
-        message = f"{spec.name} has never run on {platform.target}, and is used unchecked: {verdict.unchecked}"
+    if verdict.unchecked and MAY_HANG not in spec.tags:
+        message = f"{spec.name} has no record on {platform.target}, and is used unchecked: {verdict.unchecked}"
         warn_once(message, key=("unchecked", spec.name, platform.target))
     return verdict
+
+
+def _without_checker(spec: KernelSpec) -> FirstUseVerdict:
+    is_at_stake = MAY_HANG in spec.tags and detection.gpu_available()
+    return FirstUseVerdict(unchecked="tskernel-numerics is not installed" if is_at_stake else None)
+
+
+def objection(spec: KernelSpec, verdict: FirstUseVerdict) -> str | None:
+    """Why the kernel must not run."""
+    if verdict.wrong:
+        return f"it failed the check before its first use: {verdict.wrong}"
+    if verdict.unchecked and MAY_HANG in spec.tags:
+        return f"it could hang, has no record, and cannot be checked: {verdict.unchecked}"
+    return None
 
 
 def withdraw(decision: Explanation, reason: str, *, every_call: bool) -> None:
@@ -80,6 +96,6 @@ def withdraw(decision: Explanation, reason: str, *, every_call: bool) -> None:
     KernelRegistry.get().withdraw(spec, platform, signature, reason, traits=None if every_call else decision.traits)
     warn_once(
         f"{spec.name} steps aside on {platform.device_name} for {signature}: {reason}. "
-        f"To report it, send the summary of `tskernel verify {spec.name}`.",
+        f"`tskernel verify {spec.name} --record` checks it again, and ends with a summary for a bug report.",
         key=("withdrawn", spec.name, platform.target, signature),
     )

@@ -78,7 +78,7 @@ def _request(decision: Explanation, contenders: Sequence[Candidate]) -> TuningRe
     )
 
 
-def consult_measurements(registry: KernelRegistry, decision: Explanation, device: object) -> Findings:
+def consult_measurements(registry: KernelRegistry, decision: Explanation, device: object, *, planned: bool) -> Findings:
     """`decision` has its candidates in ranking order, and no winner yet."""
     autotune, ranked = decision.strategy is SelectionStrategy.AUTOTUNE, decision.candidates
     if not autotune:
@@ -87,7 +87,7 @@ def consult_measurements(registry: KernelRegistry, decision: Explanation, device
     request = _request(decision, _contenders(decision, ranked))
     if request is None:
         return Findings(why_untuned="no candidate is deterministic" if autotune else None)
-    request = attrs.evolve(request, device=device)
+    request = attrs.evolve(request, device=device, planned=planned)
     if not request.serves_every_batch:
         return _findings(request, autotune)
 
@@ -106,7 +106,7 @@ def _findings(request: TuningRequest, autotune: bool) -> Findings:
     if autotune and not is_tuned(request):
         if autotune_frozen():
             why_untuned = "tuning is frozen"
-        elif _is_capturing():
+        elif is_capturing():
             why_untuned, provisional = "a graph is being captured", True
         else:
             times, why_untuned, provisional = consult_tuner(request)
@@ -119,6 +119,6 @@ def _findings(request: TuningRequest, autotune: bool) -> Findings:
     return Findings(find_evidence(request), {}, known_failures(request), why_untuned, provisional)
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and torch.cuda.is_initialized() and bool(torch.cuda.is_current_stream_capturing())

@@ -96,18 +96,19 @@ class Measurement:
     @classmethod
     def from_dict(cls, data: Any) -> Measurement:
         """Raises a ValueError that says what is wrong."""
-        fields = _fields(cls, data)
+        fields = fields_of(cls, data)
         if not isinstance(fields["trials"], list):
             raise ValueError("'trials' must be an array")
         try:
-            fields["shape"] = ShapeClass(**_fields(ShapeClass, fields["shape"]))
-            fields["trials"] = tuple(Trial(**_fields(Trial, trial)) for trial in fields["trials"])
+            fields["shape"] = ShapeClass(**fields_of(ShapeClass, fields["shape"]))
+            fields["trials"] = tuple(Trial(**fields_of(Trial, trial)) for trial in fields["trials"])
             return cls(**fields)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{error.args[0]:.200}") from None
 
 
-def _fields(record: type[attrs.AttrsInstance], data: Any) -> dict[str, Any]:
+def fields_of(record: type[attrs.AttrsInstance], data: Any) -> dict[str, Any]:
+    """A JSON object, if it has each field that the class needs and no other."""
     if not isinstance(data, dict):
         raise ValueError(f"expected an object, found {data!r:.60}")
     known = attrs.fields_dict(record)

@@ -10,7 +10,7 @@ from tokenspeed_kernel.platform import Platform, PlatformInfo, current_platform,
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.selection._config import load_config_if_unread
 from tokenspeed_kernel.selection._errors import NoKernelFoundError
-from tokenspeed_kernel.selection._first_use import FirstUseVerdict, verdict_on, withdraw
+from tokenspeed_kernel.selection._first_use import FirstUseVerdict, objection, verdict_on, withdraw
 from tokenspeed_kernel.selection._log import warn_once
 from tokenspeed_kernel.selection._policy import SelectionObjective
 from tokenspeed_kernel.selection._request import Request, optional_name
@@ -109,10 +109,9 @@ class Selector:
             raise NoKernelFoundError(explanation.error)
         # A kernel that was chosen beforehand was checked then.
         verdict = FirstUseVerdict() if self._request.kernel else verdict_on(explanation, self._device)
-        if verdict.wrong:
+        if reason := objection(kernel.spec, verdict):
             # A request without a shape may be a plan, and the weights of earlier plans are prepared for this kernel.
-            reason, every_call = f"it failed the check before its first use: {verdict.wrong}", bool(explanation.shape)
-            withdraw(explanation, reason, every_call=every_call)
+            withdraw(explanation, reason, every_call=bool(explanation.shape))
             return self._refresh(value)
         if verdict.unbuildable and self.step_aside(kernel.name, verdict.unbuildable):
             return self._refresh(value)

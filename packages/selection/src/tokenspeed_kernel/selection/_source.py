@@ -18,10 +18,11 @@ from typing import Any
 from tokenspeed_kernel.platform.libraries import LIBRARIES
 from tokenspeed_kernel.registry import KernelRegistry
 
-# These layers are no part of any kernel, and the libraries are known by their versions.
+# These layers are no part of any kernel, the libraries are known by their versions, and Python's own files differ
+# between its releases.
 _UNHASHED = (
     *(f"tokenspeed_kernel.{name}." for name in ("platform", "signature", "registry", "selection", "profiling")),
-    *(f"{name}." for name in ("torch", *LIBRARIES)),
+    *(f"{name}." for name in ("torch", *LIBRARIES, *sys.stdlib_module_names)),
 )
 
 

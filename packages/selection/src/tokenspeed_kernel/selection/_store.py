@@ -1,4 +1,4 @@
-"""The tuning file. Readers take no lock, because a writer only ever swaps in a whole new file."""
+"""The files that processes share. Readers take no lock, because a writer only ever swaps in a whole new file."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from tokenspeed_kernel.selection._measurement import Measurement
 
 TUNING_FILE_ENV_VAR = "TOKENSPEED_KERNEL_TUNING_FILE"
-FORMAT_VERSION = 1
 
 _LOCK_SECONDS = 120
 
@@ -23,39 +23,69 @@ class TuningFileError(ValueError):
     """A tuning file cannot be read or written. It is left as it is."""
 
 
-def tuning_path(path: str | os.PathLike[str] | None = None) -> Path:
-    """`path`, else the environment's, else the one in the user's cache folder."""
-    if given := os.environ.get(TUNING_FILE_ENV_VAR, "").strip() if path is None else os.fspath(path):
+def stored_path(given: str, default_name: str) -> Path:
+    """The given path, else a file in the user's cache folder."""
+    if given:
         return Path(os.path.expanduser(os.path.expandvars(given))).absolute()
     import platformdirs
 
-    return platformdirs.user_cache_path("tokenspeed-kernel") / "tuning.json"
+    return platformdirs.user_cache_path("tokenspeed-kernel") / default_name
 
 
-class TuningFile:
+def tuning_path(path: str | os.PathLike[str] | None = None) -> Path:
+    """`path`, else the environment's, else the one in the user's cache folder."""
+    given = os.environ.get(TUNING_FILE_ENV_VAR, "").strip() if path is None else os.fspath(path)
+    return stored_path(given, "tuning.json")
+
+
+class _Entry(Protocol):
+    @property
+    def key(self) -> Hashable: ...
+
+    @property
+    def json(self) -> str: ...
+
+    def over(self, older: Self | None) -> Self: ...
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Self: ...
+
+
+Entry = TypeVar("Entry", bound=_Entry)
+
+
+class StoredFile(Generic[Entry]):
+    """A JSON file with a format version and a list of entries."""
+
+    NAME: ClassVar[str]
+    ITEM: ClassVar[str]
+    VERSION: ClassVar[int]
+    ERROR: ClassVar[type[ValueError]]
+    ENTRY: type[Entry]
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._last: tuple[bytes, Measurements] = b"", {}
+        self._last: tuple[bytes, dict[Hashable, Entry]] = b"", {}
 
-    def read(self) -> Measurements:
+    def read(self) -> dict[Hashable, Entry]:
         """A missing or blank file has none. The same object comes back for as long as the contents are the same."""
         try:
             if self.path.exists() and not self.path.is_file():  # Opening a pipe would block.
-                raise TuningFileError(f"The tuning file {self.path} is not a regular file")
+                raise self.ERROR(f"The {self.NAME} {self.path} is not a regular file")
             data = self.path.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             data = b""
         except OSError as error:
-            raise TuningFileError(f"The tuning file {self.path} cannot be read: {error.strerror}") from None
+            raise self.ERROR(f"The {self.NAME} {self.path} cannot be read: {error.strerror}") from None
         if data != self._last[0]:
             self._last = data, self._parse(data) if data.strip() else {}
         return self._last[1]
 
-    def add(self, measurements: Iterable[Measurement]) -> None:
+    def add(self, entries: Iterable[Entry], dropping: Callable[[Entry], bool] | None = None) -> None:
         """Merge them with what the file holds now."""
         with self._locked() as target:
-            merged = dict(self.read())
-            for new in measurements:
+            merged = {key: old for key, old in self.read().items() if not (dropping and dropping(old))}
+            for new in entries:
                 merged[new.key] = new.over(merged.get(new.key))
             data = self.text(merged.values()).encode()
             # Only the lock's holder uses this name, so a killed writer leaves one stray file at most.
@@ -88,34 +118,40 @@ class TuningFile:
             with filelock.FileLock(f"{target}.lock", timeout=_LOCK_SECONDS):
                 yield target
         except OSError as error:
-            raise TuningFileError(f"The tuning file {self.path} cannot be written: {error}") from None
+            raise self.ERROR(f"The {self.NAME} {self.path} cannot be written: {error}") from None
 
-    def _parse(self, data: bytes) -> Measurements:
-        damaged = f"The tuning file {self.path} is damaged"
+    def _parse(self, data: bytes) -> dict[Hashable, Entry]:
+        damaged = f"The {self.NAME} {self.path} is damaged"
+        items = f"{self.ITEM}s"
         try:
             content = json.loads(data)  # Bytes, so that a BOM and UTF-16 are detected.
         except (ValueError, RecursionError) as error:
-            raise TuningFileError(f"{damaged}: {error}") from None
+            raise self.ERROR(f"{damaged}: {error}") from None
         version = content.get("version") if isinstance(content, dict) else None
-        if type(version) is int and version > FORMAT_VERSION:
-            raise TuningFileError(
-                f"The tuning file {self.path} has format version {version}, from a newer release; "
-                f"this one reads version {FORMAT_VERSION}"
+        if type(version) is int and version > self.VERSION:
+            raise self.ERROR(
+                f"The {self.NAME} {self.path} has format version {version}, from a newer release; "
+                f"this one reads version {self.VERSION}"
             )
-        if version != FORMAT_VERSION or content.keys() != {"version", "measurements"}:
-            raise TuningFileError(f'{damaged}: expected {{"version": {FORMAT_VERSION}, "measurements": [...]}}')
-        if not isinstance(content["measurements"], list):
-            raise TuningFileError(f"{damaged}: 'measurements' must be an array")
-        found: Measurements = {}
-        for number, record in enumerate(content["measurements"], 1):
+        if version != self.VERSION or content.keys() != {"version", items}:
+            raise self.ERROR(f'{damaged}: expected {{"version": {self.VERSION}, "{items}": [...]}}')
+        if not isinstance(content[items], list):
+            raise self.ERROR(f"{damaged}: '{items}' must be an array")
+        found: dict[Hashable, Entry] = {}
+        for number, record in enumerate(content[items], 1):
             try:
-                measurement = Measurement.from_dict(record)
+                entry = self.ENTRY.from_dict(record)
             except ValueError as error:
-                raise TuningFileError(f"{damaged}: in measurement {number}, {error}") from None
-            found[measurement.key] = measurement.over(found.get(measurement.key))
+                raise self.ERROR(f"{damaged}: in {self.ITEM} {number}, {error}") from None
+            found[entry.key] = entry.over(found.get(entry.key))
         return found
 
-    @staticmethod
-    def text(measurements: Iterable[Measurement]) -> str:
-        body = ",\n".join(measurement.json for measurement in measurements)
-        return f'{{"version": {FORMAT_VERSION}, "measurements": [\n{body}\n]}}\n'
+    @classmethod
+    def text(cls, entries: Iterable[Entry]) -> str:
+        body = ",\n".join(entry.json for entry in entries)
+        return f'{{"version": {cls.VERSION}, "{cls.ITEM}s": [\n{body}\n]}}\n'
+
+
+class TuningFile(StoredFile[Measurement]):
+    NAME, ITEM, VERSION = "tuning file", "measurement", 1
+    ENTRY, ERROR = Measurement, TuningFileError

@@ -35,6 +35,8 @@ class TuningRequest:
     shape: ShapeClass | None = None
     device: Any = None
     """Where the call's tensors are, if the request came from an op."""
+    planned: bool = False
+    """The kernel was chosen beforehand, and only its launch is open."""
 
     @property
     def op(self) -> str:
@@ -52,20 +54,25 @@ class TuningRequest:
 
     def launch_configs(self, spec: KernelSpec) -> list[dict[str, Any]]:
         """Those that a kernel offers for this class. None under `determinism`, as they change the order of sums."""
-        if spec.launch_configs is None or self.shape is None or self.serves_every_batch:
+        if self.shape is None or self.serves_every_batch:
             return []
-        call = {**self.shape.options, **self.shape.largest}
-        try:
-            # Each as it comes back from the tuning file.
-            offered = spec.launch_configs(self.format_signature, call, self.platform)
-            return [json.loads(json.dumps(dict(config), allow_nan=False)) for config in offered]
-        except Exception as error:
-            reason = f"{type(error).__name__}: {error}"
-            warn_once(
-                f"{spec.name} keeps its own launch, as its launch_configs failed with {reason}",
-                key=("configs", spec.name),
-            )
-            return []
+        return offered_launches(spec, self.format_signature, self.shape, self.platform)
+
+
+def offered_launches(
+    spec: KernelSpec, signature: FormatSignature, shape: ShapeClass, platform: PlatformInfo
+) -> list[dict[str, Any]]:
+    """Each as it comes back from the tuning file."""
+    if spec.launch_configs is None:
+        return []
+    try:
+        offered = spec.launch_configs(signature, {**shape.options, **shape.largest}, platform)
+        return [json.loads(json.dumps(dict(config), allow_nan=False)) for config in offered]
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        message = f"{spec.name} keeps its own launch, as its launch_configs failed with {reason}"
+        warn_once(message, key=("configs", spec.name))
+        return []
 
 
 class CannotTune(Exception):

@@ -8,7 +8,7 @@ from types import ModuleType
 
 import torch
 
-from tokenspeed_kernel.ops.evidence import HOPPER, wrapper_evidence
+from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.nvidia_libraries import calling, requiring
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
@@ -39,7 +39,7 @@ def _starting_early(deep_gemm: ModuleType, enable_pdl: bool) -> Iterator[None]:
     solution="deep_gemm",
     features={"column_major_scales", "out", "pdl"},
     capability=_CAPABILITY,
-    evidence=wrapper_evidence(_CAPABILITY, ran_on=HOPPER),
+    evidence=wrapper_evidence(_CAPABILITY),
     signatures=[formats.per_block(torch.float8_e4m3fn)],
     traits={"n_align_16": {True}, "k_align_128": {True}, "out_dtype": {torch.bfloat16}},
     priority=Priority.SPECIALIZED,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tokenspeed_kernel.ops.evidence import HOPPER, wrapper_evidence
+from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.tensors import add_bias
 from tokenspeed_kernel.platform import CapabilityRequirement
@@ -54,7 +54,7 @@ for _mode in "mm", "bmm":
         solution="torch",
         features={"bias", "out"},
         capability=_ANY_GPU,
-        evidence=wrapper_evidence(_ANY_GPU, ran_on=HOPPER),
+        evidence=wrapper_evidence(_ANY_GPU),
         signatures=[formats.dense(dtype) for dtype in formats.FLOAT_DTYPES],
         priority=Priority.PERFORMANT + 1,
         tags={"throughput"},

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from tokenspeed_kernel.ops.evidence import HOPPER, wrapper_evidence
+from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel.ops.internals import scaled_mm
 from tokenspeed_kernel.ops.tensors import add_bias, fresh_copy, with_aligned_rows
 from tokenspeed_kernel.platform import ArchVersion, CapabilityRequirement
 from tokenspeed_kernel.registry import Priority, register_kernel
@@ -26,7 +27,7 @@ def _packed(tensor: torch.Tensor) -> torch.Tensor:
     solution="torch",
     features={"bias", "out"},
     capability=_SINCE_ADA,
-    evidence=wrapper_evidence(_SINCE_ADA, ran_on=HOPPER),
+    evidence=wrapper_evidence(_SINCE_ADA),
     signatures=[formats.per_tensor(torch.float8_e4m3fn), formats.per_channel(torch.float8_e4m3fn)],
     traits={"n_align_16": {True}, "k_align_16": {True}, "out_dtype": {torch.bfloat16, torch.float16}},
     priority=Priority.PERFORMANT + 1,
@@ -48,7 +49,7 @@ def torch_scaled_mm(
         A_scales = A_scales * alpha
     fuse_bias = bias is not None and bias.dtype == out_dtype
     direct = out is not None and out.is_contiguous() and out.data_ptr() % 16 == 0
-    result = torch._scaled_mm(
+    result = scaled_mm(
         with_aligned_rows(A.detach()),
         with_aligned_rows(B.detach()).T,
         _packed(A_scales).as_strided((len(A_scales), 1), (1, 1)),

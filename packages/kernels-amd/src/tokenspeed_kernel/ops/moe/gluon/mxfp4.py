@@ -24,7 +24,7 @@ from tokenspeed_kernel.ops.moe.triton.tile import Projection
 from tokenspeed_kernel.ops.quantization.triton.microscaled import quantize_mxfp8
 from tokenspeed_kernel.ops.triton_support import Chain, launching
 from tokenspeed_kernel.platform import ArchVersion, CapabilityRequirement, platform_for_device
-from tokenspeed_kernel.registry import Priority, Shown, register_kernel
+from tokenspeed_kernel.registry import MAY_HANG, Priority, Shown, register_kernel
 
 GFX950 = CapabilityRequirement(
     vendors=frozenset({"amd"}),
@@ -54,7 +54,7 @@ GFX950 = CapabilityRequirement(
         "supports_ep": {False, True},
     },
     priority=Priority.SPECIALIZED,
-    tags={"latency", "throughput"},
+    tags={"latency", "throughput", MAY_HANG},
     launch_configs=tiling.launch_configs,
 )
 def gluon_mxfp4_moe_apply(

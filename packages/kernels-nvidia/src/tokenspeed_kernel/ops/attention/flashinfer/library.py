@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tokenspeed_kernel.ops import nvidia_libraries
 from tokenspeed_kernel.ops.attention.formats import plain_signatures
-from tokenspeed_kernel.ops.evidence import HOPPER, wrapper_evidence
+from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.registry import register_kernel
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
@@ -32,7 +32,7 @@ def register(mode: str, priority: int, **traits: set[Any]) -> Callable[[Kernel],
         name=f"flashinfer_{mode.removesuffix('_with_kvcache')}",
         solution="flashinfer",
         capability=_HOPPER,
-        evidence=wrapper_evidence(_HOPPER, ran_on=HOPPER),
+        evidence=wrapper_evidence(_HOPPER),
         signatures=plain_signatures(mode),
         traits=_NO_OPTIONS | traits,
         priority=priority,

@@ -1,0 +1,187 @@
+"""The record of which kernels have passed their checks: the user's file, and those that vendor packages ship.
+
+A verification holds for one kernel's code, on one architecture, with one version of each library behind it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.plugins import list_plugins
+from tokenspeed_kernel.registry import KernelEvidence, KernelRegistry, KernelSpec, Shown, provided
+from tokenspeed_kernel.selection._environment import libraries_of, library_versions
+from tokenspeed_kernel.selection._log import warn_once
+from tokenspeed_kernel.selection._source import source_digest
+from tokenspeed_kernel.selection._store import StoredFile, stored_path
+from tokenspeed_kernel.selection._verification import Outcome, Verification
+from tokenspeed_kernel.signature import FormatSignature
+
+RECORD_FILE_ENV_VAR = "TOKENSPEED_KERNEL_RECORD_FILE"
+
+# A vendor library may compile for minutes in another process's check.
+_PATIENCE_SECONDS = 900
+
+
+class RecordFileError(ValueError):
+    """A record cannot be read or written. It is left as it is."""
+
+
+class RecordFile(StoredFile[Verification]):
+    NAME, ITEM, VERSION = "record", "verification", 1
+    ENTRY, ERROR = Verification, RecordFileError
+
+
+class _Record:
+    """The user's file as last read, with what could not be written to it."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = RecordFile(path)
+        self.entries: dict[Hashable, Verification] = {}
+        self.unsaved: dict[Hashable, Verification] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        try:
+            self.entries = self.file.read() | self.unsaved
+        except RecordFileError as error:
+            warn_once(f"{error}. It is ignored, and will not be overwritten: repair, move or delete it.", key=self)
+            self.entries = dict(self.unsaved)
+
+
+@functools.lru_cache(maxsize=1)
+def _record_at(variable: str) -> _Record:
+    return _Record(stored_path(variable, "verified.json"))
+
+
+def _own() -> _Record:
+    return _record_at(os.environ.get(RECORD_FILE_ENV_VAR, "").strip())
+
+
+def current_record_file() -> RecordFile:
+    return _own().file
+
+
+@functools.cache
+def _shipped() -> dict[Hashable, Verification]:
+    entries: dict[Hashable, Verification] = {}
+    for path in provided("RECORDS"):
+        try:
+            entries |= RecordFile(Path(path)).read()
+        except RecordFileError as error:
+            warn_once(f"{error}. It is ignored: reinstall the package that ships it.")
+    return entries
+
+
+def is_installed_kernel(spec: KernelSpec) -> bool:
+    """A built-in or a plugin's, which another process has too. What a program registers is known to it alone."""
+    return KernelRegistry.get().is_builtin(spec.name) or any(spec.name in each.kernel_names for each in list_plugins())
+
+
+_identities: WeakKeyDictionary[KernelRegistry, dict[str, tuple[KernelSpec, dict[str, Any]]]] = WeakKeyDictionary()
+
+
+def identity_of(spec: KernelSpec) -> dict[str, Any]:
+    """A verification's `kernel`, `source` and `versions`. They are taken once, as the loaded code does not change."""
+    known = _identities.setdefault(KernelRegistry.get(), {})
+    if spec.name not in known or known[spec.name][0] is not spec:
+        versions = {name: library_versions().get(name, "") for name in sorted(libraries_of(spec) or {"torch"})}
+        versions |= {each.name: each.version for each in list_plugins() if spec.name in each.kernel_names}
+        known[spec.name] = spec, {"kernel": spec.name, "source": source_digest(spec.name), "versions": versions}
+    return known[spec.name][1]
+
+
+def verification(
+    spec: KernelSpec, platform: PlatformInfo, signature: FormatSignature | None, outcome: Outcome, **fields: Any
+) -> Verification:
+    """Of this kernel as it is installed, made today. None stands for every signature."""
+    chip = platform.target + (" (interpreter)" if "runtime:triton_interpreter" in platform.features else "")
+    fields |= {"signature": "" if signature is None else str(signature), "date": datetime.now(UTC).date().isoformat()}
+    return Verification(**identity_of(spec), chip=chip, outcome=outcome, **fields)
+
+
+def find_verification(
+    spec: KernelSpec, platform: PlatformInfo, signature: FormatSignature | None, call: str = ""
+) -> Verification | None:
+    """What is known of one call or, without one, of all cases. The user's record comes before a shipped one."""
+    if not is_installed_kernel(spec):
+        return None
+    wanted = [verification(spec, platform, each, "passed", call=call).key for each in (signature, None)]
+    return next((entries[key] for entries in (_own().entries, _shipped()) for key in wanted if key in entries), None)
+
+
+def is_verified(spec: KernelSpec, platform: PlatformInfo, signature: FormatSignature | None = None) -> bool:
+    """Whether it has passed every case here, by the record or else by its own word."""
+    found = find_verification(spec, platform, signature)
+    return found.outcome == "passed" if found else spec.has_run_on(platform)
+
+
+def verifications_of(spec: KernelSpec, *, shipped_only: bool = False) -> list[Verification]:
+    """All that `tskernel verify` has recorded of the kernel's present code, on any chip and with any versions."""
+    entries = _shipped() if shipped_only else _shipped() | _own().entries
+    found = [each for each in entries.values() if each.kernel == spec.name and not each.call]
+    current = [each for each in found if each.source == identity_of(spec)["source"]]
+    return sorted(current, key=lambda each: (each.chip, sorted(each.versions.items()), each.signature))
+
+
+def evidence_of(spec: KernelSpec) -> KernelEvidence:
+    """What the kernel declares, and a run on each chip where its present code has passed every case."""
+    shown = dict(spec.evidence)
+    for each in verifications_of(spec):
+        if each.outcome == "passed" and not each.signature:
+            with contextlib.suppress(ValueError):  # a chip that was named by hand
+                shown = dict(KernelEvidence(shown | {each.chip: (Shown.RAN, *shown.get(each.chip, ()))}))
+    return KernelEvidence(shown)
+
+
+def keep_verification(entry: Verification) -> None:
+    """Add one call's outcome to the user's record. If that cannot be done, it holds for this process."""
+    record = _own()
+    try:
+        if all(entry.versions.values()):  # With a library of unknown version it would outlive what it speaks of.
+            record.file.add([entry])
+            return
+    except RecordFileError as error:
+        warn_once(f"{error}. Each process will check its kernels anew; set {RECORD_FILE_ENV_VAR}.", key=record)
+    finally:
+        record.refresh()
+    record.unsaved[entry.key] = entry
+    record.refresh()
+
+
+def replace_verifications(spec: KernelSpec, platform: PlatformInfo, entries: Sequence[Verification]) -> None:
+    """Put these in the place of all that the user's record has of the kernel here. Raises `RecordFileError`."""
+    record, setting = _own(), verification(spec, platform, None, "passed").setting
+    record.file.add(entries, dropping=lambda each: each.setting == setting)
+    record.refresh()
+
+
+_turn = threading.local()
+
+
+@contextlib.contextmanager
+def turn_to_check(spec: KernelSpec) -> Iterator[None]:
+    """One process checks a kernel while the others wait, and then find its outcome in the record."""
+    import filelock
+
+    record = _own()
+    with contextlib.ExitStack() as stack:
+        if not hasattr(_turn, "is_held"):  # A kernel may call other ops.
+            with contextlib.suppress(OSError):  # No record can be shared, or its holder takes too long.
+                folder = Path(f"{record.file.path.resolve()}.locks")
+                folder.mkdir(parents=True, exist_ok=True)
+                name = hashlib.sha256(spec.name.encode(errors="replace")).hexdigest()[:16]
+                stack.enter_context(filelock.FileLock(folder / name, timeout=_PATIENCE_SECONDS))
+            _turn.is_held = True
+            stack.callback(delattr, _turn, "is_held")
+        record.refresh()
+        yield
