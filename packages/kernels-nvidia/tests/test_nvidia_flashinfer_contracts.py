@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import runpy
 from pathlib import Path
 
 import pytest
@@ -19,10 +18,16 @@ def source(installed, path):
     return Path(installed.__file__).parent / path
 
 
+def definition(installed, pattern, name):
+    """A function's syntax tree, from whichever of the files holds it in this release."""
+    modules = (ast.parse(path.read_text()) for path in source(installed, "").glob(pattern))
+    (function,) = (node for module in modules for node in module.body if getattr(node, "name", "") == name)
+    return function
+
+
 def masked_gemm_signature(installed):
     """Read from the source, as importing it takes the CuTe DSL. The names that it pops stand in for its **kwargs."""
-    module = ast.parse(source(installed, "gemm/kernels/grouped_gemm_masked_blackwell.py").read_text())
-    (function,) = (node for node in module.body if getattr(node, "name", "") == "grouped_gemm_nt_masked")
+    function = definition(installed, "gemm/kernels/grouped_gemm_masked_*.py", "grouped_gemm_nt_masked")
     given, calls = function.args, (node for node in ast.walk(function) if isinstance(node, ast.Call))
     required = [argument.arg for argument in given.args] if not given.defaults else None
     optional = [call.args[0].value for call in calls if ast.unparse(call.func) == "kwargs.pop"]
@@ -97,7 +102,8 @@ def up_then_gate(rows, interleaved=False):
 @pytest.fixture(scope="module")
 def unswizzle(installed):
     """FlashInfer swizzles in C++, but has the inverse in PyTorch, in a package that would import the CuTe DSL."""
-    helpers = runpy.run_path(str(source(installed, "fused_moe/cute_dsl/blackwell_sm12x/moe_w4a16_host.py")))
+    function = definition(installed, "fused_moe/cute_dsl/blackwell_sm12x/moe_w4a16_host.py", "unswizzle_block_scale")
+    exec(ast.unparse(function), helpers := {"torch": torch})
     return lambda scales: helpers["unswizzle_block_scale"](scales.cpu(), *scales.shape).to(torch.float8_e4m3fn)
 
 
