@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
-import subprocess
-import sys
-import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 from queue import SimpleQueue
 from typing import Any, get_args
 
@@ -19,6 +14,7 @@ from tokenspeed_kernel.compiling.calls import Effort
 from tokenspeed_kernel.compiling.records import Build, Launch
 from tokenspeed_kernel.compiling.targets import find_target
 from tokenspeed_kernel.numerics.calling import definition_of
+from tokenspeed_kernel.numerics.child import Child, ChildLost, ChildRaised
 from tokenspeed_kernel.platform import TARGETS, PlatformInfo, builtin_platform, installed_libraries
 from tokenspeed_kernel.platform.detection import detect_cpu
 from tokenspeed_kernel.registry import KernelSpec, misfits
@@ -79,7 +75,7 @@ def compile_kernels(
         finally:
             idle.put(worker)
 
-    with ThreadPoolExecutor(len(workers)) as pool:
+    with ExitStack() as stack, ThreadPoolExecutor(len(workers)) as pool:
         try:
             # Every Triton that we allow builds for `TARGETS`. The first comes last, and keeps its process.
             for target in reversed([target for target in platforms if target not in TARGETS]):
@@ -92,7 +88,8 @@ def compile_kernels(
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             for worker in workers:
-                worker.stop()
+                worker.child.kill()
+                stack.callback(worker.child.stop)
     return [builds[job] for job in jobs]
 
 
@@ -100,12 +97,12 @@ class _Worker:
     """One compiling process, started when it is needed and again after it has died."""
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[str] | None = None
+        self.child = Child({"TRITON_INTERPRET": None})
         self.target = ""
 
     def turn_to(self, target: str) -> None:
         """Each target needs a new process. Triton 3.6 keeps the FP8 conversions of the first AMD chip that it meets."""
-        self.stop()
+        self.child.stop()
         self.target = target
 
     def require_compiler(self) -> None:
@@ -120,37 +117,18 @@ class _Worker:
         return Build(kernel, self.target, tuple(launches), tuple(errors))
 
     def _ask(self, job: Mapping[str, Any]) -> tuple[list[Launch], list[str]]:
-        process = self._process = self._process or self._start()
-        assert process.stdin and process.stdout
         launches, errors, call = list[Launch](), list[str](), "before its first call"
-        with contextlib.suppress(BrokenPipeError):
-            print(json.dumps({"target": self.target, **job}), file=process.stdin, flush=True)
-        for event in map(json.loads, process.stdout):
-            if not event:
-                break
-            call = event.get("call", call)
-            launches += [Launch(**event["launch"])] if "launch" in event else []
-            errors += [event["error"]] if "error" in event else []
-        else:
-            errors.append(f"{call}: the compiler's process ended with status {process.wait()}: {self._last_words()}")
-            self.stop()
+        try:
+            for event in self.child.run(_work, {"target": self.target, **job}):
+                call = event.get("call", call)
+                launches += [event["launch"]] if "launch" in event else []
+                errors += [event["error"]] if "error" in event else []
+        except (ChildLost, ChildRaised) as error:
+            errors.append(f"{call}: the compiler failed: {error}")
         return launches, errors
 
-    def stop(self) -> None:
-        process, self._process = self._process, None
-        if process is not None:
-            process.kill()
-            with contextlib.suppress(BrokenPipeError), process, self._log:
-                process.wait()
 
-    def _start(self) -> subprocess.Popen[str]:
-        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        environment |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        command, pipe = [sys.executable, "-P", "-m", f"{__package__}.worker"], subprocess.PIPE
-        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment, text=True)
+def _work(job: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    from tokenspeed_kernel.compiling.worker import work  # which imports Triton
 
-    def _last_words(self) -> str:
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return lines[-1][:300] if lines else "it printed nothing"
+    return work(job)

@@ -1,4 +1,4 @@
-"""The process that compiles. It reads one job on each line of stdin, and answers in lines of JSON on stdout.
+"""What the process that compiles does.
 
 It is a process of its own because it replaces Triton's driver, needs the interpreter off, and can be aborted by LLVM.
 """
@@ -6,10 +6,7 @@ It is a process of its own because it replaces Triton's driver, needs the interp
 from __future__ import annotations
 
 import functools
-import json
-import os
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -66,7 +63,7 @@ def _events(kernel: str, target: str, shapes: Sequence[Params], effort: Effort) 
                 _inspected[metadata.hash] = inspect_launch(name, metadata, driver.files[metadata.hash], float32=float32)
             if metadata.hash not in seen:
                 seen.add(metadata.hash)
-                yield {"launch": attrs.asdict(attrs.evolve(_inspected[metadata.hash], call=name))}
+                yield {"launch": attrs.evolve(_inspected[metadata.hash], call=name)}
 
 
 def _store_one(out: tl.tensor) -> None:
@@ -79,24 +76,14 @@ def _probe(target: str) -> None:
     triton.jit(_store_one)[(1,)](torch.empty(1, device="meta"))
 
 
-def main() -> None:
-    # Compilers print to stdout too.
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+def work(job: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     torch.set_grad_enabled(False)
     load_builtin_kernels()
     discover_plugins()
-    for line in sys.stdin:
-        try:
-            if "kernel" in (job := json.loads(line)):
-                for event in _events(**job):
-                    print(json.dumps(event), file=answers)
-            else:
-                _probe(**job)
-        except Exception as error:
-            print(json.dumps({"error": describe_build_error(error)}), file=answers)
-        print("{}", file=answers)
-
-
-if __name__ == "__main__":
-    main()
+    try:
+        if "kernel" in job:
+            yield from _events(**job)
+        else:
+            _probe(**job)
+    except Exception as error:
+        yield {"error": describe_build_error(error)}

@@ -40,14 +40,12 @@ def scaled_mm(
     out: torch.Tensor | None,
 ) -> torch.Tensor:
     """cuBLAS's FP8 product. The public function has no `out`, and costs the host more."""
-    result: torch.Tensor
-    private: Any = getattr(torch, "_scaled_mm", None)
-    if private is not None:
-        result = private(a, b, row_scales, column_scales, bias=bias, out_dtype=out_dtype, out=out)
-        return result
+    if hasattr(torch, "_scaled_mm"):
+        return torch._scaled_mm(a, b, row_scales, column_scales, bias=bias, out_dtype=out_dtype, out=out)
     public: Any = torch.nn.functional
     is_per_tensor = row_scales.numel() == column_scales.numel() == 1
     recipe = public.ScalingType.TensorWise if is_per_tensor else public.ScalingType.RowWise
+    result: torch.Tensor
     result = public.scaled_mm(a, b, row_scales, recipe, column_scales, recipe, bias=bias, output_dtype=out_dtype)
     return result if out is None else out.copy_(result)
 
