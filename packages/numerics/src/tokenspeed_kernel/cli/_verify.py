@@ -52,6 +52,7 @@ def run(args: argparse.Namespace) -> Outcome:
     kernels = chosen_kernels(args)
     if args.record:
         _require_recordable(args, platform)
+        kernels = [spec for spec in kernels if spec.solution != "reference"] or kernels
     ops = [op for op, _ in by_op(kernels)]
     formats, shapes = chosen_formats(args, ops, platform), chosen_shapes(args, ops)
     for shape in ops[0].in_variants(shapes, chosen_variants(args, ops[0])) if shapes else ():
