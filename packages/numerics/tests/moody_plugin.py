@@ -30,5 +30,6 @@ def moody(A, B, A_scales, B_scales, out_dtype, **options):
 
 def register():
     declared = {"solution": "moody", "signatures": [dense(torch.bfloat16)]}
+    declared["features"] = os.environ.get("FEATURES", "").split()
     register_kernel("gemm", "mm", name="moody", priority=19, tags=os.environ.get("TAGS", "").split(), **declared)(moody)
     register_kernel("gemm", "mm", name="steady", priority=18, **declared)(steady)

@@ -84,6 +84,7 @@ def test_a_kernel_proves_itself_once_for_its_code_chip_and_versions(machine, mon
     real = current_platform()
     changes = [
         lambda: machine.install("1.1"),
+        lambda: machine.set("FEATURES", "bias"),
         lambda: machine.plugin.write_text(machine.plugin.read_text() + "# edited\n"),
         lambda: monkeypatch.setattr(_record, "library_versions", lambda: {"torch": "99"}),
         lambda: Platform.override(attrs.evolve(real, arch_version=attrs.evolve(real.arch_version, minor=9))),

@@ -96,8 +96,15 @@ def identity_of(spec: KernelSpec) -> dict[str, Any]:
     if spec.name not in known or known[spec.name][0] is not spec:
         versions = {name: library_versions().get(name, "") for name in sorted(libraries_of(spec) or {"torch"})}
         versions |= {each.name: each.version for each in list_plugins() if spec.name in each.kernel_names}
-        known[spec.name] = spec, {"kernel": spec.name, "source": source_digest(spec.name), "versions": versions}
+        known[spec.name] = spec, {"kernel": spec.name, "source": _source_of(spec), "versions": versions}
     return known[spec.name][1]
+
+
+def _source_of(spec: KernelSpec) -> str:
+    """With what it declares, which may be written in another file: a format that it newly takes has not run."""
+    traits = sorted((name, sorted(map(repr, values))) for name, values in spec.traits.items())
+    declared = sorted(map(str, spec.format_signatures)), sorted(spec.features), traits
+    return hashlib.sha256(f"{source_digest(spec.name)} {declared}".encode(errors="replace")).hexdigest()[:16]
 
 
 def verification(

@@ -21,7 +21,7 @@ Outcome = Literal["passed", "failed", "unbuildable"]
 class Verification:
     kernel: str = attrs.field(validator=_TEXT)
     source: str = attrs.field(validator=_TEXT)
-    """A digest of the kernel's code."""
+    """A digest of the kernel's code, and of the calls that it accepts."""
     chip: str = attrs.field(validator=_TEXT)
     versions: Mapping[str, str] = attrs.field(validator=deep_mapping(_TEXT, _TEXT, instance_of(dict)))
     """Of the libraries that build or hold the kernel."""
