@@ -206,3 +206,18 @@ def test_the_kernels_that_claim_to_compile_are_those_that_the_command_compiles(t
 def test_bad_input_is_named(arguments, status, message, capfd):
     assert main(["compile", *arguments]) == status
     assert message in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("pending", "found"), [(0, []), (1, ["R9"]), (2, ["R4", "R9"])])
+def test_a_write_to_the_operand_of_a_wgmma_in_flight_is_found(pending, found):
+    from tokenspeed_kernel.compiling.inspection import overwritten_operands
+
+    loop = [
+        "PRMT R4, R2, 0x5410, RZ",
+        "PRMT R9, R2, 0x7632, RZ",
+        "HGMMA.64x128x16.F32.BF16 R24, R4, gdesc[UR4], R24, gsb0",
+        "HGMMA.64x128x16.F32.BF16 R24, R8, gdesc[UR8], R24, gsb0",
+        f"WARPGROUP.DEPBAR.LE gsb0, {pending:#x}",
+        "@P0 BRA 0x0",
+    ]
+    assert overwritten_operands("\n".join(f"/*{16 * n:04x}*/ {line} ;" for n, line in enumerate(loop))) == found

@@ -35,8 +35,11 @@ def inspect_launch(call: str, metadata: Any, files: Mapping[str, str], *, float3
     else:
         usage = _cuobjdump("-res-usage", paths[".cubin"])
         registers, spilled = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
-        if "wgmma" in assembly and (unset := unset_registers(_cuobjdump("-sass", paths[".cubin"]))):
+        sass = _cuobjdump("-sass", paths[".cubin"]) if "wgmma" in assembly else ""
+        if unset := unset_registers(sass):
             faults.append(f"is miscompiled: it reads {unset[0]} before anything sets it")
+        if overwritten := overwritten_operands(sass):
+            faults.append(f"is miscompiled: it writes {overwritten[0]} while a wgmma may still read it")
     return Launch(
         call, metadata.name, metadata.hash, metadata.num_warps, metadata.shared, registers, spilled, matrix, faults
     )
@@ -71,6 +74,34 @@ def unset_registers(sass: str) -> list[str]:
         if registers and re.search(r"\.(64|WIDE)", operation):
             named.add(registers[0] + 1)
     return unset
+
+
+def overwritten_operands(sass: str) -> list[str]:
+    """The registers that a loop writes while a wgmma that has not been waited for has them as its first operand."""
+    code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([A-Z][A-Z0-9.x_]*) ?([^;]*);", sass)
+    places = {int(address, 16): place for place, (address, _, _) in enumerate(code)}
+    found = set[int]()
+    for end, (_, operation, operands) in enumerate(code):
+        target = re.search(r"0x([0-9a-f]+)\s*$", operands) if operation.startswith("BRA") else None
+        body = code[places.get(int(target[1], 16), end) : end] if target else []
+        # A retry of a barrier's wait lies after the kernel's end, and jumps back into it.
+        if not any(name == "EXIT" for _, name, _ in body):
+            found.update(_written_in_flight([(name, operands) for _, name, operands in body] * 2))
+    return [f"R{number}" for number in sorted(found)]
+
+
+def _written_in_flight(code: list[tuple[str, str]]) -> Iterator[int]:
+    groups = [set[int]()]  # The registers of each committed group that is pending, and of the open one.
+    for operation, operands in code:
+        if "GMMA" in operation:
+            if a := re.match(r"R\d+, R(\d+),", operands):
+                groups[-1].update(range(int(a[1]), int(a[1]) + 4))
+            if "gsb0" in operands:
+                groups.append(set())
+        elif operation.startswith("WARPGROUP.DEPBAR"):
+            groups = groups[-1 - int(operands.rpartition(",")[2], 16) :]
+        elif not operation.startswith(("ST", "LDGSTS", "R2", "WARPSYNC")) and (to := re.match(r"R(\d+),", operands)):
+            yield from (int(to[1]) for group in groups if int(to[1]) in group)
 
 
 def _cuobjdump(flag: str, cubin: Path) -> str:

@@ -94,4 +94,6 @@ def sweep_microscaled(
             sums = tl.dot(b.to(tl.float32).to(tl.float16), a.T, sums)
         else:  # float16 lacks the range of a UE8M0 scale, and bfloat16 the digits of float16. TF32 has both.
             sums = tl.dot(b.to(tl.float32), a.to(tl.float32).T, sums)
+        if T.drain:  # Any other use of the sums makes Triton wait for the product. The move itself costs nothing.
+            sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, False, 1)
     return sums.T

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ class Tile(NamedTuple):
     warps: int = 4
     slices: int = 1  # of K, which are summed apart
     order: str = "natural"  # see `order.py`
+    drain: bool = False  # each step waits for its own product
 
 
 def token_tile(rows: float, largest: int, platform: PlatformInfo) -> int:
@@ -50,6 +52,17 @@ def without_wgmma(t: Tile, platform: PlatformInfo) -> Tile:
     Weights that are widened in registers are then up to a third slower.
     """
     return t._replace(rows=2 * t.rows // t.warps, warps=2) if platform.is_hopper else t
+
+
+@functools.cache
+def _ptxas_guards_operands() -> bool:
+    """An older one widens the next step's weights into registers that a wgmma in flight has yet to read."""
+    try:
+        from triton.backends.nvidia.compiler import get_ptxas
+
+        return tuple(map(int, get_ptxas(90).version.split(".")[:2])) >= (13, 4)
+    except Exception:
+        return False
 
 
 def order_for(tokens: int, name: str, platform: PlatformInfo) -> str:
@@ -76,7 +89,9 @@ def microscaled(tokens: int, o: Operands, platform: PlatformInfo, *, wide: bool 
         t = Tile(128, 128, 128, stages=2) if wide else Tile(tokens, 128, 128, stages=3, warps=8)
     if platform.is_amd and o.dtype == torch.float16 and o.weights != "nvfp4":  # Both sides pass through LDS as float32.
         t = t._replace(rows=min(t.rows, 64))
-    return fit(t._replace(order=order_for(tokens, o.weights, platform)), 1 / FORMATS[o.weights].per_byte, platform)
+    drain = platform.is_hopper and t.warps >= 4 and not _ptxas_guards_operands()
+    t = t._replace(order=order_for(tokens, o.weights, platform), drain=drain)
+    return fit(t, 1 / FORMATS[o.weights].per_byte, platform)
 
 
 def microscaled_whole_k(M: int, N: int, o: Operands, platform: PlatformInfo) -> Tile:
