@@ -52,7 +52,10 @@ def test_a_compiler_that_aborts_takes_only_its_own_kernel_down(plugin, capfd):
     assert main(["compile", "aborting", "sound", "--target", "gfx942", "--jobs", "1"]) == 1
     text = " ".join(capfd.readouterr().out.split())
     assert "gfx942: 2 kernels, 1 failed; 1 distinct launch" in text
-    assert "FAILED aborting bf16 M=1 N=4096 K=4096: the compiler failed: its process ended with status -6: LLVM ERROR" in text
+    assert (
+        "FAILED aborting bf16 M=1 N=4096 K=4096: the compiler failed: its process ended with status -6: LLVM ERROR"
+        in text
+    )
 
 
 UNBUILDABLE = """

@@ -9,6 +9,7 @@ import pytest
 from tokenspeed_kernel.platform import CapabilityRequirement, builtin_platform
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.selection import (
+    NoKernelFoundError,
     SelectionPolicy,
     Selector,
     ShapeClass,
@@ -123,18 +124,65 @@ def test_the_policy_can_leave_it_to_the_ranking(store, select):
     assert select(shape=shape(16)).name == "first"
 
 
-def test_what_failed_is_set_aside_with_its_reason(store, select, why, warned):
-    store(shape(16), Trial("first", status="failed", reason="off by one"), second=2.0)
-    store(shape(512), Trial("second", status="failed", reason="raised"), first=3.0, wide=1.0)
+RAISED = Trial("first", status="failed", reason="it raised OSError")
+WRONG = Trial("first", status="failed", reason="off by one")
+
+
+def test_what_raised_is_set_aside_with_its_reason(store, select, why, warned):
+    store(shape(16), RAISED, second=2.0)
+    store(shape(512), attrs.evolve(RAISED, kernel="second"), first=3.0, wide=1.0)
     assert (select(shape=shape(16)).name, select(shape=shape(512)).name) == ("second", "first")
-    assert "first is set aside: off by one" in str(why(shape=shape(16)))
+    assert "first is set aside: it raised OSError" in str(why(shape=shape(16)))
     assert not warned()
     assert select(shape=shape(16), solution="first").name == "first"
-    assert "off by one" in warned()[0]
+    assert "it raised OSError" in warned()[0]
 
 
-def test_a_failure_holds_at_other_batch_sizes_and_outlives_its_rivals_code(store, select):
-    store(shape(16), Trial("first", status="failed", reason="off by one"), second=2.0)
+def test_wrong_values_put_a_kernel_out_for_the_format_until_its_source_changes(
+    store, select, why, warned, versions, favour
+):
+    versions(torch="2.11", flashinfer="0.6")
+    store(shape(1), first=1.0, second=2.0)
+    store(shape(16), WRONG, second=2.0)
+    others = shape(1), shape(4096), shape(4, N=8), shape(16, causal=True), None
+    for change in (
+        load_tuning_file,
+        lambda: store(shape(16), Trial("first", status="skipped", reason="no memory"), second=2.0),
+        lambda: versions(torch="2.11", flashinfer="0.7"),
+        lambda: set_selection_policy(SelectionPolicy(use_measurements=False)),
+        lambda: favour("first"),
+    ):
+        change()
+        assert {select(shape=each).name for each in others} == {"second"}
+    assert [select(platform=builtin_platform(name)).name for name in ("h200", "b200")] == ["second", "first"]
+    assert ["off by one" in warning for warning in warned()] == [True]
+    assert "first is set aside: off by one" in str(why())
+    registry = KernelRegistry.get()
+    with pytest.warns(UserWarning, match="replaces"):
+        registry.register(registry.get_by_name("first"), len)
+    assert select(shape=shape(16)).name == "first"
+
+
+def test_a_wrong_kernel_loses_the_shapes_and_plans_that_it_had(select, why, warned, bf16):
+    earlier, plan = (Selector("gemm", "mm", bf16, shape=shape(1), kernel=name) for name in (None, "first"))
+    assert earlier.get().name == plan.get().name == "first"
+    record_measurement(tuning_request(why(shape=shape(4096))), [WRONG])
+    assert earlier.get().name == "second"
+    with pytest.raises(NoKernelFoundError, match="first: off by one\nMake the plan again"):
+        plan.get()
+    assert select(override="first").name == "first" and "an override names it" in warned()[-1]
+
+
+def test_a_wrong_launch_is_out_for_every_shape(store, select):
+    store(shape(1), first=3.0, second=2.0, wide=1.5)
+    store(shape(4096), Trial("second", WIDE, "failed", reason="off by one"), first=3.0, second=2.0)
+    assert (select(shape=shape(1)).name, select(shape=shape(1)).config) == ("second", None)
+    store(shape(4096), first=3.0, second=2.0, wide=1.5)  # as `tune --force` after a repair that no digest sees
+    assert select(shape=shape(1)).config == WIDE
+
+
+def test_an_exception_holds_at_other_batch_sizes_and_outlives_its_rivals_code(store, select):
+    store(shape(16), RAISED, second=2.0)
     store(shape(1), first=1.0, second=2.0)
     assert [select(shape=each).name for each in (shape(1), shape(4096), shape(4096, N=8))] == [
         "first",

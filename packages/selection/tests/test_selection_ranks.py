@@ -27,7 +27,7 @@ def run_rank(rank, folder):
         def measure(self, request):
             trials = [Trial("a", time_us=2.0 - rank), Trial("b", time_us=1.0 + rank)]
             if rank == 1 and request.shape == FAULTY:
-                trials[1] = Trial("b", status="failed", reason="wrong on this card")
+                trials[1] = Trial("b", status="failed", reason="it raised on this card")
             selection.record_measurement(request, trials)
 
     def choices(*shapes):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
 import attrs
@@ -10,6 +10,7 @@ import attrs
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits
 from tokenspeed_kernel.selection import _errors
+from tokenspeed_kernel.selection._evidence import wrong_launches
 from tokenspeed_kernel.selection._explanation import Candidate, DecidedBy, Explanation, Rejection
 from tokenspeed_kernel.selection._log import warn_once
 from tokenspeed_kernel.selection._measured import Findings, consult_measurements
@@ -64,10 +65,22 @@ def decide(
     elif forced_name:
         winner = next((candidate for candidate in ranked if candidate.name == forced_name), None)
         decided_by = "override" if winner else None
+        if winner and (reason := _why_wrong(winner, undecided)):
+            notes.append(f"{winner.name} runs because an override names it, though it was wrong when tuned: {reason}")
+            warn_once(notes[-1])
     elif ranked:
         findings = consult_measurements(registry, undecided, request.device, planned=bool(request.kernel))
-        ranked = [findings.annotate(candidate) for candidate in ranked]
-        winner, decided_by, notes = _best(ranked, findings)
+        wrong = {each.name: reason for each in ranked if (reason := _why_wrong(each, undecided))}
+        ranked = [
+            attrs.evolve(each, set_aside=wrong[each.name]) if each.name in wrong else findings.annotate(each)
+            for each in ranked
+        ]
+        notes = [f"{each.name} is set aside: {each.set_aside}" for each in ranked if each.set_aside]
+        if len(wrong) == len(ranked):
+            error = _errors.all_wrong(request, platform, wrong)
+        else:
+            _warn_of(wrong, undecided)
+            winner, decided_by, notes = _best([each for each in ranked if each.name not in wrong], findings, notes)
 
     if winner:
         if not request.kernel:
@@ -130,12 +143,29 @@ def _filter(
     return fitting, rejected
 
 
-def _best(ranked: list[Candidate], findings: Findings) -> tuple[Candidate, DecidedBy, list[str]]:
-    """The fastest candidate or, without times, the best-ranked one that is not known to be wrong."""
-    notes = [f"{each.name} is set aside: {each.set_aside}" for each in ranked if each.set_aside]
+def _why_wrong(candidate: Candidate, decision: Explanation) -> str | None:
+    """A kernel whose own launch gave wrong values is out for the format, whatever the shape and the policy."""
+    trials = wrong_launches(candidate.spec, decision.format_signature, decision.platform)
+    return next((trial.reason or "it failed" for trial in trials if trial.config is None), None)
+
+
+def _warn_of(wrong: Mapping[str, str], decision: Explanation) -> None:
+    platform, signature = decision.platform, decision.format_signature
+    for name, reason in wrong.items():
+        warn_once(
+            f"{name} is not used on {platform.device_name} for {signature} until its code changes, "
+            f"as it was wrong when tuned: {reason}",
+            key=("wrong", name, platform.target, signature),
+        )
+
+
+def _best(ranked: list[Candidate], findings: Findings, notes: list[str]) -> tuple[Candidate, DecidedBy, list[str]]:
+    """The fastest candidate or, without times, the best-ranked one that is not known to raise."""
+    notes = list(notes)
     decided_by: DecidedBy
-    if timed := [(each.time_us, each.rank) for each in ranked if each.time_us is not None]:
-        winner, decided_by = ranked[min(timed)[1]], "measurement" if findings.evidence else "tuner"
+    if timed := [each for each in ranked if each.time_us is not None]:
+        winner = min(timed, key=lambda each: (each.time_us, each.rank))
+        decided_by = "measurement" if findings.evidence else "tuner"
     else:
         standing = [each for each in ranked if not each.set_aside] or ranked
         winner, decided_by = standing[0], "ranking"

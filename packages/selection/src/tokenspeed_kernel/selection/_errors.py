@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
@@ -10,6 +10,7 @@ from tokenspeed_kernel.selection._explanation import Rejection, format_traits
 from tokenspeed_kernel.selection._names import did_you_mean
 from tokenspeed_kernel.selection._policy import SelectionObjective
 from tokenspeed_kernel.selection._request import Override, Request
+from tokenspeed_kernel.selection._tables import current_store
 
 
 class NoKernelFoundError(RuntimeError):
@@ -33,6 +34,18 @@ def nothing_fits(
     elif request.solution and request.solution not in solutions:
         lines.append(f"Its solutions are {', '.join(solutions)}.{did_you_mean(request.solution, solutions)}")
     return "\n".join(lines + _rejection_lines(rejected))
+
+
+def all_wrong(request: Request, platform: PlatformInfo, wrong: Mapping[str, str]) -> str:
+    fix = "Make the plan again, and prepare the weights for it" if request.kernel else "Allow or install another kernel"
+    return "\n".join(
+        [
+            f"No kernel found for {request.family}.{request.mode} ({request.format_signature}) on "
+            f"{platform.device_name} that was not wrong when tuned.",
+            *(f"  - {name}: {reason}" for name, reason in wrong.items()),
+            f"{fix}. The verdict is in {current_store().origin}, and stands until the kernel's code changes.",
+        ]
+    )
 
 
 def override_unknown(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -124,7 +124,7 @@ def find_evidence(request: TuningRequest) -> Evidence | None:
 
 
 def known_failures(request: TuningRequest) -> dict[str, str]:
-    """Why candidates failed on this model's sizes, at any batch. A verdict stands for as long as that kernel's code.
+    """What candidates raised on this model's sizes, at any batch. A verdict stands for as long as that kernel's code.
 
     One that was right on the request's very class is forgiven its other failures, unless it must serve every batch.
     """
@@ -132,7 +132,7 @@ def known_failures(request: TuningRequest) -> dict[str, str]:
     for measurement in _from_here(request):
         shape = measurement.shape
         for trial in measurement.trials:
-            if trial.config is not None or trial.kernel not in names:
+            if trial.config is not None or trial.kernel not in names or trial.was_wrong:
                 continue
             if trial.status == "timed" and shape == request.shape and _is_current(measurement, trial.kernel):
                 passed.add(trial.kernel)
@@ -141,6 +141,26 @@ def known_failures(request: TuningRequest) -> dict[str, str]:
                 if _matches(request, at_our_batch):
                     failures.setdefault(trial.kernel, trial.reason or "it failed")
     return {name: reason for name, reason in failures.items() if request.serves_every_batch or name not in passed}
+
+
+def wrong_launches(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Trial]:
+    """The kernel's trials that gave wrong values in this format, on any shape and any card of this architecture.
+
+    One stands until the kernel's code or libraries change, or its launch passes on that very class and card.
+    """
+    found = current_store().index.get((f"{spec.family}.{spec.mode}", str(signature)), ())
+    if not any(trial.kernel == spec.name and trial.was_wrong for each in found for trial in each.trials):
+        return []
+    digest, installed = source_digest(spec.name), library_versions()
+    chip = device_key(platform) if platform.is_cpu else f"{architecture_key(platform)},"
+    own_versions = {name: installed[name] for name in (libraries_of(spec) or {"torch"}) & installed.keys()}
+    latest: dict[Hashable, Trial] = {}
+    for each in sorted(found, key=lambda each: each.measured_at):
+        same_libraries = all(each.libraries.get(name, version) == version for name, version in own_versions.items())
+        if chip in each.device and each.sources.get(spec.name) == digest and same_libraries:
+            judged = (t for t in each.trials if t.kernel == spec.name and (t.status == "timed" or t.was_wrong))
+            latest |= {(each.shape, each.device, trial.label): trial for trial in judged}
+    return [trial for trial in latest.values() if trial.was_wrong]
 
 
 def _is_current(measurement: Measurement, kernel: str) -> bool:
@@ -216,7 +236,12 @@ def _applicable(request: TuningRequest, measurement: Measurement, origin: str) -
             here = request.platform, request.format_signature
             trusted = origin == SHIPPED and (not request.planned or is_verified(spec, *here))
         offered = request.launch_configs(spec) if trusted else []
-        yield from (trial for trial in trials if trial.config is None or trial.config in offered)
+        wrong = [t.config for t in wrong_launches(spec, request.format_signature, request.platform)] if offered else []
+        for trial in trials:
+            if trial.config is None or (
+                trial.config in offered and (trial.status != "timed" or trial.config not in wrong)
+            ):
+                yield trial
 
 
 def _same_versions(spec: KernelSpec, measured: Mapping[str, str]) -> bool:

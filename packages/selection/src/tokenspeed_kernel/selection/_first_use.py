@@ -13,7 +13,7 @@ from tokenspeed_kernel.platform import detection
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec, misfits, provided
 from tokenspeed_kernel.selection._explanation import Explanation
 from tokenspeed_kernel.selection._log import warn_once
-from tokenspeed_kernel.selection._record import find_verification, is_installed_kernel
+from tokenspeed_kernel.selection._record import find_failure, find_verification, is_installed_kernel
 from tokenspeed_kernel.selection._scope import without_tuning
 
 CHECK_ENV_VAR = "TOKENSPEED_KERNEL_FIRST_USE_CHECK"
@@ -58,7 +58,8 @@ def verdict_on(decision: Explanation, device: Any) -> FirstUseVerdict:
     is_exempt = platform.is_cpu or spec.solution == "reference" or decision.decided_by == "override"
     if is_exempt or _is_the_programs_own(spec):
         return FirstUseVerdict()
-    if recorded := find_verification(spec, platform, decision.format_signature):
+    here = spec, platform, decision.format_signature
+    if recorded := find_failure(*here) or find_verification(*here):
         return FirstUseVerdict(wrong=None if recorded.outcome == "passed" else recorded.reason or "it is in the record")
     if spec.has_run_on(platform) or _is_off():
         return FirstUseVerdict()

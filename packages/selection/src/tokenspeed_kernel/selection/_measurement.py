@@ -21,7 +21,8 @@ _TEXTS = deep_mapping(_TEXT, _TEXT, instance_of(dict))
 class Trial:
     """One kernel with one launch configuration. None stands for the launch that the kernel picks by itself.
 
-    "failed" means wrong or raising, and "skipped" that nothing is known. Both come with a `reason`.
+    "failed" means wrong or raising, and "skipped" that nothing is known. Both come with a `reason`. That of a kernel
+    that raised begins with "it raised".
     """
 
     kernel: str = attrs.field(validator=_TEXT)
@@ -35,6 +36,11 @@ class Trial:
     def __attrs_post_init__(self) -> None:
         if (self.status == "timed") != (0 < self.time_us < math.inf):
             raise ValueError(f"a trial has a positive time_us if, and only if, it was timed; {self.kernel} has not")
+
+    @property
+    def was_wrong(self) -> bool:
+        """An exception speaks of one call, and is noticed if it comes again. Wrong values are neither."""
+        return self.status == "failed" and not self.reason.startswith("it raised")
 
     @property
     def label(self) -> str:
@@ -76,11 +82,16 @@ class Measurement:
         return {name for name in self.kernels & digests.keys() if self.sources.get(name) != digests[name]}
 
     def over(self, older: Measurement | None) -> Measurement:
-        """This one, with what an older one knows of other kernels."""
-        if older is None or older.timing != self.timing:
+        """This one, with what an older one knows of other kernels, and of wrong launches that did not run again."""
+        if older is None:
             return self
-        kept = tuple(trial for trial in older.trials if trial.kernel not in self.kernels)
-        return attrs.evolve(self, trials=self.trials + kept, sources={**older.sources, **self.sources})
+        rerun = {trial.label for trial in self.trials if trial.status == "timed" or trial.was_wrong}
+        changed = older.outdated(self.sources)
+        wrong = {t.label: t for t in older.trials if t.was_wrong and t.label not in rerun and t.kernel not in changed}
+        others = [t for t in older.trials if t.kernel not in self.kernels and older.timing == self.timing]
+        trials = (*(trial for trial in (*self.trials, *others) if trial.label not in wrong), *wrong.values())
+        sources = {trial.kernel: older.sources[trial.kernel] for trial in trials if trial.kernel in older.sources}
+        return attrs.evolve(self, trials=trials, sources=sources | dict(self.sources))
 
     def to_dict(self) -> dict[str, Any]:
         return attrs.asdict(self) | {"trials": [trial.to_dict() for trial in self.trials]}

@@ -76,7 +76,7 @@ class SelectionPolicy:
     )
     default_objective: SelectionObjective = attrs.field(default=SelectionObjective.DEFAULT, converter=to_objective)
     use_measurements: bool = True
-    """False leaves HEURISTIC to the ranking alone, without the tuning file and the shipped defaults."""
+    """False leaves HEURISTIC to the ranking alone, without stored or shipped times. What was wrong stays out."""
 
     def get_strategy(self, family: str, mode: str) -> SelectionStrategy:
         return self.op_strategies.get((family, mode), self.default_strategy)

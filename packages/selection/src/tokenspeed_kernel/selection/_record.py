@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import attrs
+
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.plugins import list_plugins
 from tokenspeed_kernel.registry import KernelEvidence, KernelRegistry, KernelSpec, Shown, provided
@@ -124,6 +126,15 @@ def find_verification(
         return None
     wanted = [verification(spec, platform, each, "passed", call=call).key for each in (signature, None)]
     return next((entries[key] for entries in (_own().entries, _shipped()) for key in wanted if key in entries), None)
+
+
+def find_failure(spec: KernelSpec, platform: PlatformInfo, signature: FormatSignature) -> Verification | None:
+    """Any one call in this format that the kernel's present code has failed here."""
+    failed = [each for each in _own().entries.values() if each.kernel == spec.name and each.outcome == "failed"]
+    if not failed or not is_installed_kernel(spec):
+        return None
+    wanted = verification(spec, platform, signature, "failed")
+    return next((each for each in failed if each.key == attrs.evolve(wanted, call=each.call).key), None)
 
 
 def is_verified(spec: KernelSpec, platform: PlatformInfo, signature: FormatSignature | None = None) -> bool:

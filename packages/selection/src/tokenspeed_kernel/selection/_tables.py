@@ -40,6 +40,7 @@ class Store:
         self._saved: Measurements = {}
         self._unsaved: Measurements = {}
         self._agreed: Measurements | None = None
+        self._wrong: set[tuple[str, ...]] = set()
         self._lock = threading.RLock()
         self.refresh()
 
@@ -77,12 +78,26 @@ class Store:
         """Go by exactly these from now on, whatever happens to the file."""
         with self._lock:
             self._agreed = {measurement.key: measurement for measurement in measurements}
-            self.index, self.origin = _index(self._agreed.values()), "the ranks' agreement"
+            self.origin = "the ranks' agreement"
+            self._go_by(self._agreed)
 
     def _reindex(self) -> None:
         if self._agreed is None:
             unsaved = {key: new.over(self._saved.get(key)) for key, new in self._unsaved.items()}
-            self.index = _index((self._saved | unsaved).values())
+            self._go_by(self._saved | unsaved)
+
+    def _go_by(self, measurements: Measurements) -> None:
+        """News of a wrong launch also ends the selections that were made for other shapes."""
+        self.index = _index(measurements.values())
+        wrong: set[tuple[str, ...]] = {
+            (each.op, each.signature, each.device, trial.label, each.sources.get(trial.kernel, ""))
+            for each in measurements.values()
+            for trial in each.trials
+            if trial.was_wrong
+        }
+        news, self._wrong = wrong - self._wrong, wrong
+        for family, _, mode in {op.partition(".") for op, *_ in news}:
+            KernelRegistry.get().invalidate(family, mode)
 
 
 _chosen: Path | None = None
