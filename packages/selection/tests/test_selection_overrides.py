@@ -12,9 +12,11 @@ from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.selection import (
     NoKernelFoundError,
+    OverridesFileError,
     SelectionOracle,
     SelectionPolicy,
     Selector,
+    _config,
     _global_overrides,
     kernel_objective,
     kernel_override,
@@ -214,3 +216,48 @@ def test_a_winner_removed_during_ranking_is_not_returned(add, select, during_ran
     add("other")
     during_ranking(lambda: KernelRegistry.get()._unregister("doomed"))
     assert select()() == "other"
+
+
+@pytest.fixture(params=["gemm.mmm", "gem.mm", f"{VARIABLE}M", VARIABLE.lower(), VARIABLE.replace("RIDE", "RIDES")])
+def misspelt(request, monkeypatch):
+    """An override of `gemm.mm` with a slip in it. Gives where it is, and what was meant."""
+    if "." in request.param:
+        with kernel_override(*request.param.split("."), "a"):
+            yield "kernel_override()", "'gemm.mm'"
+    else:
+        monkeypatch.setenv(request.param, "a")
+        yield request.param, VARIABLE
+
+
+def test_a_misspelt_block_or_variable_is_reported_as_in_the_file(abc, misspelt, select, why, warned, load):
+    assert select().name == select(objective="debug", solution="best").name == "best"
+    (warning,) = [each for each in warned() if "no effect" in each]
+    assert warning.startswith(f"{misspelt[0]}: ") and f"Did you mean {misspelt[1]}" in warning
+    assert warning in why().notes
+    load("", strict=True)
+    with pytest.raises(OverridesFileError, match="no effect"):
+        select()
+
+
+def test_a_block_or_variable_for_an_operator_that_never_appears_is_reported_at_exit(
+    abc, add, select, warned, monkeypatch
+):
+    with kernel_override("gemm", "matmul", "a"), kernel_override("plugin", "op", "a"):
+        select()
+    add("plugged", op="plugin.op")
+    monkeypatch.setenv("TOKENSPEED_KERNEL_OVERRIDE_GEMM", "a")
+    monkeypatch.setenv("TOKENSPEED_KERNEL_OVERRIDES_FILE", "mine.yaml")
+    assert not warned()
+    _config._report_unmatched_at_exit()
+    assert [each.partition(":")[0] for each in warned()] == ["TOKENSPEED_KERNEL_OVERRIDE_GEMM", "kernel_override()"]
+
+
+def test_a_block_takes_its_operator_in_any_case(abc, select, warned):
+    with kernel_override("GEMM", "mm ", "a"):
+        assert (select().name, warned()) == ("a", [])
+
+
+def test_an_empty_field_beside_a_full_one_is_reported(abc, select, load, warned):
+    path = load("gemm.mm:\n  solution:\n  objective: latency")
+    assert select().name == "a"
+    assert [each.startswith(f"{path}:2: 'solution' has no value") for each in warned()] == [True]

@@ -1,4 +1,4 @@
-"""The overrides file that is in force: finding it, loading it and noticing entries that match no operator."""
+"""The overrides file that is in force: finding it, loading it and noticing overrides that match no operator."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ import attrs
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.selection._config_parser import ConfigEntry, parse_file
 from tokenspeed_kernel.selection._log import logger
-from tokenspeed_kernel.selection._names import did_you_mean, near_names
+from tokenspeed_kernel.selection._mentions import Mention, in_file, outside_the_file
+from tokenspeed_kernel.selection._names import near_names
+from tokenspeed_kernel.selection._scope import current_scope
 from tokenspeed_kernel.selection._slips import is_slip
 
 _DEFAULT_PATH = "~/.config/tokenspeed-kernel/overrides.yaml"
@@ -21,16 +23,16 @@ _MAX_REPORTED = 20
 
 
 class OverridesFileError(ValueError):
-    """In strict mode, a problem with the overrides file. The message has one line per problem."""
+    """In strict mode, a problem with the overrides file, or a misspelt operator. The message has one line per problem."""
 
 
 @attrs.define(eq=False)
 class _Config:
     entries: Mapping[tuple[str, str], ConfigEntry] = attrs.field(factory=dict)
     strict: bool = False
-    # The entries whose operator has neither been seen in the registry nor been reported.
-    unmatched: set[tuple[str, str]] = attrs.Factory(lambda self: set(self.entries), takes_self=True)
-    checked_generation: int | None = None
+    # Each mention so far. True once its operator has been seen in the registry, or it has been reported.
+    settled: dict[Mention, bool] = attrs.field(factory=dict)
+    checked: object = None
 
 
 _lock = threading.RLock()
@@ -50,11 +52,11 @@ def load_config_overrides(path: str | os.PathLike[str] | None = None, *, strict:
     with _lock:
         entries, problems = _read(named)
         config = _Config(entries, strict)
-        misspelt = _misspelt(config)
+        misspelt = _misspelt(config, in_file(entries))
         problems += misspelt.values()
         if strict and problems:
             raise OverridesFileError("\n".join(_abridged(problems)))
-        config.unmatched.difference_update(misspelt)
+        config.settled |= dict.fromkeys(misspelt, True)
         if problems and not entries and _config is not None and _config.entries:
             problems[-1] += " The overrides loaded before stay in force."
         else:
@@ -93,9 +95,7 @@ def _read(named: str) -> tuple[dict[tuple[str, str], ConfigEntry], list[str]]:
 
 def _install(config: _Config) -> None:
     global _config
-    if _config is not None and _config.entries:
-        atexit.unregister(_report_unmatched_at_exit)
-    if config.entries:
+    if _config is None:
         atexit.register(_report_unmatched_at_exit)
     _config = config
     KernelRegistry.get().clear_cache()
@@ -108,69 +108,60 @@ def _abridged(problems: list[str]) -> list[str]:
     return [*problems[: _MAX_REPORTED - 1], f"... and {hidden} more problems in the overrides file.", problems[-1]]
 
 
-# An entry for an operator that has no kernel is either misspelt or early, and only the end of the process tells for
-# certain. So an entry that looks like a slip for a registered operator is reported at once, and the others at exit.
+# An override for an operator that has no kernel is either misspelt or early, and only the end of the process tells for
+# certain. So one that looks like a slip for a registered operator is reported at once, and the others at exit.
 
 
 def report_misspelt_operators() -> None:
-    """Called for each selection that is not remembered, and so soon after every change to the registry."""
-    config, generation = _config, KernelRegistry.generation
-    if config is None or not config.unmatched or config.checked_generation == generation:
+    """Called for each selection that is not remembered, and so soon after every change to the registry or the scope."""
+    config, moment = _config, (KernelRegistry.generation, current_scope(), len(os.environ))
+    if config is None or config.checked == moment:
         return
     with _lock:
-        misspelt = _misspelt(config)
+        misspelt = _misspelt(config, [*in_file(config.entries), *outside_the_file()])
         if config.strict and misspelt:
             raise OverridesFileError("\n".join(_abridged(list(misspelt.values()))))
-        config.unmatched.difference_update(misspelt)
-        config.checked_generation = generation
+        config.settled |= dict.fromkeys(misspelt, True)
+        config.checked = moment
     for problem in _abridged(list(misspelt.values())):
         logger.warning("%s", problem)
 
 
 def unmatched_entry_notes(family: str, mode: str) -> list[str]:
-    """For an explanation: the entries that name no registered operator and may have been meant for this one."""
-    known = _registered_operators()
-    return [
-        _unknown_operator(operator, entry, known)
-        for operator, entry in load_config_if_unread().entries.items()
-        if operator not in known
-        and (operator[0] == family or near_names(".".join(operator), [f"{family}.{mode}"], 0.8))
+    """For an explanation: the overrides that name no registered operator and may have been meant for this one."""
+    near = [
+        mention
+        for mention in (*in_file(load_config_if_unread().entries), *outside_the_file())
+        if mention.operator.startswith((f"{family}.", f"{family}_"))
+        or near_names(mention.operator, [f"{family}.{mode}"], 0.8)
     ]
+    known = _registered_operators() if near else set()
+    return [mention.problem(known) for mention in near if not mention.names_any(known)]
 
 
 def _report_unmatched_at_exit() -> None:
-    known = _registered_operators()
-    if _config is None or not known:
+    if _config is None or not (known := _registered_operators()):
         return
-    problems = [
-        _unknown_operator(operator, entry, known)
-        for operator, entry in _config.entries.items()
-        if operator in _config.unmatched and operator not in known
-    ]
+    settled = dict.fromkeys(outside_the_file(), False) | _config.settled
+    problems = [each.problem(known) for each, done in settled.items() if not done and not each.names_any(known)]
     for problem in _abridged(problems):
         logger.warning("%s", problem)
 
 
-def _misspelt(config: _Config) -> dict[tuple[str, str], str]:
+def _misspelt(config: _Config, mentions: Iterable[Mention]) -> dict[Mention, str]:
+    if not (unsettled := [each for each in mentions if not config.settled.setdefault(each, False)]):
+        return {}
     # In this order, because another thread may be loading the built-in kernels.
     loaded = KernelRegistry.get().builtins_loaded
     known = _registered_operators()
-    config.unmatched.difference_update(known)
+    config.settled |= {each: each.names_any(known) for each in unsettled}
     return {
-        operator: _unknown_operator(operator, entry, known)
-        for operator, entry in config.entries.items()
-        if operator in config.unmatched
-        and any(is_slip(".".join(operator), ".".join(other), builtins_loaded=loaded) for other in known)
+        each: each.problem(known)
+        for each in unsettled
+        if not config.settled[each]
+        and any(is_slip(each.operator, ".".join(other), builtins_loaded=loaded) for other in known)
     }
 
 
 def _registered_operators() -> set[tuple[str, str]]:
     return {(family.lower(), mode.lower()) for family, mode in KernelRegistry.get().list_operators()}
-
-
-def _unknown_operator(operator: tuple[str, str], entry: ConfigEntry, known: Iterable[tuple[str, str]]) -> str:
-    name = ".".join(operator)
-    hint = did_you_mean(name, sorted(map(".".join, known)))
-    return (
-        f"{entry.location}: no kernel is registered for the operator {name[:80]!r}, so this entry has no effect.{hint}"
-    )

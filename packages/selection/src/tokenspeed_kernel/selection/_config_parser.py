@@ -129,6 +129,8 @@ class ConfigParser:
             if field is None:
                 hint = " Indent it like the other operators." if "." in key else did_you_mean(key, _FIELDS)
                 self._report(key_node, f"unknown key {_show(key)} is ignored; use name, solution or objective.{hint}")
+            elif _is_blank(value):
+                self._report(key_node, f"{_show(key)} has no value and is ignored; give it one, or remove it.")
             elif word := self._objective(value) if field == "objective" else self._word(key, value):
                 if field in fields:
                     self._report(key_node, f"{field} is repeated; {_show(word)} replaces {_show(fields[field])}.")

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from tokenspeed_kernel.selection._config import _get_config_override
+from tokenspeed_kernel.selection._mentions import override_variable
 from tokenspeed_kernel.selection._names import require_name
 from tokenspeed_kernel.selection._policy import SelectionObjective, SelectionStrategy, active_policy, to_objective
 from tokenspeed_kernel.selection._scope import Scope
@@ -78,7 +79,7 @@ class Request:
 
     @property
     def override_variable(self) -> str:
-        return f"TOKENSPEED_KERNEL_OVERRIDE_{self.family}_{self.mode}".upper()
+        return override_variable(self.family, self.mode)
 
 
 @attrs.frozen
@@ -106,7 +107,7 @@ def settings_for(request: Request, scope: Scope, variable_value: str | None) -> 
 
     overrides = [
         (optional_name(variable_value), request.override_variable),
-        (scope.overrides.get((request.family, request.mode)), "kernel_override()"),
+        (scope.overrides.get((request.family.lower(), request.mode.lower())), "kernel_override()"),
         (request.override, "the override argument"),
     ]
     if entry is not None and request.solution is None:

@@ -58,7 +58,7 @@ def _entered(block: Scope) -> Iterator[None]:
 @contextmanager
 def kernel_override(family: str, mode: str, kernel_name: str) -> Iterator[None]:
     """Force a kernel, or a solution, for one operator in this thread or task. The innermost block wins."""
-    operator = (require_name(family, "family"), require_name(mode, "mode"))
+    operator = (require_name(family, "family").strip().lower(), require_name(mode, "mode").strip().lower())
     with _entered(Scope(overrides={operator: require_name(kernel_name, "kernel_name").strip()})):
         yield
 
