@@ -213,3 +213,12 @@ def test_only_a_whole_run_on_a_gpu_is_recorded(planting, capsys):
     assert main(["verify", "triton_mm", "--jobs", "0"]) == 2
     errors = capsys.readouterr().err
     assert "takes no --format" in errors and "needs a GPU" in errors and "at least 1" in errors
+
+
+def test_a_failure_on_one_kind_of_call_holds_for_the_others_in_a_later_process(machine):
+    machine.set("MOOD", "wrong")
+    machine.start()
+    assert select_kernel("gemm", "mm", BF16, traits={"m_class": "tiny"}).name == "steady"
+    machine.set("MOOD", "")
+    machine.start()
+    assert select_kernel("gemm", "mm", BF16, traits={"m_class": "large", "has_alpha": True}).name == "steady"

@@ -23,6 +23,7 @@ from tokenspeed_kernel.plugins import list_plugins
 from tokenspeed_kernel.registry import KernelEvidence, KernelRegistry, KernelSpec, Shown, provided
 from tokenspeed_kernel.selection._environment import libraries_of, library_versions
 from tokenspeed_kernel.selection._log import warn_once
+from tokenspeed_kernel.selection._sharing import locked
 from tokenspeed_kernel.selection._source import source_digest
 from tokenspeed_kernel.selection._store import StoredFile, stored_path
 from tokenspeed_kernel.selection._verification import Outcome, Verification
@@ -189,16 +190,13 @@ _turn = threading.local()
 @contextlib.contextmanager
 def turn_to_check(spec: KernelSpec) -> Iterator[None]:
     """One process checks a kernel while the others wait, and then find its outcome in the record."""
-    import filelock
-
     record = _own()
     with contextlib.ExitStack() as stack:
         if not hasattr(_turn, "is_held"):  # A kernel may call other ops.
             with contextlib.suppress(OSError):  # No record can be shared, or its holder takes too long.
                 folder = Path(f"{record.file.path.resolve()}.locks")
-                folder.mkdir(parents=True, exist_ok=True)
                 name = hashlib.sha256(spec.name.encode(errors="replace")).hexdigest()[:16]
-                stack.enter_context(filelock.FileLock(folder / name, timeout=_PATIENCE_SECONDS))
+                stack.enter_context(locked(folder / name, _PATIENCE_SECONDS))
             _turn.is_held = True
             stack.callback(delattr, _turn, "is_held")
         record.refresh()

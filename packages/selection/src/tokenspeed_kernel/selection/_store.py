@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from tokenspeed_kernel.selection._measurement import Measurement
+from tokenspeed_kernel.selection._sharing import keep_access, locked, share
 
 TUNING_FILE_ENV_VAR = "TOKENSPEED_KERNEL_TUNING_FILE"
 
@@ -92,11 +92,13 @@ class StoredFile(Generic[Entry]):
             partial = target.with_name(f".{target.name}.partial")
             partial.unlink(missing_ok=True)
             with partial.open("xb") as file:
+                if target.exists():
+                    keep_access(file.fileno(), target)
+                else:
+                    share(file.fileno(), target.parent)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, partial)
             partial.replace(target)
             self._last = data, merged
 
@@ -108,14 +110,13 @@ class StoredFile(Generic[Entry]):
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[Path]:
-        import filelock
-
         try:
             target = self.path.resolve()  # so that a link stays one, and all its names share a lock
             if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
-                raise PermissionError("it is not a writable file")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(f"{target}.lock", timeout=_LOCK_SECONDS):
+                raise PermissionError(
+                    "it is not a file that this user may write; its owner can share it with chmod g+w"
+                )
+            with locked(Path(f"{target}.lock"), _LOCK_SECONDS):
                 yield target
         except OSError as error:
             raise self.ERROR(f"The {self.NAME} {self.path} cannot be written: {error}") from None
