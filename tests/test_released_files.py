@@ -1,0 +1,52 @@
+"""The files in `released/` are as a release wrote them. Every later version opens them whole. Never edit them."""
+
+import json
+from pathlib import Path
+
+import attrs
+
+from tokenspeed_kernel.benchmark.result import import_results
+from tokenspeed_kernel.platform import platform_for_device
+from tokenspeed_kernel.profiling import read_shapes
+from tokenspeed_kernel.registry import load_builtin_kernels
+from tokenspeed_kernel.selection import TuningFile, _get_config_override, clear_config_overrides, load_config_overrides
+from tokenspeed_kernel.workloads import captured_workloads
+
+RELEASED = Path(__file__).with_name("released")
+
+
+def assert_whole(read, stored):
+    """A later version may add fields."""
+    read = json.loads(json.dumps(read))
+    assert [{name: ours[name] for name in theirs} for ours, theirs in zip(read, stored, strict=True)] == stored
+
+
+def stored(name):
+    return json.loads((RELEASED / name).read_bytes())
+
+
+def test_the_results_file():
+    assert_whole([result.to_dict() for result in import_results(RELEASED / "results.json")], stored("results.json"))
+
+
+def test_the_tuning_file():
+    measurements = TuningFile(RELEASED / "tuning.json").read().values()
+    assert_whole([each.to_dict() for each in measurements], stored("tuning.json")["measurements"])
+
+
+def test_the_shapes_file_and_every_call_in_it():
+    records = stored("shapes.json")
+    assert_whole([attrs.asdict(shape) for shape in read_shapes(RELEASED / "shapes.json")], records)
+    load_builtin_kernels()
+    workloads = captured_workloads([RELEASED / "shapes.json"], platform_for_device("cpu"))
+    assert [(w.definition.mode, w.usage.calls) for w in workloads] == [(r["mode"], r["count"]) for r in records]
+
+
+def test_the_overrides_file():
+    load_builtin_kernels()
+    try:
+        load_config_overrides(RELEASED / "overrides.yaml", strict=True)
+        bmm, mm = (_get_config_override("gemm", mode) for mode in ("bmm", "mm"))
+    finally:
+        clear_config_overrides()
+    assert (bmm.name, mm.solution, mm.objective) == ("torch_bmm", "reference", "determinism")
