@@ -168,12 +168,22 @@ def test_the_process_groups_rank_beats_the_environments(monkeypatch):
 
 def test_a_file_from_an_earlier_run_is_replaced_but_a_concurrent_one_is_kept():
     for name in ("old.json", "new.json"):
-        Path(name).write_text("theirs")
+        Path(name).write_text(theirs := json.dumps([RECORD]))
     os.utime("old.json", (1, 1))
     with shape_capture("old.json"), pytest.warns(UserWarning, match="new.1.json"), shape_capture("new.json"):
         call()
     assert counts("old.json") == counts("new.1.json") == [(1, 1)]
-    assert Path("new.json").read_text() == "theirs"
+    assert Path("new.json").read_text() == theirs
+
+
+def test_another_kind_of_file_is_never_replaced():
+    Path("notes.json").write_text(notes := '[{"shape_params": {}}]')
+    os.utime("notes.json", (1, 1))
+    with pytest.warns(UserWarning, match="another kind of file"), shape_capture("notes.json"):
+        call()
+        with pytest.raises(FileExistsError, match="not a shapes file"):
+            ShapeCapture.get().dump("notes.json")
+    assert (Path("notes.json").read_text(), counts("notes.1.json")) == (notes, [(1, 1)])
 
 
 def test_a_bad_path_loses_nothing():

@@ -25,7 +25,10 @@ from tokenspeed_kernel.profiling import kernel_scope
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["Usage", "Workload", "cold_inputs", "measure"]
+__all__ = ["Usage", "Workload", "check_recorded_shape", "cold_inputs", "measure"]
+
+_MOST_SIZE = 2**31
+_MOST_BATCH = 2**20  # The host keeps a length for each request.
 
 
 @attrs.frozen
@@ -83,6 +86,15 @@ class Workload:
             device_name=platform.device_name,
             **attrs.asdict(self.usage),
         )
+
+
+def check_recorded_shape(shape: Mapping[str, Any], where: str) -> None:
+    """Refuses a shape from a file that no call can have had, before anything is made for it."""
+    for name, entry in shape.items():
+        limit = _MOST_BATCH if name == "batch" else _MOST_SIZE
+        for size in entry if isinstance(entry, list) else [entry]:
+            if type(size) is int and size > limit:
+                raise ValueError(f"{where}: {name!r:.60} is {size:.4g}, over the limit of {limit:,}")
 
 
 def measure(

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from tokenspeed_kernel.selection.files import printable
+
 __all__ = ["progress"]
 
 _SECONDS_BETWEEN_LINES = 2.0
@@ -26,7 +28,9 @@ def progress() -> Iterator[Callable[[int, int, str], None]]:
     # A refresh thread would take the interpreter from the calls being timed.
     with Progress(*columns, console=console, transient=True, auto_refresh=False) as bar:
         task = bar.add_task("", total=None)
-        yield lambda done, total, label: bar.update(task, completed=done, total=total, description=label, refresh=True)
+        yield lambda done, total, label: bar.update(
+            task, completed=done, total=total, description=printable(label), refresh=True
+        )
 
 
 def _line_printer() -> Callable[[int, int, str], None]:
@@ -35,7 +39,7 @@ def _line_printer() -> Callable[[int, int, str], None]:
     def update(done: int, total: int, label: str) -> None:
         nonlocal due
         if time.monotonic() >= due:
-            print(f"[{done}/{total}] {label}", file=sys.stderr, flush=True)
+            print(f"[{done}/{total}] {printable(label)}", file=sys.stderr, flush=True)
             due = time.monotonic() + _SECONDS_BETWEEN_LINES
 
     return update

@@ -10,6 +10,8 @@ from typing import TypeVar
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
 from tokenspeed_kernel.benchmark.tables import format_table
 from tokenspeed_kernel.numerics.text import plain
+from tokenspeed_kernel.selection.files import printable as printable
+from tokenspeed_kernel.selection.files import printable_lines
 
 __all__ = ["format_report"]
 
@@ -35,7 +37,7 @@ def format_report(results: Iterable[BenchmarkResult], *, group_by: str = "shape"
                     [f"Shape: {shape_label(same_shape[0].shape_params)}", _table(same_shape), *remarks(same_shape)]
                 )
             )
-    return "\n\n".join(blocks) or "No benchmark results."
+    return printable_lines("\n\n".join(blocks)) or "No benchmark results."
 
 
 def _heading(result: BenchmarkResult) -> str:
@@ -83,12 +85,6 @@ def figure(value: float | None) -> str:
     """Three significant digits where five decimals allow, and no exponent, whether on a laptop or a B200."""
     decimals = sum((value or 0) < 10.0**power for power in range(-2, 3)) if value else 0
     return number(value, f".{decimals}f")
-
-
-def printable(text: str, limit: int = 400) -> str:
-    """Text from a file as one line that is safe to show: controls and lone surrogates become escapes."""
-    shown = text if len(text) <= limit else text[: limit - 3] + "..."
-    return shown if shown.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
 
 
 def case_label(result: BenchmarkResult) -> str:

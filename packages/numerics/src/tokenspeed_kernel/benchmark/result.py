@@ -6,7 +6,7 @@ import json
 import math
 import os
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,13 @@ import attrs
 from attrs.validators import deep_mapping, instance_of, optional
 
 from tokenspeed_kernel.numerics.text import plain
+from tokenspeed_kernel.selection.files import read_json
 
 __all__ = ["BenchmarkResult", "export_results", "import_results"]
 
 _TEXT = instance_of(str)
 _NUMBER = instance_of((int, float))
 _FLAG = instance_of(bool)
-_MOST_DIGITS = 30
 
 
 def _latency(value: float | None) -> float:
@@ -111,17 +111,32 @@ class BenchmarkResult:
         try:
             return cls(**{name: value for name, value in data.items() if name in fields})
         except TypeError as error:
-            raise ValueError(error.args[0]) from None
+            raise ValueError(f"{error.args[0]:.300}") from None
+
+
+def _holds_results(path: Path) -> bool:
+    try:
+        import_results(path)
+    except ValueError:
+        return False
+    return True
 
 
 def check_exportable(path: str | os.PathLike[str]) -> None:
     """Lets a command refuse a path before the run instead of losing the results after it."""
+    check_output(path, "a results file", _holds_results)
+
+
+def check_output(path: str | os.PathLike[str], kind: str, is_of_kind: Callable[[Path], bool]) -> None:
+    """Raises ValueError unless the path can be written, and holds nothing or a file of the same `kind`."""
     target = Path(path).expanduser().absolute()
     if target.is_dir():
         raise ValueError(f"Cannot export to {path}: it is a folder; give a file name")
     folder = next(parent for parent in target.parents if parent.exists())
     if not _is_stream(target) and not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise ValueError(f"Cannot export to {path}: {folder} is not a writable folder")
+    if target.is_file() and target.stat().st_size and not is_of_kind(target):
+        raise ValueError(f"Cannot export to {path}: it exists and is not {kind}; give another path, or delete it")
 
 
 def same_file(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool:
@@ -135,7 +150,11 @@ def _is_stream(path: Path) -> bool:
 
 
 def export_results(results: Iterable[BenchmarkResult], path: str | os.PathLike[str]) -> None:
-    """Writes a JSON array. A reader sees the old file or the new one, never a part of either."""
+    """Writes a JSON array. A reader sees the old file or the new one, never a part of either.
+
+    Only a results file is replaced. Any other raises ValueError.
+    """
+    check_exportable(path)
     text = json.dumps([result.to_dict() for result in results], indent=2, sort_keys=True, allow_nan=False) + "\n"
     write_atomically(text, path)
 
@@ -158,22 +177,9 @@ def write_atomically(text: str, path: str | os.PathLike[str]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _integer(digits: str) -> int:
-    """JSON's integers have no limit, and arithmetic with floats has."""
-    if len(digits) > _MOST_DIGITS:
-        raise ValueError(f"the number {digits[:_MOST_DIGITS]}... is too large")
-    return int(digits)
-
-
 def import_results(path: str | os.PathLike[str]) -> list[BenchmarkResult]:
     """Reads what `export_results` or `tskernel bench --json` wrote, in this release or another."""
-    content = Path(path).expanduser().read_bytes()  # Bytes, so that a BOM and UTF-16 are detected.
-    if not content.strip():
-        raise ValueError(f"{path} is not a JSON results file: it is empty")
-    try:
-        records = json.loads(content, parse_int=_integer)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not a JSON results file: {error}") from None
+    records = read_json(path, "a JSON results file")
     if not isinstance(records, list):
         raise ValueError(f"Expected a list of results in {path}, got {type(records).__name__}")
     results = []

@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tokenspeed_kernel.selection.files import printable_lines
+
 __all__ = ["format_table"]
 
 
@@ -25,6 +27,7 @@ def format_table(
 
     Only the columns named in `prose` wrap, and only between words. Those in `right` are aligned right.
     """
+    rows = [list(map(printable_lines, row)) for row in rows]
     columns = dict(zip(headers, zip(headers, *rows, strict=True), strict=True))
     natural = {
         header: max(cell_len(line) for cell in cells for line in cell.split("\n")) for header, cells in columns.items()

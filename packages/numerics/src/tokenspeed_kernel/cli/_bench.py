@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from tokenspeed_kernel.benchmark.compare import (
     updated_baseline,
 )
 from tokenspeed_kernel.benchmark.config import BenchmarkConfig
-from tokenspeed_kernel.benchmark.measure import Workload
+from tokenspeed_kernel.benchmark.measure import Workload, check_recorded_shape
 from tokenspeed_kernel.benchmark.progress import progress
 from tokenspeed_kernel.benchmark.report import printable, timing_line
 from tokenspeed_kernel.benchmark.result import (
@@ -39,7 +38,7 @@ from tokenspeed_kernel.cli._options import (
     named_kernel,
     running_device,
 )
-from tokenspeed_kernel.cli._output import Outcome, counted
+from tokenspeed_kernel.cli._output import Outcome, counted, tell
 from tokenspeed_kernel.cli._workload import add_workload_options
 from tokenspeed_kernel.numerics.text import plain
 from tokenspeed_kernel.registry import KernelSpec, misfits
@@ -95,7 +94,7 @@ def run(args: argparse.Namespace) -> Outcome:
         changes = comparison_blocks(comparison, args.compare, threshold)
         blocks += changes
         if args.json:
-            print("\n\n".join(changes), file=sys.stderr)
+            tell("\n\n".join(changes))
         _annotate(records, results, comparison)
         failure = "; ".join(filter(None, (_comparison_failure(args, old, comparison), failure))) or None
     if old and args.export and same_file(args.export, args.compare):
@@ -131,6 +130,8 @@ def _baseline(args: argparse.Namespace) -> list[BenchmarkResult]:
         return []
     if not (old := import_results(args.compare)):
         raise ValueError(f"{args.compare} holds no results to compare with")
+    for number, result in enumerate(old, 1):
+        check_recorded_shape(result.shape_params, f"{args.compare}, result {number}")
     return old
 
 
@@ -148,10 +149,10 @@ def _cases(args: argparse.Namespace, old: Sequence[BenchmarkResult]) -> tuple[li
 
 def _check_export(args: argparse.Namespace) -> None:
     if args.export:
-        check_exportable(args.export)
         for path in filter(None, [args.model, *(args.shapes_file or ())]):
             if same_file(args.export, path):
                 raise ValueError(f"--export would replace {path}, which this command reads; give another path")
+        check_exportable(args.export)
 
 
 def _failure(args: argparse.Namespace, results: Sequence[BenchmarkResult]) -> str | None:

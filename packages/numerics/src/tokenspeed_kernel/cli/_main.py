@@ -8,12 +8,13 @@ import sys
 from collections.abc import Sequence
 
 from tokenspeed_kernel.cli import _bench, _compile, _explain, _info, _list, _report, _tune, _verify, _warmup
-from tokenspeed_kernel.cli._output import Outcome, chatter_to_stderr
+from tokenspeed_kernel.cli._output import Outcome, chatter_to_stderr, tell
 from tokenspeed_kernel.numerics.cli import discard_stdout
 from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.platform import builtin_platform_names
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import load_builtin_kernels
+from tokenspeed_kernel.selection.files import printable_lines
 
 # Each module has `add_arguments(parser)` and `run(args) -> Outcome`. Its docstring is the command's help.
 _COMMANDS = {
@@ -61,16 +62,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             discover_plugins()
             outcome: Outcome = _COMMANDS[args.command].run(args)
     except (ValueError, OSError) as error:
-        print(f"tskernel {args.command}: error: {error}", file=sys.stderr)
+        tell(f"tskernel {args.command}: error: {error}")
         return 2
     except KeyboardInterrupt:
-        print(f"tskernel {args.command}: interrupted", file=sys.stderr)
+        tell(f"tskernel {args.command}: interrupted")
         return 130
 
+    text = json.dumps(outcome.data, indent=2, allow_nan=False) if args.json else printable_lines(outcome.text)
     try:
-        print(json.dumps(outcome.data, indent=2, allow_nan=False) if args.json else outcome.text, flush=True)
+        print(text, flush=True)
     except BrokenPipeError:
         discard_stdout()
     if outcome.failure:
-        print(f"tskernel {args.command}: {outcome.failure}", file=sys.stderr)
+        tell(f"tskernel {args.command}: {outcome.failure}")
     return 1 if outcome.failure else 0

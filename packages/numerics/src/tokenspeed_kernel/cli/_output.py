@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import attrs
 
 from tokenspeed_kernel.benchmark.report import shape_label
+from tokenspeed_kernel.selection.files import printable_lines
 
 
 @attrs.frozen
@@ -35,7 +36,7 @@ def wrap(text: str, indent: int = 0, hanging: int = 2) -> str:
     wrapper = textwrap.TextWrapper(
         width(), " " * indent, " " * (indent + hanging), break_long_words=False, break_on_hyphens=False
     )
-    return "\n".join(map(wrapper.fill, text.splitlines()))
+    return "\n".join(map(wrapper.fill, printable_lines(text).splitlines()))
 
 
 def split_shapes(shapes: Sequence[Mapping[str, object]]) -> tuple[list[str], str]:
@@ -49,6 +50,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def tell(message: str) -> None:
+    """On stderr. A message may quote a file."""
+    print(printable_lines(message), file=sys.stderr)
+
+
 @contextlib.contextmanager
 def chatter_to_stderr() -> Iterator[None]:
     """Keeps what plugins, compilers and C libraries print out of stdout, and gives warnings one line each."""
@@ -57,7 +63,7 @@ def chatter_to_stderr() -> Iterator[None]:
     os.dup2(2, 1)
     try:
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
             yield
     finally:
         if os.name == "posix":

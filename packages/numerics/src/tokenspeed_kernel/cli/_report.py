@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from tokenspeed_kernel.benchmark.report import printable
-from tokenspeed_kernel.benchmark.result import check_exportable, import_results, same_file
+from tokenspeed_kernel.benchmark.result import import_results, same_file
 from tokenspeed_kernel.cli._output import Outcome, counted
 from tokenspeed_kernel.report import write_report
 
@@ -29,7 +29,6 @@ def run(args: argparse.Namespace) -> Outcome:
         raise ValueError(f"the page would replace the results file {page}; give another path with -o")
     if Path(page).suffix.lower() == ".json":
         raise ValueError(f"-o names the HTML page, but {page} looks like a results file")
-    check_exportable(page)
     write_report(runs, page)
 
     results = [result for results in runs.values() for result in results]

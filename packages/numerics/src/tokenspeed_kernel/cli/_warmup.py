@@ -38,7 +38,10 @@ def run(args: argparse.Namespace) -> Outcome:
             done = warm_up(
                 model, device, **sizes, pdl=_PDL[args.pdl], sampling=_SAMPLING[args.sampling], on_progress=update
             )
-    except torch.OutOfMemoryError as error:
+    except (MemoryError, RuntimeError) as error:
+        # torch has no type of its own for the host's memory.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
         raise ValueError(
             f"one layer of {model.name} does not fit the free memory of {platform.device_name}; give the engine's "
             "--tp, or a smaller --prefill"

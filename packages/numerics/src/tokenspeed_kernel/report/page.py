@@ -7,11 +7,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from importlib import resources
+from pathlib import Path
 
 import attrs
 
 from tokenspeed_kernel.benchmark import report as text
-from tokenspeed_kernel.benchmark.result import BenchmarkResult, write_atomically
+from tokenspeed_kernel.benchmark.result import BenchmarkResult, check_output, write_atomically
 from tokenspeed_kernel.report.breakdown import LEFT_OUT, Breakdown, breakdowns
 from tokenspeed_kernel.report.charts import Charts, part_colour
 from tokenspeed_kernel.report.roofline import Roofline, roofline
@@ -26,6 +27,12 @@ Results = Iterable[BenchmarkResult] | Mapping[str, Iterable[BenchmarkResult]]
 # Each chart takes some tens of milliseconds. The tables hold everything.
 _MOST_SWEEPS = 120
 _MOST_BREAKDOWNS = 24
+
+# How the pages of every release begin.
+_OPENING = (
+    b'<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n<meta http-equiv="Content-Security-Policy" '
+    b"content=\"default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'\">\n"
+)
 
 
 @attrs.frozen
@@ -72,8 +79,14 @@ def render_report(results: Results, *, title: str = "Kernel benchmarks") -> str:
 
 
 def write_report(results: Results, path: str | os.PathLike[str], *, title: str = "Kernel benchmarks") -> None:
-    """Writes the page of `render_report` atomically."""
+    """Writes the page of `render_report` atomically. Only such a page is replaced: any other file raises ValueError."""
+    check_output(path, "a report", _is_report)
     write_atomically(render_report(results, title=title), path)
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(1024).replace(b"\r\n", b"\n").lstrip().startswith(_OPENING)
 
 
 def _device(results: list[BenchmarkResult], runs: Mapping[str, list[BenchmarkResult]]) -> _Device:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from tokenspeed_kernel.selection.files import printable
 from tokenspeed_kernel.workloads.config import Config
 
 _CLASSES = {
@@ -76,7 +77,7 @@ def identify(entries: Mapping[str, Any]) -> tuple[str, Config]:
     found = next((known[name.lower()] for name in classes if name.lower() in known), None if classes else kind)
     if found is None or found not in DEFAULTS:
         named = f"{classes[0]} (model_type {kind!r})" if classes and kind else classes[0] if classes else repr(kind)
-        raise ValueError(f"the architecture {named} is not supported, only {', '.join(_CLASSES)}")
+        raise ValueError(f"the architecture {printable(named)} is not supported, only {', '.join(_CLASSES)}")
     # transformers saves the number of experts under either of two names.
     counts = [entries[key] for key in EXPERT_COUNT.values() if key in entries]
     alias = {EXPERT_COUNT[found]: counts[0]} if counts and found in EXPERT_COUNT else {}

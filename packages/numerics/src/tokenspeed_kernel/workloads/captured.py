@@ -10,13 +10,14 @@ from pathlib import Path
 
 import attrs
 
-from tokenspeed_kernel.benchmark.measure import Usage, Workload
+from tokenspeed_kernel.benchmark.measure import Usage, Workload, check_recorded_shape
 from tokenspeed_kernel.numerics.classes import call_of
 from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.profiling import CapturedShape, read_shapes
 from tokenspeed_kernel.registry import KernelRegistry
+from tokenspeed_kernel.selection.files import printable
 from tokenspeed_kernel.signature import FormatSignature, parse_signature
 
 __all__ = ["captured_workloads"]
@@ -26,7 +27,7 @@ def captured_workloads(paths: Sequence[str | os.PathLike[str]], platform: Platfo
     """One for each shape class: its most frequent call, with the count of them all. Warns about what it leaves out."""
     classes: dict[Hashable, list[CapturedShape]] = {}
     left_out: Counter[str] = Counter()
-    for record in (record for path in paths for record in read_shapes(path)):
+    for record in (record for path in paths for record in _checked(path)):
         try:
             found = shape_class(record.mode, record.shape_params, record.options)
         except TypeError:
@@ -41,13 +42,21 @@ def captured_workloads(paths: Sequence[str | os.PathLike[str]], platform: Platfo
         name = f"{record.family}.{record.mode}"
         try:
             workloads.append(attrs.evolve(_workload(record, platform), usage=Usage(source, name, calls=calls)))
-        except (KeyError, TypeError, ValueError) as error:
+        except (ArithmeticError, KeyError, TypeError, ValueError) as error:
             left_out[f"{name}: {f'its shape lacks {error}' if isinstance(error, KeyError) else error}"] += calls
     for reason, calls in left_out.items():
-        warnings.warn(f"{source}: {calls} of the calls are left out, of {reason}", stacklevel=2)
+        warnings.warn(f"{source}: {calls} of the calls are left out, of {printable(reason)}", stacklevel=2)
     if not workloads:
         raise ValueError(f"{source} holds no call that can be made again")
     return workloads
+
+
+def _checked(path: str | os.PathLike[str]) -> list[CapturedShape]:
+    records = read_shapes(path)
+    for number, record in enumerate(records, 1):
+        for sizes in record.shape_params, record.options:
+            check_recorded_shape(sizes, f"{path}, record {number}")
+    return records
 
 
 def _workload(record: CapturedShape, platform: PlatformInfo) -> Workload:

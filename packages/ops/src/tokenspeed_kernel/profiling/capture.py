@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import attrs
 
 from tokenspeed_kernel.profiling import outputs
-from tokenspeed_kernel.profiling.shapes_file import CapturedShape, write_shapes
+from tokenspeed_kernel.profiling.shapes_file import CapturedShape, may_hold_shapes, write_shapes
 from tokenspeed_kernel.profiling.switch import instrumentation
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class _Tally:
             )
 
     def write_unshared(self, wanted: Path, *, replace_earlier_run: bool) -> Path:
-        path = outputs.claim(wanted, replace_earlier_run=replace_earlier_run)
+        path = outputs.claim(wanted, replace_earlier_run=replace_earlier_run, is_same_kind=may_hold_shapes)
         try:
             self.write(path)
         finally:
@@ -133,8 +133,10 @@ class ShapeCapture:
                 tally.add(key)
 
     def dump(self, path: str | os.PathLike[str]) -> None:
-        """Write the innermost capture so far to this very file, and go on recording."""
+        """Write the innermost capture so far to this very file, and go on recording. It replaces only a shapes file."""
         target = outputs.expand(path)
+        if not may_hold_shapes(target):
+            raise FileExistsError(f"{target} exists and is not a shapes file; give another path, or delete it")
         self._innermost().write(target)
         outputs.settle(target)
 

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,12 +28,15 @@ def expand(template: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
-def claim(wanted: Path, *, replace_earlier_run: bool) -> Path:
-    """Reserve ``wanted``. If it holds another process's output, warn and reserve ``<stem>.<n><suffix>``."""
+def claim(wanted: Path, *, replace_earlier_run: bool, is_same_kind: Callable[[Path], bool] = lambda path: True) -> Path:
+    """Reserve ``wanted``. If it is another process's or of another kind, warn and reserve ``<stem>.<n><suffix>``."""
     wanted.parent.mkdir(parents=True, exist_ok=True)
     numbered = (wanted.with_name(f"{wanted.stem}.{n}{wanted.suffix}") for n in itertools.count(1))
-    path = next(path for path in itertools.chain([wanted], numbered) if _reserve(path, replace_earlier_run))
-    if path != wanted:
+    free = (path for path in itertools.chain([wanted], numbered) if is_same_kind(path))
+    path = next(path for path in free if _reserve(path, replace_earlier_run))
+    if not is_same_kind(wanted):
+        warnings.warn(f"{wanted} is another kind of file, so this process writes {path.name}.", stacklevel=2)
+    elif path != wanted:
         warnings.warn(
             f"{wanted} holds another process's output, so this one writes {path.name}. "
             "Put {rank} or {pid} in the name to give each process its own file.",

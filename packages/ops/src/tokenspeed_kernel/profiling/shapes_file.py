@@ -10,6 +10,8 @@ from typing import Any
 
 import attrs
 
+from tokenspeed_kernel.selection.files import read_json
+
 
 @attrs.frozen
 class CapturedShape:
@@ -46,6 +48,15 @@ def _is_written(field: attrs.Attribute[Any], value: object) -> bool:
     return bool(value) or field.name not in ("signature", "options")
 
 
+def may_hold_shapes(path: Path) -> bool:
+    """Whether writing shapes there loses no other kind of file. The start tells, also of one that is half written."""
+    if not path.is_file():
+        return True
+    with path.open("rb") as file:
+        head = file.read(1 << 16).strip()
+    return head in (b"", b"[]") or (head.startswith(b"[") and b'"shape_params"' in head and b'"timestamp_ns"' in head)
+
+
 def write_shapes(shapes: Iterable[CapturedShape], path: Path) -> None:
     records = (attrs.asdict(shape, recurse=False, filter=_is_written) for shape in shapes)
     lines = ",\n".join(json.dumps(record, sort_keys=True) for record in records)
@@ -55,10 +66,7 @@ def write_shapes(shapes: Iterable[CapturedShape], path: Path) -> None:
 
 def read_shapes(path: str | os.PathLike[str]) -> list[CapturedShape]:
     """The records of a shapes file, in its order. Unknown fields are ignored, and a missing ``count`` is 1."""
-    try:
-        records = json.loads(Path(path).expanduser().read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not a shapes file, which is a JSON array of records: {error}") from None
+    records = read_json(path, "a shapes file, which is a JSON array of records")
     if not isinstance(records, list):
         raise ValueError(f"{path} is not a shapes file: expected a JSON array, found {type(records).__name__}")
     return [_parse(record, f"{path}, record {number}") for number, record in enumerate(records, 1)]

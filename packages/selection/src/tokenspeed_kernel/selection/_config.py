@@ -12,7 +12,7 @@ import attrs
 
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.selection._config_parser import ConfigEntry, parse_file
-from tokenspeed_kernel.selection._log import logger
+from tokenspeed_kernel.selection._log import warn
 from tokenspeed_kernel.selection._mentions import Mention, in_file, outside_the_file
 from tokenspeed_kernel.selection._names import near_names
 from tokenspeed_kernel.selection._scope import current_scope
@@ -23,7 +23,7 @@ _MAX_REPORTED = 20
 
 
 class OverridesFileError(ValueError):
-    """In strict mode, a problem with the overrides file, or a misspelt operator. The message has one line per problem."""
+    """In strict mode, a problem with the overrides file, or a misspelt operator. The message has a line for each."""
 
 
 @attrs.define(eq=False)
@@ -62,7 +62,7 @@ def load_config_overrides(path: str | os.PathLike[str] | None = None, *, strict:
         else:
             _install(config)
     for problem in _abridged(problems):
-        logger.warning("%s", problem)
+        warn(problem)
 
 
 def clear_config_overrides() -> None:
@@ -124,7 +124,7 @@ def report_misspelt_operators() -> None:
         config.settled |= dict.fromkeys(misspelt, True)
         config.checked = moment
     for problem in _abridged(list(misspelt.values())):
-        logger.warning("%s", problem)
+        warn(problem)
 
 
 def unmatched_entry_notes(family: str, mode: str) -> list[str]:
@@ -145,7 +145,7 @@ def _report_unmatched_at_exit() -> None:
     settled = dict.fromkeys(outside_the_file(), False) | _config.settled
     problems = [each.problem(known) for each, done in settled.items() if not done and not each.names_any(known)]
     for problem in _abridged(problems):
-        logger.warning("%s", problem)
+        warn(problem)
 
 
 def _misspelt(config: _Config, mentions: Iterable[Mention]) -> dict[Mention, str]:

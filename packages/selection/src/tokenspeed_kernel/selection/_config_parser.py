@@ -11,7 +11,7 @@ import attrs
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from tokenspeed_kernel.selection._log import logger
+from tokenspeed_kernel.selection._log import warn
 from tokenspeed_kernel.selection._names import did_you_mean, near_names
 from tokenspeed_kernel.selection._policy import to_objective
 from tokenspeed_kernel.selection._yaml import LimitError, UnreadableError, compose_documents, read_text, tab_widths
@@ -233,5 +233,5 @@ def _parse_overrides(raw: object) -> dict[tuple[str, str], ConfigEntry]:
     parser = ConfigParser("overrides")
     parser.add_documents([yaml.representer.SafeRepresenter(sort_keys=False).represent_data({"overrides": raw})])
     for problem in parser.problems:
-        logger.warning("%s", problem)
+        warn(problem)
     return parser.entries

@@ -11,6 +11,7 @@ from tokenspeed_kernel.selection._names import did_you_mean
 from tokenspeed_kernel.selection._policy import SelectionObjective
 from tokenspeed_kernel.selection._request import Override, Request
 from tokenspeed_kernel.selection._tables import current_store
+from tokenspeed_kernel.selection.files import printable
 
 
 class NoKernelFoundError(RuntimeError):
@@ -42,7 +43,7 @@ def all_wrong(request: Request, platform: PlatformInfo, wrong: Mapping[str, str]
         [
             f"No kernel found for {request.family}.{request.mode} ({request.format_signature}) on "
             f"{platform.device_name} that was not wrong when tuned.",
-            *(f"  - {name}: {reason}" for name, reason in wrong.items()),
+            *(f"  - {name}: {printable(reason)}" for name, reason in wrong.items()),
             f"{fix}. The verdict is in {current_store().origin}, and stands until the kernel's code changes.",
         ]
     )

@@ -15,6 +15,7 @@ from tokenspeed_kernel.selection._policy import SelectionObjective, SelectionStr
 from tokenspeed_kernel.selection._ranking import ScoreBreakdown
 from tokenspeed_kernel.selection._request import Override
 from tokenspeed_kernel.selection._shape import ShapeClass
+from tokenspeed_kernel.selection.files import printable_lines
 from tokenspeed_kernel.signature import FormatSignature
 
 DecidedBy = Literal["ranking", "measurement", "tuner", "override"]
@@ -138,7 +139,7 @@ class Explanation:
         if self.error:
             # The error's indented lines repeat the list above.
             closing += [line for line in self.error.splitlines() if not line.startswith(" ") and not line.endswith(":")]
-        return "\n".join([*lines, "", *closing] if closing else lines)
+        return printable_lines("\n".join([*lines, "", *closing] if closing else lines))
 
     def _request_lines(self) -> list[str]:
         lines = [

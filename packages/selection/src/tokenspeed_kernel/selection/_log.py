@@ -10,12 +10,18 @@ from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
 from tokenspeed_kernel.registry import KernelRegistry
+from tokenspeed_kernel.selection.files import printable_lines
 
 logger = logging.getLogger("tokenspeed_kernel.selection")
 
 _MAX_REMEMBERED = 4096
 _lock = threading.Lock()
 _warned: WeakKeyDictionary[KernelRegistry, dict[Hashable, None]] = WeakKeyDictionary()
+
+
+def warn(message: str) -> None:
+    """A message may quote a file."""
+    logger.warning("%s", printable_lines(message))
 
 
 def warn_once(message: str, key: Hashable | None = None) -> None:
@@ -28,7 +34,7 @@ def warn_once(message: str, key: Hashable | None = None) -> None:
         if len(warned) >= _MAX_REMEMBERED:
             del warned[next(iter(warned))]
         warned[key] = None
-    logger.warning("%s", message)
+    warn(message)
 
 
 def is_verbose() -> bool:

@@ -17,6 +17,7 @@ from tokenspeed_kernel.selection._request import Request, optional_name
 from tokenspeed_kernel.selection._resolve import Resolution, SelectedKernel, resolve
 from tokenspeed_kernel.selection._scope import Scope, current_scope
 from tokenspeed_kernel.selection._shape import ShapeClass
+from tokenspeed_kernel.selection.files import printable_lines
 from tokenspeed_kernel.signature import FormatSignature
 
 _MAX_SCOPES = 16
@@ -106,7 +107,7 @@ class Selector:
         resolution = self._resolve(value)
         kernel, explanation, platform = resolution.kernel, resolution.explanation, resolution.explanation.platform
         if kernel is None:
-            raise NoKernelFoundError(explanation.error)
+            raise NoKernelFoundError(printable_lines(explanation.error or ""))
         # A kernel that was chosen beforehand was checked then.
         verdict = FirstUseVerdict() if self._request.kernel else verdict_on(explanation, self._device)
         if reason := objection(kernel.spec, verdict):

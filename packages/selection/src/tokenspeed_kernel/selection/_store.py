@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from tokenspeed_kernel.selection._measurement import Measurement
 from tokenspeed_kernel.selection._sharing import keep_access, locked, share
+from tokenspeed_kernel.selection.files import LimitError, check_limits, parse_json, read_limited
 
 TUNING_FILE_ENV_VAR = "TOKENSPEED_KERNEL_TUNING_FILE"
 
@@ -72,11 +72,13 @@ class StoredFile(Generic[Entry]):
         try:
             if self.path.exists() and not self.path.is_file():  # Opening a pipe would block.
                 raise self.ERROR(f"The {self.NAME} {self.path} is not a regular file")
-            data = self.path.read_bytes()
+            data = read_limited(self.path)
         except (FileNotFoundError, NotADirectoryError):
             data = b""
         except OSError as error:
             raise self.ERROR(f"The {self.NAME} {self.path} cannot be read: {error.strerror}") from None
+        except LimitError as error:
+            raise self.ERROR(f"The {self.NAME} {self.path} is refused: {error}") from None
         if data != self._last[0]:
             self._last = data, self._parse(data) if data.strip() else {}
         return self._last[1]
@@ -88,6 +90,7 @@ class StoredFile(Generic[Entry]):
             for new in entries:
                 merged[new.key] = new.over(merged.get(new.key))
             data = self.text(merged.values()).encode()
+            check_limits(data)
             # Only the lock's holder uses this name, so a killed writer leaves one stray file at most.
             partial = target.with_name(f".{target.name}.partial")
             partial.unlink(missing_ok=True)
@@ -118,15 +121,15 @@ class StoredFile(Generic[Entry]):
                 )
             with locked(Path(f"{target}.lock"), _LOCK_SECONDS):
                 yield target
-        except OSError as error:
+        except (OSError, LimitError) as error:
             raise self.ERROR(f"The {self.NAME} {self.path} cannot be written: {error}") from None
 
     def _parse(self, data: bytes) -> dict[Hashable, Entry]:
         damaged = f"The {self.NAME} {self.path} is damaged"
         items = f"{self.ITEM}s"
         try:
-            content = json.loads(data)  # Bytes, so that a BOM and UTF-16 are detected.
-        except (ValueError, RecursionError) as error:
+            content = parse_json(data)
+        except ValueError as error:
             raise self.ERROR(f"{damaged}: {error}") from None
         version = content.get("version") if isinstance(content, dict) else None
         if type(version) is int and version > self.VERSION:
