@@ -117,6 +117,7 @@ def compressed(weights, activations=None, ignore=("lm_head",), targets=("Linear"
 
 
 FP4 = {"num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+MXFP8 = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 
 
 @pytest.mark.parametrize(
@@ -130,9 +131,17 @@ FP4 = {"num_bits": 4, "strategy": "tensor_group", "group_size": 16}
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8-tensor"),
         ({"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}}, "nvfp4"),
         (compressed({"strategy": "tensor"}, {"dynamic": False}), "fp8-tensor"),
-        (compressed({"strategy": "tensor"}), "fp8-tensor-dynamic"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}, "nvfp4-a16"),
+        ({"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"}, "fp8-block"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "mxfp8"),
+        ({"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}, "unquant"),
+        (compressed({"strategy": "tensor"}, {"dynamic": True}), "fp8-tensor-dynamic"),
+        (compressed({"strategy": "tensor"}), "mxfp8-a16"),
+        (compressed({"strategy": "channel"}), "mxfp8-a16"),
+        (compressed(MXFP8, {"dynamic": True}), "mxfp8"),
+        (compressed(MXFP8), "mxfp8-a16"),
         (compressed({"strategy": "channel"}, {"dynamic": True}), "fp8-channel"),
-        (compressed({"strategy": "block", "block_structure": [128, 128]}), "fp8-block"),
+        (compressed({"strategy": "block", "block_structure": [128, 128]}, {"dynamic": True}), "fp8-block"),
         (compressed(FP4, {"dynamic": "local"}), "nvfp4"),
         (compressed(FP4), "nvfp4-a16"),
     ],
@@ -159,7 +168,10 @@ def test_listed_modules_stay_unquantized(load):
     assert formats(QWEN_MOE, compressed(FP4, ignore=["re:.*mlp.gate$", "re:.*_attn"])) == {("unquant", "nvfp4"): 48}
     assert formats(LLAMA, compressed(FP4, targets=["re:.*mlp.*"])) == {("unquant", "nvfp4-a16"): 32}
     assert formats(GPT, {"quant_method": "mxfp4"}) == {("unquant", "mxfp4"): 24}
-    whole = compressed({"strategy": "channel"}, ignore=[])
+    layers = {"model.layers.0.mlp.experts": {"quant_algo": "NVFP4"}, "self_attn.o_proj": {"quant_algo": "FP8"}}
+    mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    assert formats(QWEN_MOE, mixed) == {("fp8-tensor", "nvfp4"): 1, ("fp8-tensor", "unquant"): 47}
+    whole = compressed({"strategy": "channel"}, {"dynamic": True}, ignore=[])
     heads = [load(LLAMA, quantization_config=whole, tie_word_embeddings=tied).head.weights for tied in (False, True)]
     assert heads == ["fp8-channel", "unquant"]
 
@@ -183,6 +195,11 @@ def test_weights_replace_even_a_format_without_a_kernel(load):
         (LLAMA, {"quantization_config": compressed(FP4, ignore=["k_proj"])}, "fused .*k_proj is unquant"),
         (LLAMA, {"quantization_config": compressed(FP4, ignore=["re:("])}, "bad pattern"),
         (QWEN_MOE, {"quantization_config": {"quant_method": "fbgemm_fp8"}}, "experts in FP8 per channel"),
+        (QWEN_MOE, {"quantization_config": compressed(MXFP8)}, "experts in MXFP8"),
+        (LLAMA, {"quantization_config": compressed({"strategy": "block"})}, "16-bit activations.*--weights fp8-block"),
+        (LLAMA, {"quantization_config": compressed(MXFP8 | {"scale_dtype": "torch.float16"})}, "no kernel"),
+        (LLAMA, {"vocab_size": 2**24, "hidden_size": 2**16}, "lm_head has .* over the limit"),
+        (QWEN_MOE, {"num_experts": 2**20}, "experts has .* over the limit"),
         (LLAMA, {"tp": 3}, r"tp=3 does not divide num_attention_heads \(32\)"),
         (LLAMA, {"tp": 2, "num_attention_heads": 24, "num_key_value_heads": 3}, "not divide num_key_value_heads"),
         (DEEPSEEK, {"tp": 32}, "576 channels of .*FP8 blocks"),
@@ -208,6 +225,37 @@ def test_a_folder_or_a_file_in_any_unicode_encoding(tmp_path):
     model = load_model(folder)
     assert model == load_model(folder / "config.json")
     assert (model.name, model.layers[0].mlp.count, model.layers[0].mlp.weight_dtype) == ("my-model", 16, "nvfp4")
+
+
+def test_compression_config_is_a_quantization_config(load):
+    model = load(LLAMA, compression_config=compressed(FP4, {"dynamic": "local"}, ignore=["lm_head", "down_proj"]))
+    assert (model.layers[0].mlp.gate_up.weights, model.layers[0].mlp.down.weights) == ("nvfp4", "unquant")
+
+
+def test_a_model_on_the_hub_has_the_format_of_its_modelopt_file(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_bytes((MODELS / f"{QWEN_MOE}.json").read_bytes())
+    excluded = ["model.layers.0.mlp.gate", "model.layers.1.self_attn*", "lm_head"]
+    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4", "exclude_modules": excluded}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    absent = None
+
+    def download(name, file):
+        if absent and file != "config.json":
+            raise absent.__new__(absent)
+        return tmp_path / file
+
+    def formats(**options):
+        layers = load_model("owner/model", **options).layers
+        return layers[0].mlp.weight_dtype, layers[0].attention.qkv.weights, layers[1].attention.qkv.weights
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert formats() == ("nvfp4", "nvfp4", "unquant")
+    absent = errors.EntryNotFoundError
+    assert set(formats()) == {"unquant"}
+    absent = errors.LocalEntryNotFoundError  # Offline, nothing says that the file is absent.
+    with pytest.raises(ValueError, match="--weights"):
+        formats()
+    assert set(formats(weights="unquant")) == {"unquant"}
 
 
 def test_a_bad_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.workloads.model import (
     CONTEXT,
     FP8_BLOCK,
+    MXFP8_OPTIONS,
     PAGE_SIZE,
     Attention,
     Cache,
@@ -118,6 +119,8 @@ class _Step:
 
     def fused(self, into: Linear) -> dict[str, Any]:
         """The options of an op that quantizes its own result for this FP8 product."""
+        if into.weights == "mxfp8":  # which is e4m3fn on every platform
+            return dict(MXFP8_OPTIONS)
         options: dict[str, dict[str, Any]] = {"fp8-block": {"group_size": FP8_BLOCK}, "fp8-tensor": {"scale": _SCALE}}
         return {**options.get(into.weights, {}), **self.fp8}
 
@@ -135,7 +138,11 @@ class _Step:
     ) -> None:
         M, weights, alpha = rows or self.tokens, linear.weights, None
         quantizer, x = f"{part} quantizer", {"M": M, "K": linear.inputs}
-        if linear.is_fp8:
+        if weights == "mxfp8":
+            form = weights
+            if not quantized:
+                self.add(quantizer, "quantization.mxfp8", **x)
+        elif linear.is_fp8:
             form = "fp8-channel" if weights == "fp8-tensor-dynamic" else weights
             if not quantized and form == "fp8-tensor" and not self.fp8:
                 self.add(quantizer, "quantization.fp8", **x, scale=_SCALE)

@@ -12,6 +12,11 @@ from typing import Any
 
 import attrs
 
+from tokenspeed_kernel.selection.files import read_json
+
+MOST_SIZE = 2**24
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_MODELOPT_FILE = "hf_quant_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -26,13 +31,15 @@ class Config:
         if type(value) is float and value.is_integer():
             value = int(value)
         if type(value) is not int or value < least:
-            raise ValueError(f"{key} must be an integer of {least} or more, got {json.dumps(value)}")
+            raise ValueError(f"{key} must be an integer of {least} or more, got {json.dumps(value):.100}")
+        if value > MOST_SIZE:
+            raise ValueError(f"{key} is {value:.4g}, over the limit of {MOST_SIZE:,}")
         return value
 
     def number(self, key: str, default: float) -> float:
         value = self._get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise ValueError(f"{key} must be a positive number, got {json.dumps(value)}")
+            raise ValueError(f"{key} must be a positive number, got {json.dumps(value):.100}")
         return float(value)
 
     def flag(self, key: str) -> bool:
@@ -48,7 +55,9 @@ class Config:
         values = self._typed(key, [], list, "a list")
         for value in values:
             if type(value) is not kind:
-                raise ValueError(f"{key} must list {'strings' if kind is str else 'integers'}, got {json.dumps(value)}")
+                raise ValueError(
+                    f"{key} must list {'strings' if kind is str else 'integers'}, got {json.dumps(value):.100}"
+                )
         return list(values)
 
     def _get(self, key: str, default: object) -> Any:
@@ -56,41 +65,57 @@ class Config:
 
     def _typed(self, key: str, default: object, kind: type, words: str) -> Any:
         if not isinstance(value := self._get(key, default), kind):
-            raise ValueError(f"{key} must be {words}, got {json.dumps(value)}")
+            raise ValueError(f"{key} must be {words}, got {json.dumps(value):.100}")
         return value
 
 
-def read_config(name: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
-    """The model's name and its config, from a folder, a file or the hub."""
+def read_config(name: str | os.PathLike[str], *, quantization: bool = True) -> tuple[str, dict[str, Any]]:
+    """The model's name and its config, from a folder, a file or the hub.
+
+    With `quantization`, its `quantization_config` is filled in from wherever the checkpoint keeps it.
+    """
     given = os.fspath(name)
     if not given.strip():
         raise ValueError("the model's name is empty; give a folder, a config file or a hub name")
     path = Path(os.path.expanduser(given))
-    if not path.exists():
-        return given, _parse(_download(given, path))
-    if path.is_dir():
-        path /= "config.json"
-        if not path.exists():
-            raise ValueError(f"{given} has no config.json")
+    if not (is_local := path.exists()):
+        label, path = given, _download(given, path)
+    else:
+        if path.is_dir():
+            path /= "config.json"
+            if not path.exists():
+                raise ValueError(f"{given} has no config.json")
+        label = Path(os.path.abspath(path)).parent.name if path.name == "config.json" else path.stem
     entries = _parse(path)
-    if path.name != "config.json":
-        return path.stem, entries
-    # Older ModelOpt checkpoints keep their quantization in a file of its own.
-    if not entries.get("quantization_config") and (beside := path.with_name("hf_quant_config.json")).exists():
-        entries["quantization_config"] = {"quant_method": "modelopt", **_parse(beside)}
-    return Path(os.path.abspath(path)).parent.name, entries
+    if not quantization:
+        return label, entries
+    settings = next(filter(None, map(entries.get, _QUANTIZATION_KEYS)), None)
+    if _may_be_modelopts(settings) and path.name == "config.json":
+        beside = path.with_name(_MODELOPT_FILE) if is_local else _download_if_any(given, _MODELOPT_FILE)
+        if beside is not None and os.path.lexists(beside):
+            settings = {**_parse(beside), "quant_method": "modelopt"}
+    return label, entries | {"quantization_config": settings}
+
+
+def _may_be_modelopts(settings: object) -> bool:
+    """ModelOpt keeps the format in a file of its own, and the config then says nothing or only names the method."""
+    if not isinstance(settings, dict):
+        return settings is None
+    return str(settings.get("quant_method")).startswith("modelopt") and not {"quant_algo", "quantization"} & {*settings}
 
 
 def _parse(path: Path) -> dict[str, Any]:
     try:
-        entries = json.loads(path.read_bytes())
+        entries = read_json(path, "JSON")
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON: {error}") from error
     if not isinstance(entries, dict):
         raise ValueError(f"{path} must hold a JSON object, as a model's config.json does")
     return entries
+
+
+def _http_status(error: Exception) -> int | None:
+    return getattr(getattr(error.__cause__, "response", None), "status_code", None)
 
 
 def _download(name: str, path: Path) -> Path:
@@ -103,7 +128,7 @@ def _download(name: str, path: Path) -> Path:
     try:
         return Path(hf_hub_download(name, "config.json"))
     except Exception as error:  # the hub's errors and those of its HTTP client share no other base
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        status = _http_status(error)
         if path.parent.is_dir():  # more likely a slip in a path than a model's owner
             raise ValueError(missing) from error
         if isinstance(error, errors.GatedRepoError):
@@ -119,3 +144,22 @@ def _download(name: str, path: Path) -> Path:
         else:
             reason = f"the hub failed: {str(error).strip().splitlines()[0] if str(error).strip() else repr(error)}"
         raise ValueError(f"{missing}, and {reason}") from error
+
+
+def _download_if_any(name: str, file: str) -> Path | None:
+    """None only if the model is known to lack the file."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        return Path(hf_hub_download(name, file))
+    except Exception as error:
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+            return None
+        if _http_status(error) == 404:  # from a mirror, which does not say what it is that is missing
+            return None
+        if not isinstance(try_to_load_from_cache(name, file), str | None):  # The cache also remembers an absence.
+            return None
+        raise ValueError(
+            f"{name}: the hub does not say whether it has {file}, and so whether it is quantized; "
+            "give the model's folder, or its format with --weights (unquant for none)"
+        ) from error

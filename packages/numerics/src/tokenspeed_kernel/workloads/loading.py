@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
+from collections import defaultdict
+from collections.abc import Mapping
 
 import attrs
 import torch
@@ -24,15 +27,16 @@ from tokenspeed_kernel.workloads.model import (
     Model,
     check_sizes,
 )
-from tokenspeed_kernel.workloads.quantization import Quantization, everywhere, read_quantization
+from tokenspeed_kernel.workloads.quantization import everywhere, read_quantization
 
 __all__ = ["load_model"]
 
 # Engines serve a float32 checkpoint in 16 bits.
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.bfloat16}
-_FP4_BLOCKS = {name: FORMATS[name.removesuffix("-a16")].block for name in WEIGHT_FORMATS if "fp4" in name}
+_BLOCKS = {name: FORMATS[base].block for name in WEIGHT_FORMATS if (base := name.removesuffix("-a16")) in FORMATS}
 _VOCABULARY_MULTIPLE = 64
 _MOST_LAYERS = 4096
+_MOST_WEIGHTS = 2**38  # in one product, or in one layer's experts
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
@@ -48,15 +52,23 @@ def load_model(
         raise ValueError(f"weights must be one of {', '.join(WEIGHT_FORMATS)}; got {weights!r}")
     if dtype not in (None, *_DTYPES.values()):
         raise ValueError(f"dtype must be torch.bfloat16 or torch.float16; got {dtype!r}")
-    label, entries = read_config(name)
+    label, entries = read_config(name, quantization=weights is None)
     if dtype is not None:
         entries["dtype"] = str(dtype)
     try:
         architecture, config = identify(entries)
         quantization = read_quantization(config) if weights is None else everywhere(weights)
-        return _Rank(architecture, config, tp, quantization, sliced=tp > 1 and weights is None).model(label)
+        modules: defaultdict[str, str] = defaultdict(lambda: "unquant")
+        _Rank(architecture, config, 1, modules, sliced=False).model(label)  # asks for each module by name
+        formats = quantization.formats(list(modules))
+        return _Rank(architecture, config, tp, formats, sliced=tp > 1 and weights is None).model(label)
     except ValueError as error:
         raise ValueError(f"{os.fspath(name)}: {error}") from error
+
+
+def _check_weights(module: str, count: int) -> None:
+    if count > _MOST_WEIGHTS:
+        raise ValueError(f"{module} has {count:,} weights, over the limit of {_MOST_WEIGHTS:,}")
 
 
 @attrs.frozen
@@ -64,7 +76,7 @@ class _Rank:
     architecture: str
     config: Config
     tp: int
-    quantization: Quantization
+    formats: Mapping[str, str]  # by module
     sliced: bool  # the ranks get slices of weights that are already quantized
 
     @property
@@ -83,6 +95,7 @@ class _Rank:
         vocabulary = c.size("vocab_size")
         multiple = math.lcm(_VOCABULARY_MULTIPLE, self.tp) if self.tp > 1 else 1
         head = Linear(ceil_div(vocabulary, multiple) * multiple // self.tp, self.hidden)
+        _check_weights("lm_head", head.outputs * head.inputs)
         return Model(
             name=name,
             architecture=self.architecture,
@@ -112,18 +125,29 @@ class _Rank:
             sliding = [index >= c.size("max_window_layers", least=0) for index in range(count)]
         return [c.size("sliding_window") - 1 if flag else -1 for flag in sliding]
 
+    @functools.cached_property
+    def dense_layers(self) -> set[int]:
+        return set(self.config.items("mlp_only_layers", int))
+
     def layer(self, index: int, window_left: int) -> Layer:
         c, kind, at = self.config, self.architecture, f"model.layers.{index}"
         attention = self.latent(f"{at}.self_attn") if kind == "deepseek_v3" else self.attention(at, window_left)
         sparse = kind in EXPERT_COUNT and c.size(EXPERT_COUNT[kind], 0, least=0) > 0
         if kind == "qwen3_moe":
-            sparse &= index not in c.items("mlp_only_layers", int) and (index + 1) % c.size("decoder_sparse_step") == 0
+            sparse &= index not in self.dense_layers and (index + 1) % c.size("decoder_sparse_step") == 0
         elif kind == "deepseek_v3":
             sparse &= index >= c.size("first_k_dense_replace", 0, least=0) and index % c.size("moe_layer_freq", 1) == 0
         if sparse or kind == "gpt_oss":
             return Layer(attention, self.experts(f"{at}.mlp"))
         bias = kind == "llama" and c.flag("mlp_bias")
         return Layer(attention, self.mlp(f"{at}.mlp", "intermediate_size", c.size("intermediate_size"), bias))
+
+    def format_of(self, *modules: str) -> str:
+        """The format of modules that run as one product."""
+        if len(found := {self.formats[name] for name in modules}) > 1:
+            listed = ", ".join(f"{name} is {self.formats[name]}" for name in modules)
+            raise ValueError(f"projections that are fused need one format, but {listed}")
+        return found.pop()
 
     def share(self, key: str, size: int) -> int:
         if size % self.tp:
@@ -140,9 +164,10 @@ class _Rank:
 
     def linear(self, modules: list[str], outputs: int, inputs: int, bias: bool = False, *split: int) -> Linear:
         """`split` are the sizes that are a rank's share."""
-        weights = self.quantization.of(*modules)
+        weights = self.format_of(*modules)
         self.check_blocks(weights, modules[0], *split)
-        if inputs % (block := _FP4_BLOCKS.get(weights, 1)):
+        _check_weights(modules[0], outputs * inputs)
+        if inputs % (block := _BLOCKS.get(weights, 1)):
             raise ValueError(f"{modules[0]} has {inputs} inputs on a rank, and {weights} needs a multiple of {block}")
         return Linear(outputs, inputs, weights, bias)
 
@@ -199,10 +224,15 @@ class _Rank:
     def experts(self, at: str) -> Experts:
         c, is_gpt = self.config, self.architecture == "gpt_oss"
         key = "intermediate_size" if is_gpt else "moe_intermediate_size"
-        weights = self.quantization.of(*(f"{at}.experts.0.{name}_proj" for name in ("gate", "up", "down")))
+        weights = self.format_of(*(f"{at}.experts.0.{name}_proj" for name in ("gate", "up", "down")))
         if weights == "fp8-channel":  # whereas one scale for a whole tensor can be repeated for each block
             raise ValueError("tskernel has no kernel for experts in FP8 per channel, only per block or per tensor")
-        if block := _FP4_BLOCKS.get(weights):
+        if weights.startswith("mxfp8"):
+            raise ValueError(
+                "tskernel has no kernel for experts in MXFP8, or in FP8 with 16-bit activations; "
+                "--weights gives the format that the engine converts them to"
+            )
+        if block := _BLOCKS.get(weights):
             inner = ceil_div(c.size(key), self.tp * block) * block
             if self.hidden % block:
                 raise ValueError(f"hidden_size is {self.hidden}, and {weights} experts need a multiple of {block}")
@@ -212,6 +242,7 @@ class _Rank:
         count, top_k = c.size(EXPERT_COUNT[self.architecture]), c.size("num_experts_per_tok")
         if top_k > count:
             raise ValueError(f"num_experts_per_tok ({top_k}) exceeds the {count} experts")
+        _check_weights(f"{at}.experts", 3 * count * inner * self.hidden)
         experts = Experts(
             router=Linear(count, self.hidden, bias=is_gpt),
             top_k=top_k,

@@ -14,9 +14,11 @@ __all__ = ["WEIGHT_FORMATS", "Attention", "Experts", "LatentAttention", "Layer",
 # "fp8-tensor" and "nvfp4" come with a scale for their activations. "fp8-tensor-dynamic" and "nvfp4-a16" have none.
 WEIGHT_FORMATS = (
     *("unquant", "fp8-tensor", "fp8-tensor-dynamic", "fp8-channel", "fp8-block"),
-    *("mxfp4", "nvfp4", "nvfp4-a16"),
+    *("mxfp8", "mxfp8-a16", "mxfp4", "nvfp4", "nvfp4-a16"),
 )
 FP8_BLOCK = 128
+# What makes a fused norm or activation give MXFP8.
+MXFP8_OPTIONS = {"group_size": 32, "scale_encoding": "ue8m0"}
 CONTEXT, PAGE_SIZE = 2048, 64
 
 
@@ -30,7 +32,8 @@ class Linear:
 
     @property
     def is_fp8(self) -> bool:
-        return self.weights.startswith("fp8")
+        """Whether its activations are rounded to FP8."""
+        return self.weights.startswith("fp8") or self.weights == "mxfp8"
 
     def takes_fp4(self, platform: PlatformInfo) -> bool:
         """Whether its activations are rounded to 4 bits, which gains nothing without FP4 tensor cores."""

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 import attrs
 
 from tokenspeed_kernel.workloads.config import Config
 from tokenspeed_kernel.workloads.model import FP8_BLOCK
+from tokenspeed_kernel.workloads.patterns import first_matches
 
 _IGNORE_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
-_MODELOPT = {"FP8": "fp8-tensor", "FP8_PER_CHANNEL_PER_TOKEN": "fp8-channel", "NVFP4": "nvfp4"}
+_MODELOPT = {
+    "FP8": "fp8-tensor",
+    "FP8_PER_CHANNEL_PER_TOKEN": "fp8-channel",
+    "FP8_PB_WO": "fp8-block",  # Despite its name, engines quantize the activations too.
+    "FP8_BLOCK_SCALES": "fp8-block",
+    "MXFP8": "mxfp8",
+    "NVFP4": "nvfp4",
+    "W4A16_NVFP4": "nvfp4-a16",
+}
 _EVERY_LINEAR = "Linear"
 
 
@@ -21,25 +28,12 @@ class Quantization:
     rules: tuple[tuple[str, str], ...] = ()
     """A pattern of module names and their format. The first that matches counts."""
 
-    def of(self, *modules: str) -> str:
-        """The format of modules that run as one product."""
-        found = [next((f for pattern, f in self.rules if _matches(pattern, name)), "unquant") for name in modules]
-        if len(set(found)) > 1:
-            listed = ", ".join(f"{name} is {weights}" for name, weights in zip(modules, found, strict=True))
-            raise ValueError(f"projections that are fused need one format, but {listed}")
-        return found[0]
-
-
-def _matches(pattern: str, module: str) -> bool:
-    """A regular expression after "re:", or else whole parts of the dotted name, with `*` for anything."""
-    if pattern.startswith("re:"):
-        try:
-            return re.match(pattern[3:], module) is not None
-        except re.error as error:
-            raise ValueError(f"quantization_config has a bad pattern {pattern!r}: {error}") from error
-    if "*" in pattern:
-        return fnmatchcase(f".{module}.", f"*.{pattern}.*")
-    return pattern == _EVERY_LINEAR or f".{pattern}." in f".{module}."
+    def formats(self, modules: Sequence[str]) -> dict[str, str]:
+        """By module."""
+        every = next((at for at, (pattern, _) in enumerate(self.rules) if pattern == _EVERY_LINEAR), len(self.rules))
+        weights = [*(weights for _, weights in self.rules), "unquant"]
+        found = first_matches([pattern for pattern, _ in self.rules[:every]], modules)
+        return {module: weights[position] for module, position in zip(modules, found, strict=True)}
 
 
 def everywhere(weights: str, ignored: Sequence[str] = (), target: str = _EVERY_LINEAR) -> Quantization:
@@ -60,19 +54,37 @@ def read_quantization(config: Config) -> Quantization:
         return everywhere("fp8-channel", ignored)
     if method == "mxfp4":
         return everywhere("mxfp4", ignored, target="experts")
-    if method in ("modelopt", "modelopt_fp4"):
-        if (algorithm := settings.text("quant_algo").upper()) not in _MODELOPT:
-            raise _no_kernel(f"ModelOpt's quant_algo {algorithm!r}", ", ".join(_MODELOPT))
-        return everywhere(_MODELOPT[algorithm], ignored)
+    if method == "mxfp8":
+        return everywhere("mxfp8", ignored)
+    if method.partition("_")[0] == "modelopt":
+        return _modelopt(settings, ignored)
     if method in ("compressed-tensors", "compressed_tensors"):
         return _compressed_tensors(settings, ignored)
     if not method:
         raise ValueError("quantization_config has no quant_method")
-    raise _no_kernel(f"quant_method {method!r}", "fp8, fbgemm_fp8, compressed-tensors, modelopt and mxfp4")
+    raise _no_kernel(f"quant_method {method!r}", "fp8, fbgemm_fp8, compressed-tensors, modelopt, mxfp4 and mxfp8")
 
 
 def _no_kernel(what: str, supported: str) -> ValueError:
     return ValueError(f"tskernel has no kernel for {what}; it takes {supported}")
+
+
+def _modelopt(settings: Config, ignored: Sequence[str]) -> Quantization:
+    if settings.text("quant_algo").upper() != "MIXED_PRECISION":
+        return everywhere(_algorithm(settings), ignored)
+    layers = settings.section("quantized_layers")
+    if not layers.entries:
+        raise ValueError("ModelOpt's MIXED_PRECISION needs quantized_layers")
+    rules = [(name, _algorithm(layers.section(name))) for name in layers.entries]
+    return Quantization((*((name, "unquant") for name in ignored), *rules))
+
+
+def _algorithm(settings: Config) -> str:
+    if settings.entries.get("quant_algo", "") is None:  # Only the KV cache is quantized.
+        return "unquant"
+    if (algorithm := settings.text("quant_algo").upper()) not in _MODELOPT:
+        raise _no_kernel(f"ModelOpt's quant_algo {algorithm!r:.100}", ", ".join(_MODELOPT))
+    return _MODELOPT[algorithm]
 
 
 def _block(settings: Config, key: str) -> str:
@@ -106,17 +118,23 @@ def _compressed_tensors(settings: Config, ignored: Sequence[str]) -> Quantizatio
 def _scheme(weights: Config, activations: Config) -> str:
     kind = f"{weights.text('type', 'int').upper().replace('FLOAT', 'FP')}{weights.size('num_bits', 8)}"
     strategy, group = weights.text("strategy", "tensor"), weights.entries.get("group_size")
+    if kind == "FP8" and group == 32 and weights.text("scale_dtype", "uint8").endswith(("uint8", "e8m0fnu")):
+        return "mxfp8" if activations.entries else "mxfp8-a16"
+    if kind == "FP8" and strategy in ("tensor", "channel") and not activations.entries:
+        return "mxfp8-a16"  # With block scales of 1. The weight's own scales apply to the result.
     if kind == "FP8" and strategy == "block":
+        if not activations.entries:
+            raise _no_kernel("FP8 blocks with 16-bit activations", "FP8 ones, with --weights fp8-block")
         return _block(weights, "block_structure")
     if kind == "FP8" and strategy == "channel":
         return "fp8-channel"
     if kind == "FP8" and strategy == "tensor":
-        return "fp8-tensor" if activations.entries and not activations.flag("dynamic") else "fp8-tensor-dynamic"
+        return "fp8-tensor" if not activations.flag("dynamic") else "fp8-tensor-dynamic"
     if kind == "FP4" and group == 16:
         return "nvfp4" if activations.entries else "nvfp4-a16"
     if kind == "FP4" and group == 32:
         return "mxfp4"
     raise _no_kernel(
         f"compressed-tensors' {kind} weights with the strategy {strategy!r}",
-        "FP8 per tensor, channel or block, NVFP4 and MXFP4",
+        "FP8 per tensor, channel or block, MXFP8, NVFP4 and MXFP4",
     )

@@ -12,7 +12,7 @@ import tokenspeed_kernel as tk
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, swizzled_shape
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.platform import platform_for_device
-from tokenspeed_kernel.workloads.model import FP8_BLOCK, Experts, Linear, Model
+from tokenspeed_kernel.workloads.model import FP8_BLOCK, MXFP8_OPTIONS, Experts, Linear, Model
 
 Rows = tuple[Tensor, Tensor | None]
 """Activations, with their scales if they are quantized."""
@@ -20,7 +20,7 @@ Rows = tuple[Tensor, Tensor | None]
 EPS = 1e-6
 _SPREAD = 0.02
 # The bytes of one-byte block scales: 2^-7 in UE8M0, and 2^-6 in e4m3.
-_SCALE_BYTES = {"mxfp4": 120, "nvfp4": 8}
+_SCALE_BYTES = {"mxfp8": 120, "mxfp4": 120, "nvfp4": 8}
 
 
 class Maker:
@@ -60,6 +60,9 @@ class Projection:
             self._weight = make.normal(N, K, dtype=self._fp8)
             scales = make.full(_SPREAD, ceil_div(N, FP8_BLOCK), ceil_div(K, FP8_BLOCK))
             self._options |= {"B_scales": scales, "block_size": (FP8_BLOCK, FP8_BLOCK)}
+        elif weights.startswith("mxfp8"):
+            self._weight = make.normal(N, K, dtype=FORMATS["mxfp8"].dtype)
+            self._options["B_scales"] = make.block_scales("mxfp8", N, K // FORMATS["mxfp8"].block)
         elif linear.is_fp8:
             self._weight = make.normal(N, K, dtype=self._fp8).T
             self._options["B_scales"] = make.full(_SPREAD, N if weights == "fp8-channel" else 1)
@@ -76,12 +79,16 @@ class Projection:
         """The options of an op that quantizes its own result for this FP8 product."""
         if self.linear.weights == "fp8-block":
             return {"group_size": FP8_BLOCK}
+        if self.linear.weights == "mxfp8":
+            return {**MXFP8_OPTIONS, "dtype": FORMATS["mxfp8"].dtype}
         return {"scale": self._input_scale} if self.linear.weights == "fp8-tensor" else {}
 
     def __call__(self, x: Tensor, scales: Tensor | None = None, *, pdl: bool) -> Tensor:
         """`mm` itself quantizes x for the other FP8 formats."""
         if self._takes_fp4:
             x, scales = tk.quantize_nvfp4(x, self._input_scale, enable_pdl=pdl)
+        elif scales is None and self.linear.weights == "mxfp8":
+            x, scales = tk.quantize_mxfp8(x, enable_pdl=pdl)
         elif scales is None and self.linear.weights == "fp8-tensor":
             if self._fp8 == torch.float8_e4m3fn:
                 x, scales = tk.quantize_fp8(x, self._input_scale, enable_pdl=pdl), self._input_scale
