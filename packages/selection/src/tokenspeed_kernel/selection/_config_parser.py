@@ -11,7 +11,7 @@ import attrs
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from tokenspeed_kernel.selection._log import logger
+from tokenspeed_kernel.selection._log import warn
 from tokenspeed_kernel.selection._names import did_you_mean, near_names
 from tokenspeed_kernel.selection._policy import to_objective
 from tokenspeed_kernel.selection._yaml import LimitError, UnreadableError, compose_documents, read_text, tab_widths
@@ -129,6 +129,8 @@ class ConfigParser:
             if field is None:
                 hint = " Indent it like the other operators." if "." in key else did_you_mean(key, _FIELDS)
                 self._report(key_node, f"unknown key {_show(key)} is ignored; use name, solution or objective.{hint}")
+            elif _is_blank(value):
+                self._report(key_node, f"{_show(key)} has no value and is ignored; give it one, or remove it.")
             elif word := self._objective(value) if field == "objective" else self._word(key, value):
                 if field in fields:
                     self._report(key_node, f"{field} is repeated; {_show(word)} replaces {_show(fields[field])}.")
@@ -231,5 +233,5 @@ def _parse_overrides(raw: object) -> dict[tuple[str, str], ConfigEntry]:
     parser = ConfigParser("overrides")
     parser.add_documents([yaml.representer.SafeRepresenter(sort_keys=False).represent_data({"overrides": raw})])
     for problem in parser.problems:
-        logger.warning("%s", problem)
+        warn(problem)
     return parser.entries

@@ -16,11 +16,14 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import attrs
+
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.plugins import list_plugins
 from tokenspeed_kernel.registry import KernelEvidence, KernelRegistry, KernelSpec, Shown, provided
 from tokenspeed_kernel.selection._environment import libraries_of, library_versions
 from tokenspeed_kernel.selection._log import warn_once
+from tokenspeed_kernel.selection._sharing import locked
 from tokenspeed_kernel.selection._source import source_digest
 from tokenspeed_kernel.selection._store import StoredFile, stored_path
 from tokenspeed_kernel.selection._verification import Outcome, Verification
@@ -126,6 +129,15 @@ def find_verification(
     return next((entries[key] for entries in (_own().entries, _shipped()) for key in wanted if key in entries), None)
 
 
+def find_failure(spec: KernelSpec, platform: PlatformInfo, signature: FormatSignature) -> Verification | None:
+    """Any one call in this format that the kernel's present code has failed here."""
+    failed = [each for each in _own().entries.values() if each.kernel == spec.name and each.outcome == "failed"]
+    if not failed or not is_installed_kernel(spec):
+        return None
+    wanted = verification(spec, platform, signature, "failed")
+    return next((each for each in failed if each.key == attrs.evolve(wanted, call=each.call).key), None)
+
+
 def is_verified(spec: KernelSpec, platform: PlatformInfo, signature: FormatSignature | None = None) -> bool:
     """Whether it has passed every case here, by the record or else by its own word."""
     found = find_verification(spec, platform, signature)
@@ -178,16 +190,13 @@ _turn = threading.local()
 @contextlib.contextmanager
 def turn_to_check(spec: KernelSpec) -> Iterator[None]:
     """One process checks a kernel while the others wait, and then find its outcome in the record."""
-    import filelock
-
     record = _own()
     with contextlib.ExitStack() as stack:
         if not hasattr(_turn, "is_held"):  # A kernel may call other ops.
             with contextlib.suppress(OSError):  # No record can be shared, or its holder takes too long.
                 folder = Path(f"{record.file.path.resolve()}.locks")
-                folder.mkdir(parents=True, exist_ok=True)
                 name = hashlib.sha256(spec.name.encode(errors="replace")).hexdigest()[:16]
-                stack.enter_context(filelock.FileLock(folder / name, timeout=_PATIENCE_SECONDS))
+                stack.enter_context(locked(folder / name, _PATIENCE_SECONDS))
             _turn.is_held = True
             stack.callback(delattr, _turn, "is_held")
         record.refresh()

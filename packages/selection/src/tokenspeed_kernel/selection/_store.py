@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import shutil
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from tokenspeed_kernel.selection._measurement import Measurement
+from tokenspeed_kernel.selection._sharing import keep_access, locked, share
+from tokenspeed_kernel.selection.files import LimitError, check_limits, parse_json, read_limited
 
 TUNING_FILE_ENV_VAR = "TOKENSPEED_KERNEL_TUNING_FILE"
 
@@ -72,11 +72,13 @@ class StoredFile(Generic[Entry]):
         try:
             if self.path.exists() and not self.path.is_file():  # Opening a pipe would block.
                 raise self.ERROR(f"The {self.NAME} {self.path} is not a regular file")
-            data = self.path.read_bytes()
+            data = read_limited(self.path)
         except (FileNotFoundError, NotADirectoryError):
             data = b""
         except OSError as error:
             raise self.ERROR(f"The {self.NAME} {self.path} cannot be read: {error.strerror}") from None
+        except LimitError as error:
+            raise self.ERROR(f"The {self.NAME} {self.path} is refused: {error}") from None
         if data != self._last[0]:
             self._last = data, self._parse(data) if data.strip() else {}
         return self._last[1]
@@ -88,15 +90,18 @@ class StoredFile(Generic[Entry]):
             for new in entries:
                 merged[new.key] = new.over(merged.get(new.key))
             data = self.text(merged.values()).encode()
+            check_limits(data)
             # Only the lock's holder uses this name, so a killed writer leaves one stray file at most.
             partial = target.with_name(f".{target.name}.partial")
             partial.unlink(missing_ok=True)
             with partial.open("xb") as file:
+                if target.exists():
+                    keep_access(file.fileno(), target)
+                else:
+                    share(file.fileno(), target.parent)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, partial)
             partial.replace(target)
             self._last = data, merged
 
@@ -108,24 +113,23 @@ class StoredFile(Generic[Entry]):
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[Path]:
-        import filelock
-
         try:
             target = self.path.resolve()  # so that a link stays one, and all its names share a lock
             if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
-                raise PermissionError("it is not a writable file")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(f"{target}.lock", timeout=_LOCK_SECONDS):
+                raise PermissionError(
+                    "it is not a file that this user may write; its owner can share it with chmod g+w"
+                )
+            with locked(Path(f"{target}.lock"), _LOCK_SECONDS):
                 yield target
-        except OSError as error:
+        except (OSError, LimitError) as error:
             raise self.ERROR(f"The {self.NAME} {self.path} cannot be written: {error}") from None
 
     def _parse(self, data: bytes) -> dict[Hashable, Entry]:
         damaged = f"The {self.NAME} {self.path} is damaged"
         items = f"{self.ITEM}s"
         try:
-            content = json.loads(data)  # Bytes, so that a BOM and UTF-16 are detected.
-        except (ValueError, RecursionError) as error:
+            content = parse_json(data)
+        except ValueError as error:
             raise self.ERROR(f"{damaged}: {error}") from None
         version = content.get("version") if isinstance(content, dict) else None
         if type(version) is int and version > self.VERSION:
