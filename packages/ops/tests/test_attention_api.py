@@ -142,11 +142,14 @@ def test_without_causality_a_window_limits_only_the_left(device, op):
     Batch(op, device, q_lens=[6, 3]).check(is_causal=False, window_left=2)
 
 
-def test_extend_is_not_causal_by_default_and_needs_no_kv_offsets(device, any_kernel):
+def test_extend_must_be_told_of_causality_and_needs_no_kv_offsets(device, any_kernel):
     batch = Batch("extend", device, q_lens=[6, 3])
     function, args = batch.call()
     args[2] = None
-    assert_same_state(function(*args, return_lse=True), batch.expected(is_causal=False))
+    with pytest.raises(TypeError, match="pass is_causal=True"):
+        function(*args)
+    for is_causal in True, False:
+        assert_same_state(function(*args, is_causal, return_lse=True), batch.expected(is_causal=is_causal))
 
 
 @pytest.mark.parametrize(("op", "dtype"), [("decode", FP8), ("decode", torch.bfloat16), ("mla_prefill", FP8)])

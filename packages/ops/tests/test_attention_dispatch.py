@@ -32,7 +32,7 @@ def call(mode, batch=2, length=6, width=3, device="cpu", **options):
     lengths, host = spread(length)[1:2].expand(batch), list(range(0, batch * length + 1, length))
     args = {
         PREFILL: (ones(batch * length, 4, 16), k, k, spread(length), host, length),
-        EXTEND: (q, spread(2), spread(length), cache, cache, table, lengths, 2, length),
+        EXTEND: (q, spread(2), spread(length), cache, cache, table, lengths, 2, length, False),
         DECODE: (q, cache, cache, table, lengths, 131072, 2),
         MLA_PREFILL: (q, k, k[..., :8], spread(2), spread(length), 2, length, 0.5, lengths),
         MLA_DECODE: (q.view(batch, 2, 4, 16), cache[:, :, 0], table, lengths, length, 8, 12, 4, 0.5),

@@ -36,7 +36,7 @@ def arguments(op):
     cu_q, cu_kv = ints(0, 2, 4), ints(0, 3, 10)
     return {
         PREFILL: {"q": ones(10, 4, 8), **ragged, "cu_seqlens": cu_kv, "cu_seqlens_cpu": [0, 3, 10], "max_seqlen": 7},
-        EXTEND: mha | {"cu_seqlens_q": cu_q, "cu_seqlens_kv": cu_kv},
+        EXTEND: mha | {"cu_seqlens_q": cu_q, "cu_seqlens_kv": cu_kv, "is_causal": False},
         DECODE: mha,
         MLA_PREFILL: {"q": q, **ragged, "cu_seqlens_q": cu_q, "cu_seqlens_kv": cu_kv, "seq_lens_kv": ints(3, 7)}
         | {"max_seqlen_q": 2, "max_seqlen_kv": 7, "softmax_scale": 1.0},

@@ -33,7 +33,7 @@ class Step:
         if self.op == "decode":
             return tk.mha_decode_with_kvcache(self.q, self.k, self.v, *paged, max_seqlen_k, 1, **options)
         if self.op == "extend":
-            caches = self.k, self.v
+            caches, options = (self.k, self.v), {"is_causal": True} | options
             return tk.mha_extend_with_kvcache(self.q, self.offsets, None, *caches, *paged, 1, max_seqlen_k, **options)
         q, cache = self.q[:, None], self.k[:, :, 0]
         return tk.mla_decode_with_kvcache(q, cache, *paged, max_seqlen_k, 8, D, ROPE, 0.125, **options)

@@ -26,7 +26,7 @@ def mha_extend_with_kvcache(
     cache_seqlens: torch.Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
-    is_causal: bool = False,
+    is_causal: bool | None = None,
     window_left: int = -1,
     logit_cap: float = 0.0,
     sinks: torch.Tensor | None = None,
@@ -43,8 +43,13 @@ def mha_extend_with_kvcache(
 
     q is [T, Hq, D], bounded by `cu_seqlens_q` [B + 1], and the caches are [pages, page_size, Hkv, D]. A request's
     queries are the last of its `cache_seqlens` tokens. `cu_seqlens_kv` repeats those lengths as offsets, or is None.
-    The default is not causal.
+    `is_causal` must be given: True for a decoder, or False to let each query see all of its request's keys.
     """
+    if is_causal is None:
+        raise TypeError(
+            "mha_extend_with_kvcache: pass is_causal=True for a decoder, as in mha_prefill, "
+            "or is_causal=False to let each token see the later ones too"
+        )
     call = {
         "q": q,
         "cu_seqlens_q": cu_seqlens_q,

@@ -21,7 +21,7 @@ def mha_plan(
     """How to run a batch without cached prefixes on the current platform, as `{"extend_mode": ...}`. No kernel runs.
 
     "postwrite" means `mha_prefill`, then store the keys and values. "prewrite" means store them, then
-    `mha_extend_with_kvcache`. The first needs a fast prefill kernel, and a `dtype` other than FP8.
+    `mha_extend_with_kvcache` with `is_causal=True`. The first needs a fast prefill kernel, and no FP8 `dtype`.
     """
     op = "mha_plan"
     if dtype not in (*formats.PLAIN_DTYPES, *formats.FP8_DTYPES):
