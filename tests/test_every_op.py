@@ -96,6 +96,7 @@ def _(op, s):
 
 
 @entry("quantize_fp8_with_scale", "quantize_mxfp4", "quantize_mxfp8", "per_token_quant_fp8", "per_block_quant_fp8")
+@entry("nvfp4_global_scale")
 @entry("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "swiglu_oai", "hadamard_transform", "argmax")
 def _(op, s):
     return lambda x: op(x), s.rows(HIDDEN)
@@ -311,7 +312,7 @@ def test_a_captured_call_follows_new_values(device, name, tokens):
         assert_same((results, tensors), expected)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "nvfp4_global_scale"])  # which has no kernel
 def test_a_captured_shape_can_be_tuned_for(device, kernels, name, tmp_path):
     """Tuning finds a call's class through the op's definition, and serving through the op. They must be the same."""
     call, tensors = build(name, device, 17, seed=0)

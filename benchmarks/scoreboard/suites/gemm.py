@@ -55,12 +55,13 @@ def four_bit(name: str, M: int, N: int, K: int) -> Operands:
     form, (low, high) = FORMATS[name], {"mxfp4": (118, 122), "nvfp4": (0x28, 0x48)}[name]
     codes = torch.randint(256, (N, K // 2), device=DEVICE, dtype=torch.uint8)
     scales = torch.randint(low, high, (N, K // form.block), device=DEVICE, dtype=torch.uint8).view(form.scale_dtype)
-    return {"A": _normal(M, K, BF16), "codes": codes, "scales": scales}
+    operands = {"A": _normal(M, K, BF16), "codes": codes, "scales": scales}
+    return operands | {"alpha": torch.ones(1, device=DEVICE)} if name == "nvfp4" else operands
 
 
 def _four_bit_arguments(name: str, x: Operands, override: str | None) -> Operands:
     B, B_scales = (x["codes"], x["scales"]) if name == "mxfp4" else (x["codes"].T, swizzle(x["scales"]).T)
-    return {"A": x["A"], "B": B, "B_scales": B_scales, "override": override}
+    return {"A": x["A"], "B": B, "B_scales": B_scales, "alpha": x.get("alpha"), "override": override}
 
 
 def mm_row(form: str, M: int, N: int, K: int) -> Row:
@@ -76,7 +77,7 @@ def mm_row(form: str, M: int, N: int, K: int) -> Row:
         name=f"mm {form} {M}x{N}x{K}",
         op="gemm.mm",
         signature=signature,
-        shape={"M": M, "N": N, "K": K},
+        shape={"M": M, "N": N, "K": K} | ({"alpha": 1} if form == "nvfp4" else {}),
         operands=partial(operands, M, N, K),
         ours=mm,
         peers=PEERS[form],

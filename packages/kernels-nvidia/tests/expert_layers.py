@@ -123,6 +123,8 @@ def fp4_product(quant, device, M=3, **options):
         return values.to(device)[:, 1:], scales.to(device).view(E4M3 if quant == "nvfp4" else torch.uint8)[:, 1:]
 
     (A, A_scales), (B, B_scales) = operand(M), operand(64)
+    if quant == "nvfp4":
+        options.setdefault("alpha", 1.0)
     return tk.mm(
         A, B, A_scales=A_scales, B_scales=B_scales, quant=quant, b_layout="NK", scale_layout="linear", **options
     )

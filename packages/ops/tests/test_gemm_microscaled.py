@@ -27,7 +27,8 @@ def call(name, M=M, N=N, K=K, device="cpu"):
     (A, A_scales), (B, B_scales) = operand(name, M, K, device), operand(name, N, K, device)
     product = (dequantize(A, A_scales).double() @ dequantize(B, B_scales).double().T).float()
     if name == "nvfp4":
-        B, A_scales, B_scales = B.T, swizzle(A_scales), swizzle(B_scales).T
+        scales = {"A_scales": swizzle(A_scales), "B_scales": swizzle(B_scales).T}
+        return {"A": A, "B": B.T, **scales, "alpha": torch.ones(1, device=device)}, product
     return {"A": A, "B": B, "A_scales": A_scales, "B_scales": B_scales}, product
 
 
@@ -45,7 +46,7 @@ def test_a_16_bit_a_is_not_quantized(name, dtype, device):
     arguments, _ = call(name, device=device)
     A = (torch.arange(2 * 3 * K, device=device).reshape(2, 3, K) % 127).to(dtype)
     product = A.double() @ dequantize(*operand(name, N, device=device)).double().T
-    result = tk.mm(**arguments | {"A": A, "A_scales": None}, alpha=0.25, **REFERENCE)
+    result = tk.mm(**arguments | {"A": A, "A_scales": None, "alpha": 0.25}, **REFERENCE)
     assert torch.equal(result, (product / 4).to(dtype))
 
 
@@ -64,7 +65,7 @@ def test_stated_layouts_replace_the_defaults(name, b_layout, scale_layout):
         A_scales, B_scales = swizzle(A_scales), swizzle(B_scales)
     if b_layout == "KN":
         B, B_scales = B.T.contiguous(), B_scales.T.contiguous()
-    options = {"b_layout": b_layout, "scale_layout": scale_layout, "out_dtype": torch.float32}
+    options = {"b_layout": b_layout, "scale_layout": scale_layout, "alpha": 1, "out_dtype": torch.float32}
     assert torch.equal(tk.mm(A, B, A_scales=A_scales, B_scales=B_scales, **options, **REFERENCE), product)
 
 
@@ -87,7 +88,7 @@ def test_torchs_narrow_dtypes_and_nvfp4_scales_as_bytes():
     views["A_scales"] = views["A_scales"].view(3, 2, -1)[:, :1].expand(3, 2, -1)
     assert torch.equal(tk.mm(**views, **REFERENCE)[:, 1], product.bfloat16()[::2])
     arguments, product = call("nvfp4")
-    as_bytes = {name: x.view(torch.uint8) for name, x in arguments.items()}
+    as_bytes = {name: x.view(torch.uint8) if x.itemsize == 1 else x for name, x in arguments.items()}
     assert torch.equal(tk.mm(**as_bytes, quant="nvfp4", **REFERENCE), product.bfloat16())
 
 
@@ -96,7 +97,7 @@ def test_leading_axes_bias_and_out(name):
     arguments, product = call(name)
     bias, out = torch.arange(N).float(), torch.empty(2, 3, 2 * N)[..., :N]
     result = tk.mm(
-        **arguments | {"A": arguments["A"].view(2, 3, -1)}, bias=bias, alpha=torch.tensor(2.0), out=out, **REFERENCE
+        **arguments | {"A": arguments["A"].view(2, 3, -1), "alpha": torch.tensor(2.0)}, bias=bias, out=out, **REFERENCE
     )
     assert result is out and torch.equal(out.reshape(M, N), 2 * product + bias)
 
@@ -126,7 +127,9 @@ def test_a_kernel_gets_the_scale_layout_that_it_declares(declared, given):
     (A, A_scales), (B, B_scales) = operand("nvfp4", M), operand("nvfp4", N)
     scales = {"linear": (A_scales, B_scales), "swizzled": (swizzle(A_scales), swizzle(B_scales))}
     try:
-        tk.mm(A, B.T, A_scales=scales[given][0], B_scales=scales[given][1].T, scale_layout=given, override="spy")
+        tk.mm(
+            A, B.T, A_scales=scales[given][0], B_scales=scales[given][1].T, alpha=1, scale_layout=given, override="spy"
+        )
     finally:
         KernelRegistry.get()._unregister("spy")
     layout = given if given in declared else (*declared, "linear")[0]
@@ -139,7 +142,9 @@ def test_a_kernel_gets_the_scale_layout_that_it_declares(declared, given):
 
 def test_torch_compile(device):
     def products(mx, nv):
-        return tk.mm(**mx, **REFERENCE), tk.mm(**nv, quant="nvfp4", scale_layout="swizzled", alpha=0.5, **REFERENCE)
+        return tk.mm(**mx, **REFERENCE), tk.mm(
+            **nv | {"alpha": 0.5}, quant="nvfp4", scale_layout="swizzled", **REFERENCE
+        )
 
     compiled = torch.compile(products, fullgraph=True, backend="aot_eager")
     for rows in 1, 17, 130:
@@ -171,6 +176,7 @@ SHORT = {name: swizzle(x) if "scales" in name else x for name, x in call("mxfp4"
         (MX4 | {"B_scales": MX4["B_scales"].repeat(1, 2)}, "pass quant='nvfp4'"),
         (MX4 | {"A_scales": tile(MX4["A_scales"].repeat(2, 1), "8x4")}, r"A_scales must have shape \[6, 3\]"),
         (SHORT | {"scale_layout": "swizzled"}, "fit both mxfp4 and nvfp4"),
+        (NV4 | {"alpha": None}, "NVFP4 needs its global scales; pass alpha"),
         (NV4 | {"B": NV4["B"].T}, r"read as \[K, N\].*b_layout='NK'"),
         (NV4 | {"B_scales": NV4["B_scales"].T}, "pass B_scales.mT"),
         (NV4 | {"A_scales": operand("nvfp4", M)[1]}, "pass scale_layout='linear'"),

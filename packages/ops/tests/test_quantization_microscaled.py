@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tokenspeed_kernel import mm
+from tokenspeed_kernel import mm, nvfp4_global_scale
 from tokenspeed_kernel.ops.quantization import quantize_mxfp4, quantize_mxfp8, quantize_nvfp4
 from tokenspeed_kernel.ops.quantization.microscaling import (
     dequantize,
@@ -107,12 +107,12 @@ def test_mxfp4_agrees_with_ml_dtypes_on_every_value(ml, dtype, solution, device)
 
 @pytest.mark.parametrize("solution", SOLUTIONS)
 @pytest.mark.parametrize(
-    ("dtype", "scale"), [(torch.bfloat16, None), (torch.float16, 5 / 2688), (torch.bfloat16, 1 - 2**-24)]
+    ("dtype", "scale"), [(torch.bfloat16, 1.0), (torch.float16, 5 / 2688), (torch.bfloat16, 1 - 2**-24)]
 )
 def test_nvfp4_agrees_with_ml_dtypes_on_every_value(ml, dtype, scale, solution, device):
     x = blocks_of_every_value(dtype, 16, [6.0, 5.0, torch.finfo(dtype).max])
     blocks, amax = (array.astype(np.float32) for array in as_blocks(x, 16))
-    factor = np.float32(scale or 1)
+    factor = np.float32(scale)
     with np.errstate(all="ignore"):
         scales = (amax / (6 * factor)).clip(0, 448).astype(ml.float8_e4m3fn)
         steps = scales.astype(np.float32) * factor
@@ -152,7 +152,7 @@ def test_shapes_and_layouts(x):
         (6, 3),
         torch.uint8,
     )
-    (values, linear), (_, swizzled) = quantize_nvfp4(x, scale_layout="linear"), quantize_nvfp4(x, enable_pdl=True)
+    (values, linear), (_, swizzled) = quantize_nvfp4(x, 1, "linear"), quantize_nvfp4(x, 1, enable_pdl=True)
     assert (values.shape, linear.shape, swizzled.shape) == ((2, 3, 48), (6, 6), (128, 8))
     assert torch.equal(swizzle(linear).float(), swizzled.float())
     linear, tiled, small = (
@@ -165,8 +165,8 @@ def test_shapes_and_layouts(x):
 
 
 def test_a_global_scale_multiplies_the_stored_values(x):
-    for quantize in quantize_mxfp4, quantize_nvfp4:
-        plain = quantize(x, scale_layout="linear")
+    for quantize, one in (quantize_mxfp4, None), (quantize_nvfp4, 1):
+        plain = quantize(x, one, scale_layout="linear")
         for scale in 8, x.new_tensor([[8.0]]):
             for got, wanted in zip(quantize(8 * x, scale, scale_layout="linear"), plain, strict=True):
                 assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
@@ -179,11 +179,29 @@ def test_what_the_quantizers_return_goes_into_mm(x):
     for quantize in quantize_mxfp8, quantize_mxfp4:
         (A, A_scales), (B, B_scales) = quantize(x), quantize(weight)
         results.append(mm(A, B, A_scales=A_scales, B_scales=B_scales))
-    scale = x.abs().max().float() / (6 * 448)
+    scale = nvfp4_global_scale(x)
     (A, A_scales), (B, B_scales) = quantize_nvfp4(x, scale), quantize_nvfp4(weight, scale)
     results.append(mm(A, B.T, A_scales=A_scales, B_scales=B_scales.T, alpha=scale * scale))
     errors = [float((result - exact).norm() / exact.norm()) for result in results]
     assert errors[0] < 0.04 and max(errors) < 0.15
+
+
+@pytest.mark.parametrize("deviation", [1e-20, 0.002, 1e6])
+def test_nvfp4_needs_a_global_scale_and_is_then_as_precise_at_any_magnitude(device, deviation):
+    weight = (deviation * torch.randn(8, 64, generator=torch.Generator().manual_seed(0))).to(device)
+    with pytest.raises(TypeError, match=r"pass scale=nvfp4_global_scale\(x\)"):
+        quantize_nvfp4(weight)
+    scale = nvfp4_global_scale(weight)
+    restored = dequantize(*quantize_nvfp4(weight, scale, "linear", solution="reference"), torch.float64) * scale
+    assert (restored - weight).norm() < 0.11 * weight.double().norm()
+
+
+def test_the_global_scale_skips_what_is_not_finite_and_is_never_zero():
+    x = torch.tensor([1, -5376, math.nan, -math.inf], dtype=torch.float16, requires_grad=True)
+    scale = nvfp4_global_scale(x)
+    assert (scale.tolist(), scale.dtype, scale.requires_grad) == ([2.0], torch.float32, False)
+    for nothing in x[2:], x[:0], torch.zeros(16):
+        assert nvfp4_global_scale(nothing).tolist() == [2.0**-117]
 
 
 def test_nothing_to_quantize(x):
@@ -208,14 +226,14 @@ def test_torch_compile(device):
     [
         (lambda x: quantize_mxfp8(x.int()), "x must be bfloat16"),
         (lambda x: quantize_mxfp8(x[..., :48]), "multiple of 32, got 48"),
-        (lambda x: quantize_nvfp4(x[..., :24]), "multiple of 16, got 24"),
+        (lambda x: quantize_nvfp4(x[..., :24], 1), "multiple of 16, got 24"),
         (lambda x: quantize_nvfp4(x, 0), "scale must be positive"),
-        (lambda x: quantize_nvfp4(x, scale_layout="8x4"), "unknown scale_layout"),
+        (lambda x: quantize_nvfp4(x, 1, "8x4"), "unknown scale_layout"),
         (lambda x: quantize_mxfp4(x, x[0, 0]), "global_scale must have one element"),
         (lambda x: quantize_mxfp4(x, scale_size=64), "scale_size must be one of"),
         (lambda x: quantize_mxfp4(x, scale_layout="swizzled"), "unknown scale_layout"),
-        (lambda x: dequantize(*quantize_nvfp4(x)), "no shape of linear scales"),
-        (lambda x: unswizzle(quantize_nvfp4(x)[1], 6, 9), r"swizzle to \[..., 128, 12\]"),
+        (lambda x: dequantize(*quantize_nvfp4(x, 1)), "no shape of linear scales"),
+        (lambda x: unswizzle(quantize_nvfp4(x, 1)[1], 6, 9), r"swizzle to \[..., 128, 12\]"),
         (lambda x: untile(quantize_mxfp4(x)[1], 129, 3), "no tiling"),
         (lambda x: pack_e2m1(x[..., :3]), "even length"),
     ],

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         moe_softmax_topk,
     )
     from tokenspeed_kernel.ops.quantization import (
+        nvfp4_global_scale,
         quantize_fp8,
         quantize_fp8_with_scale,
         quantize_mxfp4,
@@ -72,6 +73,7 @@ __all__ = [
     "moe_process_weights",
     "moe_sigmoid_bias_topk",
     "moe_softmax_topk",
+    "nvfp4_global_scale",
     "qk_rmsnorm",
     "quantize_fp8",
     "quantize_fp8_with_scale",
@@ -111,6 +113,7 @@ _HOMES = {
     "moe_process_weights": "ops.moe",
     "moe_sigmoid_bias_topk": "ops.moe",
     "moe_softmax_topk": "ops.moe",
+    "nvfp4_global_scale": "ops.quantization",
     "qk_rmsnorm": "ops.layernorm",
     "quantize_fp8": "ops.quantization",
     "quantize_fp8_with_scale": "ops.quantization",

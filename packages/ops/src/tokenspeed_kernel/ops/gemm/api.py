@@ -51,7 +51,7 @@ def mm(
 
     `quant=None` infers the row from the scales. Float32 block scales need `block_size=[128, 128]`. `b_layout` ("NK" or
     "KN") and `scale_layout` ("linear" or "swizzled") replace what the table says. An unquantized A without scales is
-    quantized here if B has float32 scales, and is used as it is otherwise. NVFP4's global scales go into `alpha`.
+    quantized here if B has float32 scales, and is used as it is otherwise. NVFP4 needs its global scales in `alpha`.
     The result has `out`'s dtype, else `out_dtype`, else A's (bfloat16 for a quantized A).
     """
     if prepacked_scales:

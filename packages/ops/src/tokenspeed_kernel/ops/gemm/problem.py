@@ -97,6 +97,11 @@ def describe(args: Arguments) -> Problem:
             raise ValueError(f"{op}: bias must be bfloat16, float16 or float32, got {args.bias.dtype}")
     if isinstance(args.alpha, torch.Tensor) and args.alpha.numel() != 1:
         raise ValueError(f"{op}: alpha must be a number or have one element, got shape {list(args.alpha.shape)}")
+    if micro == "nvfp4" and args.alpha is None:
+        raise ValueError(
+            "mm: NVFP4 needs its global scales; pass alpha=a_scale * b_scale, or b_scale alone for a 16-bit A, "
+            "or 1.0 to apply them yourself"
+        )
     out_shape = (*A.shape[:-1], N)
     if args.out is not None:
         _check_shape(op, "out", args.out, [out_shape])

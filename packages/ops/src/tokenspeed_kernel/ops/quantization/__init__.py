@@ -5,11 +5,17 @@ from pkgutil import extend_path
 __path__[:] = extend_path(__path__, __name__)
 
 from tokenspeed_kernel.ops.quantization.api import quantize_fp8, quantize_fp8_with_scale
-from tokenspeed_kernel.ops.quantization.microscaled import quantize_mxfp4, quantize_mxfp8, quantize_nvfp4
+from tokenspeed_kernel.ops.quantization.microscaled import (
+    nvfp4_global_scale,
+    quantize_mxfp4,
+    quantize_mxfp8,
+    quantize_nvfp4,
+)
 from tokenspeed_kernel.profiling import kernel_scope
 
 __all__ = [
     "kernel_scope",
+    "nvfp4_global_scale",
     "quantize_fp8",
     "quantize_fp8_with_scale",
     "quantize_mxfp4",

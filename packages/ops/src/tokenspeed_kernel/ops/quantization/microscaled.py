@@ -18,6 +18,9 @@ from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 
 Quantized = tuple[torch.Tensor, torch.Tensor]
 
+_NVFP4_MAX = 6 * 448  # the largest element times the largest block scale
+_LEAST_GLOBAL_SCALE = 2.0**-117  # times the least block scale, 2^-9, it is still a normal float32
+
 
 def quantize_mxfp8(
     x: torch.Tensor, enable_pdl: bool = False, override: str | None = None, solution: str | None = None
@@ -39,10 +42,25 @@ def quantize_nvfp4(
 ) -> Quantized:
     """Return (packed uint8 [..., K / 2], float8_e4m3fn scales), such that x is about element * block scale * `scale`.
 
-    `scale` is normally amax(x) / (6 * 448). FlashInfer takes its reciprocal. The block scales are [M, K / 16] if
-    "linear". "swizzled" pads them with zeros to multiples of [128, 4], in the order that `mm` expects.
+    `scale` must be given: `nvfp4_global_scale(x)`, or a calibrated one. FlashInfer takes its reciprocal. The block
+    scales are [M, K / 16] if "linear". "swizzled" pads them with zeros to multiples of [128, 4], and reorders them.
     """
+    if scale is None:
+        raise TypeError(
+            "quantize_nvfp4: without a global scale the block scales of small values underflow; "
+            "pass scale=nvfp4_global_scale(x) or a calibrated one, and give it to mm in alpha"
+        )
     return _quantize("nvfp4", x, scale, 16, scale_layout, enable_pdl, override, solution)
+
+
+def nvfp4_global_scale(x: torch.Tensor) -> torch.Tensor:
+    """The `scale` with which `quantize_nvfp4` uses its whole range: amax(x) / (6 * 448), as float32 [1].
+
+    amax skips inf and NaN. The result is always positive, and is never read on the host.
+    """
+    check_input("nvfp4_global_scale", x)
+    amax = x.detach().abs().nan_to_num_(0.0, 0.0).amax() if x.numel() else x.new_zeros(())
+    return (amax.float() / _NVFP4_MAX).clamp_min(_LEAST_GLOBAL_SCALE).reshape(1)
 
 
 def quantize_mxfp4(
