@@ -82,7 +82,7 @@ def prepare() -> dict[str, Any]:
         "A": torch.ones(M, K, dtype=torch.bfloat16),
         "B": torch.ones(N, K, dtype=torch.bfloat16),
         "A8": torch.ones(M, K).to(torch.float8_e4m3fn),
-        "B8": torch.ones(N, K).to(torch.float8_e4m3fn),
+        "B8": torch.ones(N, K).to(torch.float8_e4m3fn).T,
         "A_scales": torch.ones(M),
         "B_scales": torch.ones(N),
         "bias": torch.ones(N, dtype=torch.bfloat16),

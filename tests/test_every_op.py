@@ -87,7 +87,7 @@ def _(op, s):
 @entry("mm mxfp4")
 def _(op, s):
     weight = tk.quantize_mxfp4(s.normal(128, HIDDEN), scale_layout="linear")
-    return lambda a, b, scales: op(a, b, B_scales=scales, quant="mxfp4"), s.rows(HIDDEN), *weight
+    return lambda a, b, scales: op(a, b, B_scales=scales, quant="mxfp4", scale_layout="linear"), s.rows(HIDDEN), *weight
 
 
 @entry("bmm")

@@ -61,7 +61,8 @@ def four_bit(name: str, M: int, N: int, K: int) -> Operands:
 
 def _four_bit_arguments(name: str, x: Operands, override: str | None) -> Operands:
     B, B_scales = (x["codes"], x["scales"]) if name == "mxfp4" else (x["codes"].T, swizzle(x["scales"]).T)
-    return {"A": x["A"], "B": B, "B_scales": B_scales, "alpha": x.get("alpha"), "override": override}
+    options = {"scale_layout": "linear"} if name == "mxfp4" else {"scale_layout": "swizzled", "alpha": x["alpha"]}
+    return {"A": x["A"], "B": B, "B_scales": B_scales, **options, "override": override}
 
 
 def mm_row(form: str, M: int, N: int, K: int) -> Row:

@@ -64,10 +64,34 @@ def test_fp8_is_inferred_from_scales_of_any_usual_shape(randn, scales, a_shape, 
 def test_b_layout_is_stated_not_guessed(randn, scales, N):
     A, weight, s = randn(4, 32, dtype=FP8), randn(N, 32, dtype=FP8), scales()
     product = A.double() @ weight.double().T
-    assert_close(tk.mm(A, weight.T.contiguous(), A_scales=s, B_scales=s), product * s * s)
+    copied = {"B": weight.T.contiguous(), "b_layout": "KN" if N == 32 else None}
+    assert_close(tk.mm(A, **copied, A_scales=s, B_scales=s), product * s * s)
     assert_close(tk.mm(A, weight, A_scales=s, B_scales=s, b_layout="NK"), product * s * s)
     assert_close(tk.mm(A.to(BF16), weight.to(BF16)), product)
     assert_close(tk.mm(A.to(BF16), weight.T.to(BF16), b_layout="KN"), product)
+
+
+@pytest.mark.parametrize("form", ["dense", "tensor", "token", "block", "mxfp8", "mxfp4", "nvfp4"])
+def test_a_square_b_shows_its_layout_or_is_refused(randn, form):
+    x, weight = randn(4, 64), randn(32 if "fp4" in form else 64, 64)
+    B, options = weight, {"override": "reference"}
+    if form in ("tensor", "token"):
+        B, options["B_scales"] = tk.quantize_fp8_with_scale(weight, form, **options)
+    elif form == "block":
+        (B, options["B_scales"]), options["block_size"] = per_block_quant_fp8(weight), BLOCK
+    elif form == "nvfp4":
+        B, options["B_scales"] = tk.quantize_nvfp4(weight, 0.5, **options)
+        options["alpha"] = 0.5
+    elif form != "dense":
+        B, options["B_scales"] = getattr(tk, f"quantize_{form}")(weight, **options)
+    expected = tk.mm(x, B, b_layout="NK", **options)
+    assert (expected - x @ weight.T).norm() < 0.15 * expected.norm()
+    if form == "nvfp4":
+        options["B_scales"] = options["B_scales"].T
+    right = B.T if form in ("tensor", "token", "nvfp4") else B
+    assert torch.equal(tk.mm(x, right, **options), expected)
+    with pytest.raises(ValueError, match=r"is square.*pass b_layout='NK'"):  # although the right call has left a plan
+        tk.mm(x, right.T, **options)
 
 
 @pytest.mark.parametrize(("N", "K"), [(256, 384), (130, 200)])

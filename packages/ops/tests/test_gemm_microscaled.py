@@ -69,6 +69,33 @@ def test_stated_layouts_replace_the_defaults(name, b_layout, scale_layout):
     assert torch.equal(tk.mm(A, B, A_scales=A_scales, B_scales=B_scales, **options, **REFERENCE), product)
 
 
+@pytest.mark.parametrize("sizes", [(M, 128, 128), (128, N, 128)], ids=["B", "A"])
+@pytest.mark.parametrize("name", MICROSCALED)
+def test_scales_that_fit_both_layouts_are_refused(name, sizes):
+    arguments, product = call(name, *sizes)
+    with pytest.raises(ValueError, match="could be linear or swizzled; pass scale_layout="):
+        tk.mm(**arguments)
+    layout = "swizzled" if name == "nvfp4" else "linear"
+    assert torch.equal(tk.mm(**arguments, scale_layout=layout, **REFERENCE), product.bfloat16())
+
+
+@pytest.mark.parametrize("name", MICROSCALED)
+def test_other_scales_show_their_layout_by_their_shape(name):
+    (A, a), (B, b), (_, product) = operand(name, M), operand(name, N), call(name)
+    for A_scales, B_scales in (a, b), (swizzle(a), b), (a, swizzle(b)):
+        result = tk.mm(A, B, A_scales=A_scales, B_scales=B_scales, b_layout="NK", alpha=1, **REFERENCE)
+        assert torch.equal(result, product.bfloat16())
+
+
+def test_square_scales_show_that_they_lie_as_b_does():
+    (B, scales), x = operand("nvfp4", K // 16), torch.ones(M, K).bfloat16()
+    expected, options = (x.float() @ dequantize(B, scales).T).bfloat16(), {"alpha": 1, **REFERENCE}
+    assert torch.equal(tk.mm(x, B.T, B_scales=scales.T, **options), expected)
+    assert torch.equal(tk.mm(x, B.T, B_scales=scales.T.contiguous(), b_layout="KN", **options), expected)
+    with pytest.raises(ValueError, match=r"pass B_scales\.T"):
+        tk.mm(x, B.T, B_scales=scales, **options)
+
+
 @pytest.mark.parametrize("tiling", ["128x4", "8x4"])
 def test_tiled_scales_name_their_own_layout(tiling):
     arguments, product = call("mxfp4", M=133)
@@ -172,14 +199,15 @@ SHORT = {name: swizzle(x) if "scales" in name else x for name, x in call("mxfp4"
         (MX4 | {"A": MX4["A"][:, :24], "B": MX4["B"][:, :24]}, "multiple of 32, got K=48"),
         (MX4 | {"A": torch.ones(M, K // 2).half(), "A_scales": None}, "has K=48.*has K=96"),
         (MX4 | {"scale_layout": "128x4"}, "scale_layout must be"),
-        (MX4 | {"A_scales": swizzle(MX4["A_scales"])}, "pass scale_layout='swizzled'"),
+        (MX4 | {"A_scales": swizzle(MX4["A_scales"]), "scale_layout": "linear"}, "pass scale_layout='swizzled'"),
         (MX4 | {"B_scales": MX4["B_scales"].repeat(1, 2)}, "pass quant='nvfp4'"),
         (MX4 | {"A_scales": tile(MX4["A_scales"].repeat(2, 1), "8x4")}, r"A_scales must have shape \[6, 3\]"),
         (SHORT | {"scale_layout": "swizzled"}, "fit both mxfp4 and nvfp4"),
+        (SHORT, "fit both mxfp4 and nvfp4"),
         (NV4 | {"alpha": None}, "NVFP4 needs its global scales; pass alpha"),
         (NV4 | {"B": NV4["B"].T}, r"read as \[K, N\].*b_layout='NK'"),
         (NV4 | {"B_scales": NV4["B_scales"].T}, "pass B_scales.mT"),
-        (NV4 | {"A_scales": operand("nvfp4", M)[1]}, "pass scale_layout='linear'"),
+        (NV4 | {"A_scales": operand("nvfp4", M)[1], "scale_layout": "swizzled"}, "pass scale_layout='linear'"),
     ],
 )
 def test_errors(arguments, message):

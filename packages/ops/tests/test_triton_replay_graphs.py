@@ -37,7 +37,8 @@ def channels():
 
 def microscaled():
     codes, scales = torch.randint(256, (512, 1024), device="cuda"), torch.randint(120, 128, (512, 64), device="cuda")
-    return {"A": normal(256, 2048), "B": codes.byte(), "B_scales": scales.byte(), "quant": "mxfp4"}
+    weight = {"B": codes.byte(), "B_scales": scales.byte(), "quant": "mxfp4", "scale_layout": "linear"}
+    return {"A": normal(256, 2048), **weight}
 
 
 def paged():

@@ -66,10 +66,11 @@ class Projection:
         elif weights == "mxfp4":
             self._weight = make.normal(N, K // 2, dtype=torch.uint8)
             self._options["B_scales"] = make.block_scales("mxfp4", N, K // FORMATS["mxfp4"].block)
+            self._options["scale_layout"] = "linear"
         else:
             self._weight = make.normal(N, K // 2, dtype=torch.uint8).T
             scales = make.block_scales("nvfp4", *swizzled_shape(N, K // FORMATS["nvfp4"].block))
-            self._options |= {"B_scales": scales.T, "alpha": make.full(1, 1)}
+            self._options |= {"B_scales": scales.T, "scale_layout": "swizzled", "alpha": make.full(1, 1)}
 
     @property
     def fused(self) -> dict[str, Any]:

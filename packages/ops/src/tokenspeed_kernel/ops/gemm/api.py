@@ -47,10 +47,11 @@ def mm(
     | "mxfp8" | [N, K]     | float32 | [M, ceil(K / 128)]      | [ceil(N / 128), ceil(K / 128)] |
     | "mxfp8" | [N, K]     | uint8   | [M, K / 32]             | [N, K / 32]                    |
     | "mxfp4" | [N, K / 2] | uint8   | [M, K / 32]             | [N, K / 32]                    |
-    | "nvfp4" | [K / 2, N] | e4m3    | per 16, swizzled        | likewise, transposed           |
+    | "nvfp4" | [K / 2, N] | e4m3    | [M, K / 16]             | [K / 16, N]                    |
 
     `quant=None` infers the row from the scales. Float32 block scales need `block_size=[128, 128]`. `b_layout` ("NK" or
-    "KN") and `scale_layout` ("linear" or "swizzled") replace what the table says. An unquantized A without scales is
+    "KN") replaces what the table says, and a square B needs it unless K is its inner axis in memory. One-byte scales
+    may be linear or swizzled, and need `scale_layout` if their shape fits both. An unquantized A without scales is
     quantized here if B has float32 scales, and is used as it is otherwise. NVFP4 needs its global scales in `alpha`.
     The result has `out`'s dtype, else `out_dtype`, else A's (bfloat16 for a quantized A).
     """

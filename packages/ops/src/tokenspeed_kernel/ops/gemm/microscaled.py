@@ -105,35 +105,49 @@ def describe_scales(args: Arguments, name: str, M: int, N: int, K: int, b_is_kn:
     if K % block:
         raise ValueError(f"mm: {name} needs K to be a multiple of {block}, got K={K}; pad A and B with zeros")
     assert args.B_scales is not None
-    layout = args.scale_layout or ("swizzled" if name == "nvfp4" else "linear")
-    a, b = Scales(layout, M, K // block), Scales(layout, N, K // block, b_is_kn)
+    stated, groups = args.scale_layout, K // block
     could_be_nvfp4 = args.quant is None and name == "mxfp4" and args.B_scales.dtype == torch.uint8
-    b = _read("B_scales", args.B_scales, b, "; for NVFP4 scales as bytes pass quant='nvfp4'" if could_be_nvfp4 else "")
+    hint = "; for NVFP4 scales as bytes pass quant='nvfp4'" if could_be_nvfp4 else ""
+    b = _read("B_scales", args.B_scales, (N, groups), stated, b_is_kn, hint)
     if could_be_nvfp4 and b.layout == "swizzled" and 0 < K <= 64 and args.block_size is None:
         raise ValueError(f"mm: at K={K} swizzled uint8 scales fit both mxfp4 and nvfp4; pass quant")
     if args.A_scales is None:
         return None, b
-    # With more than two leading axes, linear scales could have the shape of tiled ones.
-    if layout == "linear" and args.A.ndim <= 3 and args.A_scales.shape == (*args.A.shape[:-1], a.groups):
-        return a, b
-    return _read("A_scales", args.A_scales, a), b
+    # Only linear scales keep A's leading axes. With more than two of those, they could have the shape of tiled ones.
+    if stated != "swizzled" and args.A.ndim in (1, 3) and args.A_scales.shape == (*args.A.shape[:-1], groups):
+        return Scales("linear", M, groups), b
+    return _read("A_scales", args.A_scales, (M, groups), stated), b
 
 
-def _read(argument: str, tensor: torch.Tensor, stated: Scales, hint: str = "") -> Scales:
-    """Tiled scales name their layout by their shape. A matrix has the stated one, since it may fit both."""
-    size, shape = (stated.rows, stated.groups), tuple(tensor.shape)
+def _read(
+    argument: str,
+    tensor: torch.Tensor,
+    size: tuple[int, int],
+    stated: str | None,
+    transposed: bool = False,
+    hint: str = "",
+) -> Scales:
+    """Scales name their layout by their shape, except for a matrix of whole tiles, which fits both."""
+    shape = tuple(tensor.shape)
     tiling = {4: "8x4", 5: "128x4"}.get(tensor.ndim)
     if tiling is not None and shape == tiled_shape(*size, tiling):
         return Scales(tiling, *size)
     matrices = {"linear": size, "swizzled": swizzled_shape(*size)}
-    if stated.transposed:
+    if transposed:
         matrices = {layout: (groups, rows) for layout, (rows, groups) in matrices.items()}
-    wanted = matrices.pop(stated.layout)
-    if shape == wanted:
-        return stated
-    ((other, other_shape),) = matrices.items()
-    if shape == other_shape:
+    allowed = list(matrices) if stated is None else [stated]
+    fitting = [layout for layout in allowed if shape == matrices[layout]]
+    if len(fitting) > 1 and tensor.numel():
+        raise ValueError(
+            f"mm: {argument} of shape {list(shape)} could be linear or swizzled; pass scale_layout='linear' for "
+            "row-major scales, as checkpoints store them, or scale_layout='swizzled' for those that quantize_nvfp4 "
+            "gives by default. It applies to both A_scales and B_scales"
+        )
+    if fitting:
+        return Scales(fitting[0], *size, transposed)
+    if other := next((layout for layout in matrices if shape == matrices[layout]), None):
         hint = f"; for {other} scales pass scale_layout={other!r}"
-    elif argument == "B_scales" and shape[::-1] in (wanted, other_shape):
+    elif argument == "B_scales" and shape[::-1] in matrices.values():
         hint = "; they lie as B does, so pass B_scales.mT"
-    raise ValueError(f"mm: {stated.layout} {argument} must have shape {list(wanted)}, got {list(shape)}{hint}")
+    wanted = " or ".join(f"{list(matrices[layout])} if {layout}" for layout in allowed)
+    raise ValueError(f"mm: {argument} must have shape {wanted}, got {list(shape)}{hint}")

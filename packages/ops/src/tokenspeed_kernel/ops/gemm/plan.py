@@ -12,7 +12,7 @@ import torch
 from tokenspeed_kernel.ops.dispatch import Dispatcher
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.microscaled import as_dtype
-from tokenspeed_kernel.ops.gemm.problem import Arguments, describe
+from tokenspeed_kernel.ops.gemm.problem import Arguments, check_squares, describe, squares
 from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import add_bias, as_factor, may_overlap
@@ -37,11 +37,13 @@ class _Calling:
 class Plan:
     """All that calls with the same shapes, dtypes and options have in common."""
 
-    __slots__ = ("_calling", "_direct", "_dispatcher", "_empty", "_flatten", "_problem")
+    __slots__ = ("_calling", "_direct", "_dispatcher", "_empty", "_flatten", "_k_axis", "_problem", "_squares")
 
     def __init__(self, args: Arguments, override: str | None, expected_kernel_name: str | None) -> None:
         op = args.op
         p = self._problem = describe(args)
+        self._squares = squares(args, p)
+        self._k_axis = (0 if p.b_is_kn else 1) if any(self._squares) else None
         self._flatten = op == "mm" and args.A.ndim != 2
         shape = {"M": p.M, "N": p.N, "K": p.K}
         if op == "mm":
@@ -66,6 +68,9 @@ class Plan:
         )
 
     def run(self, operands: Operands) -> torch.Tensor:
+        # Strides are no part of a plan's key, so that only calls with a square pay for reading them.
+        if self._k_axis is not None and (operands[2].stride()[self._k_axis] != 1 or self._squares[1]):
+            check_squares(operands[2], operands[4], self._squares, self._problem.b_is_kn)
         if self._direct:
             return self._dispatcher.run(self._invoke, operands)
         p = self._problem

@@ -1,6 +1,6 @@
 """Argument checks for `mm` and `bmm`: from what the caller passed to the problem that it describes.
 
-Only shapes, dtypes and devices are read, so this also runs on the fake tensors of `torch.compile`.
+No tensor's contents are read, so this also runs on the fake tensors of `torch.compile`.
 """
 
 from __future__ import annotations
@@ -166,7 +166,7 @@ def _check_dtypes(op: str, args: Arguments, quant: str) -> None:
 
 
 def _b_is_kn(op: str, args: Arguments, quant: str, K: int, per_byte: int) -> bool:
-    """B's orientation is stated, never guessed from its shape: a square B would fit both."""
+    """The stated orientation, or the format's. B's shape confirms it, unless that is left to `check_squares`."""
     layout = args.b_layout
     if layout is None:
         layout = "KN" if op == "mm" and quant in ("fp8", "nvfp4") else "NK"
@@ -180,6 +180,39 @@ def _b_is_kn(op: str, args: Arguments, quant: str, K: int, per_byte: int) -> boo
             f"[{', '.join(layout)}] for quant={quant!r}, has K={b_k}{fix}"
         )
     return layout == "KN"
+
+
+def squares(args: Arguments, problem: Problem) -> tuple[bool, bool]:
+    """For B and for its scales: whether the orientation is not stated, and the shape would also fit the other one."""
+    if args.op != "mm" or args.b_layout is not None:
+        return False, False
+    has_transposed_scales = problem.microscales is not None and problem.microscales[1].transposed
+    return _is_square(args.B), has_transposed_scales and _is_square(args.B_scales)
+
+
+def _is_square(matrix: torch.Tensor | None) -> bool:
+    return matrix is not None and matrix.shape[0] == matrix.shape[1] > 1
+
+
+def check_squares(B: torch.Tensor, B_scales: torch.Tensor, which: tuple[bool, bool], b_is_kn: bool) -> None:
+    """A square shows its orientation by its strides: weights are stored with K as the inner axis."""
+    if which[0] and not _k_is_inner(B, b_is_kn):
+        usual, form = ("weight.T", "[K, N]") if b_is_kn else ("the weight itself, not weight.T", "[N, K]")
+        raise ValueError(
+            f"mm: B {list(B.shape)} is square, and its strides {B.stride()} do not show the {form} that this format "
+            f"takes; pass b_layout='NK' if its rows are the outputs or b_layout='KN' if its columns are, "
+            f"or for a weight stored as [N, K] pass {usual}"
+        )
+    if which[1] and not _k_is_inner(B_scales, b_is_kn):
+        raise ValueError(
+            f"mm: B_scales {list(B_scales.shape)} is square and must lie as B does, but is no transposed view; "
+            "pass B_scales.T, or b_layout='KN' if it was transposed and then copied"
+        )
+
+
+def _k_is_inner(matrix: torch.Tensor, is_kn: bool) -> bool:
+    k_stride, n_stride = matrix.stride() if is_kn else matrix.stride()[::-1]
+    return k_stride == 1 or 0 < k_stride <= n_stride
 
 
 def _block(op: str, args: Arguments) -> tuple[int, int]:
