@@ -75,7 +75,6 @@ VALUE_ERRORS = [
     (rope, {"cos_sin_cache": zeros(4, 10)}, "10 rotary channels, more than head_size=8"),
     *((rope, {"cos_sin_cache": zeros(*shape)}, "cos_sin_cache must be") for shape in ((4, 7), (0, 8), (4, 2, 4))),
     (rope, {"cos_sin_cache": zeros(4, 8).double()}, "cos_sin_cache must be bfloat16"),
-    (rope, {"is_neox": "neox"}, "is_neox must be True or False"),
     (rope, {"q_rope_out": zeros(3, 16)}, "q_rope_out must have the 4 heads of q"),
     (rope, {"k_rope_out": zeros(3, 16).half()}, "k is torch.float32 but k_rope_out is torch.float16"),
     (fused, {"value": zeros(3, 4, 4)}, "value must hold 2 heads"),

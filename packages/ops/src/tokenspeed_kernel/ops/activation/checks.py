@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.activation import formats
-from tokenspeed_kernel.ops.arguments import describe, finite, is_number
+from tokenspeed_kernel.ops.arguments import describe, is_number
 from tokenspeed_kernel.ops.quantization.calling import check_input
 from tokenspeed_kernel.ops.rows import check_like
+from tokenspeed_kernel.ops.scalars import check_range, float32
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 
@@ -34,6 +35,7 @@ def checked_limit(op: str, limit: float | None) -> float:
     """Kernels take infinity for no limit."""
     if limit is not None and not (is_number(limit, Real) and limit > 0):
         raise ValueError(f"{op}: limit must be a positive number, or math.inf for no clipping, got {describe(limit)}")
+    check_range(op, "limit", limit)
     return math.inf if limit is None else float(limit)
 
 
@@ -47,5 +49,5 @@ def checked_settings(op: str, activation: str, alpha: float | None, limit: float
         raise ValueError(f"{op}: alpha is for activation='swiglu_oai', not {activation!r}; drop it")
     elif limit is not None and activation != "silu":
         raise ValueError(f"{op}: limit is for the activations 'silu' and 'swiglu_oai', not {activation!r}; drop it")
-    slope = 1.0 if alpha is None else finite(op, "alpha", alpha)
+    slope = 1.0 if alpha is None else float32(op, "alpha", alpha)
     return {"activation": activation, "alpha": slope, "limit": checked_limit(op, limit)}

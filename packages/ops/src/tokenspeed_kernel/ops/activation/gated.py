@@ -7,10 +7,10 @@ from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.activation import formats
 from tokenspeed_kernel.ops.activation.checks import check_halves, checked_limit, result_shape
-from tokenspeed_kernel.ops.arguments import finite
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.quantization.calling import as_rows, invoke
 from tokenspeed_kernel.ops.rows import copied, deliver, row_dispatcher, writable_rows
+from tokenspeed_kernel.ops.scalars import float32
 
 # Each holds the kernel's keywords other than its tensors.
 _plans: PlanCache[tuple[Dispatcher, dict[str, float]]] = PlanCache()
@@ -74,7 +74,7 @@ def _checked(
     op: str, x: torch.Tensor, out: torch.Tensor | None, alpha: float | None, limit: float | None
 ) -> dict[str, float]:
     check_halves(op, x, out)
-    return {"alpha": finite(op, "alpha", alpha), "limit": checked_limit(op, limit)} if op == "swiglu_oai" else {}
+    return {"alpha": float32(op, "alpha", alpha), "limit": checked_limit(op, limit)} if op == "swiglu_oai" else {}
 
 
 def _run(

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.attention import debug, paged, traits
 from tokenspeed_kernel.ops.attention.checks import Call, Sizes
 from tokenspeed_kernel.ops.attention.options import Scale
+from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
 
@@ -56,6 +57,7 @@ def mha_decode_with_kvcache(
         "k_scale": k_scale,
         "v_scale": v_scale,
     }
+    check_scalars(_op.mode, return_lse, logit_cap, softmax_scale, q_scale, k_scale, v_scale)
     return (_trace if is_compiling() else _op.run)(call, override, solution)
 
 
@@ -67,11 +69,11 @@ class _Decode(SoftmaxOp):
 
     def form(self, call: Call) -> Hashable:
         q, k, v, q_len = call["q"], call["k_cache"], call["v_cache"], call["max_seqlen_q"]
-        q_shape = q.shape
+        q_shape, k_shape, table_shape = q.shape, k.shape, call["page_table"].shape
         return (
-            (q_shape[1:], q.dtype, q.device, q_len, q_shape[0] == call["page_table"].shape[0] * q_len),
-            paged.form(call, k),
-            (v.shape == k.shape, v.dtype, v.device),
+            (q_shape[1:], q.dtype, q.device, q_len, q_shape[0] == table_shape[0] * q_len),
+            paged.form(call, k, k_shape, table_shape),
+            (v.shape == k_shape, v.dtype, v.device),
         )
 
     def check_sizes(self, call: Call, sizes: Sizes) -> None:

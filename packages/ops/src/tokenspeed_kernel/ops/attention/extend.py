@@ -11,8 +11,10 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.attention import debug, paged, traits
 from tokenspeed_kernel.ops.attention.checks import OFFSETS, Call, Sizes
 from tokenspeed_kernel.ops.attention.options import Scale
+from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
+from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing
 
 
@@ -60,7 +62,7 @@ def mha_extend_with_kvcache(
         "cache_seqlens": cache_seqlens,
         "max_seqlen_q": max_seqlen_q,
         "max_seqlen_k": max_seqlen_k,
-        "is_causal": bool(is_causal),
+        "is_causal": flag(_op.mode, "is_causal", is_causal),
         "softmax_scale": softmax_scale,
         "window_left": window_left,
         "logit_cap": logit_cap,
@@ -70,6 +72,7 @@ def mha_extend_with_kvcache(
         "k_scale": k_scale,
         "v_scale": v_scale,
     }
+    check_scalars(_op.mode, return_lse, logit_cap, softmax_scale, q_scale, k_scale, v_scale)
     return (_trace if is_compiling() else _op.run)(call, override, solution)
 
 
@@ -83,12 +86,12 @@ class _Extend(SoftmaxOp):
     def form(self, call: Call) -> Hashable:
         q, k, v = call["q"], call["k_cache"], call["v_cache"]
         offsets, copy = call["cu_seqlens_q"], call["cu_seqlens_kv"]
-        q_shape, offsets_shape = q.shape, offsets.shape
+        q_shape, k_shape, table_shape, offsets_shape = q.shape, k.shape, call["page_table"].shape, offsets.shape
         return (
             (q_shape[1:], q.dtype, q.device, q_shape[0] > 0),
-            paged.form(call, k),
-            (v.shape == k.shape, v.dtype, v.device),
-            (offsets_shape == (call["page_table"].shape[0] + 1,), offsets.dtype, offsets.device),
+            paged.form(call, k, k_shape, table_shape),
+            (v.shape == k_shape, v.dtype, v.device),
+            (offsets_shape == (table_shape[0] + 1,), offsets.dtype, offsets.device),
             copy is None or (copy.shape == offsets_shape, copy.dtype, copy.device),
             call["is_causal"],
             is_capturing(q),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from tokenspeed_kernel.ops.attention import formats, options, traits
+from tokenspeed_kernel.ops.scalars import check_range, flag
 from tokenspeed_kernel.platform import current_platform
 from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, spec_matches_traits
 
@@ -30,11 +31,12 @@ def mha_plan(
         )
     if options.count(op, "head_dim", head_dim) == 0:
         raise ValueError(f"{op}: head_dim must be at least 1")
+    check_range(op, "logit_cap", logit_cap, divides=True)
     wanted = {"head_dim": int(head_dim), "graph_capture": False} | traits.option_traits(
         window_left=options.window(op, window_left),
         logit_cap=options.cap(op, logit_cap),
         has_sinks=sinks is not None,
-        return_lse=bool(return_lse),
+        return_lse=flag(op, "return_lse", return_lse),
     )
     if dtype in formats.FP8_DTYPES:
         return {"extend_mode": "prewrite"}

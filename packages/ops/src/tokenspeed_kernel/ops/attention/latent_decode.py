@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.attention import debug, paged, traits
 from tokenspeed_kernel.ops.attention.checks import Call, Sizes
 from tokenspeed_kernel.ops.attention.options import Scale
+from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
 
@@ -61,6 +62,7 @@ def mla_decode_with_kvcache(
         "q_scale": q_scale,
         "k_scale": k_scale,
     }
+    check_scalars(_op.mode, return_lse, logit_cap, softmax_scale, q_scale, k_scale)
     return (_trace if is_compiling() else _op.run)(call, override, solution, out)
 
 
@@ -77,11 +79,11 @@ class _LatentDecode(SoftmaxOp):
     has_default_softmax_scale = False
 
     def form(self, call: Call) -> Hashable:
-        q = call["q"]
-        q_shape = q.shape
+        q, cache = call["q"], call["kv_cache"]
+        q_shape, table_shape = q.shape, call["page_table"].shape
         return (
-            (q_shape[1:], q.dtype, q.device, q_shape[0] == call["page_table"].shape[0]),
-            paged.form(call, call["kv_cache"]),
+            (q_shape[1:], q.dtype, q.device, q_shape[0] == table_shape[0]),
+            paged.form(call, cache, cache.shape, table_shape),
             (call["qk_nope_head_dim"], call["kv_lora_rank"], call["qk_rope_head_dim"]),
         )
 

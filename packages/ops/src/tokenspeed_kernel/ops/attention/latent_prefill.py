@@ -11,8 +11,10 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.attention import debug, traits
 from tokenspeed_kernel.ops.attention.checks import OFFSETS, Call, Sizes
 from tokenspeed_kernel.ops.attention.options import Scale
+from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
+from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing
 
 
@@ -53,7 +55,7 @@ def mla_prefill(
         "max_seqlen_q": max_seqlen_q,
         "max_seqlen_kv": max_seqlen_kv,
         "seq_lens_kv": seq_lens_kv,
-        "is_causal": bool(is_causal),
+        "is_causal": flag(_op.mode, "is_causal", is_causal),
         "softmax_scale": softmax_scale,
         "window_left": window_left,
         "logit_cap": logit_cap,
@@ -63,6 +65,7 @@ def mla_prefill(
         "k_scale": k_scale,
         "v_scale": v_scale,
     }
+    check_scalars(_op.mode, return_lse, logit_cap, softmax_scale, q_scale, k_scale, v_scale)
     return (_trace if is_compiling() else _op.run)(call, override, solution, out)
 
 

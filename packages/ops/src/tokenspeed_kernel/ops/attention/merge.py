@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.attention import checks, formats, options, traits
 from tokenspeed_kernel.ops.attention.checks import Call, Layouts, Sizes
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.scalars import check_range, flag
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
 
@@ -40,6 +41,7 @@ def attn_merge_state(
     The outputs are [T, H, D], and the LSEs are float32 [T, H]. A side weighs `2 ** (lse * lse_scale_log2)`, so the
     default suits natural logs and 1.0 suits base 2. `inplace` overwrites and returns `out_a` and `lse_a`.
     """
+    inplace = inplace is not False and flag(_OP, "inplace", inplace)
     if not is_compiling():
         return _run(out_a, lse_a, out_b, lse_b, lse_scale_log2, inplace, enable_pdl, override, solution)
     tensors = [x.detach() for x in (out_a, lse_a, out_b, lse_b)]
@@ -73,8 +75,7 @@ def _run(
         raise
     if dispatcher is None:
         dispatcher = _dispatchers.keep(key, _dispatcher(call, override, solution))
-    if (factor := options.finite(_OP, "lse_scale_log2", lse_scale_log2)) <= 0:
-        raise ValueError(f"{_OP}: lse_scale_log2 must be positive, got {factor}")
+    factor = _LOG2_E if lse_scale_log2 is _LOG2_E else _checked_factor(lse_scale_log2)
 
     if 0 in shape:
         return (out_a, lse_a) if inplace else (out_a.new_empty(shape), lse_a.new_empty(lse_shape))
@@ -82,13 +83,21 @@ def _run(
         check_writable(_OP, "out_a", out_a)
         check_writable(_OP, "lse_a", lse_a)
     # A kernel that wrote a while it still read b could overwrite its own input.
-    direct = bool(inplace) and not (may_overlap(out_a, out_b) or may_overlap(lse_a, lse_b))
-    call["lse_scale_log2"], call["inplace"], call["enable_pdl"] = factor, direct, bool(enable_pdl)
+    direct = inplace and not (may_overlap(out_a, out_b) or may_overlap(lse_a, lse_b))
+    call["lse_scale_log2"], call["inplace"] = factor, direct
+    call["enable_pdl"] = flag(_OP, "enable_pdl", enable_pdl) if enable_pdl else False
     result = dispatcher.run(_invoke, call)
     if inplace and not direct:
         out_a.detach().copy_(result[0])
         lse_a.detach().copy_(result[1])
     return (out_a, lse_a) if inplace else result
+
+
+def _checked_factor(value: float) -> float:
+    check_range(_OP, "lse_scale_log2", value, divides=True)
+    if (factor := options.finite(_OP, "lse_scale_log2", value)) <= 0:
+        raise ValueError(f"{_OP}: lse_scale_log2 must be positive, got {factor}")
+    return factor
 
 
 def _dispatcher(call: Call, override: str | None, solution: str | None) -> Dispatcher:

@@ -16,10 +16,12 @@ MHA_OPERANDS: Layouts = {
 }
 
 
-def form(call: Call, cache: torch.Tensor) -> Hashable:
-    """The part of `SoftmaxOp.form` that covers a cache, its page table and its lengths."""
+def form(call: Call, cache: torch.Tensor, cache_shape: torch.Size, table_shape: torch.Size) -> Hashable:
+    """The part of `SoftmaxOp.form` that covers a cache, its page table and its lengths.
+
+    The caller has the shapes already, and reading one again is not free.
+    """
     table, lengths = call["page_table"], call["cache_seqlens"]
-    cache_shape, table_shape = cache.shape, table.shape
     return (
         (cache_shape[1:], cache.dtype, cache.device, cache_shape[0] > 0),
         (len(table_shape), table.dtype, table.device, 0 in table_shape),

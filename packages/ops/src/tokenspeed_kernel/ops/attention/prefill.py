@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.attention import debug, traits
 from tokenspeed_kernel.ops.attention.checks import OFFSETS, Call, Sizes, check_offsets
 from tokenspeed_kernel.ops.attention.options import Scale, count, describe
+from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
 from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing
@@ -56,6 +57,7 @@ def mha_prefill(
         "k_scale": k_scale,
         "v_scale": v_scale,
     }
+    check_scalars(_op.mode, return_lse, logit_cap, softmax_scale, q_scale, k_scale, v_scale)
     return (_trace if is_compiling() else _op.run)(call, override, solution)
 
 

@@ -6,14 +6,14 @@ import torch
 
 from tokenspeed_kernel.ops.kvcache.operands import check_indices, check_rows
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES
+from tokenspeed_kernel.ops.scalars import flag
 
 
 def check_rotation(
     op: str, positions: torch.Tensor, is_neox: object, inputs: dict[str, torch.Tensor], table: torch.Tensor
 ) -> int:
     """Returns the number of rotary channels."""
-    if not isinstance(is_neox, int):
-        raise ValueError(f"{op}: is_neox must be True or False, not {type(is_neox).__name__}")
+    flag(op, "is_neox", is_neox)
     check_indices(op, "positions", positions, check_rows(op, inputs))
     for name, tensor in (inputs | {"cos_sin_cache": table}).items():
         if tensor.dtype not in FLOAT_DTYPES:

@@ -23,6 +23,7 @@ from tokenspeed_kernel.ops.kvcache.operands import (
 )
 from tokenspeed_kernel.ops.quantization.calling import invoke
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
+from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 _OP = "apply_rope_mla"
@@ -68,6 +69,7 @@ def apply_rope_mla(
     """
     parts, options = (q_rope, k_rope, q_nope, k_nope), (is_neox, quantize_dtype, enable_pdl, solution, override)
     if is_compiling():
+        flag(_OP, "is_neox", is_neox)
         scales = *split_scale(quant_scale_q), *split_scale(quant_scale_kv)
         query, key = _traced(positions, [part.detach() for part in parts], cos_sin_cache.detach(), *scales, *options)
     else:

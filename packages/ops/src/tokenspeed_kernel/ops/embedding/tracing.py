@@ -12,6 +12,7 @@ from tokenspeed_kernel.ops.embedding.eager import FusedSetKVBufferArg
 from tokenspeed_kernel.ops.kvcache import tracing as kvcache
 from tokenspeed_kernel.ops.kvcache.operands import joined_scale, split_scale, without_grad
 from tokenspeed_kernel.ops.mutation import composite, root_of, rooted, through
+from tokenspeed_kernel.ops.scalars import flag
 
 _WRITTEN = ("q_out", "k_out", "k_cache", "v_cache")
 _NO_WINDOWS = ((),) * len(_WRITTEN)
@@ -31,6 +32,7 @@ def run(
     *options: Any,
 ) -> None:
     """Stands in for `eager.run`."""
+    is_neox = flag("apply_rope", "is_neox", is_neox)
     caches: tuple[Any, ...] = (None, None)
     store: tuple[Any, ...] = _NO_STORE
     if fused is not None:

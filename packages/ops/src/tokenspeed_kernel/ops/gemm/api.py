@@ -11,10 +11,13 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.dispatch import PlanCache
 from tokenspeed_kernel.ops.gemm.plan import Operands, Plan, stride_traits
 from tokenspeed_kernel.ops.gemm.problem import Arguments, describe
+from tokenspeed_kernel.ops.scalars import LARGEST, flag, float32
 from tokenspeed_kernel.ops.tensors import as_factor
 
 # op, out_dtype, quant, b_layout, override, expected_kernel_name, scale_layout
 Options = tuple[str, torch.dtype | None, str | None, str | None, str | None, str | None, str | None]
+
+_NUMBER = (int, float)
 
 _plans: PlanCache[Plan] = PlanCache()
 
@@ -55,7 +58,7 @@ def mm(
     quantized here if B has float32 scales, and is used as it is otherwise. NVFP4 needs its global scales in `alpha`.
     The result has `out`'s dtype, else `out_dtype`, else A's (bfloat16 for a quantized A).
     """
-    if prepacked_scales:
+    if prepacked_scales and flag("mm", "prepacked_scales", prepacked_scales):
         raise ValueError("mm: no kernel takes prepacked scales; pass plain scales, with any strides")
     operands = (out, A, B, A_scales, B_scales, bias, alpha, enable_pdl)
     options = ("mm", out_dtype, quant, b_layout, override, expected_kernel_name, scale_layout)
@@ -97,7 +100,8 @@ def _run(operands: Operands, block_size: Sequence[int] | None, options: Options)
                 B_scales is None or (B_scales.shape, B_scales.dtype, B_scales.device),
                 bias is None or (bias.shape, bias.dtype, bias.device),
                 out is None or (out.shape, out.dtype, out.device),
-                alpha is None or (float if isinstance(alpha, int | float) else (alpha.shape, alpha.device)),
+                alpha is None
+                or ((abs(alpha) <= LARGEST,) if isinstance(alpha, _NUMBER) else (alpha.shape, alpha.device)),
                 block_size is None or tuple(block_size),
             )
         if options[0] == "bmm":
@@ -127,6 +131,8 @@ def _trace(operands: Operands, block_size: Sequence[int] | None, options: Option
         if out_dtype is not None and out_dtype != out.dtype:
             raise ValueError(f"{op}: out is {out.dtype} but out_dtype is {out_dtype}; drop out_dtype")
         out_dtype = out.dtype
+    if isinstance(alpha, _NUMBER):
+        float32(op, "alpha", alpha)
     alpha = None if alpha is None else as_factor(alpha, A.device)
     tensors = [None if x is None else x.detach() for x in (A, B, A_scales, B_scales, bias, alpha)]
     result: torch.Tensor = _traced(*tensors, enable_pdl, block_size, op, out_dtype, *rest)

@@ -9,6 +9,7 @@ import torch
 
 from tokenspeed_kernel.ops.gemm.formats import BLOCK, FP8_DTYPES
 from tokenspeed_kernel.ops.quantization import quantize_fp8, quantize_fp8_with_scale
+from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import ceil_div, check_tensors
 from tokenspeed_kernel.platform import platform_for_device
 
@@ -30,6 +31,7 @@ def static_quant_fp8(
     x: torch.Tensor, x_s: torch.Tensor, repeat_scale: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Quantize with the one-element scale `x_s`, which `repeat_scale` returns as [M, 1]."""
+    repeat_scale = flag("static_quant_fp8", "repeat_scale", repeat_scale)
     values = quantize_fp8(x, x_s)
     return values, x_s.reshape(1, 1).repeat(math.prod(x.shape[:-1]), 1) if repeat_scale else x_s
 
@@ -42,9 +44,11 @@ def per_token_group_quant_fp8(
     scale_ue8m0: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """One scale for each `group_size` columns of a row. `scale_ue8m0` packs four exponents into each int32."""
-    if scale_tma_aligned and not column_major_scales:
-        raise ValueError("per_token_group_quant_fp8: scale_tma_aligned needs column_major_scales=True")
-    encoding = "packed_ue8m0" if scale_ue8m0 else "float32"
+    op = "per_token_group_quant_fp8"
+    column_major_scales = flag(op, "column_major_scales", column_major_scales)
+    if flag(op, "scale_tma_aligned", scale_tma_aligned) and not column_major_scales:
+        raise ValueError(f"{op}: scale_tma_aligned needs column_major_scales=True")
+    encoding = "packed_ue8m0" if flag(op, "scale_ue8m0", scale_ue8m0) else "float32"
     values, scales = quantize_fp8_with_scale(
         x, "token_group", group_size, encoding, column_major_scales=column_major_scales
     )

@@ -14,6 +14,7 @@ from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.microscaled import as_dtype
 from tokenspeed_kernel.ops.gemm.problem import Arguments, check_squares, describe, squares
 from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale
+from tokenspeed_kernel.ops.quantization.calling import takes_pdl
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import add_bias, as_factor, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
@@ -133,7 +134,7 @@ class Plan:
             declared["bias"], bias = bias, None
         if out is not None and "out" in features:
             declared["out"] = out
-        if enable_pdl and "pdl" in features:
+        if enable_pdl and takes_pdl(kernel, enable_pdl):
             declared["enable_pdl"] = True
         result = calling.impl(A, B, A_scales, B_scales, p.out_dtype, alpha=alpha, block_size=block_size, **declared)
         return add_bias(result, bias)

@@ -14,6 +14,7 @@ import torch
 
 from tokenspeed_kernel.ops.gemm import formats, microscaled
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
+from tokenspeed_kernel.ops.scalars import float32
 from tokenspeed_kernel.ops.tensors import ceil_div, check_tensors
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -59,7 +60,9 @@ def describe(args: Arguments) -> Problem:
     """Check the arguments. An error names the one at fault and how to mend it."""
     op, A, B = args.op, args.A, args.B
     optional: dict[str, object] = {name: getattr(args, name) for name in ("A_scales", "B_scales", "bias", "out")}
-    if not isinstance(args.alpha, int | float):
+    if isinstance(args.alpha, int | float):
+        float32(op, "alpha", args.alpha)
+    else:
         optional["alpha"] = args.alpha
     check_tensors(op, {"A": A, "B": B}, optional)
     batch = _batch(op, A, B)

@@ -11,12 +11,10 @@ import torch
 from tokenspeed_kernel.ops.arguments import describe, is_number
 from tokenspeed_kernel.ops.quantization.calling import checked_scale
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
+from tokenspeed_kernel.ops.scalars import LARGEST, SMALLEST_NORMAL
 from tokenspeed_kernel.ops.tensors import check_writable
 
 Scale = torch.Tensor | float | None
-
-_FP32 = torch.finfo(torch.float32)
-_SMALLEST_SCALE, _LARGEST_SCALE = _FP32.smallest_normal, _FP32.max
 
 
 def token_kind(tensor: torch.Tensor, tokens: int) -> Hashable:
@@ -51,7 +49,7 @@ def kernel_scale(op: str, name: str, scale: Scale, x: torch.Tensor) -> Scale:
     if isinstance(scale, torch.Tensor):
         ready = scale.shape == (1,) and scale.dtype is torch.float32 and scale.device == x.device
         return scale if ready and not scale.requires_grad else checked_scale(op, name, scale, x)
-    if not (type(scale) is float or is_number(scale, Real)) or not _SMALLEST_SCALE <= scale <= _LARGEST_SCALE:
+    if not (type(scale) is float or is_number(scale, Real)) or not SMALLEST_NORMAL <= scale <= LARGEST:
         raise ValueError(
             f"{op}: {name} must be a one-element tensor, or a positive number in float32's normal range, "
             f"got {describe(scale)}"

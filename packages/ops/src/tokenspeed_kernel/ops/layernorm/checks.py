@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from tokenspeed_kernel.ops.arguments import finite
 from tokenspeed_kernel.ops.quantization.calling import check_input
 from tokenspeed_kernel.ops.rows import check_like
+from tokenspeed_kernel.ops.scalars import float32
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 
 def checked_eps(op: str, eps: float) -> float:
-    if finite(op, "eps", eps) < 0:
+    if float32(op, "eps", eps) < 0:
         raise ValueError(f"{op}: eps must not be negative, got {eps}")
     return float(eps)
 

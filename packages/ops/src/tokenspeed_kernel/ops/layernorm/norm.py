@@ -12,6 +12,7 @@ from tokenspeed_kernel.ops.layernorm import formats
 from tokenspeed_kernel.ops.layernorm.checks import check_norm, checked_eps, norm_key
 from tokenspeed_kernel.ops.quantization.calling import as_rows, invoke
 from tokenspeed_kernel.ops.rows import copied, deliver, new_like, row_dispatcher, same_elements, writable_rows
+from tokenspeed_kernel.ops.scalars import flag
 
 _OP = "rmsnorm"
 _ONE_BUFFER = f"{_OP}: out and residual_out are the same memory; in place is out=x, residual_out=residual"
@@ -71,7 +72,9 @@ def rmsnorm(
     if out is not None and out is residual_out:
         raise ValueError(_ONE_BUFFER)
     addend = None if residual is None else residual.detach()
-    results = _traced(x.detach(), weight.detach(), eps, addend, bool(gemma), enable_pdl, override, solution)
+    results = _traced(
+        x.detach(), weight.detach(), eps, addend, flag(_OP, "gemma", gemma), enable_pdl, override, solution
+    )
     normed = copied(results[0], out)
     return normed if residual is None else (normed, copied(results[1], residual_out))
 
@@ -88,7 +91,7 @@ def _run(
     override: str | None,
     solution: str | None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    gemma = bool(gemma)
+    gemma = gemma is not False and flag(_OP, "gemma", gemma)
     try:
         about_out = out is None or out is x or (out.shape == x.shape, out.dtype, out.device)
         key = (norm_key(x, weight, residual, residual_out), about_out, eps, gemma, override, solution)

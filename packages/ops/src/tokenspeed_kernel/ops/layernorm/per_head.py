@@ -12,6 +12,7 @@ from tokenspeed_kernel.ops.layernorm import formats
 from tokenspeed_kernel.ops.layernorm.checks import checked_eps
 from tokenspeed_kernel.ops.quantization.calling import check_input, invoke
 from tokenspeed_kernel.ops.rows import new_like
+from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import check_tensors
 
 _OP = "qk_rmsnorm"
@@ -35,11 +36,12 @@ def qk_rmsnorm(
 
     Each is [tokens, heads * D] or [tokens, heads, D], where D is the length of the weights.
     """
+    gemma = gemma is not False and flag(_OP, "gemma", gemma)
     if not is_compiling():
-        return _run(q, k, q_weight, k_weight, eps, bool(gemma), enable_pdl, override, solution)
+        return _run(q, k, q_weight, k_weight, eps, gemma, enable_pdl, override, solution)
     _check(q, k, q_weight, k_weight)
     tensors = (q.detach(), k.detach(), q_weight.detach(), k_weight.detach())
-    result: tuple[torch.Tensor, torch.Tensor] = _traced(*tensors, eps, bool(gemma), enable_pdl, override, solution)
+    result: tuple[torch.Tensor, torch.Tensor] = _traced(*tensors, eps, gemma, enable_pdl, override, solution)
     return result
 
 

@@ -13,6 +13,7 @@ from tokenspeed_kernel.ops.layernorm.checks import check_norm, checked_eps, norm
 from tokenspeed_kernel.ops.quantization.calling import as_rows, checked_scale, invoke
 from tokenspeed_kernel.ops.quantization.fused import Options, Quantization
 from tokenspeed_kernel.ops.rows import copied, deliver, new_like, row_dispatcher, writable_rows
+from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.platform import Platform
 
 _OP = "rmsnorm_quantize_fp8"
@@ -44,13 +45,12 @@ def rmsnorm_quantize_fp8(
     `column_major_scales` to the layout that `mm` reads without a copy.
     """
     options = (group_size, scale_encoding, dtype, column_major_scales)
+    gemma = gemma is not False and flag(_OP, "gemma", gemma)
     if not is_compiling():
         return _run(x, weight, eps, residual, residual_out, gemma, scale, options, enable_pdl, override, solution)
     check_norm(_OP, x, weight, residual, None, residual_out)
     factor, addend = checked_scale(_OP, "scale", scale, x), None if residual is None else residual.detach()
-    results = _traced(
-        x.detach(), weight.detach(), eps, addend, bool(gemma), factor, *options, enable_pdl, override, solution
-    )
+    results = _traced(x.detach(), weight.detach(), eps, addend, gemma, factor, *options, enable_pdl, override, solution)
     quantized = (results[0], results[1] if factor is None else factor)
     return quantized if residual is None else (*quantized, copied(results[-1], residual_out))
 
@@ -68,7 +68,7 @@ def _run(
     override: str | None,
     solution: str | None,
 ) -> tuple[torch.Tensor, ...]:
-    gemma, static = bool(gemma), scale is not None
+    static = scale is not None
 
     def check() -> tuple[float, Quantization]:
         check_norm(_OP, x, weight, residual, None, residual_out)

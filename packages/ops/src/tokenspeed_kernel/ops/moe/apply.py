@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.moe.binding import OP
 from tokenspeed_kernel.ops.moe.eager import run
 from tokenspeed_kernel.ops.moe.plan import Plan
 from tokenspeed_kernel.ops.moe.tracing import trace
+from tokenspeed_kernel.ops.scalars import flag
 
 
 def moe_apply(
@@ -46,9 +48,11 @@ def moe_apply(
         "topk_ids": topk_ids,
         "num_tokens_global": num_tokens_global,
         "max_num_tokens_per_gpu": max_num_tokens_per_gpu,
-        "do_finalize": bool(do_finalize),
-        "enable_pdl": bool(enable_pdl),
+        "do_finalize": do_finalize is True or flag(OP, "do_finalize", do_finalize),
+        "enable_pdl": flag(OP, "enable_pdl", enable_pdl) if enable_pdl else False,
     }
+    if low_latency is not None:
+        low_latency = flag(OP, "low_latency", low_latency)
     if not is_compiling():
         return run(call, low_latency, overlap_fn)
     if overlap_fn is not None:

@@ -9,6 +9,7 @@ import torch
 
 from tokenspeed_kernel.ops.arguments import count, describe
 from tokenspeed_kernel.ops.moe import formats
+from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.platform import PlatformInfo, current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels, misfits
 from tokenspeed_kernel.selection import NoKernelFoundError, SelectedKernel, Selector, select_kernel
@@ -63,6 +64,7 @@ def moe_plan(
         raise NotImplementedError(f"{_OP}: a2a_backend must be None, 'none', 'torch' or 'deepep', got {a2a_backend!r}")
     if not isinstance(input_dtype, torch.dtype):
         raise TypeError(f"{_OP}: input_dtype must be a torch.dtype, such as torch.bfloat16; got {input_dtype!r}")
+    requires_deferred_finalize = flag(_OP, "requires_deferred_finalize", requires_deferred_finalize)
     if a2a_backend == "torch" and requires_deferred_finalize:
         raise ValueError(f"{_OP}: a2a_backend='torch' sums the experts' rows as it combines, so it cannot defer that")
     if process_group is not None and a2a_backend != "torch":
@@ -74,7 +76,7 @@ def moe_plan(
         "weight_dtype": one_of(_OP, "weight_dtype", weight_dtype, (*formats.WEIGHT_DTYPES, "mxint4")),
         "input_dtype": input_dtype,
         "activation": one_of(_OP, "activation", activation, (None, "silu", "swiglu")),
-        "requires_deferred_finalize": bool(requires_deferred_finalize),
+        "requires_deferred_finalize": requires_deferred_finalize,
         "a2a_backend": a2a_backend,
         "ep_size": _size("ep_size", ep_size),
         "ispp": _size("ispp", ispp),
@@ -82,7 +84,7 @@ def moe_plan(
         "internal_activation_dtype": one_of(
             _OP, "internal_activation_dtype", internal_activation_dtype or "input", ("input", "fp8")
         ),
-        "with_bias": bool(with_bias),
+        "with_bias": flag(_OP, "with_bias", with_bias),
         "routing_mode": one_of(_OP, "routing_mode", routing_mode, (None, *formats.ROUTING_MODES)),
         "deepep_group": deepep_group,
         "process_group": process_group,

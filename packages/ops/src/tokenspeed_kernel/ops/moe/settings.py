@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from tokenspeed_kernel.ops.arguments import count, describe, finite, is_number
+from tokenspeed_kernel.ops.arguments import count, describe, is_number
 from tokenspeed_kernel.ops.moe.attributes import BIASES, SETTINGS, Attributes, correction_bias_in, settings_of
 from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK
 from tokenspeed_kernel.ops.moe.layer import SILU, Activation, Layer, Routing
 from tokenspeed_kernel.ops.moe.plan import Plan, one_of, traits_of
 from tokenspeed_kernel.ops.moe.routers import check_bias, checked_groups
 from tokenspeed_kernel.ops.moe.weights import check_weights, stored_sizes
+from tokenspeed_kernel.ops.scalars import check_range, flag, float32
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.registry import KernelSpec, misfits
 
@@ -85,10 +86,11 @@ def _activation(op: str, plan: Plan, settings: Settings) -> tuple[str, Activatio
         return "silu", SILU
     if limit is not None and not (is_number(limit, Real) and limit > 0):
         raise ValueError(f"{op}: w.swiglu_arg.limit must be a positive number or None, got {describe(limit)}")
+    check_range(op, "w.swiglu_arg.limit", limit)
     return "swiglu", Activation(
-        1.0 if alpha is None else finite(op, "w.swiglu_arg.alpha", alpha),
+        1.0 if alpha is None else float32(op, "w.swiglu_arg.alpha", alpha),
         math.inf if limit is None else float(limit),
-        0.0 if beta is None else finite(op, "w.swiglu_beta", beta),
+        0.0 if beta is None else float32(op, "w.swiglu_beta", beta),
     )
 
 
@@ -133,9 +135,9 @@ def _routing(op: str, settings: Settings, experts: int) -> Routing:
     groups, chosen = checked_groups(op, "w.top_k", experts, top_k, settings["n_group"], settings["topk_group"])
     scoring, normalize = _METHODS.get(_method(op, settings["routing_method_type"]), _METHODS[1])
     if settings["normalize_topk_weights"] is not None:
-        normalize = bool(settings["normalize_topk_weights"])
+        normalize = flag(op, "normalize_topk_weights", settings["normalize_topk_weights"])
     factor = settings["routed_scaling_factor"]
-    scale = 1.0 if factor is None else finite(op, "routed_scaling_factor", factor)
+    scale = 1.0 if factor is None else float32(op, "routed_scaling_factor", factor)
     return Routing(top_k, scoring, normalize, scale, groups, chosen)
 
 

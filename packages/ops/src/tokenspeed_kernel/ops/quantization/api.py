@@ -20,6 +20,7 @@ from tokenspeed_kernel.ops.quantization.calling import (
     platform_fp8,
     unit_scales,
 )
+from tokenspeed_kernel.ops.scalars import flag
 
 
 def quantize_fp8(
@@ -58,6 +59,8 @@ def quantize_fp8_with_scale(
     """
     check_input("quantize_fp8_with_scale", x)
     _check_dynamic_options(granularity, group_size, scale_encoding, dtype)
+    if column_major_scales is not False:
+        column_major_scales = flag("quantize_fp8_with_scale", "column_major_scales", column_major_scales)
     run = _traced_dynamic if is_compiling() else _dynamic
     return run(
         x.detach(), granularity, group_size, scale_encoding, dtype, column_major_scales, enable_pdl, override, solution

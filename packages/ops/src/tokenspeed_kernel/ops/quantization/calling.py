@@ -9,6 +9,7 @@ import torch
 
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.quantization import formats
+from tokenspeed_kernel.ops.scalars import check_range, flag
 from tokenspeed_kernel.ops.tensors import as_factor, ceil_div, check_tensors
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.selection import SelectedKernel
@@ -34,6 +35,7 @@ def checked_scale(
     if isinstance(scale, int | float):
         if not 0 < scale < math.inf:
             raise ValueError(f"{op}: {name} must be positive and finite, got {scale}")
+        check_range(op, name, scale, divides=True)
     else:
         check_tensors(op, {"x": x, name: scale}, {})
         if scale.numel() != 1:
@@ -101,10 +103,15 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
     return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def takes_pdl(kernel: SelectedKernel, enable_pdl: object) -> bool:
+    """Whether a kernel gets the hint, for a call that sets it."""
+    return (enable_pdl is True or flag(kernel.spec.mode, "enable_pdl", enable_pdl)) and "pdl" in kernel.spec.features
+
+
 def invoke(kernel: SelectedKernel, call: tuple[tuple[object, ...], dict[str, Any], bool, bool]) -> Any:
     """Call the kernel, adding the hints that are set and that it declares."""
     args, options, pdl, column_major = call
-    if pdl and "pdl" in kernel.spec.features:
+    if pdl and takes_pdl(kernel, pdl):
         options = options | {"enable_pdl": True}
     if column_major and "column_major_scales" in kernel.spec.features:
         options = options | {"column_major_scales": True}

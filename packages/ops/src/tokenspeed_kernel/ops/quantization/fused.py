@@ -11,6 +11,7 @@ import torch
 from tokenspeed_kernel.ops.arguments import describe
 from tokenspeed_kernel.ops.quantization import formats
 from tokenspeed_kernel.ops.quantization.calling import check_encoding, empty_quantized, platform_fp8, unit_scales
+from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import ceil_div
 
 GROUP_SIZES = tuple(2**power for power in range(4, 11))
@@ -41,7 +42,8 @@ class Quantization:
             raise ValueError(f"{op}: a given scale is not encoded; drop it, or drop scale_encoding={encoding!r}")
         if column_major is None:
             column_major = group_size is not None and encoding != "ue8m0"
-        return cls(static, group_size, encoding, dtype or platform_fp8(x), bool(column_major))
+        column_major = flag(op, "column_major_scales", column_major)
+        return cls(static, group_size, encoding, dtype or platform_fp8(x), column_major)
 
     def traits(self) -> dict[str, object]:
         encoding = self.scale_encoding.removeprefix("packed_")

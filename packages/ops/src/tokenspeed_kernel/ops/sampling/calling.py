@@ -8,6 +8,7 @@ import torch
 
 from tokenspeed_kernel.ops.arguments import describe
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.quantization.calling import takes_pdl
 from tokenspeed_kernel.ops.sampling import formats
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
@@ -83,7 +84,7 @@ def _dispatcher(mode: str, logits: torch.Tensor, override: str | None, solution:
 
 def _invoke(kernel: SelectedKernel, call: _Call) -> None:
     logits, settings, out, enable_pdl = call
-    if enable_pdl and "pdl" in kernel.spec.features:
+    if enable_pdl and takes_pdl(kernel, enable_pdl):
         settings = settings | {"enable_pdl": True}
     if kernel.spec.mode == "argmax":
         kernel.impl(logits, out=out, **settings)

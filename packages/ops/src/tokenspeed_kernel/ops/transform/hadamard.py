@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.arguments import finite
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.quantization.calling import as_rows, check_input, invoke
 from tokenspeed_kernel.ops.rows import new_like, row_dispatcher
+from tokenspeed_kernel.ops.scalars import float32
 from tokenspeed_kernel.ops.transform import formats
 
 _OP = "hadamard_transform"
@@ -36,7 +36,7 @@ def hadamard_transform(
 
 
 def _run(x: torch.Tensor, scale: float, enable_pdl: bool, override: str | None, solution: str | None) -> torch.Tensor:
-    K, scale = x.shape[-1], finite(_OP, "scale", scale)
+    K, scale = x.shape[-1], float32(_OP, "scale", scale)
     key = (K, x.dtype, x.device, override, solution)
     dispatcher = _dispatchers.get(key)
     if dispatcher is None:

@@ -20,5 +20,5 @@ declare(*QUANTIZING, TRITON, {"dtype": {torch.float8_e4m3fn}})
 
 def fused_swiglu_fp8_ue8m0(gate_up: torch.Tensor, swiglu_limit: float = 0.0) -> tuple[torch.Tensor, torch.Tensor]:
     """`act_and_mul_quantize_fp8` in groups of 128 with packed scales. Only a positive limit clips."""
-    limit = swiglu_limit if swiglu_limit > 0 else None
+    limit = None if swiglu_limit <= 0 else swiglu_limit
     return act_and_mul_quantize_fp8(gate_up, limit=limit, group_size=128, scale_encoding="packed_ue8m0")
