@@ -60,7 +60,7 @@ BAD = {
         ({"out": X.T}, ValueError, "out must have shape"),
         ({"out": EXPANDED}, ValueError, "out is an expanded view"),
         ({"x": EXPANDED, "out": EXPANDED}, ValueError, "out is an expanded view"),
-        ({"out": X, "residual_out": X[:]}, ValueError, "out and residual_out are the same memory"),
+        ({"out": X, "residual_out": X[:]}, ValueError, "out and residual_out share memory"),
     ],
     "rmsnorm_quantize_fp8": [*NORM, *QUANTIZING],
     "qk_rmsnorm": [

@@ -81,6 +81,7 @@ def test_every_input_is_read_before_anything_is_written(normal, ints, table, ove
     k = q if overlap == "q is k" else normal(2, SIZE)
     before, expected = k.clone(), [rotated(positions, x, table, solution) for x in (q, k)]
     options = {
+        "q is k": {"k_rope_out": normal(2, SIZE)},
         "swapped": {"q_rope_out": k, "k_rope_out": q},
         "shifted": {"q_rope_out": rows[1:]},
         "v is k": {"fused_set_kv_buffer_arg": tk.FusedSetKVBufferArg(k, *cache, None, None, ints(0, 1))},

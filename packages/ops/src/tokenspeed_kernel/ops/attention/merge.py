@@ -7,11 +7,12 @@ import math
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.aliasing import check_apart, collide
 from tokenspeed_kernel.ops.attention import checks, formats, options, traits
 from tokenspeed_kernel.ops.attention.checks import Call, Layouts, Sizes
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.scalars import check_range, flag
-from tokenspeed_kernel.ops.tensors import check_tensors, check_writable, may_overlap
+from tokenspeed_kernel.ops.tensors import check_tensors
 from tokenspeed_kernel.selection import SelectedKernel
 
 State = tuple[torch.Tensor, torch.Tensor]
@@ -20,6 +21,7 @@ _OP = "attn_merge_state"
 _LOG2_E = math.log2(math.e)
 _OUT, _LSE = ("tokens", "num_heads", "head_dim"), ("tokens", "num_heads")
 _LAYOUTS: Layouts = {"out_a": _OUT, "lse_a": _LSE, "out_b": _OUT, "lse_b": _LSE}
+_IN_PLACE, _A_WITH_B = {"out_a": 0, "lse_a": 1}, ((0, 2), (0, 3), (1, 2), (1, 3))
 
 _dispatchers: PlanCache[Dispatcher] = PlanCache()
 
@@ -44,6 +46,8 @@ def attn_merge_state(
     inplace = inplace is not False and flag(_OP, "inplace", inplace)
     if not is_compiling():
         return _run(out_a, lse_a, out_b, lse_b, lse_scale_log2, inplace, enable_pdl, override, solution)
+    if inplace:
+        check_apart(_OP, {"out_a": out_a, "lse_a": lse_a})
     tensors = [x.detach() for x in (out_a, lse_a, out_b, lse_b)]
     out, lse = _traced(*tensors, lse_scale_log2, enable_pdl, override, solution)
     return (out_a.copy_(out), lse_a.copy_(lse)) if inplace else (out, lse)
@@ -79,11 +83,11 @@ def _run(
 
     if 0 in shape:
         return (out_a, lse_a) if inplace else (out_a.new_empty(shape), lse_a.new_empty(lse_shape))
+    direct = False
     if inplace:
-        check_writable(_OP, "out_a", out_a)
-        check_writable(_OP, "lse_a", lse_a)
-    # A kernel that wrote a while it still read b could overwrite its own input.
-    direct = inplace and not (may_overlap(out_a, out_b) or may_overlap(lse_a, lse_b))
+        layout = dispatcher, shape[0], out_a.stride(), lse_a.stride(), out_b.stride(), lse_b.stride()
+        # A kernel that wrote a while it still read b could overwrite its own input.
+        direct = not collide(_OP, (out_a, lse_a, out_b, lse_b), _IN_PLACE, _A_WITH_B, layout)
     call["lse_scale_log2"], call["inplace"] = factor, direct
     call["enable_pdl"] = flag(_OP, "enable_pdl", enable_pdl) if enable_pdl else False
     result = dispatcher.run(_invoke, call)

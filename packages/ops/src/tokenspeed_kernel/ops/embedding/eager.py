@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Any
 
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.aliasing import collide
+from tokenspeed_kernel.ops.aliasing import Outputs, collide
 from tokenspeed_kernel.ops.arguments import count
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.embedding import formats
@@ -54,8 +53,9 @@ class _Plan:
     q_heads: int
     k_heads: int
     store: Store | None
+    outputs: Outputs
     pairs: tuple[tuple[int, int], ...]
-    """The operands that must share no element, as indices into what `_operands` lists."""
+    """Each input with each output. Both are indices into what `operands` lists."""
 
 
 _plans: PlanCache[_Plan] = PlanCache()
@@ -106,7 +106,7 @@ def run(
     call["q"], call["k"] = viewed(q, tokens, plan.q_heads, size), viewed(k, tokens, plan.k_heads, size)
     call["q_out"] = call["q"] if q_out is q else viewed(q_out, tokens, plan.q_heads, size)
     call["k_out"] = call["k"] if k_out is k else viewed(k_out, tokens, plan.k_heads, size)
-    if collide(_operands(q, k, q_out, k_out, fused), plan.pairs, (plan, tokens)):
+    if collide(_OP, operands(q, k, q_out, k_out, fused), plan.outputs, plan.pairs, (plan, tokens)):
         _run_apart(plan.dispatcher, call, enable_pdl)
     else:
         plan.dispatcher.run(invoke, ((), call, enable_pdl, False))
@@ -123,7 +123,7 @@ def _run_apart(dispatcher: Dispatcher, call: dict[str, Any], enable_pdl: bool) -
         call[name].copy_(apart[name])
 
 
-def _operands(
+def operands(
     q: torch.Tensor, k: torch.Tensor, q_out: torch.Tensor, k_out: torch.Tensor, fused: FusedSetKVBufferArg | None
 ) -> tuple[torch.Tensor, ...]:
     if fused is None:
@@ -131,12 +131,15 @@ def _operands(
     return q, k, q_out, k_out, fused.value, fused.k_buffer, fused.v_buffer
 
 
+def outputs(q_in_place: bool, k_in_place: bool, stores: bool) -> Outputs:
+    rotated = {"q" if q_in_place else "q_rope_out": 2, "k" if k_in_place else "k_rope_out": 3}
+    return rotated | {"k_buffer": 5, "v_buffer": 6} if stores else rotated
+
+
 def _pairs(q_in_place: bool, k_in_place: bool, stores: bool) -> tuple[tuple[int, int], ...]:
-    """Each written operand with every other one. An input that is rotated in place counts once, as its output."""
+    """An input that is rotated in place counts once, as its output."""
     read = [index for index, counts in ((0, not q_in_place), (1, not k_in_place), (4, stores)) if counts]
-    written = [2, 3, 5, 6] if stores else [2, 3]
-    among_written = [pair for pair in combinations(written, 2) if pair != (5, 6)]
-    return (*among_written, *((source, target) for source in read for target in written))
+    return tuple((source, target) for source in read for target in outputs(q_in_place, k_in_place, stores).values())
 
 
 def _store_kind(fused: FusedSetKVBufferArg, tokens: int) -> Hashable:
@@ -182,7 +185,8 @@ def _plan(
         solution=solution,
         override=override,
     )
-    return _Plan(dispatcher, q_heads, k_heads, store, _pairs(q_out is q, k_out is k, store is not None))
+    form = q_out is q, k_out is k, store is not None
+    return _Plan(dispatcher, q_heads, k_heads, store, outputs(*form), _pairs(*form))
 
 
 def _heads(name: str, x: torch.Tensor, out: torch.Tensor, size: int) -> int:

@@ -8,6 +8,7 @@ import attrs
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.aliasing import check_apart
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.embedding import formats
 from tokenspeed_kernel.ops.embedding.checks import check_rotation
@@ -91,6 +92,7 @@ def _fill(outputs: tuple[torch.Tensor | None, ...], results: Parts) -> None:
                 f"got {out.dtype} of shape {list(out.shape)}"
             )
         check_writable(_OP, name, out)
+    check_apart(_OP, {name: out for name, out, _ in given})
     for _, out, result in given:
         without_grad(out).copy_(result)
 

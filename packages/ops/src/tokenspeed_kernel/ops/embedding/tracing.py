@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.aliasing import check_apart
 from tokenspeed_kernel.ops.embedding import eager
 from tokenspeed_kernel.ops.embedding.eager import FusedSetKVBufferArg
 from tokenspeed_kernel.ops.kvcache import tracing as kvcache
@@ -33,6 +34,11 @@ def run(
 ) -> None:
     """Stands in for `eager.run`."""
     is_neox = flag("apply_rope", "is_neox", is_neox)
+    tensors, outputs = (
+        eager.operands(q, k, q_out, k_out, fused),
+        eager.outputs(q_out is q, k_out is k, fused is not None),
+    )
+    check_apart("apply_rope", {name: tensors[index] for name, index in outputs.items()})
     caches: tuple[Any, ...] = (None, None)
     store: tuple[Any, ...] = _NO_STORE
     if fused is not None:

@@ -26,6 +26,7 @@ from tokenspeed_kernel.ops.tensors import check_tensors
 
 _OP = "store_kv_cache"
 _NAMES = ("k_src", "v_src", "k_dst", "v_dst", "loc")
+_CACHES = {"k_dst": 2, "v_dst": 3}
 _SOURCES_AND_CACHES = ((0, 2), (0, 3), (1, 2), (1, 3))
 
 
@@ -69,7 +70,7 @@ def run(
     store = plan.store
     if not (tokens and store.has_slots):
         return
-    if collide((k, v, k_cache, v_cache), _SOURCES_AND_CACHES, (plan, tokens)):
+    if collide(_OP, (k, v, k_cache, v_cache), _CACHES, _SOURCES_AND_CACHES, (plan, tokens)):
         k, v = k.clone(), v.clone()
     call = {
         "k": viewed(k, tokens, *store.k_shape[2:]),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.aliasing import check_apart
 from tokenspeed_kernel.ops.kvcache import eager
 from tokenspeed_kernel.ops.kvcache.operands import Scale, joined_scale, split_scale, without_grad
 from tokenspeed_kernel.ops.mutation import composite, root_of, rooted, through
@@ -25,6 +26,7 @@ def run(
     *options: Any,
 ) -> None:
     """Stands in for `eager.run`."""
+    check_apart("store_kv_cache", {"k_dst": k_cache, "v_dst": v_cache})
     tensors = [without_grad(tensor) for tensor in (k, v, k_cache, v_cache)]
     _traced(*tensors, [], [], slots, *split_scale(k_scale), *split_scale(v_scale), *options)
 

@@ -7,15 +7,15 @@ from typing import overload
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.aliasing import check_apart
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.layernorm import formats
 from tokenspeed_kernel.ops.layernorm.checks import check_norm, checked_eps, norm_key
 from tokenspeed_kernel.ops.quantization.calling import as_rows, invoke
-from tokenspeed_kernel.ops.rows import copied, deliver, new_like, row_dispatcher, same_elements, writable_rows
+from tokenspeed_kernel.ops.rows import copied, deliver, new_like, row_dispatcher, writable_rows
 from tokenspeed_kernel.ops.scalars import flag
 
 _OP = "rmsnorm"
-_ONE_BUFFER = f"{_OP}: out and residual_out are the same memory; in place is out=x, residual_out=residual"
 
 _plans: PlanCache[tuple[Dispatcher, float]] = PlanCache()
 
@@ -69,8 +69,8 @@ def rmsnorm(
     if not is_compiling():
         return _run(x, weight, eps, residual, out, residual_out, gemma, enable_pdl, override, solution)
     check_norm(_OP, x, weight, residual, out, residual_out)
-    if out is not None and out is residual_out:
-        raise ValueError(_ONE_BUFFER)
+    if out is not None and residual_out is not None:
+        check_apart(_OP, {"out": out, "residual_out": residual_out})
     addend = None if residual is None else residual.detach()
     results = _traced(
         x.detach(), weight.detach(), eps, addend, flag(_OP, "gemma", gemma), enable_pdl, override, solution
@@ -118,8 +118,8 @@ def _run(
         plan[0].run(invoke, ((), call, enable_pdl, False))
         return deliver(normed, direct, out, x)
 
-    if direct is None and out is not None and residual_out is not None and same_elements(out, residual_out):
-        raise ValueError(_ONE_BUFFER)
+    if direct is None and out is not None and residual_out is not None:  # An `out` that is direct overlaps nothing.
+        check_apart(_OP, {"out": out, "residual_out": residual_out})
     direct_sum = writable_rows(_OP, "residual_out", residual_out, (residual, x), (weight,))
     call["residual"] = as_rows(residual)
     call["residual_out"] = total = new_like(rows) if direct_sum is None else direct_sum

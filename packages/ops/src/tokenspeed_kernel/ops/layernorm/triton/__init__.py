@@ -2,6 +2,7 @@
 
 import torch
 
+from tokenspeed_kernel.ops.aliasing import check_apart
 from tokenspeed_kernel.ops.layernorm import formats, qk_rmsnorm, rmsnorm
 from tokenspeed_kernel.ops.layernorm.triton import heads, rms
 from tokenspeed_kernel.ops.triton_support import TRITON
@@ -27,5 +28,7 @@ def rmsnorm_fused_parallel(
     enable_pdl: bool = False,
 ) -> None:
     """Two calls of `rmsnorm`."""
+    if isinstance(output1, torch.Tensor) and isinstance(output2, torch.Tensor):  # Otherwise `rmsnorm` names the fault.
+        check_apart("rmsnorm_fused_parallel", {"output1": output1, "output2": output2})
     rmsnorm(input1, weight1, eps, out=output1, enable_pdl=enable_pdl)
     rmsnorm(input2, weight2, eps, out=output2, enable_pdl=enable_pdl)
