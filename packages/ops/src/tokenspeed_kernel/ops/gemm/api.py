@@ -10,13 +10,14 @@ from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.dispatch import PlanCache
 from tokenspeed_kernel.ops.gemm.plan import Operands, Plan, stride_traits
-from tokenspeed_kernel.ops.gemm.problem import Arguments, describe
+from tokenspeed_kernel.ops.gemm.problem import Arguments, check_squares, describe
 from tokenspeed_kernel.ops.scalars import LARGEST, flag, float32
 from tokenspeed_kernel.ops.tensors import as_factor
 
 # op, out_dtype, quant, b_layout, override, expected_kernel_name, scale_layout
 Options = tuple[str, torch.dtype | None, str | None, str | None, str | None, str | None, str | None]
 
+_NO_OPTIONS: Options = ("mm", None, None, None, None, None, None)
 _NUMBER = (int, float)
 
 _plans: PlanCache[Plan] = PlanCache()
@@ -61,7 +62,10 @@ def mm(
     if prepacked_scales and flag("mm", "prepacked_scales", prepacked_scales):
         raise ValueError("mm: no kernel takes prepacked scales; pass plain scales, with any strides")
     operands = (out, A, B, A_scales, B_scales, bias, alpha, enable_pdl)
-    options = ("mm", out_dtype, quant, b_layout, override, expected_kernel_name, scale_layout)
+    if out_dtype is None and quant is b_layout is override is expected_kernel_name is scale_layout is None:
+        options = _NO_OPTIONS  # A key that holds the same tuple is quicker to compare.
+    else:
+        options = ("mm", out_dtype, quant, b_layout, override, expected_kernel_name, scale_layout)
     return (_trace if is_compiling() else _run)(operands, block_size, options)
 
 
@@ -112,7 +116,10 @@ def _run(operands: Operands, block_size: Sequence[int] | None, options: Options)
         raise
     if plan is None:
         plan = _plans.keep(key, Plan(_arguments(operands, block_size, options), options[4], options[5]))
-    return plan.run(operands)
+    # Strides are no part of the key, so that only a call with a square pays for reading them.
+    if plan.squares and (plan.is_kn or not B.is_contiguous()):
+        check_squares(B, B_scales, plan.squares, plan.is_kn)
+    return plan.dispatcher.run(plan.invoke, operands) if plan.direct else plan.run(operands)
 
 
 def _arguments(operands: Operands, block_size: Sequence[int] | None, options: Options) -> Arguments:

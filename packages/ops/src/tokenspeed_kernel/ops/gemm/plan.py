@@ -12,7 +12,7 @@ import torch
 from tokenspeed_kernel.ops.dispatch import Dispatcher
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.microscaled import as_dtype
-from tokenspeed_kernel.ops.gemm.problem import Arguments, check_squares, describe, squares
+from tokenspeed_kernel.ops.gemm.problem import Arguments, describe, squares
 from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale
 from tokenspeed_kernel.ops.quantization.calling import takes_pdl
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
@@ -38,13 +38,26 @@ class _Calling:
 class Plan:
     """All that calls with the same shapes, dtypes and options have in common."""
 
-    __slots__ = ("_calling", "_direct", "_dispatcher", "_empty", "_flatten", "_k_axis", "_problem", "_squares")
+    __slots__ = (
+        "_calling",
+        "_empty",
+        "_flatten",
+        "_problem",
+        "_scales_fit",
+        "direct",
+        "dispatcher",
+        "is_kn",
+        "squares",
+    )
 
     def __init__(self, args: Arguments, override: str | None, expected_kernel_name: str | None) -> None:
         op = args.op
         p = self._problem = describe(args)
-        self._squares = squares(args, p)
-        self._k_axis = (0 if p.b_is_kn else 1) if any(self._squares) else None
+        self.squares, self.is_kn = squares(args, p), p.b_is_kn
+        self._scales_fit = p.scaling == "channel" and all(
+            scales is not None and scales.shape == (*p.batch, channels)
+            for scales, channels in ((args.A_scales, p.M), (args.B_scales, p.N))
+        )
         self._flatten = op == "mm" and args.A.ndim != 2
         shape = {"M": p.M, "N": p.N, "K": p.K}
         if op == "mm":
@@ -54,9 +67,9 @@ class Plan:
             traits = formats.bmm_traits(p.batch[0], p.M, p.N, p.K, p.out_dtype, has_alpha=args.alpha is not None)
             traits |= stride_traits(args.A, args.B, args.out)
         self._empty = not all(shape.values())
-        self._direct = op == "mm" and args.out is None and not self._flatten and not self._empty
+        self.direct = op == "mm" and args.out is None and not self._flatten and not self._empty
         self._calling: _Calling | None = None
-        self._dispatcher = Dispatcher(
+        self.dispatcher = Dispatcher(
             "gemm",
             op,
             p.signature,
@@ -69,11 +82,7 @@ class Plan:
         )
 
     def run(self, operands: Operands) -> torch.Tensor:
-        # Strides are no part of a plan's key, so that only calls with a square pay for reading them.
-        if self._k_axis is not None and (operands[2].stride()[self._k_axis] != 1 or self._squares[1]):
-            check_squares(operands[2], operands[4], self._squares, self._problem.b_is_kn)
-        if self._direct:
-            return self._dispatcher.run(self._invoke, operands)
+        """What a `direct` call can skip, around `dispatcher.run(invoke, operands)`."""
         p = self._problem
         out, A, B, A_scales, B_scales, bias, alpha, enable_pdl = operands
         if bias is not None and p.batch:
@@ -87,7 +96,7 @@ class Plan:
                 target = self._target(out, (A, B, A_scales, B_scales, bias, alpha))
             if self._flatten:
                 A = A.reshape(p.M, -1)
-            result = self._dispatcher.run(self._invoke, (target, A, B, A_scales, B_scales, bias, alpha, enable_pdl))
+            result = self.dispatcher.run(self.invoke, (target, A, B, A_scales, B_scales, bias, alpha, enable_pdl))
         if out is not None:
             if result is not target:
                 out.detach().copy_(result.reshape(p.out_shape))
@@ -106,7 +115,7 @@ class Plan:
             raise ValueError("out is an expanded view, so its elements share memory; pass a tensor of its own")
         return out if not self._flatten and out.stride(-1) == 1 and out.stride(-2) >= out.shape[-1] else None
 
-    def _invoke(self, kernel: SelectedKernel, operands: Operands) -> torch.Tensor:
+    def invoke(self, kernel: SelectedKernel, operands: Operands) -> torch.Tensor:
         out, A, B, A_scales, B_scales, bias, alpha, enable_pdl = operands
         p, calling = self._problem, self._calling
         if calling is None or calling.kernel is not kernel:
@@ -115,7 +124,7 @@ class Plan:
         if B_scales is not None:
             if p.microscales is not None:
                 A, B, A_scales, B_scales = self._microscaled(A, B, A_scales, B_scales, calling.swizzled)
-            else:
+            elif not self._scales_fit:
                 if A_scales is None:
                     A, A_scales = self._quantize(A, B.dtype, "column_major_scales" in features, enable_pdl)
                 A_scales, B_scales = self._shape_scales(A_scales, B_scales)

@@ -185,28 +185,25 @@ def _b_is_kn(op: str, args: Arguments, quant: str, K: int, per_byte: int) -> boo
     return layout == "KN"
 
 
-def squares(args: Arguments, problem: Problem) -> tuple[bool, bool]:
-    """For B and for its scales: whether the orientation is not stated, and the shape would also fit the other one."""
+def squares(args: Arguments, problem: Problem) -> tuple[str, ...]:
+    """Those of B and its scales whose orientation is not stated, and whose shape would also fit the other one."""
     if args.op != "mm" or args.b_layout is not None:
-        return False, False
+        return ()
     has_transposed_scales = problem.microscales is not None and problem.microscales[1].transposed
-    return _is_square(args.B), has_transposed_scales and _is_square(args.B_scales)
+    shapes = {name: getattr(args, name).shape for name in (("B", "B_scales") if has_transposed_scales else ("B",))}
+    return tuple(name for name, (rows, columns) in shapes.items() if rows == columns > 1)
 
 
-def _is_square(matrix: torch.Tensor | None) -> bool:
-    return matrix is not None and matrix.shape[0] == matrix.shape[1] > 1
-
-
-def check_squares(B: torch.Tensor, B_scales: torch.Tensor, which: tuple[bool, bool], b_is_kn: bool) -> None:
+def check_squares(B: torch.Tensor, B_scales: torch.Tensor, which: tuple[str, ...], b_is_kn: bool) -> None:
     """A square shows its orientation by its strides: weights are stored with K as the inner axis."""
-    if which[0] and not _k_is_inner(B, b_is_kn):
+    if "B" in which and not _k_is_inner(B, b_is_kn):
         usual, form = ("weight.T", "[K, N]") if b_is_kn else ("the weight itself, not weight.T", "[N, K]")
         raise ValueError(
             f"mm: B {list(B.shape)} is square, and its strides {B.stride()} do not show the {form} that this format "
             f"takes; pass b_layout='NK' if its rows are the outputs or b_layout='KN' if its columns are, "
             f"or for a weight stored as [N, K] pass {usual}"
         )
-    if which[1] and not _k_is_inner(B_scales, b_is_kn):
+    if "B_scales" in which and not _k_is_inner(B_scales, b_is_kn):
         raise ValueError(
             f"mm: B_scales {list(B_scales.shape)} is square and must lie as B does, but is no transposed view; "
             "pass B_scales.T, or b_layout='KN' if it was transposed and then copied"
