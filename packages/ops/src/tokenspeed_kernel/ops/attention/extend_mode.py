@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from tokenspeed_kernel.ops.attention import formats, options, traits
+from tokenspeed_kernel.ops.scalars import check_range, flag
 from tokenspeed_kernel.platform import current_platform
 from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, spec_matches_traits
 
@@ -21,7 +22,7 @@ def mha_plan(
     """How to run a batch without cached prefixes on the current platform, as `{"extend_mode": ...}`. No kernel runs.
 
     "postwrite" means `mha_prefill`, then store the keys and values. "prewrite" means store them, then
-    `mha_extend_with_kvcache`. The first needs a fast prefill kernel, and a `dtype` other than FP8.
+    `mha_extend_with_kvcache` with `is_causal=True`. The first needs a fast prefill kernel, and no FP8 `dtype`.
     """
     op = "mha_plan"
     if dtype not in (*formats.PLAIN_DTYPES, *formats.FP8_DTYPES):
@@ -30,11 +31,12 @@ def mha_plan(
         )
     if options.count(op, "head_dim", head_dim) == 0:
         raise ValueError(f"{op}: head_dim must be at least 1")
+    check_range(op, "logit_cap", logit_cap, divides=True)
     wanted = {"head_dim": int(head_dim), "graph_capture": False} | traits.option_traits(
         window_left=options.window(op, window_left),
         logit_cap=options.cap(op, logit_cap),
         has_sinks=sinks is not None,
-        return_lse=bool(return_lse),
+        return_lse=flag(op, "return_lse", return_lse),
     )
     if dtype in formats.FP8_DTYPES:
         return {"extend_mode": "prewrite"}

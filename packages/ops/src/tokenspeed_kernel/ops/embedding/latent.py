@@ -8,6 +8,7 @@ import attrs
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.aliasing import check_apart
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.embedding import formats
 from tokenspeed_kernel.ops.embedding.checks import check_rotation
@@ -23,6 +24,7 @@ from tokenspeed_kernel.ops.kvcache.operands import (
 )
 from tokenspeed_kernel.ops.quantization.calling import invoke
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
+from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 _OP = "apply_rope_mla"
@@ -68,6 +70,7 @@ def apply_rope_mla(
     """
     parts, options = (q_rope, k_rope, q_nope, k_nope), (is_neox, quantize_dtype, enable_pdl, solution, override)
     if is_compiling():
+        flag(_OP, "is_neox", is_neox)
         scales = *split_scale(quant_scale_q), *split_scale(quant_scale_kv)
         query, key = _traced(positions, [part.detach() for part in parts], cos_sin_cache.detach(), *scales, *options)
     else:
@@ -89,6 +92,7 @@ def _fill(outputs: tuple[torch.Tensor | None, ...], results: Parts) -> None:
                 f"got {out.dtype} of shape {list(out.shape)}"
             )
         check_writable(_OP, name, out)
+    check_apart(_OP, {name: out for name, out, _ in given})
     for _, out, result in given:
         without_grad(out).copy_(result)
 

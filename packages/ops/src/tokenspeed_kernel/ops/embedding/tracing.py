@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.aliasing import check_apart
 from tokenspeed_kernel.ops.embedding import eager
 from tokenspeed_kernel.ops.embedding.eager import FusedSetKVBufferArg
 from tokenspeed_kernel.ops.kvcache import tracing as kvcache
 from tokenspeed_kernel.ops.kvcache.operands import joined_scale, split_scale, without_grad
 from tokenspeed_kernel.ops.mutation import composite, root_of, rooted, through
+from tokenspeed_kernel.ops.scalars import flag
 
 _WRITTEN = ("q_out", "k_out", "k_cache", "v_cache")
 _NO_WINDOWS = ((),) * len(_WRITTEN)
@@ -31,6 +33,12 @@ def run(
     *options: Any,
 ) -> None:
     """Stands in for `eager.run`."""
+    is_neox = flag("apply_rope", "is_neox", is_neox)
+    tensors, outputs = (
+        eager.operands(q, k, q_out, k_out, fused),
+        eager.outputs(q_out is q, k_out is k, fused is not None),
+    )
+    check_apart("apply_rope", {name: tensors[index] for name, index in outputs.items()})
     caches: tuple[Any, ...] = (None, None)
     store: tuple[Any, ...] = _NO_STORE
     if fused is not None:

@@ -10,11 +10,15 @@ from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.dispatch import PlanCache
 from tokenspeed_kernel.ops.gemm.plan import Operands, Plan, stride_traits
-from tokenspeed_kernel.ops.gemm.problem import Arguments, describe
+from tokenspeed_kernel.ops.gemm.problem import Arguments, check_squares, describe
+from tokenspeed_kernel.ops.scalars import LARGEST, flag, float32
 from tokenspeed_kernel.ops.tensors import as_factor
 
 # op, out_dtype, quant, b_layout, override, expected_kernel_name, scale_layout
 Options = tuple[str, torch.dtype | None, str | None, str | None, str | None, str | None, str | None]
+
+_NO_OPTIONS: Options = ("mm", None, None, None, None, None, None)
+_NUMBER = (int, float)
 
 _plans: PlanCache[Plan] = PlanCache()
 
@@ -47,17 +51,21 @@ def mm(
     | "mxfp8" | [N, K]     | float32 | [M, ceil(K / 128)]      | [ceil(N / 128), ceil(K / 128)] |
     | "mxfp8" | [N, K]     | uint8   | [M, K / 32]             | [N, K / 32]                    |
     | "mxfp4" | [N, K / 2] | uint8   | [M, K / 32]             | [N, K / 32]                    |
-    | "nvfp4" | [K / 2, N] | e4m3    | per 16, swizzled        | likewise, transposed           |
+    | "nvfp4" | [K / 2, N] | e4m3    | [M, K / 16]             | [K / 16, N]                    |
 
     `quant=None` infers the row from the scales. Float32 block scales need `block_size=[128, 128]`. `b_layout` ("NK" or
-    "KN") and `scale_layout` ("linear" or "swizzled") replace what the table says. An unquantized A without scales is
-    quantized here if B has float32 scales, and is used as it is otherwise. NVFP4's global scales go into `alpha`.
+    "KN") replaces what the table says, and a square B needs it unless K is its inner axis in memory. One-byte scales
+    may be linear or swizzled, and need `scale_layout` if their shape fits both. An unquantized A without scales is
+    quantized here if B has float32 scales, and is used as it is otherwise. NVFP4 needs its global scales in `alpha`.
     The result has `out`'s dtype, else `out_dtype`, else A's (bfloat16 for a quantized A).
     """
-    if prepacked_scales:
+    if prepacked_scales and flag("mm", "prepacked_scales", prepacked_scales):
         raise ValueError("mm: no kernel takes prepacked scales; pass plain scales, with any strides")
     operands = (out, A, B, A_scales, B_scales, bias, alpha, enable_pdl)
-    options = ("mm", out_dtype, quant, b_layout, override, expected_kernel_name, scale_layout)
+    if out_dtype is None and quant is b_layout is override is expected_kernel_name is scale_layout is None:
+        options = _NO_OPTIONS  # A key that holds the same tuple is quicker to compare.
+    else:
+        options = ("mm", out_dtype, quant, b_layout, override, expected_kernel_name, scale_layout)
     return (_trace if is_compiling() else _run)(operands, block_size, options)
 
 
@@ -96,7 +104,8 @@ def _run(operands: Operands, block_size: Sequence[int] | None, options: Options)
                 B_scales is None or (B_scales.shape, B_scales.dtype, B_scales.device),
                 bias is None or (bias.shape, bias.dtype, bias.device),
                 out is None or (out.shape, out.dtype, out.device),
-                alpha is None or (float if isinstance(alpha, int | float) else (alpha.shape, alpha.device)),
+                alpha is None
+                or ((abs(alpha) <= LARGEST,) if isinstance(alpha, _NUMBER) else (alpha.shape, alpha.device)),
                 block_size is None or tuple(block_size),
             )
         if options[0] == "bmm":
@@ -107,7 +116,10 @@ def _run(operands: Operands, block_size: Sequence[int] | None, options: Options)
         raise
     if plan is None:
         plan = _plans.keep(key, Plan(_arguments(operands, block_size, options), options[4], options[5]))
-    return plan.run(operands)
+    # Strides are no part of the key, so that only a call with a square pays for reading them.
+    if plan.squares and (plan.is_kn or not B.is_contiguous()):
+        check_squares(B, B_scales, plan.squares, plan.is_kn)
+    return plan.dispatcher.run(plan.invoke, operands) if plan.direct else plan.run(operands)
 
 
 def _arguments(operands: Operands, block_size: Sequence[int] | None, options: Options) -> Arguments:
@@ -126,6 +138,8 @@ def _trace(operands: Operands, block_size: Sequence[int] | None, options: Option
         if out_dtype is not None and out_dtype != out.dtype:
             raise ValueError(f"{op}: out is {out.dtype} but out_dtype is {out_dtype}; drop out_dtype")
         out_dtype = out.dtype
+    if isinstance(alpha, _NUMBER):
+        float32(op, "alpha", alpha)
     alpha = None if alpha is None else as_factor(alpha, A.device)
     tensors = [None if x is None else x.detach() for x in (A, B, A_scales, B_scales, bias, alpha)]
     result: torch.Tensor = _traced(*tensors, enable_pdl, block_size, op, out_dtype, *rest)

@@ -12,8 +12,9 @@ import torch
 from tokenspeed_kernel.ops.dispatch import Dispatcher
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.microscaled import as_dtype
-from tokenspeed_kernel.ops.gemm.problem import Arguments, describe
+from tokenspeed_kernel.ops.gemm.problem import Arguments, describe, squares
 from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale
+from tokenspeed_kernel.ops.quantization.calling import takes_pdl
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import add_bias, as_factor, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
@@ -37,11 +38,26 @@ class _Calling:
 class Plan:
     """All that calls with the same shapes, dtypes and options have in common."""
 
-    __slots__ = ("_calling", "_direct", "_dispatcher", "_empty", "_flatten", "_problem")
+    __slots__ = (
+        "_calling",
+        "_empty",
+        "_flatten",
+        "_problem",
+        "_scales_fit",
+        "direct",
+        "dispatcher",
+        "is_kn",
+        "squares",
+    )
 
     def __init__(self, args: Arguments, override: str | None, expected_kernel_name: str | None) -> None:
         op = args.op
         p = self._problem = describe(args)
+        self.squares, self.is_kn = squares(args, p), p.b_is_kn
+        self._scales_fit = p.scaling == "channel" and all(
+            scales is not None and scales.shape == (*p.batch, channels)
+            for scales, channels in ((args.A_scales, p.M), (args.B_scales, p.N))
+        )
         self._flatten = op == "mm" and args.A.ndim != 2
         shape = {"M": p.M, "N": p.N, "K": p.K}
         if op == "mm":
@@ -51,9 +67,9 @@ class Plan:
             traits = formats.bmm_traits(p.batch[0], p.M, p.N, p.K, p.out_dtype, has_alpha=args.alpha is not None)
             traits |= stride_traits(args.A, args.B, args.out)
         self._empty = not all(shape.values())
-        self._direct = op == "mm" and args.out is None and not self._flatten and not self._empty
+        self.direct = op == "mm" and args.out is None and not self._flatten and not self._empty
         self._calling: _Calling | None = None
-        self._dispatcher = Dispatcher(
+        self.dispatcher = Dispatcher(
             "gemm",
             op,
             p.signature,
@@ -66,8 +82,7 @@ class Plan:
         )
 
     def run(self, operands: Operands) -> torch.Tensor:
-        if self._direct:
-            return self._dispatcher.run(self._invoke, operands)
+        """What a `direct` call can skip, around `dispatcher.run(invoke, operands)`."""
         p = self._problem
         out, A, B, A_scales, B_scales, bias, alpha, enable_pdl = operands
         if bias is not None and p.batch:
@@ -81,7 +96,7 @@ class Plan:
                 target = self._target(out, (A, B, A_scales, B_scales, bias, alpha))
             if self._flatten:
                 A = A.reshape(p.M, -1)
-            result = self._dispatcher.run(self._invoke, (target, A, B, A_scales, B_scales, bias, alpha, enable_pdl))
+            result = self.dispatcher.run(self.invoke, (target, A, B, A_scales, B_scales, bias, alpha, enable_pdl))
         if out is not None:
             if result is not target:
                 out.detach().copy_(result.reshape(p.out_shape))
@@ -100,7 +115,7 @@ class Plan:
             raise ValueError("out is an expanded view, so its elements share memory; pass a tensor of its own")
         return out if not self._flatten and out.stride(-1) == 1 and out.stride(-2) >= out.shape[-1] else None
 
-    def _invoke(self, kernel: SelectedKernel, operands: Operands) -> torch.Tensor:
+    def invoke(self, kernel: SelectedKernel, operands: Operands) -> torch.Tensor:
         out, A, B, A_scales, B_scales, bias, alpha, enable_pdl = operands
         p, calling = self._problem, self._calling
         if calling is None or calling.kernel is not kernel:
@@ -109,7 +124,7 @@ class Plan:
         if B_scales is not None:
             if p.microscales is not None:
                 A, B, A_scales, B_scales = self._microscaled(A, B, A_scales, B_scales, calling.swizzled)
-            else:
+            elif not self._scales_fit:
                 if A_scales is None:
                     A, A_scales = self._quantize(A, B.dtype, "column_major_scales" in features, enable_pdl)
                 A_scales, B_scales = self._shape_scales(A_scales, B_scales)
@@ -128,7 +143,7 @@ class Plan:
             declared["bias"], bias = bias, None
         if out is not None and "out" in features:
             declared["out"] = out
-        if enable_pdl and "pdl" in features:
+        if enable_pdl and takes_pdl(kernel, enable_pdl):
             declared["enable_pdl"] = True
         result = calling.impl(A, B, A_scales, B_scales, p.out_dtype, alpha=alpha, block_size=block_size, **declared)
         return add_bias(result, bias)

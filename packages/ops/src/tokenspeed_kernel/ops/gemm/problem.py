@@ -1,6 +1,6 @@
 """Argument checks for `mm` and `bmm`: from what the caller passed to the problem that it describes.
 
-Only shapes, dtypes and devices are read, so this also runs on the fake tensors of `torch.compile`.
+No tensor's contents are read, so this also runs on the fake tensors of `torch.compile`.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import torch
 
 from tokenspeed_kernel.ops.gemm import formats, microscaled
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
+from tokenspeed_kernel.ops.scalars import float32
 from tokenspeed_kernel.ops.tensors import ceil_div, check_tensors
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -59,7 +60,9 @@ def describe(args: Arguments) -> Problem:
     """Check the arguments. An error names the one at fault and how to mend it."""
     op, A, B = args.op, args.A, args.B
     optional: dict[str, object] = {name: getattr(args, name) for name in ("A_scales", "B_scales", "bias", "out")}
-    if not isinstance(args.alpha, int | float):
+    if isinstance(args.alpha, int | float):
+        float32(op, "alpha", args.alpha)
+    else:
         optional["alpha"] = args.alpha
     check_tensors(op, {"A": A, "B": B}, optional)
     batch = _batch(op, A, B)
@@ -97,6 +100,11 @@ def describe(args: Arguments) -> Problem:
             raise ValueError(f"{op}: bias must be bfloat16, float16 or float32, got {args.bias.dtype}")
     if isinstance(args.alpha, torch.Tensor) and args.alpha.numel() != 1:
         raise ValueError(f"{op}: alpha must be a number or have one element, got shape {list(args.alpha.shape)}")
+    if micro == "nvfp4" and args.alpha is None:
+        raise ValueError(
+            "mm: NVFP4 needs its global scales; pass alpha=a_scale * b_scale, or b_scale alone for a 16-bit A, "
+            "or 1.0 to apply them yourself"
+        )
     out_shape = (*A.shape[:-1], N)
     if args.out is not None:
         _check_shape(op, "out", args.out, [out_shape])
@@ -161,7 +169,7 @@ def _check_dtypes(op: str, args: Arguments, quant: str) -> None:
 
 
 def _b_is_kn(op: str, args: Arguments, quant: str, K: int, per_byte: int) -> bool:
-    """B's orientation is stated, never guessed from its shape: a square B would fit both."""
+    """The stated orientation, or the format's. B's shape confirms it, unless that is left to `check_squares`."""
     layout = args.b_layout
     if layout is None:
         layout = "KN" if op == "mm" and quant in ("fp8", "nvfp4") else "NK"
@@ -175,6 +183,36 @@ def _b_is_kn(op: str, args: Arguments, quant: str, K: int, per_byte: int) -> boo
             f"[{', '.join(layout)}] for quant={quant!r}, has K={b_k}{fix}"
         )
     return layout == "KN"
+
+
+def squares(args: Arguments, problem: Problem) -> tuple[str, ...]:
+    """Those of B and its scales whose orientation is not stated, and whose shape would also fit the other one."""
+    if args.op != "mm" or args.b_layout is not None:
+        return ()
+    has_transposed_scales = problem.microscales is not None and problem.microscales[1].transposed
+    shapes = {name: getattr(args, name).shape for name in (("B", "B_scales") if has_transposed_scales else ("B",))}
+    return tuple(name for name, (rows, columns) in shapes.items() if rows == columns > 1)
+
+
+def check_squares(B: torch.Tensor, B_scales: torch.Tensor, which: tuple[str, ...], b_is_kn: bool) -> None:
+    """A square shows its orientation by its strides: weights are stored with K as the inner axis."""
+    if "B" in which and not _k_is_inner(B, b_is_kn):
+        usual, form = ("weight.T", "[K, N]") if b_is_kn else ("the weight itself, not weight.T", "[N, K]")
+        raise ValueError(
+            f"mm: B {list(B.shape)} is square, and its strides {B.stride()} do not show the {form} that this format "
+            f"takes; pass b_layout='NK' if its rows are the outputs or b_layout='KN' if its columns are, "
+            f"or for a weight stored as [N, K] pass {usual}"
+        )
+    if "B_scales" in which and not _k_is_inner(B_scales, b_is_kn):
+        raise ValueError(
+            f"mm: B_scales {list(B_scales.shape)} is square and must lie as B does, but is no transposed view; "
+            "pass B_scales.T, or b_layout='KN' if it was transposed and then copied"
+        )
+
+
+def _k_is_inner(matrix: torch.Tensor, is_kn: bool) -> bool:
+    k_stride, n_stride = matrix.stride() if is_kn else matrix.stride()[::-1]
+    return k_stride == 1 or 0 < k_stride <= n_stride
 
 
 def _block(op: str, args: Arguments) -> tuple[int, int]:
