@@ -78,6 +78,8 @@ def main() -> int:
     parser.add_argument("--group", default="", help="only the groups whose name has this in it")
     parser.add_argument("--export", type=Path, metavar="PATH", help="also write every trial as JSON")
     args = parser.parse_args()
+    if args.export and args.export.is_file():
+        parser.error(f"{args.export} exists; give another path, or delete it")
     platform = current_platform()
     if platform.is_cpu:
         parser.error("this needs a GPU")

@@ -227,6 +227,16 @@ def test_an_interrupted_run_keeps_its_finished_rows(board, on_h100, capsys, tmp_
     assert saved["command"] == "python benchmarks/scoreboard.py argmax --in-process --export run.json"
 
 
+def test_a_run_replaces_an_earlier_run_and_no_other_file(board, on_h100, capsys, tmp_path):
+    on_h100 |= {"argmax 1x151936": 0.9}
+    arguments = ["argmax 1x151936", "--in-process", "--json", str(path := tmp_path / "run.json")]
+    assert [board.command.main(arguments) for _ in range(2)] == [0, 0]
+    path.write_text(tuning := '{"format_version": 1, "entries": []}')
+    with pytest.raises(SystemExit, match="2"):
+        board.command.main(arguments)
+    assert "is not a results file of the scoreboard" in capsys.readouterr().err and path.read_text() == tuning
+
+
 def test_other_shapes_have_a_mean_of_their_own(board, on_h100, capsys, tmp_path):
     (file := tmp_path / "shapes.txt").write_text("# a model\n\nmm  bf16 64x128x128  # cuBLAS's\nsilu-mul 3x64\n")
     on_h100 |= {"mm bf16 64x128x128": 1, "silu-mul 3x64": 0.25, "argmax 1x99": 0.5}
@@ -253,7 +263,7 @@ def test_other_shapes_have_a_mean_of_their_own(board, on_h100, capsys, tmp_path)
         (["--jobs", "2", "--in-process"], "needs worker processes"),
         (["--peers-dir", __file__], "is no folder"),
         (["--timeout", "nan"], "--timeout must be"),
-        (["--json", str(Path(__file__).parent)], "not a regular file"),
+        (["--json", str(Path(__file__).parent)], "it is a folder"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_runs(board, on_h100, capsys, arguments, message):

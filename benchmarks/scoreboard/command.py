@@ -23,7 +23,7 @@ from scoreboard.contest import Options
 from scoreboard.kernels import OWN_SOLUTIONS
 from scoreboard.peers import loader, wheels
 from scoreboard.results import Run
-from scoreboard.results_file import ResultsFileError, write_run
+from scoreboard.results_file import ResultsFileError, check_writable, write_run
 from scoreboard.row import CustomRow, Row
 from scoreboard.runner import Runner
 from scoreboard.shapes import parse_row, read_rows
@@ -136,6 +136,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.environ[wheels.ENV_VAR] = str(args.peers_dir.resolve())  # which the workers inherit
         run = new_run(args, argv, rows)
         if args.json:
+            check_writable(args.json)
             write_run(run, args.json)
     except ValueError as error:
         parser.error(str(error))

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import attrs
 
 from scoreboard.results import SIDES, Launch, Run, Score
-from tokenspeed_kernel.benchmark.result import write_atomically
+from tokenspeed_kernel.benchmark.result import check_output, write_atomically
+from tokenspeed_kernel.selection.files import read_json
 
 FORMAT, FORMAT_VERSION = "tskernel-scoreboard", 2
 
@@ -20,13 +21,24 @@ class ResultsFileError(ValueError):
     """The message names the file, and says what is wrong with it."""
 
 
+def _holds_run(path: Path) -> bool:
+    try:
+        read_run(path)
+    except ResultsFileError:
+        return False
+    return True
+
+
+def check_writable(path: Path) -> None:
+    """Raises ValueError where a run would replace a file of another kind."""
+    check_output(path, "a results file of the scoreboard", _holds_run)
+
+
 def write_run(run: Run, path: Path) -> None:
     """Swaps in a whole new file, so that a run that is killed leaves its finished rows readable."""
     content = {"format": FORMAT, "format_version": FORMAT_VERSION, **attrs.asdict(run)}
     text = json.dumps(content, indent=2, allow_nan=False) + "\n"
     try:
-        if path.is_dir():
-            raise ResultsFileError(f"cannot write {path}: it is a folder, not a regular file")
         if run.finished or path.is_file() or not path.exists():  # A pipe or a terminal gets the whole run, once.
             write_atomically(text, path)
     except OSError as error:
@@ -35,11 +47,11 @@ def write_run(run: Run, path: Path) -> None:
 
 def read_run(path: Path) -> Run:
     try:
-        content = json.loads(path.read_bytes())
+        content = read_json(path, "JSON")
     except OSError as error:
         raise ResultsFileError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise ResultsFileError(f"{path} is not JSON: {error}") from None
+    except ValueError as error:
+        raise ResultsFileError(str(error)) from None
     if isinstance(content, dict) and set(content) == {"device", "versions", "rows"}:
         content = _from_unversioned(content)
     if not isinstance(content, dict) or content.get("format") != FORMAT:

@@ -40,6 +40,8 @@ CALLS = [
     partial(tk.apply_rope_mla, TABLE, Q, Q, Q, Q, X, **REFERENCE),
     partial(tk.store_kv_cache, X, X, *torch.ones(2, 1, 32).to(torch.float8_e4m3fn), TABLE, **REFERENCE),
     partial(tk.moe_plan, "unquant"),
+    partial(tk.moe_softmax_topk, X, 2, **REFERENCE),
+    partial(tk.moe_sigmoid_bias_topk, X, None, 2, **REFERENCE),
     partial(fp8_utils.static_quant_fp8, X[:0], ONE),
     partial(fp8_utils.per_token_group_quant_fp8, X[:0], 32),
 ]

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.arguments import count, describe, finite
+from tokenspeed_kernel.ops.arguments import count, describe
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.layer import Routing
+from tokenspeed_kernel.ops.scalars import flag, float32
 from tokenspeed_kernel.ops.tensors import check_tensors
 from tokenspeed_kernel.selection import SelectedKernel
 
@@ -38,6 +39,7 @@ def moe_softmax_topk(
     A weight is the softmax over all experts, or over the winners if `renormalize`, times `routed_scaling_factor`.
     Ties go to the lowest id, and NaN ranks last.
     """
+    renormalize = flag("moe_softmax_topk", "renormalize", renormalize)
     args = topk, renormalize, routed_scaling_factor, enable_pdl, override, solution
     if is_compiling():
         result: TopK = _traced_softmax(router_logits.detach(), *args)
@@ -63,7 +65,8 @@ def moe_sigmoid_bias_topk(
     Experts rank by sigmoid plus `correction_bias`. With `n_group` equal groups, only those in the `topk_group` groups
     whose two best sum highest can win. A weight is the sigmoid alone, normalised over the winners, then scaled.
     """
-    args = topk, routed_scaling_factor, normalize_topk_weights, n_group, topk_group, enable_pdl, override, solution
+    normalize = flag("moe_sigmoid_bias_topk", "normalize_topk_weights", normalize_topk_weights)
+    args = topk, routed_scaling_factor, normalize, n_group, topk_group, enable_pdl, override, solution
     if is_compiling():
         bias = None if correction_bias is None else correction_bias.detach()
         result: TopK = _traced_sigmoid(router_logits.detach(), bias, *args)
@@ -126,8 +129,8 @@ def _softmax(
     call = {
         "router_logits": logits,
         "topk": topk,
-        "renormalize": bool(renormalize),
-        "routed_scaling_factor": finite(op, "routed_scaling_factor", routed_scaling_factor),
+        "renormalize": renormalize,
+        "routed_scaling_factor": float32(op, "routed_scaling_factor", routed_scaling_factor),
     }
     return dispatcher.run(_invoke, (call, enable_pdl)) if logits.shape[0] else _empty(_SOFTMAX, logits, topk)
 
@@ -153,8 +156,8 @@ def _sigmoid(
         "topk": topk,
         "n_group": groups,
         "topk_group": chosen,
-        "normalize_topk_weights": bool(normalize_topk_weights),
-        "routed_scaling_factor": finite(op, "routed_scaling_factor", routed_scaling_factor),
+        "normalize_topk_weights": normalize_topk_weights,
+        "routed_scaling_factor": float32(op, "routed_scaling_factor", routed_scaling_factor),
     }
     return dispatcher.run(_invoke, (call, enable_pdl)) if logits.shape[0] else _empty(_SIGMOID, logits, topk)
 
@@ -202,7 +205,7 @@ def _measure(call: _Call) -> dict[str, int]:
 
 def _invoke(kernel: SelectedKernel, call: _Call) -> TopK:
     arguments, enable_pdl = call
-    if enable_pdl and "pdl" in kernel.spec.features:
+    if enable_pdl and flag(f"moe_{kernel.spec.mode}", "enable_pdl", enable_pdl) and "pdl" in kernel.spec.features:
         arguments = arguments | {"enable_pdl": True}
     result: TopK = kernel.impl(**arguments)
     return result
