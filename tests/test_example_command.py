@@ -80,6 +80,17 @@ def test_the_command_answers_a_question(folder, tmp_path):
     assert done.stdout.startswith("The capital of France is Paris.")
 
 
+@pytest.mark.parametrize("factor", [1.0, 1.5])
+def test_the_benchmark_beside_transformers_fails_on_wrong_logits(tiny, capsys, monkeypatch, reference_kernels, factor):
+    monkeypatch.syspath_prepend(os.path.join(os.path.dirname(__file__), "..", "benchmarks"))
+    import real_weights
+
+    right = real_weights.our_logits
+    monkeypatch.setattr(real_weights, "our_logits", lambda *args: factor * right(*args))
+    assert real_weights.main(["t5 t6", "--model", str(tiny), "--device", "cpu", "--new-tokens", "3"]) == (factor != 1)
+    assert "torch_mha_decode" in (text := capsys.readouterr().out) and text.count(" of 3 |") == 2
+
+
 def printed(capsys, model, *arguments):
     command.main(["--model", str(model), "--device", "cpu", "--max-new-tokens", "5", *arguments])
     return capsys.readouterr().out
