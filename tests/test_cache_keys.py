@@ -27,7 +27,9 @@ def keys_after(order):
 
     triton.knobs.runtime.jit_cache_hook = skip_the_compile
     for name in order:
-        getattr(tk, name)(torch.empty(4, 128256, device="meta"), **({"seed": 1} if name == "sample" else {}))
+        getattr(tk, name)(
+            torch.empty(4, 128256, device="meta"), **({"seed": 1, "offset": 0} if name == "sample" else {})
+        )
     return keys
 
 

@@ -63,7 +63,7 @@ def sample_row(batch: int, vocabulary: int, top_k: int | None) -> Row:
         op="sampling.sample",
         shape={"M": batch, "V": vocabulary, **filters},
         operands=partial(logits, batch, vocabulary, 3.0),
-        ours=partial(sample, top_k=top_k, top_p=TOP_P, seed=SEED, enable_pdl=True),
+        ours=partial(sample, top_k=top_k, top_p=TOP_P, seed=SEED, offset=0, enable_pdl=True),
         peers={"FlashInfer": partial(flashinfer_sample, top_k), "vLLM-Triton": partial(vllm_sample, top_k)},
         error=partial(excess_mass, top_k),
         tolerance=TOLERANCE,

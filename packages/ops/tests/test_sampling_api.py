@@ -1,6 +1,7 @@
 """What `argmax` and `sample` return, and what they refuse."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tokenspeed_kernel.selection import kernel_override
 NAN, INF = math.nan, math.inf
 both_ops = pytest.mark.parametrize("op", ["argmax", "sample"])
 both_solutions = pytest.mark.parametrize("solution", ["reference", "triton"])
+FIXED = {"argmax": {}, "sample": {"seed": 0, "offset": 0}}
 ODD_ROWS = [
     ([1, 3, 3, 2], 1),
     ([NAN, 1, 2, NAN], 2),
@@ -91,7 +93,7 @@ def test_sample_is_argmax_where_there_is_nothing_to_draw(device, solution):
     rows, expected = zip(*ODD_ROWS, strict=True)
     logits = torch.tensor(rows, device=device)
     for settings in {"temperature": 0}, {"top_k": 1}, {"top_p": 0.0}:
-        assert tk.sample(logits[:3], seed=5, solution=solution, **settings).tolist() == list(expected[:3])
+        assert tk.sample(logits[:3], solution=solution, **settings).tolist() == list(expected[:3])
     assert tk.sample(logits[3:], solution=solution).tolist() == list(expected[3:])
 
 
@@ -101,7 +103,7 @@ def test_a_draw_follows_the_documented_noise(device, solution):
     bits = torch.tensor([0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8], dtype=torch.float64)
     level = (-torch.log1p(-(bits + 0.5) / 2**32)).log()
     logits = (level + 1e-3 * torch.eye(4)).float().to(device)
-    assert tk.sample(logits, solution=solution).tolist() == [0, 1, 2, 3]
+    assert tk.sample(logits, seed=0, offset=0, solution=solution).tolist() == [0, 1, 2, 3]
 
 
 @both_solutions
@@ -125,9 +127,35 @@ def test_a_row_draws_the_same_token_in_any_batch_and_position(device, randn, sol
 
 def test_rows_with_one_seed_and_offset_share_their_noise(device):
     logits, counting = torch.zeros(32, 1000, device=device), torch.arange(32, device=device)
-    assert len(tk.sample(logits, seed=3, solution="reference").unique()) == 1
+    assert len(tk.sample(logits, seed=3, offset=0, solution="reference").unique()) == 1
     for name in "seed", "offset":
-        assert len(tk.sample(logits, solution="reference", **{name: counting}).unique()) > 28
+        assert len(tk.sample(logits, solution="reference", **FIXED["sample"] | {name: counting}).unique()) > 28
+
+
+@both_solutions
+def test_without_a_seed_each_row_and_call_has_fresh_noise_from_torchs_generator(device, solution):
+    logits, runs = torch.zeros(6, 1000, device=device), []
+    for seed in 0, 0, 1:
+        torch.manual_seed(seed)
+        runs.append(torch.cat([tk.sample(logits, solution=solution) for _ in range(2)]))
+    assert torch.equal(runs[0], runs[1]) and len(torch.cat(runs).unique()) >= 22
+
+
+def test_a_seeded_draw_leaves_torchs_generator_alone(device):
+    logits, after = torch.zeros(2, 50, device=device), []
+    for calls in 0, 1:
+        torch.manual_seed(0)
+        for _ in range(calls):
+            tk.sample(logits, seed=1, offset=2)
+        after.append(torch.rand(4, device=device))
+    assert torch.equal(*after)
+
+
+@pytest.mark.parametrize(("given", "missing"), [("seed", "offset"), ("offset", "seed")])
+@pytest.mark.parametrize("value", [0, torch.arange(3)], ids=["number", "tensor"])
+def test_half_of_the_noises_address_is_refused(given, missing, value):
+    with pytest.raises(ValueError, match=f"^sample: {given} was given without {missing}. Pass neither .* or both"):
+        tk.sample(LOGITS, **{given: value})
 
 
 @both_ops
@@ -136,15 +164,16 @@ def test_leading_axes_are_kept(device, randn, op, lead):
     logits, rows = randn(*lead, 50), math.prod(lead)
     seeds = torch.arange(rows, device=device)
     settings, flat = ({"seed": seeds.view(lead)}, {"seed": seeds}) if op == "sample" else ({}, {})
-    ids = getattr(tk, op)(logits, **settings)
+    ids = getattr(tk, op)(logits, **FIXED[op] | settings)
     assert (ids.shape, ids.dtype, ids.device) == (lead, torch.int64, logits.device)
-    assert torch.equal(ids.flatten(), getattr(tk, op)(logits.view(rows, 50), solution="reference", **flat))
+    assert torch.equal(ids.flatten(), getattr(tk, op)(logits.view(rows, 50), solution="reference", **FIXED[op] | flat))
+    assert getattr(tk, op)(logits).shape == lead
 
 
 @both_ops
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_out_may_be_any_view(device, randn, op, dtype):
-    logits, call = randn(2, 2, 50), getattr(tk, op)
+    logits, call = randn(2, 2, 50), partial(getattr(tk, op), **FIXED[op])
     expected = call(logits, solution="reference")
     for index in (0, slice(2), 1), (slice(2), 2, slice(2)):
         buffer = torch.full((3, 3, 3), -7, dtype=dtype, device=device)
@@ -157,20 +186,20 @@ def test_out_may_be_any_view(device, randn, op, dtype):
 
 def test_a_kernel_never_writes_over_what_it_reads(device, randn, spy):
     calls, logits, offset = spy("sample"), randn(3, 50), torch.arange(3, device=device)
-    expected = tk.sample(logits, offset=offset)
+    expected = tk.sample(logits, seed=0, offset=offset)
     for out in offset.clone(), None:
         copy = logits.clone()
         given = {"offset": offset, "out": copy.view(torch.int32)[0, :3]} if out is None else {"offset": out, "out": out}
-        assert tk.sample(copy, **given).tolist() == expected.tolist()
+        assert tk.sample(copy, seed=0, **given).tolist() == expected.tolist()
         assert calls[-1][1]["out"].data_ptr() != given["out"].data_ptr()
     out = torch.empty_like(offset)
-    tk.sample(logits, offset=offset, out=out)
+    tk.sample(logits, seed=0, offset=offset, out=out)
     assert calls[-1][1]["out"] is out
 
 
 @both_ops
 def test_logits_may_require_grad_and_inference_mode_works(randn, op):
-    logits, call = randn(2, 50), getattr(tk, op)
+    logits, call = randn(2, 50), partial(getattr(tk, op), **FIXED[op])
     expected = call(logits)
     assert torch.equal(call(logits.clone().requires_grad_()), expected)
     with torch.inference_mode():
@@ -190,7 +219,7 @@ def test_logits_may_require_grad_and_inference_mode_works(randn, op):
 )
 def test_kernels_get_plain_numbers(randn, spy, given, received):
     calls = spy("sample")
-    tk.sample(randn(2, 50), **given)
+    tk.sample(randn(2, 50), **FIXED["sample"] | given)
     ((args, call),) = calls
     assert not args
     assert [(call[name], type(call[name])) for name in received] == [(v, type(v)) for v in received.values()]
@@ -198,7 +227,7 @@ def test_kernels_get_plain_numbers(randn, spy, given, received):
 
 def test_kernels_get_tensors_as_views_with_an_entry_for_each_row(device, randn, spy):
     calls, seed, top_p = spy("sample"), torch.tensor(4, device=device), randn(3, 2).abs()[:, 0]
-    tk.sample(randn(3, 50), seed=seed, top_p=top_p)
+    tk.sample(randn(3, 50), seed=seed, offset=0, top_p=top_p)
     call = calls[0][1]
     assert (call["seed"].shape, call["seed"].stride(), call["seed"].data_ptr()) == ((3,), (0,), seed.data_ptr())
     assert call["top_p"] is top_p
@@ -254,10 +283,10 @@ def test_bad_tensors_are_named(op, arguments, error, message):
         *(("top_k", value) for value in (2.0, True, 2**63, [1, 2, 3], torch.ones(3), torch.ones(3, 1).long())),
         *(("top_p", value) for value in (-0.1, NAN, torch.ones(3, 8))),
         *(("min_p", value) for value in (1.5, NAN, torch.ones(3, device="meta"))),
-        *(("seed", value) for value in (None, 1.0, 2**64, -(2**63) - 1, torch.Generator(), torch.ones(3).short())),
-        *(("offset", value) for value in (None, 2**64, torch.ones(0).long())),
+        *(("seed", value) for value in (1.0, 2**64, -(2**63) - 1, torch.Generator(), torch.ones(3).short())),
+        *(("offset", value) for value in (2**64, torch.ones(0).long())),
     ],
 )
 def test_bad_settings_are_named(name, value):
     with pytest.raises(ValueError, match=f"^sample: {name} "):
-        tk.sample(**{"logits": LOGITS, name: value})
+        tk.sample(**{"logits": LOGITS, **FIXED["sample"], name: value})

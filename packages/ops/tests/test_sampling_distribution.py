@@ -37,7 +37,7 @@ def probabilities(logits, temperature=1.0, top_k=None, top_p=None, min_p=None):
 def draw(logits, count, solution, *, varied="offset", batch=4096, **settings):
     """`count` draws from one row, under consecutive offsets or seeds."""
     steps = torch.arange(count, device=logits.device).split(batch)
-    settings = {"seed": 1234, "solution": solution} | settings
+    settings = {"seed": 1234, "offset": 0, "solution": solution} | settings
     return torch.cat([tk.sample(logits.expand(len(step), -1), **settings | {varied: step}) for step in steps]).cpu()
 
 
@@ -86,6 +86,13 @@ def test_consecutive_draws_are_independent(device, solution, varied):
     first, second = draw(logits, 40000, solution, varied=varied).view(-1, 2).T
     chances = probabilities(logits)
     assert p_value(first * 9 + second, chances.outer(chances).flatten()) > LEAST_P_VALUE
+
+
+def test_draws_without_a_seed_have_the_right_distribution():
+    torch.manual_seed(0)
+    logits = make_logits(41)
+    ids = torch.cat([tk.sample(logits.expand(2000, -1), solution="reference") for _ in range(10)])
+    assert_distributed(ids, logits, {})
 
 
 def test_a_few_triton_draws_are_the_references(device):

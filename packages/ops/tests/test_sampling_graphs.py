@@ -73,7 +73,7 @@ def test_changing_numbers_do_not_keep_recompiling(device, compiler, names, value
 
     logits, compiled = batch(8, 100, device)["logits"], torch.compile(step, fullgraph=True, backend=compiler)
     for value in values:
-        settings = dict.fromkeys(names, value)
+        settings = {"seed": 0, "offset": 0} | dict.fromkeys(names, value)
         assert torch.equal(compiled(logits, settings), step(logits, settings))
     assert compiler.frame_count <= graphs
 
@@ -152,3 +152,35 @@ def test_batch_sizes_and_numbers_cause_few_compiles(device, monkeypatch):
         tk.argmax(logits[:rows], solution="triton")
         tk.sample(logits[:rows], top_k=rows + 1, top_p=rows / 70, seed=rows, offset=rows - 1, solution="triton")
     assert len(compiles) <= 12, compiles
+
+
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_compiled_calls_without_a_seed_draw_anew(device, compiler):
+    def step(logits):
+        return torch.stack([tk.sample(logits, solution="reference"), tk.sample(logits, solution="reference")])
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=compiler)
+    runs = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        runs.append(torch.cat([compiled(torch.zeros(rows, 32000, device=device)) for rows in (8, 8, 5)], 1))
+    assert torch.equal(*runs) and len(runs[0].unique()) >= 40
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["graph", "compiled graph", "reduce-overhead"])
+def test_each_replay_without_a_seed_draws_anew(device, compiler, way):
+    def step():
+        return tk.sample(logits, solution="triton")
+
+    torch.manual_seed(0)
+    logits, drawn = torch.zeros(8, 32000, device=device), []
+    if way == "reduce-overhead":
+        compiled = torch.compile(step, fullgraph=True, mode=way)
+        drawn = [compiled().clone() for _ in range(8)]
+    else:
+        graph, ids = capture(step if way == "graph" else torch.compile(step, fullgraph=True))
+        for _ in range(8):
+            graph.replay()
+            drawn.append(ids.clone())
+    assert len(torch.cat(drawn).unique()) >= 62

@@ -17,6 +17,7 @@ def test_small_tiles_give_the_references_draws(device, monkeypatch, ties):
         "top_p": torch.tensor([0.2, 1.0, 1.0, 0.5], device=device),
         "min_p": torch.tensor([0.0, 0.3, 0.0, 0.0], device=device),
         "seed": torch.arange(4, device=device),
+        "offset": 0,
     }
     expected = sample(logits, **settings, solution="reference")
     assert sample(logits, **settings, solution="triton").tolist() == expected.tolist()

@@ -20,8 +20,8 @@ def sample(
     top_k: torch.Tensor | int | None = None,
     top_p: torch.Tensor | float | None = None,
     min_p: torch.Tensor | float | None = None,
-    seed: torch.Tensor | int = 0,
-    offset: torch.Tensor | int = 0,
+    seed: torch.Tensor | int | None = None,
+    offset: torch.Tensor | int | None = None,
     out: torch.Tensor | None = None,
     enable_pdl: bool = False,
     override: str | None = None,
@@ -33,12 +33,15 @@ def sample(
     least `min_p` times as likely as the best. Temperature 0 gives `argmax`. Each setting is a number, or a tensor with
     one element or one for each row.
 
-    A draw depends only on the row's logits and settings: rows with the same `seed` and `offset` share their noise.
-    Give each request its own seed, and each of its tokens a new offset.
+    Each row, call and graph replay takes fresh noise from torch's generator for the logits' device. With both `seed`
+    and `offset`, a draw depends only on the row's logits and settings instead: give each request its own seed, and
+    each of its tokens a new offset.
     """
     check_rows("sample", logits, out)
     if logits.dtype not in LOGIT_DTYPES:
         raise ValueError(f"sample: logits must be bfloat16, float16 or float32, got {logits.dtype}")
+    if seed is None or offset is None:
+        seed, offset = _fresh_noise(logits, seed, offset)
     given = temperature, top_k, top_p, min_p, seed, offset
     values = [checked(name, value, logits) for name, value in zip(NAMES, given, strict=True)]
     if not is_compiling():
@@ -49,6 +52,17 @@ def sample(
     numbers = [None if isinstance(value, torch.Tensor) else value for value in values]
     ids: torch.Tensor = _traced(logits.detach(), tensors, *numbers, enable_pdl, override, solution)
     return ids if out is None else out.copy_(ids)
+
+
+def _fresh_noise(logits: torch.Tensor, seed: object, offset: object) -> tuple[torch.Tensor, int]:
+    """A seed for each row. It is drawn outside the operator, which a compiler may merge with an equal call."""
+    if seed is not None or offset is not None:
+        given, missing = ("offset", "seed") if seed is None else ("seed", "offset")
+        raise ValueError(
+            f"sample: {given} was given without {missing}. Pass neither for fresh noise, or both for a repeatable "
+            "draw: a seed for each request, and a new offset for each of its tokens"
+        )
+    return torch.randint(2**62, logits.shape[:-1], device=logits.device), 0
 
 
 def _unspecialized(value: Any, logits: torch.Tensor) -> Any:
