@@ -1,7 +1,9 @@
 """The life of a layer's weights: prepared, prepared again, reloaded, copied, moved, and half prepared."""
 
 import copy
+import io
 import pickle
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +11,9 @@ import torch
 from torch.testing import assert_close
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.ops.moe import preparation
 from tokenspeed_kernel.ops.moe.layer import layer_of
+from tokenspeed_kernel.ops.moe.marks import marks_of
 
 NAMES = ("w13_weight", "w2_weight")
 
@@ -83,6 +87,134 @@ def test_weights_reloaded_in_place_are_prepared_again(case, seed):
     for _ in range(2):
         tk.moe_process_weights(case.plan, case.w)
         case.check(case.w, seed)
+
+
+def replace(w, name, new):
+    setattr(w, name, torch.nn.Parameter(new) if isinstance(w, torch.nn.Module) else new)
+
+
+LOADERS = {
+    "copy_": lambda w, name, new: getattr(w, name).copy_(new),
+    "data.copy_": lambda w, name, new: getattr(w, name).data.copy_(new),
+    "a view of data": lambda w, name, new: [row.copy_(new[i]) for i, row in enumerate(getattr(w, name).data)],
+    "data =": lambda w, name, new: setattr(getattr(w, name), "data", new),
+    "a new tensor": replace,
+}
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("module", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_reloaded_weights_do_not_run_until_they_are_prepared(
+    device, make_experts, make_tokens, moe_kernel, loader, module, mode
+):
+    moe_kernel(run=unshuffled, weight_preprocessor=shuffle)
+    with mode():
+        plan, w = plan_for(), make_experts(device=device, module=module)
+        (x, logits), held = make_tokens(w), w.w13_weight
+        held.weight_loader = print
+        tk.moe_process_weights(plan, w)
+        assert w.w13_weight is held and held.weight_loader is print
+        for seed in 0, 7:
+            for name in NAMES:
+                LOADERS[loader](w, name, getattr(make_experts(device=device, seed=seed), name))
+            for _ in range(2):
+                with pytest.raises(ValueError, match=r"w\.w13_weight has changed .* call moe_process_weights"):
+                    tk.moe_apply(plan, x, w, logits)
+            tk.moe_process_weights(plan, w)
+            expected = tk.moe_apply(plan_for(solution="reference"), x, make_experts(device=device, seed=seed), logits)
+            assert_close(tk.moe_apply(plan, x, w, logits), expected)
+
+
+@pytest.mark.parametrize("clone", [lambda w: w, copy.deepcopy, lambda w: pickle.loads(pickle.dumps(w))])
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_one_reloaded_expert_is_noticed_in_copies_and_compiled_calls(case, make_tokens, clone, backend):
+    torch.compiler.reset()
+    w = clone(case.w)
+    x, logits = make_tokens(w)
+
+    def step():
+        return tk.moe_apply(case.plan, x, w, logits)
+
+    run = torch.compile(step, fullgraph=True, backend=backend) if backend else step
+    assert torch.equal(run(), step())
+    w.w2_weight.data[5].mul_(4)
+    with pytest.raises(ValueError, match=r"w\.w2_weight has changed"):
+        run()
+
+
+@pytest.mark.parametrize("case", ["module"], indirect=True)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_moved_layer_that_only_runs_compiled_is_watched(case, make_tokens, mode):
+    torch.compiler.reset()
+    case.w._apply(torch.clone)
+    x, logits = make_tokens(case.w)
+    compiled = torch.compile(lambda: tk.moe_apply(case.plan, x, case.w, logits), fullgraph=True, backend="aot_eager")
+    with mode():
+        assert torch.equal(compiled(), compiled())
+        case.load(7)
+        with pytest.raises(ValueError, match="has changed"):
+            compiled()
+
+
+def test_weights_are_read_only_after_they_were_touched(case, monkeypatch):
+    reads = []
+    monkeypatch.setattr(preparation, "marks_of", lambda tensors: reads.append(1) or marks_of(tensors))
+    for touches in 0, 1, 2:
+        case.check(case.w)
+        case.check(case.w)
+        assert len(reads) == touches
+        case.w.w2_weight.data.mul_(1)
+
+
+def test_replaced_weights_are_freed_and_noticed_at_the_same_address(case, device):
+    old = weakref.ref(case.w.w2_weight.untyped_storage())
+    replace(case.w, "w2_weight", case.w.w2_weight.detach().clone())
+    assert old() is None
+    if device.type == "cpu":
+        memory = case.w.w2_weight.detach().numpy()
+        replace(case.w, "w2_weight", torch.from_numpy(memory))
+        case.check(case.w)
+        memory *= 4
+        replace(case.w, "w2_weight", torch.from_numpy(memory))
+        with pytest.raises(ValueError, match=r"w\.w2_weight has changed"):
+            case.run(case.w)
+
+
+def test_a_prepared_tensor_computes_and_saves_as_a_plain_one(case):
+    tensor, file = case.w.w13_weight, io.BytesIO()
+    torch.save(tensor, file)
+    file.seek(0)
+    loaded = torch.load(file, weights_only=True)
+    assert torch.equal(loaded, tensor) and type(tensor + 1) is type(tensor.data) is torch.Tensor
+
+
+def test_touched_weights_are_not_captured_unchecked(case, monkeypatch):
+    monkeypatch.setattr(preparation, "is_capturing", lambda tensor: True)
+    case.check(case.w)
+    case.load(7)
+    with pytest.raises(RuntimeError, match="during graph capture; call moe_process_weights"):
+        case.run(case.w)
+
+
+@pytest.mark.gpu
+def test_prepared_weights_are_captured_and_reloaded_ones_are_not(device, make_experts, make_tokens, moe_kernel):
+    moe_kernel(run=lambda _, x, w, **call: x * w.factor, weight_preprocessor=shuffle)
+    with torch.inference_mode():
+        plan, w = plan_for(), make_experts(device=device, module=True)
+        x, logits = make_tokens(w)
+        tk.moe_process_weights(plan, w)
+        args = plan, x, w, None, *logits.topk(2)
+        tk.moe_apply(*args)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = tk.moe_apply(*args)
+        graph.replay()
+        assert torch.equal(result, 4 * x)
+        w.w2_weight.data.mul_(4)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="during graph capture"):
+            tk.moe_apply(plan, x + 1, *args[2:])
+        with pytest.raises(ValueError, match="has changed"):
+            tk.moe_apply(*args)
 
 
 @pytest.mark.parametrize("part", [{"names": NAMES[:1]}, {"experts": slice(0, 7)}])

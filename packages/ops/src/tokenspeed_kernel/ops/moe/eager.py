@@ -48,6 +48,8 @@ def run(call: Call, low_latency: bool | None, overlap_fn: Callable[[], object] |
         raise
     if binding is None:
         binding = _bindings.keep(key, bind(call))
+    if (prepared := found.get(PREPARATION_ATTRIBUTE)) and not (prepared.watch and prepared.watch.is_untouched(found)):
+        prepared.check_contents(OP, call["w"], found)
     for name in "num_tokens_global", "max_num_tokens_per_gpu":
         if call[name] is not None:
             call[name] = count(OP, name, call[name])

@@ -9,10 +9,13 @@ from typing import Any
 import attrs
 
 from tokenspeed_kernel.ops.arguments import describe
-from tokenspeed_kernel.ops.moe.attributes import SETTINGS, TENSORS, Attributes, settings_of
+from tokenspeed_kernel.ops.moe.attributes import SETTINGS, TENSORS, Attributes, attributes_of, settings_of
 from tokenspeed_kernel.ops.moe.layer import Layer
-from tokenspeed_kernel.ops.moe.marks import Changes, Mark
+from tokenspeed_kernel.ops.moe.marks import Changes, Mark, changes, marks_of
 from tokenspeed_kernel.ops.moe.plan import Plan
+from tokenspeed_kernel.ops.moe.watch import IN_TRACE, Watch, count_all_writes
+from tokenspeed_kernel.ops.moe.weights import tensors_in
+from tokenspeed_kernel.ops.tensors import is_capturing
 
 RELOAD = "load all of its tensors again in the checkpoint's layout, and call moe_process_weights"
 
@@ -35,10 +38,14 @@ class Preparation:
     added_objects: dict[str, Any]
     failure: str | None  # the error that stopped it half way
     token: str = attrs.field(init=False)
+    watch: Watch | None = attrs.field(init=False)  # of the tensors that last matched `marks`
 
     def __attrs_post_init__(self) -> None:
-        self.token = uuid.uuid4().hex
+        self.token, self.watch = uuid.uuid4().hex, None
         by_token[self.token] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"watch": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -68,6 +75,30 @@ class Preparation:
             was, now = self.outlines.get(name, "None"), describe(found.get(name))
             if was != now:
                 raise ValueError(f"{op}: w.{name} was {was} when prepared for {kernel}, and is now {now}; {RELOAD}")
+
+    def start_watching(self, w: Any) -> None:
+        count_all_writes(w, tensors_in(attributes_of(w), self.marks))
+        self.watch = Watch(tensors_in(attributes_of(w), self.marks))
+
+    def check_contents(self, op: str, w: Any, found: Attributes) -> None:
+        """For tensors that were touched: raise if they were loaded again, and not just moved or copied."""
+        tensors = tensors_in(found, self.tensor_names)
+        if any(map(is_capturing, tensors.values())):
+            if IN_TRACE in found:  # torch's own graphs copy their inputs, after a run that was checked.
+                return
+            raise RuntimeError(
+                f"{op}: w's tensors were written, moved or copied since they were prepared, and cannot be checked "
+                "during graph capture; call moe_process_weights(plan, w) first"
+            )
+        if changed := changes(self.marks, marks_of(tensors)):
+            raise ValueError(
+                f"{op}: w.{next(iter(changed))} has changed since w was prepared for {self.target[0]}, which reads a "
+                "layout of its own; call moe_process_weights(plan, w) after loading weights"
+            )
+        if IN_TRACE in found:
+            self.watch = (self.watch or Watch({})).following(tensors)
+        else:
+            self.start_watching(w)
 
 
 def target_of(plan: Plan) -> tuple[Any, ...]:

@@ -47,6 +47,7 @@ def moe_process_weights(plan: Plan, w: Any) -> None:
         marks = marks_of(tensors_in(found, earlier.tensor_names))
         if not _is_reloaded(earlier, marks, found):
             earlier.check(_OP, actual, found)
+            earlier.start_watching(w)
             return
         leftovers = [name for name in earlier.supplied if marks.get(name) == earlier.marks[name]]
         found |= dict.fromkeys(leftovers)
@@ -132,3 +133,4 @@ def _preprocess(plan: Plan, w: Any, earlier: Preparation | None) -> None:
                 failure=failure,
             )
             setattr(w, PREPARATION_ATTRIBUTE, preparation)
+            preparation.start_watching(w)

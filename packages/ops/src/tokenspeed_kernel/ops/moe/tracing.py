@@ -21,6 +21,7 @@ from tokenspeed_kernel.ops.moe.binding import OP, Call
 from tokenspeed_kernel.ops.moe.eager import Result, empty_result, run
 from tokenspeed_kernel.ops.moe.plan import REQUEST_KEYS, choice, registered
 from tokenspeed_kernel.ops.moe.preparation import by_token
+from tokenspeed_kernel.ops.moe.watch import IN_TRACE
 
 _BLOCK = "fp8_scale_block_shape"
 _PLAN_KEYS = (*REQUEST_KEYS, "apply_kernel_name", "deepep_low_latency_max_num_tokens_per_gpu")
@@ -69,7 +70,7 @@ def _run(*args: Any) -> list[torch.Tensor]:
     plan |= choice(plan, registered(OP, plan["apply_kernel_name"]).spec)
     if other["preparation"] is not None:
         preparation = by_token[other["preparation"]]
-        others |= {**preparation.added_objects, PREPARATION_ATTRIBUTE: preparation}
+        others |= {**preparation.added_objects, PREPARATION_ATTRIBUTE: preparation, IN_TRACE: True}
     w = holder(parts["settings"], other["correction_bias"], others)
     result = run({"plan": plan, "w": w, **parts["call"]}, other["low_latency"], None)
     if isinstance(result, torch.Tensor):
