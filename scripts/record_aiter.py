@@ -21,6 +21,8 @@ FUNCTIONS = (
     "fused_moe.fused_moe",
     "gemm_a8w8",
     "gemm_a8w8_blockscale",
+    "gemm_a8w8_blockscale_ck",
+    "get_CKGEMM_config",
     "mla.mla_decode_fwd",
     "ops.shuffle.shuffle_scale_a16w4",
     "ops.shuffle.shuffle_weight",
@@ -30,6 +32,7 @@ FUNCTIONS = (
     "rmsnorm",
     "silu_and_mul",
     "tuned_gemm.gemm_a16w16",
+    "tuned_gemm.get_GEMM_A16W16_config",
 )
 
 Signature = dict[str, str | None]

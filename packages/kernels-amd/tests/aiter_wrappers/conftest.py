@@ -38,11 +38,13 @@ class Aiter:
         self.functions = plain_double.FUNCTIONS | attention_double.FUNCTIONS | moe_double.FUNCTIONS
         self.calls = []  # (path, keywords)
         self.modules = {}
+        self.tuned = None  # the row of aiter's tables that every product finds
         for path in SIGNATURES:
             self.set(path, functools.partial(self.call, path))
         self.set("ActivationType", moe_double.ActivationType)
         self.set("QuantType", moe_double.QuantType)
         self.set("jit.core.ENABLE_CK", True)
+        self.set("jit.core.AITER_CONFIGS", types.SimpleNamespace(AITER_CONFIG_GEMM_A8W8_BLOCKSCALE_FILE="blocks.csv"))
 
     def set(self, path, value):
         module, _, name = f"aiter.{path}".rpartition(".")

@@ -21,10 +21,27 @@ def from_blocks(codes, scales, rows):
     return codes.float() * scales.repeat_interleave(rows, dim=0)[:N].repeat_interleave(128, dim=1)
 
 
+def summed_in_parts(a, b, parts, dtype):
+    """Split-K by atomics on the result."""
+    return sum((x @ y.T).to(dtype) for x, y in zip(a.chunk(parts, 1), b.chunk(parts, 1), strict=True))
+
+
+def get_GEMM_A16W16_config(aiter, M, N, K, bias, dtype, otype, scaleAB, bpreshuffle):
+    assert type(bias) is bool and dtype == otype and dtype in map(str, HALF) and not (scaleAB or bpreshuffle)
+    return aiter.tuned or {"libtype": "torch", "solidx": 0}
+
+
+def get_CKGEMM_config(aiter, M, N, K, tuned_file):
+    assert tuned_file == "blocks.csv"
+    return aiter.tuned
+
+
 def gemm_a16w16(aiter, A, B, bias, otype, **scales):
     assert_dense(A, B)
     assert A.dtype == B.dtype == otype and not hasattr(B, "is_shuffled") and not any(scales.values())
     assert bias is None or (bias.dtype == otype and bias.is_contiguous())
+    if aiter.tuned and aiter.tuned["libtype"] in ("asm", "flydsl", "opus"):
+        return summed_in_parts(A.float(), B.float(), aiter.tuned["splitK"] or 16, otype) + (0 if bias is None else bias)
     return torch.nn.functional.linear(A, B, bias).to(otype)
 
 
@@ -38,9 +55,15 @@ def gemm_a8w8(aiter, XQ, WQ, x_scale, w_scale, bias, dtype, splitK):
 
 
 def gemm_a8w8_blockscale(aiter, XQ, WQ, x_scale, w_scale, dtype, isBpreshuffled):
-    assert_dense(XQ, WQ, x_scale, w_scale)
-    assert XQ.dtype == WQ.dtype == aiter.fp8 and dtype in HALF and not isBpreshuffled
-    return (from_blocks(XQ, x_scale, 1) @ from_blocks(WQ, w_scale, 128).T).to(dtype)
+    assert not isBpreshuffled
+    out, splitK = torch.empty(len(XQ), len(WQ), dtype=dtype), aiter.tuned["splitK"] if aiter.tuned else 0
+    return gemm_a8w8_blockscale_ck(aiter, XQ, WQ, x_scale, w_scale, out, splitK, "")
+
+
+def gemm_a8w8_blockscale_ck(aiter, XQ, WQ, x_scale, w_scale, Out, splitK, kernelName):
+    assert_dense(XQ, WQ, x_scale, w_scale, Out)
+    assert XQ.dtype == WQ.dtype == aiter.fp8 and Out.dtype in HALF and not kernelName
+    return Out.copy_(summed_in_parts(from_blocks(XQ, x_scale, 1), from_blocks(WQ, w_scale, 128), 2**splitK, Out.dtype))
 
 
 def gemm_afp4wfp4(aiter, x, w, x_scales, w_scales, dtype, **unused):
@@ -71,7 +94,10 @@ def silu_and_mul(aiter, out, input, limit):
 
 FUNCTIONS = {
     "tuned_gemm.gemm_a16w16": gemm_a16w16,
+    "tuned_gemm.get_GEMM_A16W16_config": get_GEMM_A16W16_config,
+    "get_CKGEMM_config": get_CKGEMM_config,
     "gemm_a8w8": gemm_a8w8,
+    "gemm_a8w8_blockscale_ck": gemm_a8w8_blockscale_ck,
     "gemm_a8w8_blockscale": gemm_a8w8_blockscale,
     "ops.triton.gemm.basic.gemm_afp4wfp4.gemm_afp4wfp4": gemm_afp4wfp4,
     "rmsnorm": rmsnorm,

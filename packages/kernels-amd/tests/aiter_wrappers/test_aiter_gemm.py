@@ -36,9 +36,36 @@ def test_operands_past_32_bit_offsets_go_in_parts(simulate, monkeypatch, chip, k
     for signature in spec.format_signatures:
         options = {"bias": "bf16"} if "bias" in spec.features else {}
         assert_passes(spec, signature, [Case({"M": 150, "N": 528, "K": 256}, options)])
-    for _, keywords in aiter.calls:
+    for keywords in (keywords for path, keywords in aiter.calls if not path.endswith("_config")):
         a, b = list(keywords.values())[:2]
         assert max(a.nbytes, b.nbytes, 2 * len(a) * len(b)) <= limit
+
+
+@pytest.mark.parametrize(
+    ("libtype", "splits", "is_used"),
+    [
+        *((libtype, splits, splits == 1) for libtype in ("asm", "flydsl") for splits in (1, 16)),
+        ("asm", None, False),
+        ("opus", 0, False),
+        ("triton", 0, True),
+        ("ck", 0, True),
+        ("ck", 3, False),
+        ("cktile", 1, False),
+    ],
+)
+def test_no_split_from_aiters_tables_is_summed_in_16_bits(simulate, libtype, splits, is_used):
+    aiter = simulate("mi355x")
+    aiter.tuned = {"libtype": libtype, "splitK": splits}
+    # Each 128 columns add 1 to a sum that starts at 257, which bf16 does not hold.
+    A, B = torch.zeros(16, 2048), torch.ones(16, 2048)
+    A[:, ::128], A[:, 1], A[:, -1] = 1, 256, -256
+    if libtype.startswith("ck"):
+        scales = {"A_scales": torch.ones(16, 16), "B_scales": torch.ones(1, 16)}
+        options = {"block_size": [128, 128], "out_dtype": torch.bfloat16}
+        result, tuned = tk.mm(A.to(aiter.fp8), B.to(aiter.fp8), **scales, **options), "gemm_a8w8_blockscale"
+    else:
+        result, tuned = tk.mm(A.bfloat16(), B.bfloat16()), "tuned_gemm.gemm_a16w16"
+    assert (result == 16).all() and bool(aiter.calls_of(tuned)) == is_used
 
 
 def test_autocast_does_not_reach_the_product(simulate):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from tokenspeed_kernel.ops.aiter_library import FP8_FORMS, GFX950, MAX_BYTES, call, register
+from tokenspeed_kernel.ops.aiter_library import FP8_FORMS, GFX950, MAX_BYTES, call, constant, register
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.tensors import add_bias, ceil_div
 from tokenspeed_kernel.ops.vendor_libraries import dense
@@ -44,6 +44,16 @@ def _with_bias(
     return _in_parts(lambda m, n: multiply(m, n, bias=dense(bias[None, n])[0]), A, B)
 
 
+def _sums_in_float32(A: torch.Tensor, B: torch.Tensor, has_bias: bool) -> bool:
+    """Whether the backend that aiter's tables name for this product does."""
+    sizes, dtype = {"M": len(A), "N": len(B), "K": A.shape[1]}, str(A.dtype)
+    tuned = call("tuned_gemm.get_GEMM_A16W16_config", (), A, **sizes, bias=has_bias, dtype=dtype, otype=dtype)
+    if tuned["libtype"] in ("asm", "flydsl"):  # They add their splits of K into the result.
+        return bool(tuned.get("splitK") == 1)
+    # Not "opus", which splits even at splitK=0, and may keep the parts in bf16.
+    return tuned["libtype"] in ("torch", "hipblaslt", "skinny", "triton")
+
+
 def aiter_mm_dense(
     A: torch.Tensor,
     B: torch.Tensor,
@@ -56,7 +66,10 @@ def aiter_mm_dense(
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     def multiply(m: slice, n: slice, bias: torch.Tensor | None) -> torch.Tensor:
-        operands = {"A": dense(A[m]), "B": dense(B[n]), "bias": bias}
+        a, b = dense(A[m]), dense(B[n])
+        if not _sums_in_float32(a, b, bias is not None):
+            return torch.nn.functional.linear(a, b, bias)
+        operands = {"A": a, "B": b, "bias": bias}
         # aiter's tables name a backend for each weight, and each backend is a module of its own.
         result: torch.Tensor = call("tuned_gemm.gemm_a16w16", (A.dtype, *B.shape), A, **operands, otype=out_dtype)
         return result
@@ -112,16 +125,20 @@ def aiter_mm_fp8_blockscale(
     block_scales = B_scales if alpha is None else B_scales * alpha
 
     def multiply(m: slice, n: slice) -> torch.Tensor:
-        result: torch.Tensor = call(
-            "gemm_a8w8_blockscale",
-            B.shape,
-            A,
-            XQ=dense(A[m]),
-            WQ=dense(B[n]),
-            x_scale=dense(A_scales[m]),
-            w_scale=dense(block_scales[n.start // _BLOCK_ROWS : ceil_div(n.stop, _BLOCK_ROWS)]),
-            dtype=out_dtype,
-        )
+        operands = {
+            "XQ": dense(A[m]),
+            "WQ": dense(B[n]),
+            "x_scale": dense(A_scales[m]),
+            "w_scale": dense(block_scales[n.start // _BLOCK_ROWS : ceil_div(n.stop, _BLOCK_ROWS)]),
+        }
+        M, N = len(operands["XQ"]), len(operands["WQ"])
+        table = constant("jit.core.AITER_CONFIGS", A, "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE_FILE")
+        tuned = call("get_CKGEMM_config", (), A, M=M, N=N, K=A.shape[1], tuned_file=table)
+        if tuned and tuned.get("splitK"):  # Splits would be summed in the result's dtype. Run the untuned kernel.
+            out = A.new_empty((M, N), dtype=out_dtype)
+            call("gemm_a8w8_blockscale_ck", (), A, **operands, Out=out, splitK=0)
+            return out
+        result: torch.Tensor = call("gemm_a8w8_blockscale", B.shape, A, **operands, dtype=out_dtype)
         return result
 
     return _in_parts(multiply, A, B)
