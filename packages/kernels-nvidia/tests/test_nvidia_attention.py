@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 
+import attrs
 import pytest
 import torch
 
@@ -68,6 +69,16 @@ def test_other_prefills_go_to_triton(call):
 def test_what_a_wrapper_cannot_honour_is_refused(mode, changed):
     with pytest.raises(tk.NoKernelFoundError):
         selected(mode, selection={"solution": "flashinfer"}, **changed)
+
+
+def test_no_wrapper_reaches_fa3_in_a_release_whose_epilogue_races():
+    h100 = builtin_platform("h100")
+    old = {"platform": attrs.evolve(h100, runtime_features=h100.runtime_features - {"lib:flashinfer_fa3"})}
+    assert selected(head_dim=256, selection=old) == "triton"
+    for mode in "mha_prefill", "mha_extend_with_kvcache", "mla_prefill":
+        with pytest.raises(tk.NoKernelFoundError, match=r"needs flashinfer-python 0\.7\.7 or later"):
+            selected(mode, selection=old | {"solution": "flashinfer"})
+    assert selected("mha_decode_with_kvcache", selection=old | {"solution": "flashinfer"}) == "flashinfer"
 
 
 def verify(kernel, case_name, device):
@@ -140,6 +151,13 @@ def test_lengths_that_changed_under_a_plan_are_followed(flashinfer, device):
     """As in a graph replay, the device holds other offsets than those that were planned."""
     qkv = operands(device)
     assert_right(run(qkv, [0, 3, 8, 12], on_device=[0, 3, 5, 10]), qkv, [0, 3, 5, 10])
+
+
+@pytest.mark.parametrize("solution", ["flashinfer", "reference"])
+@pytest.mark.parametrize("stale", [[0, 0, 0], [0, 5, 7], [0, 2, 12]], ids=str)
+def test_the_offsets_on_the_device_count(flashinfer, device, solution, stale):
+    qkv = operands(device)
+    assert_right(run(qkv, stale, on_device=[0, 5, 10], solution=solution), qkv, [0, 5, 10])
 
 
 def test_layers_share_a_plan_unless_their_options_differ(flashinfer, device):

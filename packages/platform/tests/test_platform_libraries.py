@@ -40,6 +40,21 @@ def test_libraries_and_versions_are_found_without_importing(site):
     assert (set(found), found["triton"], found["gluon"]) == ({"triton", "gluon", "aiter"}, "9.9", "9.9")
 
 
+@pytest.mark.parametrize(
+    ("version", "counts"),
+    [
+        *((version, False) for version in ("", "0.6.13", "0.7", "0.7.6.post1", "0.7.7rc1", "0.7.7.dev20261001")),
+        *((version, True) for version in ("0.7.7", "0.7.7+cu130", "0.7.7.post1", "0.7.10", "0.8.0rc1", "1.0")),
+    ],
+)
+def test_flashinfers_fa3_counts_from_the_release_without_its_race(site, gpus, version, counts):
+    gpus({})
+    site(*FLASHINFER)
+    if version:
+        add_version(site, "flashinfer_python", version)
+    assert libraries(PlatformInfo.detect()) == {"flashinfer", *["flashinfer_fa3"] * counts}
+
+
 def test_namesakes_do_not_count(site):
     site("aiter/__init__.py", "aiter/map_aiter.py", "deep_gemm/notes.txt", "deep_ep.py")
     assert installed_libraries() == {}

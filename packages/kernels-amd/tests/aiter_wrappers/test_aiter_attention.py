@@ -8,7 +8,7 @@ import torch
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.ops.attention import formats
-from tokenspeed_kernel.ops.attention.aiter import decode, latent_decode, prefill
+from tokenspeed_kernel.ops.attention.aiter import decode, latent_decode
 
 from .checks import assert_meets_definition, assert_passes, spec_of
 
@@ -35,12 +35,12 @@ def test_prefill_at_the_size_of_the_assembly_kernel(simulate, options):
     assert bool(aiter.calls) == (options.get("window_left") != 0)
 
 
-def test_a_captured_prefill_goes_by_the_offsets_on_the_device(simulate, monkeypatch):
+@pytest.mark.parametrize("stale", [[0, 4, 8], [0, 1, 2], [0, 0, 0]], ids=str)
+def test_a_prefill_goes_by_the_offsets_on_the_device(simulate, stale):
     simulate("mi355x")
-    monkeypatch.setattr(prefill, "is_capturing", lambda tensor: True)
     q = torch.randn(8, 2, 64, generator=torch.Generator().manual_seed(0)).half()
     offsets = torch.tensor([0, 6, 7], dtype=torch.int32)
-    replayed = tk.mha_prefill(q, q, q, offsets, [0, 4, 8], 4, return_lse=True, solution="aiter")
+    replayed = tk.mha_prefill(q, q, q, offsets, stale, 4, return_lse=True, solution="aiter")
     expected = tk.mha_prefill(q, q, q, offsets, [0, 6, 7], 6, return_lse=True, solution="reference")
     torch.testing.assert_close(replayed, expected, atol=2e-3, rtol=2e-3)
 

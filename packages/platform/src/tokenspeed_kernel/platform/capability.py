@@ -8,7 +8,7 @@ import attrs
 
 from tokenspeed_kernel.platform.arch import VENDORS, ArchVersion
 from tokenspeed_kernel.platform.info import PlatformInfo, name_set, to_arch
-from tokenspeed_kernel.platform.libraries import failures, feature_failure
+from tokenspeed_kernel.platform.libraries import LIBRARIES, failures, feature_failure
 
 
 def _optional_arch(version: ArchVersion | tuple[int, int] | None) -> ArchVersion | None:
@@ -57,7 +57,7 @@ class CapabilityRequirement:
         elif not self._allows_arch(platform.arch_version):
             reasons.append(f"arch mismatch: needs {self._arch_range()}, platform is {platform.arch}")
         if missing := self.missing_features(platform):
-            reasons.append(f"missing features: {', '.join(_with_failure(name) for name in sorted(missing))}")
+            reasons.append(f"missing features: {', '.join(_with_cause(name, platform) for name in sorted(missing))}")
         return reasons
 
     def __str__(self) -> str:
@@ -86,6 +86,12 @@ class CapabilityRequirement:
         return str(low) if low == high else f"{low} to {high}"
 
 
-def _with_failure(feature: str) -> str:
-    reason = feature_failure(feature)
-    return feature if reason is None else f"{feature} (failed to load: {' '.join(reason.split())})"
+def _with_cause(feature: str, platform: PlatformInfo) -> str:
+    if (reason := feature_failure(feature)) is not None:
+        return f"{feature} (failed to load: {' '.join(reason.split())})"
+    library = LIBRARIES.get(feature.removeprefix("lib:"))
+    if library is None or platform.vendor not in library.vendors:
+        return feature
+    if platform.is_nvidia and platform.arch_version.major < library.nvidia_majors.start:
+        return f"{feature} (needs compute capability {library.nvidia_majors.start}.0 or later)"
+    return f"{feature} (needs {library.distributions[0]} {library.oldest} or later)" if library.oldest else feature

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 import attrs
 
@@ -22,6 +23,7 @@ class Library:
     marker: str = "__init__.py"  # A file in the top-level package that tells it from a namesake.
     part_of: str | None = None
     nvidia_majors: range = range(100)
+    oldest: str | None = None  # An earlier release, or one of unknown version, does not count.
 
     def runs_on(self, vendor: str, arch: ArchVersion) -> bool:
         return vendor in self.vendors and (vendor != "nvidia" or arch.major in self.nvidia_majors)
@@ -42,6 +44,10 @@ LIBRARIES = {
         nvidia_majors=_SINCE_AMPERE,
     ),
     "flashinfer": Library("flashinfer", _FLASHINFER, ("nvidia",), nvidia_majors=_SINCE_AMPERE),
+    # In earlier releases FlashAttention-3's epilogue arrives at a barrier and then syncs on it, which is a race.
+    "flashinfer_fa3": Library(
+        "flashinfer", _FLASHINFER, ("nvidia",), part_of="flashinfer", nvidia_majors=range(9, 10), oldest="0.7.7"
+    ),
     "flashinfer_moe": Library(
         "flashinfer.fused_moe",
         _FLASHINFER,
@@ -96,11 +102,19 @@ def is_installed(name: str, arch: ArchVersion | None = None, device_name: str = 
     library = LIBRARIES[name]
     if not any(os.path.isfile(folder / library.marker) for folder in package_folders(library.module)):
         return False
+    if library.oldest and _release(version_of(*library.distributions)) < _release(library.oldest):
+        return False
     if name == "flashinfer_moe":
         return env_is_on(BUILD_FLASHINFER_MOE_ENV_VAR) or flashinfer_modules.moe_is_built(arch, device_name, sm_count)
     if name == "flashinfer_fp4":
         return env_is_on(BUILD_FLASHINFER_FP4_ENV_VAR) or flashinfer_modules.fp4_is_built(arch)
     return True
+
+
+def _release(version: str) -> tuple[tuple[int, ...], bool]:
+    """What sorts versions: the numbers, and whether it is final. `0.7.7rc1` comes before `0.7.7`."""
+    match = re.match(r"(\d+(?:\.\d+)*)(\.?(?:a|b|rc|dev))?", version)
+    return (tuple(map(int, match[1].split("."))), not match[2]) if match else ((), False)
 
 
 def library_features(vendor: str, arch: ArchVersion, device_name: str = "", sm_count: int = 0) -> frozenset[str]:

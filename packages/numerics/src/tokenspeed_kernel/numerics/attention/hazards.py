@@ -265,6 +265,8 @@ def _batches(kernel: _Kernel) -> Iterator[Case]:
     yield kernel.case("NaN query", three if kernel.on_gpu else three[:2], run=runners.beside_nan(whole_request=False))
     yield kernel.case("NaN request", three, run=runners.beside_nan(whole_request=True))
     yield kernel.case("hints too small", max_seqlen_k=1, wishes=({"max_seqlen_q": 1},))
+    if mode == MHA_PREFILL:
+        yield kernel.case("stale host offsets", three, run=runners.with_stale_host_offsets)
     if kernel.on_gpu:
         yield kernel.case("1100 requests", [(index % 3, index % 3 + 67 * (index % 4)) for index in range(1100)])
         yield kernel.case("one long request", [(4100, 4100) if mode == MHA_PREFILL else (3, 32768)])

@@ -95,6 +95,11 @@ def after_far_rows(kernel: Kernel, inputs: Inputs) -> Any:
     return tuple(output[count:].clone() for output in outputs_of(kernel(**call)))
 
 
+def with_stale_host_offsets(kernel: Kernel, inputs: Inputs) -> Any:
+    """`cu_seqlens_cpu` is that of a batch of shorter requests. The device's offsets count."""
+    return kernel(**inputs | {"cu_seqlens_cpu": [offset // 2 for offset in inputs["cu_seqlens_cpu"]]})
+
+
 def reverse_requests(inputs: Inputs) -> Inputs:
     """Overwrites the lengths and the page table: the requests come in reverse, with at most one cached key each."""
     for name in inputs.keys() & OFFSETS:

@@ -101,7 +101,8 @@ def torch_mha_prefill(
     max_seqlen: int,
     **options: Any,
 ) -> Result:
-    return _run(q, _ragged(cu_seqlens_cpu, cu_seqlens_cpu, k, v), v.shape[-1], **options)
+    offsets = cu_seqlens.tolist()
+    return _run(q, _ragged(offsets, offsets, k, v), v.shape[-1], **options)
 
 
 @_reference("mha_extend_with_kvcache")

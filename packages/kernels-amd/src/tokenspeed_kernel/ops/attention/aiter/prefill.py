@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,6 @@ from tokenspeed_kernel.ops.aiter_library import MAX_BYTES, call, constant
 from tokenspeed_kernel.ops.attention.aiter.library import register
 from tokenspeed_kernel.ops.attention.softmax_op import Result
 from tokenspeed_kernel.ops.attention.triton import kernels, launch
-from tokenspeed_kernel.ops.tensors import is_capturing
 from tokenspeed_kernel.ops.vendor_libraries import with_aligned_heads
 
 _NEAREST_EVEN = 0
@@ -32,15 +30,13 @@ def aiter_mha_prefill(
 ) -> Result:
     q, k, v = map(with_aligned_heads, (q, k, v))
     scale, window, sinks = options["softmax_scale"], options.get("window_left", -1), options.get("sinks")
-    # aiter sizes its grid by the longest request. `max_seqlen` is only a hint, and a replay has lengths of its own.
-    capturing = is_capturing(q)
-    longest = len(q) if capturing else max(end - start for start, end in itertools.pairwise(cu_seqlens_cpu))
-    is_padded = capturing or cu_seqlens_cpu[-1] < len(q)
+    # aiter sizes its grid by the longest request. Only the device knows that, and whether there are padding rows.
+    longest = len(q)
     usable = (
         longest > 0
         and scale > 0  # It finds the largest score before scaling.
         and window != 0  # It takes that for no window, and then finds no kernel.
-        and len(cu_seqlens_cpu) <= _MAX_GRID
+        and len(cu_seqlens) <= _MAX_GRID
         and max(map(_span, (q, k, v))) <= MAX_BYTES
         and q.nbytes <= MAX_BYTES
         and constant("jit.core.ENABLE_CK", q)  # Without it, a kernel with other conventions runs.
@@ -49,7 +45,7 @@ def aiter_mha_prefill(
         return kernels.mha_prefill(launch.invariant, q, k, v, cu_seqlens, cu_seqlens_cpu, max_seqlen, **options)
 
     needs_lse = options.get("return_lse", False) or sinks is not None
-    out = q.new_zeros(q.shape) if is_padded else q.new_empty(q.shape)
+    out = q.new_zeros(q.shape)
     result = call(
         "flash_attn_varlen_func",
         (q.dtype, q.shape[2], 0 <= window < longest, longest == 1, needs_lse),
@@ -71,8 +67,7 @@ def aiter_mha_prefill(
     if not needs_lse:
         return out
     lse = result[1].T.contiguous()
-    if is_padded:
-        lse.masked_fill_((torch.arange(len(q), device=q.device) >= cu_seqlens[-1])[:, None], -math.inf)
+    lse.masked_fill_((torch.arange(len(q), device=q.device) >= cu_seqlens[-1])[:, None], -math.inf)
     if sinks is not None:  # The assembly kernel accepts sinks and ignores them.
         total = torch.logaddexp(lse, sinks.detach().float())
         out.mul_((lse - total).exp_().nan_to_num_(nan=0.0)[..., None])

@@ -18,6 +18,7 @@ _MAX_GRID = 65535
 @register(
     "mha_decode_with_kvcache",
     ON_REQUEST,
+    library="flashinfer",
     head_dim={128},
     gqa_ratio={4, 8},
     page_size={16, 32, 64, 128},

@@ -13,7 +13,6 @@ from tokenspeed_kernel.registry import register_kernel
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
-_HOPPER = nvidia_libraries.requiring((9, 0), (9, 0), "flashinfer", "triton")
 # FA3 accepts sinks and ignores them, takes no scale from the device, and caps with a tanh that is good to 11 bits.
 _NO_OPTIONS: dict[str, set[Any]] = {
     name: {False} for name in ("sliding_window", "support_logit_cap", "support_sinks", "support_scales")
@@ -24,15 +23,18 @@ calling = functools.partial(nvidia_libraries.calling, "flashinfer")
 first_devices = nvidia_libraries.first_devices
 
 
-def register(mode: str, priority: int, **traits: set[Any]) -> Callable[[Kernel], Kernel]:
+def register(
+    mode: str, priority: int, *, library: str = "flashinfer_fa3", **traits: set[Any]
+) -> Callable[[Kernel], Kernel]:
     """The kernel is refused every option but `return_lse`, unless `traits` says otherwise."""
+    capability = nvidia_libraries.requiring((9, 0), (9, 0), library, "triton")
     return register_kernel(
         "attention",
         mode,
         name=f"flashinfer_{mode.removesuffix('_with_kvcache')}",
         solution="flashinfer",
-        capability=_HOPPER,
-        evidence=wrapper_evidence(_HOPPER),
+        capability=capability,
+        evidence=wrapper_evidence(capability),
         signatures=plain_signatures(mode),
         traits=_NO_OPTIONS | traits,
         priority=priority,
