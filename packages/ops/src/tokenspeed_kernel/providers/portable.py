@@ -17,4 +17,5 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.quantization.triton",
     "tokenspeed_kernel.ops.sampling.triton",
     "tokenspeed_kernel.ops.transform.triton",
+    "tokenspeed_kernel.ops.triton_cache",  # no kernels, but all of Triton's need it before they compile
 )
