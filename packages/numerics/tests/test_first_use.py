@@ -1,5 +1,6 @@
 """The check before a kernel's first use on an architecture. Without a GPU, the CPU plays an MI300X."""
 
+import contextlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,16 +14,17 @@ import torch
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics import first_use, small_cases
-from tokenspeed_kernel.numerics.check import case_misfits, definition_of
+from tokenspeed_kernel.numerics.check import blank_result, case_misfits, definition_of
 from tokenspeed_kernel.numerics.definition import Case
+from tokenspeed_kernel.numerics.results import Fault, Status
 from tokenspeed_kernel.numerics.runners import SkipCase
-from tokenspeed_kernel.ops.gemm.formats import dense
+from tokenspeed_kernel.ops.gemm.formats import dense, mm_traits
 from tokenspeed_kernel.ops.moe.plan import kernel_on
 from tokenspeed_kernel.platform import TARGETS, Platform, builtin_platform, platform_for_device
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.profiling import shape_capture
 from tokenspeed_kernel.registry import KernelRegistry, misfits, register_kernel
-from tokenspeed_kernel.selection import NoKernelFoundError, _first_use, explain, select_kernel
+from tokenspeed_kernel.selection import NoKernelFoundError, _first_use, _selector, explain, select_kernel
 
 BF16, SIZES = dense(torch.bfloat16), (5, 24, 40)
 UNPROVEN = {"evidence": {"gfx950": "compiled"}}
@@ -161,31 +163,116 @@ def test_nothing_is_checked_for_a_simulated_gpu_or_without_numerics(planting, mo
     )
     assert select_kernel("gemm", "mm", BF16, platform=builtin_platform("mi355x")).name == "idle"
     monkeypatch.setattr(_first_use, "_checker", lambda: None)
-    assert select_kernel("gemm", "mm", BF16).name == "idle" and not caplog.text
+    assert select_kernel("gemm", "mm", BF16, solution="planted").name == "idle" and not caplog.text
 
 
-def test_during_graph_capture_the_check_waits_for_the_next_eager_call(bench, monkeypatch):
-    bench.plant("wrong", 19, scaled)
-    bench.plant("next", 18)
-    if bench.device.type == "cuda":
-        bench.mm(override="next")
+@contextlib.contextmanager
+def capturing(device):
+    if device.type == "cuda":
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            assert bench.mm() == "wrong"
-    else:
-        with monkeypatch.context() as patch:
-            patch.setattr(first_use, "is_capturing", lambda: True)
-            assert bench.mm() == "wrong"
-    assert (bench.checks("wrong"), bench.mm()) == (0, "next")
+            yield
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        for module in first_use, _selector:
+            patch.setattr(module, "is_capturing", lambda: True)
+        yield
+
+
+def test_a_graph_captures_a_proven_kernel_until_an_eager_call_has_checked_the_best(bench, caplog):
+    bench.plant("wrong", 19, scaled)
+    bench.plant("new", 18)
+    bench.plant("proven", 17, evidence={bench.target: "ran"})
+    bench.mm(override="proven")
+    with capturing(bench.device):
+        assert bench.mm() == bench.mm() == "proven"
+    (warning,) = caplog.messages
+    assert "captured with proven, as wrong is not checked yet" in warning
+    assert (bench.checks("wrong"), bench.mm()) == (0, "new")
+
+
+def test_without_a_proven_kernel_a_capture_asks_for_an_eager_call(bench):
+    bench.plant("new", 19)
+    with capturing(bench.device), pytest.raises(NoKernelFoundError, match="Make this call once before capturing"):
+        bench.mm(override="planted")
+    assert not bench.calls and bench.mm(override="planted") == "new"
+    KernelRegistry.get().invalidate("gemm")
+    with capturing(bench.device):
+        assert bench.mm(override="planted") == "new"
+
+
+@pytest.fixture
+def checks(planting, monkeypatch, tmp_path):
+    """Stands in for the checks of built-in kernels: `checks.spoil[solution]` changes the result. Each is logged."""
+    checks = SimpleNamespace(log=[], spoil={})
+
+    def check(where, spec, signature, case, **_):
+        checks.log.append((where, spec.solution))
+        changes = checks.spoil.get(where) or checks.spoil.get(spec.solution, {})
+        return attrs.evolve(blank_result(spec, signature, case), **{"status": Status.PASSED} | changes)
+
+    monkeypatch.setenv("TOKENSPEED_KERNEL_RECORD_FILE", str(tmp_path / "verified.json"))
+    monkeypatch.setattr(first_use, "real_device", lambda platform, named: torch.device("cpu"))
+    monkeypatch.setattr(first_use, "check_kernel", partial(check, "here"))
+    monkeypatch.setattr(first_use.Checker, "check", staticmethod(partial(check, "child")))
+    yield checks
+    Platform.reset()
+
+
+WRONG = {"status": Status.FAILED, "reason": "off", "fault": Fault("wrong", "off")}
+NOT_CHECKED = {"status": Status.ERROR, "reason": "no room"}
+
+
+def vendors_choice(vendor):
+    Platform.override(builtin_platform({"aiter": "mi300x", "flashinfer": "h100"}[vendor]))
+    if vendor == "flashinfer":
+        return tk.moe_plan("unquant", activation="silu")["solution"]
+    return select_kernel("gemm", "mm", BF16, traits=mm_traits(64, 256, 256, torch.bfloat16)).spec.solution
+
+
+@pytest.mark.parametrize("vendor", ["aiter", "flashinfer"])
+@pytest.mark.parametrize("outcome", [{}, WRONG, NOT_CHECKED], ids=["passed", "wrong", "not checked"])
+def test_a_wrapper_that_has_never_run_is_chosen_only_once_its_check_has_passed(checks, caplog, vendor, outcome):
+    checks.spoil[vendor] = outcome
+    assert (vendors_choice(vendor) == vendor) == (not outcome)
+    assert checks.log[0] == ("here", vendor) and len(caplog.messages) == bool(outcome)
+
+
+@pytest.mark.parametrize("outcome", [{}, WRONG], ids=["passed", "wrong"])
+def test_during_capture_a_child_checks_a_built_in_kernel(checks, outcome):
+    checks.spoil["aiter"] = outcome
+    with capturing(torch.device("cpu")):
+        assert (vendors_choice("aiter") == "aiter") == (not outcome)
+    assert {where for where, _ in checks.log} == {"child"}
+
+
+def test_what_no_child_can_check_is_not_captured_until_an_eager_call_has_checked_it(checks):
+    checks.spoil["child"] = NOT_CHECKED
+    with capturing(torch.device("cpu")), pytest.raises(NoKernelFoundError, match="once before capturing"):
+        vendors_choice("aiter")
+    assert vendors_choice("aiter") == "aiter" and checks.log[-1] == ("here", "aiter")
+    with capturing(torch.device("cpu")):
+        assert vendors_choice("aiter") == "aiter"
+
+
+def test_without_numerics_a_kernel_with_no_record_gives_way_to_one_that_has_run(bench, monkeypatch):
+    monkeypatch.setattr(_first_use, "_checker", lambda: None)
+    monkeypatch.setattr(_first_use, "detection", SimpleNamespace(gpu_available=lambda: True))
+    bench.plant("new", 19)
+    assert bench.mm(override="planted") == "new"
+    bench.plant("proven", 18, evidence={bench.target: "ran"})
+    assert bench.mm(override="planted") == "proven"
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
-def test_a_check_without_enough_memory_does_not_condemn_the_kernel(bench, caplog, error):
+def test_after_a_check_without_enough_memory_a_kernel_runs_only_for_want_of_a_proven_one(bench, caplog, error):
     def spoil(result, **call):
         return result if result.shape == SIZES[:2] else raising(error)(result)
 
     bench.plant("large", 19, spoil)
-    assert bench.mm() == "large"
+    assert bench.mm(override="planted") == "large"
     assert "used unchecked" in caplog.text and str(error) in caplog.text
+    bench.plant("next", 18)
+    assert bench.mm(override="planted") == "next"
 
 
 def test_the_callers_modes_and_random_state_are_kept_apart(bench, caplog):

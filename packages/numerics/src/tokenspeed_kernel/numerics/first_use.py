@@ -33,6 +33,7 @@ from tokenspeed_kernel.selection import (
 from tokenspeed_kernel.signature import FormatSignature
 
 _PASSED = FirstUseVerdict()
+_POSTPONED = FirstUseVerdict(postponed=True)
 
 # One check at a time: a second thread waits for the verdict rather than run the kernel unchecked.
 _lock = threading.RLock()
@@ -45,11 +46,21 @@ def check_first_use(spec: KernelSpec, decision: Explanation, device: Device) -> 
         return _PASSED  # A plugin's own op may have no definition to hold it to.
     if spec.solution == "torch" and main_dtype(decision.format_signature) == torch.float32 and _allows_tf32():
         return _PASSED  # The user has asked torch for less precision than the bound allows.
-    if torch.compiler.is_compiling() or (_is_busy() and not is_installed_kernel(spec)):
-        return FirstUseVerdict(postponed=True)
-    kind = repr([sorted(part.items()) for part in (*kind_of(decision), config or {})])
+    if torch.compiler.is_compiling():
+        return _POSTPONED
+
+    def judge() -> FirstUseVerdict:
+        if _is_busy() and not is_installed_kernel(spec):
+            return _POSTPONED
+        verdict = _judge(spec, decision, device)
+        # What no child could check, an eager call still can.
+        return _POSTPONED if verdict.unchecked and _is_busy() and MAY_HANG not in spec.tags else verdict
+
+    # An eager call's check holds for the same call in a graph.
+    parts = (*kind_of(decision), config or {})
+    kind = repr([sorted(item for item in part.items() if item[0] != "graph_capture") for part in parts])
     with _lock:
-        return _once(spec, decision.platform, decision.format_signature, kind, lambda: _judge(spec, decision, device))
+        return _once(spec, decision.platform, decision.format_signature, kind, judge)
 
 
 def _allows_tf32() -> bool:
@@ -69,7 +80,9 @@ def _once(
     find: Callable[[], FirstUseVerdict],
 ) -> FirstUseVerdict:
     known = _verdicts.setdefault(KernelRegistry.get(), {})
-    key = spec.name, platform.fingerprint, signature, about
+    key: tuple[Hashable, ...] = spec.name, platform.fingerprint, signature, about
+    if (key not in known or known[key][0] is not spec) and _is_busy():
+        key += ("busy",)  # so that it does not stand in the way of an eager check
     if key not in known or known[key][0] is not spec:
         known[key] = spec, _PASSED  # for a kernel that calls its own op
         try:

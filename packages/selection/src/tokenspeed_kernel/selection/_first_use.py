@@ -11,9 +11,11 @@ import attrs
 
 from tokenspeed_kernel.platform import detection
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec, misfits, provided
+from tokenspeed_kernel.selection._errors import NoKernelFoundError
 from tokenspeed_kernel.selection._explanation import Explanation
 from tokenspeed_kernel.selection._log import warn_once
 from tokenspeed_kernel.selection._record import find_failure, find_verification, is_installed_kernel
+from tokenspeed_kernel.selection._resolve import SelectedKernel
 from tokenspeed_kernel.selection._scope import without_tuning
 
 CHECK_ENV_VAR = "TOKENSPEED_KERNEL_FIRST_USE_CHECK"
@@ -66,27 +68,54 @@ def verdict_on(decision: Explanation, device: Any) -> FirstUseVerdict:
     try:
         with without_tuning():
             checker = _checker()
-            verdict = checker(spec, decision, device) if checker else _without_checker(spec)
+            verdict = checker(spec, decision, device) if checker else _without_checker()
     except Exception as error:
         verdict = FirstUseVerdict(unchecked=f"the check failed with {type(error).__name__}: {error}")
-    if verdict.unchecked and MAY_HANG not in spec.tags:
-        message = f"{spec.name} has no record on {platform.target}, and is used unchecked: {verdict.unchecked}"
-        warn_once(message, key=("unchecked", spec.name, platform.target))
     return verdict
 
 
-def _without_checker(spec: KernelSpec) -> FirstUseVerdict:
-    is_at_stake = MAY_HANG in spec.tags and detection.gpu_available()
-    return FirstUseVerdict(unchecked="tskernel-numerics is not installed" if is_at_stake else None)
+def _without_checker() -> FirstUseVerdict:
+    return FirstUseVerdict(unchecked="tskernel-numerics is not installed" if detection.gpu_available() else None)
 
 
-def objection(spec: KernelSpec, verdict: FirstUseVerdict) -> str | None:
-    """Why the kernel must not run."""
+def objection(decision: Explanation, verdict: FirstUseVerdict, device: Any) -> str | None:
+    """Why the winner must not run. One that cannot be checked runs only for want of a proven kernel."""
+    spec, target = decision.candidates[0].spec, decision.platform.target
     if verdict.wrong:
         return f"it failed the check before its first use: {verdict.wrong}"
-    if verdict.unchecked and MAY_HANG in spec.tags:
+    if not verdict.unchecked:
+        return None
+    if MAY_HANG in spec.tags:
         return f"it could hang, has no record, and cannot be checked: {verdict.unchecked}"
+    if _proven_runner_up(decision, device):
+        return f"it has no record, and cannot be checked: {verdict.unchecked}"
+    if _checker():
+        message = f"{spec.name} has no record on {target}, and is used unchecked: {verdict.unchecked}"
+        warn_once(message, key=("unchecked", spec.name, target))
     return None
+
+
+def _proven_runner_up(decision: Explanation, device: Any) -> KernelSpec | None:
+    """The best other kernel that has a record or passes its check now, with its own launch. A reference is too slow."""
+    for each in decision.candidates[1:]:
+        if each.spec.solution != "reference" and not each.set_aside:
+            alone = attrs.evolve(decision, candidates=(attrs.evolve(each, config=None),), selected=each.name)
+            if verdict_on(alone, device) == FirstUseVerdict():
+                return each.spec
+    return None
+
+
+def for_graph(decision: Explanation, device: Any) -> SelectedKernel:
+    """What is captured in the place of a winner whose check has to wait: a graph would run it for good."""
+    op, name = f"{decision.family}.{decision.mode}", decision.selected
+    spec = _proven_runner_up(decision, device)
+    if spec is None or (impl := KernelRegistry.get().get_impl(spec.name)) is None:
+        raise NoKernelFoundError(
+            f"No proven kernel for {op} ({decision.format_signature}) on {decision.platform.device_name}: {name} "
+            "cannot be checked during graph capture. Make this call once before capturing, or name it in an override."
+        )
+    warn_once(f"{op} is captured with {spec.name}, as {name} is not checked yet. Make each call once before capturing.")
+    return SelectedKernel(spec.name, impl, spec)
 
 
 def withdraw(decision: Explanation, reason: str, *, every_call: bool) -> None:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tokenspeed_kernel.platform import Platform, PlatformInfo, current_platform, platform_for_device
-from tokenspeed_kernel.registry import KernelRegistry
+from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry
 from tokenspeed_kernel.selection._config import load_config_if_unread
 from tokenspeed_kernel.selection._errors import NoKernelFoundError
-from tokenspeed_kernel.selection._first_use import FirstUseVerdict, objection, verdict_on, withdraw
+from tokenspeed_kernel.selection._explanation import Explanation, Rejection
+from tokenspeed_kernel.selection._first_use import FirstUseVerdict, for_graph, objection, verdict_on, withdraw
 from tokenspeed_kernel.selection._log import warn_once
+from tokenspeed_kernel.selection._measured import is_capturing
 from tokenspeed_kernel.selection._policy import SelectionObjective
 from tokenspeed_kernel.selection._request import Request, optional_name
 from tokenspeed_kernel.selection._resolve import Resolution, SelectedKernel, resolve
@@ -110,12 +113,17 @@ class Selector:
             raise NoKernelFoundError(printable_lines(explanation.error or ""))
         # A kernel that was chosen beforehand was checked then.
         verdict = FirstUseVerdict() if self._request.kernel else verdict_on(explanation, self._device)
-        if reason := objection(kernel.spec, verdict):
+        if reason := objection(explanation, verdict, self._device):
+            is_only_unchecked = not verdict.wrong and MAY_HANG not in kernel.spec.tags
             # A request without a shape may be a plan, and the weights of earlier plans are prepared for this kernel.
-            withdraw(explanation, reason, every_call=bool(explanation.shape))
+            withdraw(explanation, reason, every_call=bool(explanation.shape) and not is_only_unchecked)
             return self._refresh(value)
         if verdict.unbuildable and self.step_aside(kernel.name, verdict.unbuildable):
             return self._refresh(value)
+        if verdict.postponed and is_capturing():
+            return for_graph(explanation, self._device)
+        if kernel.spec.solution == "reference" and not (platform.is_cpu or self._request.kernel):
+            _warn_of_reference(explanation)
         if self._expected not in (None, kernel.name):
             override = explanation.override
             cause = f" (override from {override.source})" if override else ""
@@ -132,6 +140,36 @@ class Selector:
 
     def __repr__(self) -> str:
         return f"Selector({self._request.family}.{self._request.mode}, {self._request.format_signature})"
+
+
+def _warn_of_reference(decision: Explanation) -> None:
+    """Once for each op and cause, unless it was asked for or measured to be fastest. The platform is one cause."""
+    if decision.solution or decision.decided_by != "ranking":
+        return
+
+    def distance(rejection: Rejection) -> tuple[bool, bool, int]:
+        kinds = [misfit.kind for misfit in rejection.misfits]
+        return "portability" not in rejection.spec.tags, "signature" in kinds, len(kinds)
+
+    op, platform = f"{decision.family}.{decision.mode}", decision.platform
+    about: object = op
+    if others := decision.candidates[1:]:
+        why = others[0].set_aside or f"it ranks lower with the objective {decision.objective.value} or an oracle"
+        cause = f"{others[0].name} fits, but {why}"
+    elif decision.rejected:
+        nearest = min(decision.rejected, key=distance)
+        cause = f"No other kernel fits. The nearest is {textwrap.shorten(str(nearest), 300)}"
+        if all(misfit.kind == "platform" for misfit in nearest.misfits):
+            about, cause = nearest.misfits, f"{cause}. Other ops that need the same do so too"
+        else:
+            about = op, nearest.misfits
+    else:
+        cause = "It has no other kernel"
+    warn_once(
+        f"{op} runs its reference {decision.selected} on {platform.device_name}, which is very slow and may not be "
+        f"capturable in a graph. {cause}. explain_selection() has the details.",
+        key=("reference", platform.target, about),
+    )
 
 
 def checked_platform(platform: PlatformInfo | None) -> PlatformInfo | None:
