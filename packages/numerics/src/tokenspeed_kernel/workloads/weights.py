@@ -63,6 +63,7 @@ class Projection:
         elif weights.startswith("mxfp8"):
             self._weight = make.normal(N, K, dtype=FORMATS["mxfp8"].dtype)
             self._options["B_scales"] = make.block_scales("mxfp8", N, K // FORMATS["mxfp8"].block)
+            self._options["scale_layout"] = "linear"
         elif linear.is_fp8:
             self._weight = make.normal(N, K, dtype=self._fp8).T
             self._options["B_scales"] = make.full(_SPREAD, N if weights == "fp8-channel" else 1)
