@@ -1,4 +1,4 @@
-"""Every public op is traced by `torch.compile(fullgraph=True)`, and can be captured in a CUDA graph.
+"""What holds for every public op: under `torch.compile`, in a CUDA graph, for autograd and for unusual tensors.
 
 A GPU runs the kernels that selection chooses, under Inductor. A CPU runs the references, and generates no code.
 """
@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch._dynamo.backends.registry import lookup_backend
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_leaves
 
 import tokenspeed_kernel as tk
@@ -52,8 +54,8 @@ class Source:
         return (0.5 + torch.rand(shape, generator=self.rng)).to(self.device)
 
     def distinct(self, limit):
-        """An int32 below `limit` for each token."""
-        return torch.randperm(limit, generator=self.rng)[: self.T].int().to(self.device)
+        """An int32 below `limit` for each token. They repeat only once all are taken."""
+        return (torch.randperm(max(limit, self.T), generator=self.rng)[: self.T] % limit).int().to(self.device)
 
     def bounds(self):
         """Of a single sequence."""
@@ -126,9 +128,10 @@ def _(op, s):
 @entry("mha_extend_with_kvcache")
 def _(op, s):
     def call(q, bounds, kv_bounds, k, v, table):
-        return op(q, bounds, kv_bounds, k, v, table, kv_bounds[1:], len(q), PAGE, is_causal=True)
+        return op(q, bounds, kv_bounds, k, v, table, kv_bounds[1:], len(q), 8 * PAGE, is_causal=True)
 
-    return call, s.rows(Q_HEADS, HEAD), s.bounds(), 2 * s.bounds(), s.cache(), s.cache(), s.requests()[0][:1]
+    table = s.distinct(PAGE)[:1].repeat(1, 8) % 2
+    return call, s.rows(Q_HEADS, HEAD), s.bounds(), 2 * s.bounds(), s.cache(), s.cache(), table
 
 
 @entry("mha_decode_with_kvcache")
@@ -231,6 +234,82 @@ def _(op, s):
     return call, s.rows(1000), s.scales(s.T), s.distinct(1000)
 
 
+@entry("mm out")
+def _(op, s):
+    return (
+        lambda a, b, alpha, out: op(a, b, alpha=alpha, out=out),
+        s.rows(64),
+        s.normal(128, 64),
+        s.scales(1),
+        s.rows(128),
+    )
+
+
+@entry("bmm out")
+def _(op, s):
+    return lambda a, b, out: op(a, b, out=out), s.normal(2, s.T, 64), s.normal(2, 128, 64), s.normal(2, s.T, 128)
+
+
+@entry("mm mxfp4-both")
+def _(op, s):
+    def call(x, b, scales):
+        a, a_scales = tk.quantize_mxfp4(x)
+        return op(a, b, A_scales=a_scales, B_scales=scales)
+
+    return call, s.rows(HIDDEN), *tk.quantize_mxfp4(s.normal(128, HIDDEN))
+
+
+@entry("silu_and_mul out", "gelu_and_mul out", "gelu_tanh_and_mul out", "swiglu_oai out")
+def _(op, s):
+    return lambda x, out: op(x, out), s.rows(HIDDEN), s.rows(HIDDEN // 2)
+
+
+@entry("rmsnorm out")
+def _(op, s):
+    return lambda x, weight, out: op(x, weight, 1e-6, out=out), s.rows(HIDDEN), s.normal(HIDDEN), s.rows(HIDDEN)
+
+
+@entry("argmax out")
+def _(op, s):
+    return lambda logits, out: op(logits, out=out), s.rows(HIDDEN), s.distinct(HIDDEN)
+
+
+@entry("sample out")
+def _(op, s):
+    return lambda logits, out: op(logits, seed=1, offset=2, out=out), s.rows(HIDDEN), s.distinct(HIDDEN)
+
+
+@entry("mla_prefill out")
+def _(op, s):
+    tensors = s.rows(2, 192), s.rows(2, 192), s.rows(2, 128), s.bounds(), s.rows(2, 128)
+    return lambda q, k, v, bounds, out: op(q, k, v, bounds, bounds, len(q), len(q), 0.07, out=out), *tensors
+
+
+@entry("mla_decode_with_kvcache out")
+def _(op, s):
+    tensors = s.rows(1, 16, 512), s.rows(1, 16, 576), s.normal(2, PAGE, 1, 576), *s.requests()
+    return lambda out, *tensors: op(*tensors, PAGE, 128, 512, 64, 0.04, out=out), *tensors
+
+
+@entry("apply_rope out")
+def _(op, s):
+    tensors = s.distinct(PAGE), s.rows(2, HEAD), s.rows(1, HEAD), s.scales(PAGE, HEAD), s.rows(2, HEAD)
+    return lambda positions, q, k, table, out: op(positions, q, k, HEAD, table, q_rope_out=out), *tensors
+
+
+@entry("apply_rope_mla out")
+def _(op, s):
+    parts = s.rows(4, 64), s.rows(1, 64), s.rows(4, 512), s.rows(1, 512)
+    tensors = s.rows(1, 64, dtype=FP8), s.distinct(PAGE), *parts, s.scales(PAGE, 64)
+    return lambda out, *tensors: op(*tensors, k_rope_out=out), *tensors
+
+
+WRITERS = [name for name in CALLS if name.endswith((" out", " in-place"))]
+WRITERS += ["mm fp8", "attn_merge_state", "rmsnorm_quantize_fp8 groups", "apply_rope", "store_kv_cache"]
+TILED = {"quantize_mxfp4", "mm mxfp4-both", "per_block_quant_fp8"}
+"""These have scales with an axis that counts tiles of 128 rows."""
+
+
 def build(name, device, tokens, seed):
     call, *tensors = CALLS[name](OPS[name.split()[0]], Source(device, tokens, seed))
     return call, tensors
@@ -293,6 +372,135 @@ def test_a_compiled_call_equals_the_eager_one(device, kernels, name):
         expected = eager(call, tensors)
         compiled = torch.compile(call, fullgraph=True, backend="inductor" if on_gpu else checking_layouts)
         assert_same((compiled(*tensors), tensors), expected)
+
+
+def check_one_graph(name, device, backend, sizes):
+    torch.compiler.reset()
+    compiled = torch.compile(build(name, device, sizes[0], 0)[0], fullgraph=True, dynamic=True, backend=backend)
+    for tokens in sizes:
+        call, tensors = build(name, device, tokens, 0)
+        with torch.compiler.set_stance("default" if tokens == sizes[0] else "fail_on_recompile"):
+            results = compiled(*tensors)
+        shapes = [[x.shape for x in tree_leaves(each) if x is not None] for each in (results, call(*tensors))]
+        assert shapes[0] == shapes[1]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_one_graph_serves_any_number_of_tokens(device, kernels, name):
+    """Functionalization gives an axis of length one a graph of its own, so there one tile differs from several."""
+    if name in TILED:
+        check_one_graph(name, device, "aot_eager", (100, 128, 3))
+        check_one_graph(name, device, "aot_eager", (200, 129, 384))
+    if name != "per_block_quant_fp8":
+        check_one_graph(name, device, "eager" if name in TILED else "aot_eager", (100, 200, 3, 128, 129))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["mm fp8", "rmsnorm in-place", "apply_rope", "store_kv_cache", "quantize_nvfp4"])
+def test_one_graph_serves_inductor_too(device, name):
+    check_one_graph(name, device, "inductor", (100, 200, 3))
+
+
+def written_by(call, tensors):
+    """The indices of the tensors that a call changes."""
+    after = eager(call, tensors)[1]
+    return [i for i, x in enumerate(tensors) if not torch.equal(x.view(torch.uint8), after[i].view(torch.uint8))]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", WRITERS)
+def test_version_counters_move_for_what_is_written_and_nothing_else(device, name, compiled):
+    """On a CPU these are the Triton kernels, since torch counts the writes of a reference by itself."""
+    call, tensors = build(name, device, 2, seed=0)
+    written, before = written_by(call, tensors), [x._version for x in tensors]
+    torch.compiler.reset()
+    (torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call)(*tensors)
+    assert written
+    assert [i for i, x in enumerate(tensors) if x._version != before[i]] == written
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_compiled_call_writes_into_the_views_that_it_is_given(device, kernels, name):
+    """The function also reads a neighbour of one output. Each layer of a pool holds such a pair, interleaved."""
+    call, tensors = build(name, device, 5, seed=0)
+    index = written_by(call, tensors)[-1]
+    tensor = tensors[index]
+
+    def function(neighbour, *tensors):
+        return neighbour.float() + 1, call(*tensors)
+
+    def sliced_inside(layer, *tensors):
+        return function(layer[..., 0], *tensors[:index], layer[..., 1], *tensors[index + 1 :])
+
+    def run(each, layer, whole):
+        pool, copies = tensor[None, ..., None].repeat(3, *[1] * tensor.ndim, 2), [x.clone() for x in tensors]
+        if not whole:
+            copies[index] = pool[layer, ..., 1]
+        return each(pool[layer] if whole else pool[layer, ..., 0], *copies), pool
+
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=rf"(?s){name.split()[0]}: \w+ lies in an allocation.*slice it inside"):
+        run(torch.compile(function, fullgraph=True, backend="aot_eager"), 0, whole=False)
+    for each, whole in (sliced_inside, True), (function, False):
+        torch.compiler.reset()
+        compiled = torch.compile(each, fullgraph=whole, backend="aot_eager")
+        for layer in range(3):
+            assert_same(run(compiled, layer, whole), run(each, layer, whole))
+
+
+def each_replaced(tensors, change):
+    for index in range(len(tensors)):
+        yield index, [change(x.clone()) if i == index else x.clone() for i, x in enumerate(tensors)]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_wrapper_is_refused_by_name_after_a_plain_call(device, kernels, name):
+    call, tensors = build(name, device, 3, seed=0)
+    eager(call, tensors)
+    for _, arguments in each_replaced(tensors, lambda x: TwoTensor(x, x)):
+        with pytest.raises(TypeError, match=r"^\w+: \w+ is of type TwoTensor, which has no plain storage; pass"):
+            call(*arguments)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_result_of_a_collective_is_waited_for(device, kernels, name):
+    call, tensors = build(name, device, 3, seed=0)
+    expected = eager(call, tensors)
+    for index, arguments in each_replaced(tensors, AsyncCollectiveTensor):
+        results = call(*arguments)
+        arguments[index] = arguments[index].elem
+        assert_same((results, arguments), expected)
+        assert not any(isinstance(x, AsyncCollectiveTensor) for x in tree_leaves(results))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_negative_bit_is_resolved_or_refused_if_written(device, kernels, name):
+    call, tensors = build(name, device, 3, seed=0)
+    expected, written = eager(call, tensors)[0], written_by(call, tensors)
+    for index, arguments in each_replaced(tensors, lambda x: x if x.itemsize == 1 else torch._neg_view(-x)):
+        if index in written and arguments[index].is_neg():
+            with pytest.raises(TypeError, match=r"negative bit.*resolve_neg"):
+                call(*arguments)
+        else:
+            assert_same(call(*arguments), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name", ["mm fp8", "rmsnorm in-place", "mla_decode_with_kvcache out", "apply_rope", "argmax out"]
+)
+def test_a_replayed_call_still_checks_storage_and_moves_counters(device, name):
+    call, tensors = build(name, device, 17, seed=0)
+    for _ in range(12):
+        expected = eager(call, tensors)
+    for _, arguments in each_replaced(tensors, lambda x: TwoTensor(x, x)):
+        with pytest.raises(TypeError, match="no plain storage"):
+            call(*arguments)
+    for _, arguments in each_replaced(tensors, AsyncCollectiveTensor):
+        assert_same(call(*arguments), expected[0])
+    written, before = written_by(call, tensors), [x._version for x in tensors]
+    call(*tensors)
+    assert [i for i, x in enumerate(tensors) if x._version != before[i]] == written
 
 
 @pytest.mark.gpu

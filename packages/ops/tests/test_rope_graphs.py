@@ -123,9 +123,9 @@ def written(monkeypatch):
     return found
 
 
-def check_layers(device, function, arguments, backend, written, **options):
+def check_layers(device, function, arguments, backend, written, fullgraph=True, **options):
     """One compiled function serves each layer of the pool, and only functionalization alone may copy it."""
-    compiled = torch.compile(function, fullgraph=True, backend=backend, **options)
+    compiled = torch.compile(function, fullgraph=fullgraph, backend=backend, **options)
     for index in 1, 0, 2:
         expected, step = Step(device, 5), Step(device, 5)
         function(*arguments(expected, index), *expected.rest)
@@ -205,3 +205,33 @@ def test_no_batch_size_compiles_again_or_waits_for_the_gpu(device, monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not compiles
+
+
+def interleaved(step, index):
+    """K and V take turns page by page."""
+    return *step.qkv.split(WIDTHS, dim=1), *step.pool[index].view(PAGES, 2, PAGE, 2, SIZE).unbind(1)
+
+
+@pytest.mark.parametrize("op", [store, fused])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_interleaved_graph_inputs_are_written_outside_the_graph(device, written, op, mode):
+    with mode():
+        check_layers(device, op, interleaved, "inductor", written, fullgraph=False)
+
+
+@pytest.mark.parametrize(("op", "name"), [(store, "store_kv_cache: v_dst"), (fused, "apply_rope: v_buffer")])
+def test_a_whole_graph_refuses_interleaved_inputs(device, op, name):
+    step = Step(device, 5)
+    with pytest.raises(Exception, match=f"{name} lies in an allocation .* slice it inside the function"):
+        torch.compile(op, fullgraph=True)(*interleaved(step, 1), *step.rest)
+    assert agree(step.state(), Step(device, 5).state())
+
+
+def test_an_interleaved_input_that_is_first_read_after_the_write_is_refused(device):
+    def function(q, k, v, k_cache, neighbour, *rest):
+        store(q, k, v, k_cache, torch.empty_like(k_cache), *rest)
+        return neighbour + 1
+
+    step = Step(device, 5)
+    with pytest.raises(Exception, match="store_kv_cache: k_dst lies in an allocation"):
+        torch.compile(function, backend="aot_eager")(*interleaved(step, 1), *step.rest)

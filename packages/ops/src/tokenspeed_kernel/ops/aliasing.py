@@ -11,6 +11,7 @@ import torch
 from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.dispatch import PlanCache
+from tokenspeed_kernel.ops.graph_inputs import example
 from tokenspeed_kernel.ops.mutation import composite
 from tokenspeed_kernel.ops.tensors import ceil_div, check_writable, may_overlap
 
@@ -23,9 +24,10 @@ _known_apart: PlanCache[None] = PlanCache()
 
 def may_share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
     """As `may_overlap`, but it also tells apart tensors that take turns, such as column slices of one projection."""
-    if not may_overlap(a, b):
-        return False
     distance = b.data_ptr() - a.data_ptr()
+    low = a if distance >= 0 else b
+    if abs(distance) >= low.nbytes if low.is_contiguous() else not may_overlap(a, b):
+        return False
     periods = (stride * a.itemsize for stride in a.stride() if stride)
     return not any(_width(a, period) <= distance % period <= period - _width(b, period) for period in periods)
 
@@ -77,7 +79,7 @@ def _check_apart(op: str, names: Sequence[str], tensors: Sequence[torch.Tensor],
 def share_memory(a: torch.Tensor, b: torch.Tensor, traced: bool = False) -> bool:
     """Whether two tensors have a byte in common, exactly. `traced` ones have no addresses, only storages."""
     if a.untyped_storage() is b.untyped_storage():
-        a_start, b_start = (_example(x.storage_offset() * x.itemsize) for x in (a, b))
+        a_start, b_start = (example(x.storage_offset() * x.itemsize) for x in (a, b))
     elif not (traced or a.is_meta) and may_overlap(a, b):  # One memory can be wrapped twice, as by DLPack.
         a_start, b_start = a.data_ptr(), b.data_ptr()
     else:
@@ -97,7 +99,7 @@ def share_memory(a: torch.Tensor, b: torch.Tensor, traced: bool = False) -> bool
 def _axes(tensor: torch.Tensor) -> list[tuple[Any, Any]]:
     """Each axis as (size, stride in bytes). An element's own bytes are one more."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
-    return [(_example(size), _example(stride * tensor.itemsize)) for size, stride in axes] + [(tensor.itemsize, 1)]
+    return [(example(size), example(stride * tensor.itemsize)) for size, stride in axes] + [(tensor.itemsize, 1)]
 
 
 def _add_up_to(distance: int, steps: list[tuple[int, int]]) -> bool:
@@ -108,12 +110,6 @@ def _add_up_to(distance: int, steps: list[tuple[int, int]]) -> bool:
     rest = sum(step * count for step, count in shorter)
     counts = range(max(ceil_div(distance - rest, length), 0), min(distance // length, most) + 1)
     return any(_add_up_to(distance - count * length, shorter) for count in counts)
-
-
-def _example(size: Any) -> int | None:
-    """A dynamic size's value in the traced call, if it has one. `int(size)` would fix the graph to that value."""
-    value = size.node.hint if isinstance(size, torch.SymInt) else size
-    return None if value is None else int(value)
 
 
 # It expands to nothing, so a compiled graph pays nothing for it.

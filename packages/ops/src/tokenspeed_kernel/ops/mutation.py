@@ -1,4 +1,6 @@
-"""Tracing an op that writes into views, around four faults of torch 2.11's compiler. Each gives wrong results.
+"""Writing into a caller's tensors, so that autograd and `torch.compile` see it.
+
+Tracing works around five faults of torch 2.11's compiler, each of which gives wrong results.
 
 - It rebuilds a written view at an absolute offset, and then adds that of the graph input, or drops it if symbolic.
   So an op is given the view's root and a `Window`, and rebuilds the view itself.
@@ -6,17 +8,20 @@
 - Of an op's graph inputs that lie in one allocation, it writes only the first in place and clones the others whole.
   So such inputs are written by one op each.
 - It clones a graph input from the wrong address unless that starts where its allocation does.
+- It merges graph inputs that may overlap, and fixes their offsets. `graph_inputs` keeps writes out of such graphs.
 
 Roots are known only once the graph's inputs are, so the op enters the graph as a composite, which is expanded then.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
+from tokenspeed_kernel.ops.graph_inputs import check_unmerged
 from tokenspeed_kernel.ops.internals import view_base
 
 Window = Sequence[int]
@@ -24,14 +29,61 @@ Window = Sequence[int]
 
 _LIBRARY = torch.library.Library("tskernel", "FRAGMENT")
 
+mark_written = increment_version
+"""Move the version counters of a tensor, or a tuple of them, that a kernel has written behind torch's back."""
+
+
+def copy_into(op: str, name: str, out: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
+    """In a trace: the result, in the caller's output if there is one."""
+    return copy_each(op, {name: out}, [result])[0]
+
+
+def copy_each(
+    op: str, outputs: Mapping[str, torch.Tensor | None], results: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """`copy_into` for all of an op's outputs at once, so that no graph break falls between them."""
+    pairs = list(zip(outputs.values(), results, strict=True))
+    names = " ".join([name for name, out in outputs.items() if out is not None])
+    if names:
+        targets = [as_target(op, name, out) for name, out in outputs.items() if out is not None]
+        sources = [result for out, result in pairs if out is not None]
+        _traced_copy(op, names, targets, sources)
+    return [result if out is None else out for out, result in pairs]
+
+
+def is_pending(x: object) -> bool:
+    """Whether it is the result of a functional collective."""
+    return hasattr(type(x), "trigger_wait")
+
+
+def as_target(op: str, name: str, out: torch.Tensor) -> torch.Tensor:
+    """In a trace: a tensor as the composite that writes it takes it."""
+    if is_pending(out):  # Each use would wait anew, and get a tensor that lacks the write.
+        refuse(
+            f"{op}: {name} is the pending result of a collective, which torch.compile cannot write into; "
+            "pass its trigger_wait() to the compiled function"
+        )
+    return without_grad(out)
+
+
+def without_grad(tensor: torch.Tensor) -> torch.Tensor:
+    """In a trace, a needless `detach` would hide from the compiler which tensor a written view belongs to."""
+    return tensor.detach() if tensor.requires_grad else tensor
+
 
 def composite(name: str, expand: Callable[..., None], schema: str) -> Callable[..., None]:
     """Register `tskernel::<name>` as whatever ops `expand` calls.
 
     torch's compile cache on disk does not see inside it, so a change to what it calls needs a new name.
     """
+
+    def kernel(*args: Any) -> None:
+        # After a graph break this runs eagerly, and Dynamo would compile `expand` as a function of its own.
+        torch.compiler.disable(expand)(*args)
+
     _LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
-    _LIBRARY.impl(name, expand, "CompositeImplicitAutograd")
+    _LIBRARY.impl(name, kernel, "CompositeImplicitAutograd")
+    _LIBRARY.impl(name, kernel, "Negative")  # In inference mode torch would otherwise resolve the bit first.
     op: Callable[..., None] = getattr(torch.ops.tskernel, name).default
     return op
 
@@ -70,3 +122,19 @@ def through(roots: Sequence[torch.Tensor | None], window: Window) -> torch.Tenso
         return root
     strides_at = len(window) // 2 + 1
     return root.detach().as_strided(window[2:strides_at], window[strides_at:], root.storage_offset() + window[1])
+
+
+def _copy(op: str, names: str, outputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+    check_unmerged(op, dict(zip(names.split(), outputs, strict=True)))
+    for out, result in zip(outputs, results, strict=True):
+        out.copy_(result)
+
+
+def _refuse(message: str) -> None:
+    raise TypeError(message)
+
+
+refuse = composite("refuse", _refuse, "(str message) -> ()")
+"""Raise a TypeError in a trace. After a plain `raise`, Dynamo would run the op half compiled and half eagerly."""
+
+_traced_copy = composite("copy_into", _copy, "(str op, str names, Tensor(a!)[] outputs, Tensor[] results) -> ()")

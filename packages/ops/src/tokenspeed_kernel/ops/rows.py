@@ -9,6 +9,7 @@ import torch
 
 from tokenspeed_kernel.ops.aliasing import may_share_elements
 from tokenspeed_kernel.ops.dispatch import Dispatcher
+from tokenspeed_kernel.ops.mutation import mark_written
 from tokenspeed_kernel.ops.quantization.formats import signature
 from tokenspeed_kernel.ops.tensors import check_writable
 
@@ -86,6 +87,7 @@ def new_like(x: torch.Tensor) -> torch.Tensor:
 def deliver(rows: torch.Tensor, direct: torch.Tensor | None, out: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
     """The result with x's leading axes, in `out` if there is one. `direct` is what `writable_rows` gave."""
     if direct is not None and out is not None:
+        mark_written(out)
         return out
     return copied(rows if x.ndim == 2 else rows.view(*x.shape[:-1], -1), out)
 

@@ -8,8 +8,10 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.activation import formats
 from tokenspeed_kernel.ops.activation.checks import check_halves, checked_limit, result_shape
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.mutation import copy_into
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import as_rows, invoke
-from tokenspeed_kernel.ops.rows import copied, deliver, row_dispatcher, writable_rows
+from tokenspeed_kernel.ops.rows import deliver, row_dispatcher, writable_rows
 from tokenspeed_kernel.ops.scalars import float32
 
 # Each holds the kernel's keywords other than its tensors.
@@ -25,6 +27,8 @@ def silu_and_mul(
     solution: str | None = None,
 ) -> torch.Tensor:
     """Return `silu(gate) * up`, where gate and up are the two halves of x's last axis."""
+    if not are_plain(x, out):
+        return call_plain(silu_and_mul, locals())
     return (_trace if is_compiling() else _run)("silu_and_mul", x, out, None, None, enable_pdl, override, solution)
 
 
@@ -37,6 +41,8 @@ def gelu_and_mul(
     solution: str | None = None,
 ) -> torch.Tensor:
     """Return `gelu(gate) * up` with the exact GELU, where gate and up are the two halves of x's last axis."""
+    if not are_plain(x, out):
+        return call_plain(gelu_and_mul, locals())
     return (_trace if is_compiling() else _run)("gelu_and_mul", x, out, None, None, enable_pdl, override, solution)
 
 
@@ -49,6 +55,8 @@ def gelu_tanh_and_mul(
     solution: str | None = None,
 ) -> torch.Tensor:
     """`gelu_and_mul` with GELU's tanh approximation, as in Gemma."""
+    if not are_plain(x, out):
+        return call_plain(gelu_tanh_and_mul, locals())
     return (_trace if is_compiling() else _run)("gelu_tanh_and_mul", x, out, None, None, enable_pdl, override, solution)
 
 
@@ -66,6 +74,8 @@ def swiglu_oai(
 
     First the gate is clipped to `limit` from above, and up to `limit` both ways. None turns that off.
     """
+    if not are_plain(gate_up, out):
+        return call_plain(swiglu_oai, locals())
     run = _trace if is_compiling() else _run
     return run("swiglu_oai", gate_up, out, alpha, limit, enable_pdl, override, solution)
 
@@ -102,14 +112,14 @@ def _run(
     if x.numel() == 0:
         return x.new_empty(result_shape(x)) if out is None else out
     rows, direct = as_rows(x), writable_rows(op, "out", out, (), (x,))
-    result = x.new_empty((rows.shape[0], width // 2)) if direct is None else direct
+    result = x.new_empty(rows.shape[0], width // 2) if direct is None else direct
     plan[0].run(invoke, ((), {"x": rows, "out": result, **plan[1]}, enable_pdl, False))
     return deliver(result, direct, out, x)
 
 
 def _trace(op: str, x: torch.Tensor, out: torch.Tensor | None, *options: object) -> torch.Tensor:
     check_halves(op, x, out)
-    return copied(_traced(op, x.detach(), *options), out)
+    return copy_into(op, "out", out, _traced(op, x.detach(), *options))
 
 
 @torch.library.custom_op("tskernel::act_and_mul", mutates_args=())

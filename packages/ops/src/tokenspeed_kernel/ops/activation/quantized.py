@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.activation import formats
 from tokenspeed_kernel.ops.activation.checks import check_halves, checked_settings
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import as_rows, checked_scale, invoke
 from tokenspeed_kernel.ops.quantization.fused import Options, Quantization
 from tokenspeed_kernel.ops.rows import row_dispatcher
@@ -41,6 +42,8 @@ def act_and_mul_quantize_fp8(
     default to 1.702 and 7, and `limit=math.inf` turns clipping off. A `limit` clips "silu" in the same way. The scales
     and their options are those of `rmsnorm_quantize_fp8`.
     """
+    if not are_plain(x, scale):
+        return call_plain(act_and_mul_quantize_fp8, locals())
     options = (group_size, scale_encoding, dtype, column_major_scales)
     if not is_compiling():
         return _run(x, (activation, alpha, limit), scale, options, enable_pdl, override, solution)

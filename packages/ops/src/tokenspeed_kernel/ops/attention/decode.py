@@ -13,6 +13,7 @@ from tokenspeed_kernel.ops.attention.options import Scale
 from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 
 
 def mha_decode_with_kvcache(
@@ -40,6 +41,8 @@ def mha_decode_with_kvcache(
     q is [B * S, Hq, D], and the caches are [pages, page_size, Hkv, D]. Returns q's shape, and the LSE [B * S, Hq] if
     asked. `max_seqlen_k` may be the model's context limit.
     """
+    if not are_plain(q, k_cache, v_cache, page_table, cache_seqlens, sinks, q_scale, k_scale, v_scale):
+        return call_plain(mha_decode_with_kvcache, locals())
     call = {
         "q": q,
         "k_cache": k_cache,
@@ -75,6 +78,9 @@ class _Decode(SoftmaxOp):
             paged.form(call, k, k_shape, table_shape),
             (v.shape == k_shape, v.dtype, v.device),
         )
+
+    def hint(self, call: Call) -> Hashable:
+        return call["page_table"].shape, call["max_seqlen_q"]
 
     def check_sizes(self, call: Call, sizes: Sizes) -> None:
         super().check_sizes(call, sizes)

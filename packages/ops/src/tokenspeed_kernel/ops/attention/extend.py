@@ -14,6 +14,7 @@ from tokenspeed_kernel.ops.attention.options import Scale
 from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing
 
@@ -47,6 +48,10 @@ def mha_extend_with_kvcache(
     queries are the last of its `cache_seqlens` tokens. `cu_seqlens_kv` repeats those lengths as offsets, or is None.
     `is_causal` must be given: True for a decoder, or False to let each query see all of its request's keys.
     """
+    if not are_plain(
+        q, cu_seqlens_q, cu_seqlens_kv, k_cache, v_cache, page_table, cache_seqlens, sinks, q_scale, k_scale, v_scale
+    ):
+        return call_plain(mha_extend_with_kvcache, locals())
     if is_causal is None:
         raise TypeError(
             "mha_extend_with_kvcache: pass is_causal=True for a decoder, as in mha_prefill, "

@@ -14,6 +14,7 @@ from tokenspeed_kernel.ops.attention.options import Scale
 from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 
 
 def mla_decode_with_kvcache(
@@ -43,6 +44,8 @@ def mla_decode_with_kvcache(
     [pages, page_size, 1, R + r], with or without the 1. A whole row is a key, and its first R entries are the value, so
     `k_scale` scales both. Returns [B, S, H, R], and the LSE [B, S, H] if asked.
     """
+    if not are_plain(q, kv_cache, page_table, cache_seqlens, out, sinks, q_scale, k_scale):
+        return call_plain(mla_decode_with_kvcache, locals())
     if isinstance(kv_cache, torch.Tensor) and kv_cache.ndim == 3:
         kv_cache = kv_cache.unsqueeze(2)
     call = {
@@ -86,6 +89,9 @@ class _LatentDecode(SoftmaxOp):
             paged.form(call, cache, cache.shape, table_shape),
             (call["qk_nope_head_dim"], call["kv_lora_rank"], call["qk_rope_head_dim"]),
         )
+
+    def hint(self, call: Call) -> Hashable:
+        return call["page_table"].shape, call["qk_nope_head_dim"], call["kv_lora_rank"], call["qk_rope_head_dim"]
 
     def check_sizes(self, call: Call, sizes: Sizes) -> None:
         rank, rope = call["kv_lora_rank"], call["qk_rope_head_dim"]

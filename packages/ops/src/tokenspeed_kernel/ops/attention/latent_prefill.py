@@ -14,6 +14,7 @@ from tokenspeed_kernel.ops.attention.options import Scale
 from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing
 
@@ -46,6 +47,8 @@ def mla_prefill(
     q is [Tq, Hq, Dqk], k is [Tkv, Hkv, Dqk] and v is [Tkv, Hkv, Dv]. A request's queries and keys may differ in number,
     and the masks line up their ends. `seq_lens_kv` [B] repeats the lengths of `cu_seqlens_kv`.
     """
+    if not are_plain(q, k, v, cu_seqlens_q, cu_seqlens_kv, seq_lens_kv, out, sinks, q_scale, k_scale, v_scale):
+        return call_plain(mla_prefill, locals())
     call = {
         "q": q,
         "k": k,

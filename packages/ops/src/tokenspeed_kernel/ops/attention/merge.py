@@ -11,6 +11,9 @@ from tokenspeed_kernel.ops.aliasing import check_apart, collide
 from tokenspeed_kernel.ops.attention import checks, formats, options, traits
 from tokenspeed_kernel.ops.attention.checks import Call, Layouts, Sizes
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.mutation import copy_each, mark_written
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.recent import RecentPlans
 from tokenspeed_kernel.ops.scalars import check_range, flag
 from tokenspeed_kernel.ops.tensors import check_tensors
 from tokenspeed_kernel.selection import SelectedKernel
@@ -24,6 +27,7 @@ _LAYOUTS: Layouts = {"out_a": _OUT, "lse_a": _LSE, "out_b": _OUT, "lse_b": _LSE}
 _IN_PLACE, _A_WITH_B = {"out_a": 0, "lse_a": 1}, ((0, 2), (0, 3), (1, 2), (1, 3))
 
 _dispatchers: PlanCache[Dispatcher] = PlanCache()
+_recent: RecentPlans[Dispatcher] = RecentPlans()
 
 
 def attn_merge_state(
@@ -43,6 +47,8 @@ def attn_merge_state(
     The outputs are [T, H, D], and the LSEs are float32 [T, H]. A side weighs `2 ** (lse * lse_scale_log2)`, so the
     default suits natural logs and 1.0 suits base 2. `inplace` overwrites and returns `out_a` and `lse_a`.
     """
+    if not are_plain(out_a, lse_a, out_b, lse_b):
+        return call_plain(attn_merge_state, locals(), _IN_PLACE if inplace else ())
     inplace = inplace is not False and flag(_OP, "inplace", inplace)
     if not is_compiling():
         return _run(out_a, lse_a, out_b, lse_b, lse_scale_log2, inplace, enable_pdl, override, solution)
@@ -50,7 +56,9 @@ def attn_merge_state(
         check_apart(_OP, {"out_a": out_a, "lse_a": lse_a})
     tensors = [x.detach() for x in (out_a, lse_a, out_b, lse_b)]
     out, lse = _traced(*tensors, lse_scale_log2, enable_pdl, override, solution)
-    return (out_a.copy_(out), lse_a.copy_(lse)) if inplace else (out, lse)
+    if inplace:
+        out, lse = copy_each(_OP, {"out_a": out_a, "lse_a": lse_a}, (out, lse))
+    return out, lse
 
 
 def _run(
@@ -65,33 +73,40 @@ def _run(
     solution: str | None,
 ) -> State:
     call: Call = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
+    tensors = out_a, lse_a, out_b, lse_b
     try:
-        shape, lse_shape = out_a.shape, lse_a.shape
-        key = (
-            (shape[1:], out_a.dtype, out_a.device, override, solution),
-            (lse_shape == shape[:2], lse_a.dtype, lse_a.device),
-            (out_b.shape == shape, out_b.dtype, out_b.device),
-            (lse_b.shape == lse_shape, lse_b.dtype, lse_b.device),
-        )
-        dispatcher = _dispatchers.get(key)
+        shape = out_a.shape
+        dispatcher = _recent.find((shape, override, solution), tensors)
+        if is_new := dispatcher is None:
+            key = (
+                (shape[1:], out_a.dtype, out_a.device, override, solution),
+                (lse_a.shape == shape[:2], lse_a.dtype, lse_a.device),
+                (out_b.shape == shape, out_b.dtype, out_b.device),
+                (lse_b.shape == lse_a.shape, lse_b.dtype, lse_b.device),
+            )
+            dispatcher = _dispatchers.get(key)
     except (AttributeError, TypeError):
         _check(call)  # names the argument at fault
         raise
     if dispatcher is None:
         dispatcher = _dispatchers.keep(key, _dispatcher(call, override, solution))
+    if is_new:
+        _recent.remember((shape, override, solution), tensors, dispatcher)
     factor = _LOG2_E if lse_scale_log2 is _LOG2_E else _checked_factor(lse_scale_log2)
 
     if 0 in shape:
-        return (out_a, lse_a) if inplace else (out_a.new_empty(shape), lse_a.new_empty(lse_shape))
+        return (out_a, lse_a) if inplace else (out_a.new_empty(shape), lse_a.new_empty(lse_a.shape))
     direct = False
     if inplace:
         layout = dispatcher, shape[0], out_a.stride(), lse_a.stride(), out_b.stride(), lse_b.stride()
         # A kernel that wrote a while it still read b could overwrite its own input.
-        direct = not collide(_OP, (out_a, lse_a, out_b, lse_b), _IN_PLACE, _A_WITH_B, layout)
+        direct = not collide(_OP, tensors, _IN_PLACE, _A_WITH_B, layout)
     call["lse_scale_log2"], call["inplace"] = factor, direct
     call["enable_pdl"] = flag(_OP, "enable_pdl", enable_pdl) if enable_pdl else False
     result = dispatcher.run(_invoke, call)
-    if inplace and not direct:
+    if direct:
+        mark_written((out_a, lse_a))
+    elif inplace:
         out_a.detach().copy_(result[0])
         lse_a.detach().copy_(result[1])
     return (out_a, lse_a) if inplace else result

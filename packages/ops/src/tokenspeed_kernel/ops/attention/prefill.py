@@ -14,6 +14,7 @@ from tokenspeed_kernel.ops.attention.options import Scale, count, describe
 from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing
 
 
@@ -41,6 +42,8 @@ def mha_prefill(
     q is [T, Hq, D], and k and v are [T, Hkv, D]. `cu_seqlens` [B + 1] bounds the requests, and `cu_seqlens_cpu` holds
     the same numbers in a list or a CPU tensor.
     """
+    if not are_plain(q, k, v, cu_seqlens, sinks, q_scale, k_scale, v_scale):
+        return call_plain(mha_prefill, locals())
     call = {
         "q": q,
         "k": k,

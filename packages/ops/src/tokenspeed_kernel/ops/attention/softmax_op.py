@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import attrs
@@ -13,6 +14,8 @@ import torch
 from tokenspeed_kernel.ops.attention import checks, debug, formats, options, traits
 from tokenspeed_kernel.ops.attention.checks import Call, Layouts, Sizes
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.mutation import mark_written
+from tokenspeed_kernel.ops.recent import RecentPlans
 from tokenspeed_kernel.ops.tensors import check_tensors, fresh_copy, is_capturing, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel
 
@@ -44,6 +47,8 @@ class SoftmaxOp(ABC):
 
     def __init__(self) -> None:
         self.plans: PlanCache[_Plan] = PlanCache()
+        self._recent: RecentPlans[_Plan] = RecentPlans()
+        self._tensors = itemgetter(*self.operands, *self.indices)
         self._layouts = {**self.operands, **self.indices, "sinks": ("num_q_heads",)}
         self._keys = formats.ROLES[self.mode][1]
         self._vectors = [name for name, axes in self.indices.items() if len(axes) == 1 and name not in self.withheld]
@@ -54,6 +59,10 @@ class SoftmaxOp(ABC):
 
         A batch size, length or table width enters only as a comparison: with its twin, and with zero.
         """
+
+    def hint(self, call: Call) -> Hashable:
+        """For an op whose shapes repeat: those that vary, and all that `form` reads but the tensors."""
+        return None
 
     @abstractmethod
     def traits(self, call: Call, sizes: Sizes) -> dict[str, object]: ...
@@ -98,13 +107,18 @@ class SoftmaxOp(ABC):
         has_scales = not (call["q_scale"] is call["k_scale"] is call.get("v_scale") is None)
         try:
             sinks_form = sinks is None or (sinks.shape, sinks.dtype, sinks.device)
-            key = (self.form(call), window >= 0, cap > 0, return_lse, has_scales, sinks_form, override, solution)
-            plan = self.plans.get(key)
+            rest = (window >= 0, cap > 0, return_lse, has_scales, sinks_form, override, solution)
+            hint = self.hint(call)
+            plan = None if hint is None else self._recent.find((hint, rest), self._tensors(call))
+            if is_new := plan is None:
+                plan = self.plans.get(key := (self.form(call), rest))
         except (AttributeError, IndexError, TypeError):
             self.check_tensors(call)  # names the argument at fault
             raise
         if plan is None:
             plan = self.plans.keep(key, self._plan(call, has_scales, override, solution))
+        if is_new and hint is not None:
+            self._recent.remember((hint, rest), self._tensors(call), plan)
 
         if call["softmax_scale"] is None and self.has_default_softmax_scale:
             call["softmax_scale"] = 1 / math.sqrt(plan.value_dim)
@@ -128,7 +142,9 @@ class SoftmaxOp(ABC):
             result = plan.dispatcher.run(_invoke, call)
         if out is None:
             return result
-        if (values := result[0] if return_lse else result) is not out:
+        if (values := result[0] if return_lse else result) is out:
+            mark_written(out)
+        else:
             out.detach().copy_(values)
         return (out, result[1]) if return_lse else out
 

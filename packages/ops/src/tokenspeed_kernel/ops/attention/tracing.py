@@ -11,6 +11,7 @@ from tokenspeed_kernel.ops import packing
 from tokenspeed_kernel.ops.attention.checks import Call, check_out
 from tokenspeed_kernel.ops.attention.formats import output_dtype
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
+from tokenspeed_kernel.ops.mutation import copy_into
 
 _SCHEMA = f"({packing.SCHEMA}, str? override, str? solution) -> Tensor[]"
 
@@ -38,7 +39,7 @@ def traceable(op: SoftmaxOp) -> Callable[..., Result]:
         values, *lse = opaque(*packing.pack(mode, call, sequence="cu_seqlens_cpu"), override, solution)
         if out is not None:
             check_out(mode, out, call["q"], values.shape, values.dtype)
-            values = out.copy_(values)
+            values = copy_into(mode, "out", out, values)
         return (values, *lse) if lse else values
 
     return trace

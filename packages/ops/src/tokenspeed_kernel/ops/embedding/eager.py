@@ -25,9 +25,11 @@ from tokenspeed_kernel.ops.kvcache.operands import (
     token_kind,
     viewed,
     whole_kind,
-    without_grad,
 )
+from tokenspeed_kernel.ops.mutation import mark_written, without_grad
+from tokenspeed_kernel.ops.plain import are_plain, made_plain
 from tokenspeed_kernel.ops.quantization.calling import invoke
+from tokenspeed_kernel.ops.recent import RecentPlans
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 _OP = "apply_rope"
@@ -59,6 +61,7 @@ class _Plan:
 
 
 _plans: PlanCache[_Plan] = PlanCache()
+_recent: RecentPlans[_Plan] = RecentPlans()
 
 
 def run(
@@ -76,23 +79,37 @@ def run(
     override: str | None,
 ) -> None:
     size = count(_OP, "head_size", size, least=1)
+    tensors: tuple[torch.Tensor, ...] = positions, q, k, table
+    if not (q_out is q and k_out is k):
+        tensors += tuple([out for out, x in ((q_out, q), (k_out, k)) if out is not x])
+    has_scales = None
+    if fused is not None:
+        fused = _plain_store(fused)
+        tensors += fused.value, fused.k_buffer, fused.v_buffer, fused.cache_loc
+        has_scales = fused.k_scale is not None, fused.v_scale is not None
     try:
-        tokens = q.shape[0]
-        key = (
-            (index_kind(positions, tokens), token_kind(q, tokens), token_kind(k, tokens), whole_kind(table)),
-            (q_out is q or token_kind(q_out, tokens), k_out is k or token_kind(k_out, tokens)),
-            (size, is_neox, fused is None or _store_kind(fused, tokens), solution, override),
-        )
-        plan = _plans.get(key)
+        tokens, options = q.shape[0], (q_out is q, k_out is k, size, is_neox, has_scales, solution, override)
+        plan = _recent.find((tokens, options), tensors)
+        if is_new := plan is None:
+            key = (
+                (index_kind(positions, tokens), token_kind(q, tokens), token_kind(k, tokens), whole_kind(table)),
+                (token_kind(q_out, tokens), token_kind(k_out, tokens), fused is None or _store_kind(fused, tokens)),
+                options,
+            )
+            plan = _plans.get(key)
     except (AttributeError, IndexError, TypeError):
         _plan(positions, q, k, size, table, is_neox, fused, q_out, k_out, solution, override)  # names the fault
         raise
     if plan is None:
         plan = _plans.keep(key, _plan(positions, q, k, size, table, is_neox, fused, q_out, k_out, solution, override))
+    if is_new:
+        _recent.remember((tokens, options), tensors, plan)
 
     call: dict[str, Any] = _NO_STORE.copy()
     if fused is not None:
-        scales = kernel_scale(_OP, "k_scale", fused.k_scale, q), kernel_scale(_OP, "v_scale", fused.v_scale, q)
+        scales = fused.k_scale, fused.v_scale
+        if not (fused.k_scale is fused.v_scale is None):
+            scales = kernel_scale(_OP, "k_scale", fused.k_scale, q), kernel_scale(_OP, "v_scale", fused.v_scale, q)
         if (store := plan.store) is None:
             fused = None
         else:
@@ -110,6 +127,19 @@ def run(
         _run_apart(plan.dispatcher, call, enable_pdl)
     else:
         plan.dispatcher.run(invoke, ((), call, enable_pdl, False))
+    mark_written((q_out, k_out) if fused is None else (q_out, k_out, fused.k_buffer, fused.v_buffer))
+
+
+def _plain_store(fused: FusedSetKVBufferArg) -> FusedSetKVBufferArg:
+    try:
+        fields = fused.value, fused.k_buffer, fused.v_buffer, fused.k_scale, fused.v_scale, fused.cache_loc
+    except AttributeError:
+        kind = type(fused).__name__
+        raise TypeError(f"{_OP}: fused_set_kv_buffer_arg must be a FusedSetKVBufferArg or None, not {kind}") from None
+    if are_plain(*fields):
+        return fused
+    named = dict(zip(FusedSetKVBufferArg.__annotations__, fields, strict=True))
+    return FusedSetKVBufferArg(**made_plain(_OP, named, ("k_buffer", "v_buffer")))
 
 
 def _run_apart(dispatcher: Dispatcher, call: dict[str, Any], enable_pdl: bool) -> None:
@@ -143,10 +173,8 @@ def _pairs(q_in_place: bool, k_in_place: bool, stores: bool) -> tuple[tuple[int,
 
 
 def _store_kind(fused: FusedSetKVBufferArg, tokens: int) -> Hashable:
-    return (
-        (token_kind(fused.value, tokens), whole_kind(fused.k_buffer), whole_kind(fused.v_buffer)),
-        (index_kind(fused.cache_loc, tokens), fused.k_scale is None, fused.v_scale is None),
-    )
+    caches = whole_kind(fused.k_buffer), whole_kind(fused.v_buffer)
+    return token_kind(fused.value, tokens), caches, index_kind(fused.cache_loc, tokens)
 
 
 def _plan(
@@ -200,12 +228,8 @@ def _heads(name: str, x: torch.Tensor, out: torch.Tensor, size: int) -> int:
 
 def _check_fused(fused: FusedSetKVBufferArg, k: torch.Tensor, heads: int) -> Store | None:
     """None for a cache without slots, where there is nothing to store."""
-    try:
-        named = {name: getattr(fused, name) for name in ("value", "k_buffer", "v_buffer", "cache_loc")}
-        scales = {"k_scale": fused.k_scale, "v_scale": fused.v_scale}
-    except AttributeError:
-        kind = type(fused).__name__
-        raise TypeError(f"{_OP}: fused_set_kv_buffer_arg must be a FusedSetKVBufferArg or None, not {kind}") from None
+    named = {name: getattr(fused, name) for name in ("value", "k_buffer", "v_buffer", "cache_loc")}
+    scales = {"k_scale": fused.k_scale, "v_scale": fused.v_scale}
     check_tensors(_OP, {"k": k} | named, {})
     store = check_store(_OP, {"k": k} | named, scales, heads)
     return store if store.has_slots else None

@@ -20,8 +20,9 @@ from tokenspeed_kernel.ops.kvcache.operands import (
     split_scale,
     token_kind,
     whole_kind,
-    without_grad,
 )
+from tokenspeed_kernel.ops.mutation import copy_each, without_grad
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import invoke
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
 from tokenspeed_kernel.ops.scalars import flag
@@ -29,6 +30,7 @@ from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 _OP = "apply_rope_mla"
 _PARTS = ("q_rope", "k_rope", "q_nope", "k_nope")
+_OUTPUTS = tuple(f"{name}_out" for name in _PARTS)
 
 Parts = tuple[torch.Tensor, ...]
 """In the order of `_PARTS`."""
@@ -68,6 +70,21 @@ def apply_rope_mla(
     The parts are [T, heads, channels], and the key's two may be [T, channels]. The scales multiply the values, which
     then saturate. Each `*_out` that is given also receives its part.
     """
+    if not are_plain(
+        positions,
+        q_rope,
+        k_rope,
+        q_nope,
+        k_nope,
+        cos_sin_cache,
+        quant_scale_q,
+        quant_scale_kv,
+        q_rope_out,
+        k_rope_out,
+        q_nope_out,
+        k_nope_out,
+    ):
+        return call_plain(apply_rope_mla, locals(), _OUTPUTS)
     parts, options = (q_rope, k_rope, q_nope, k_nope), (is_neox, quantize_dtype, enable_pdl, solution, override)
     if is_compiling():
         flag(_OP, "is_neox", is_neox)
@@ -83,7 +100,7 @@ def apply_rope_mla(
 
 
 def _fill(outputs: tuple[torch.Tensor | None, ...], results: Parts) -> None:
-    given = [(f"{name}_out", out, x) for name, out, x in zip(_PARTS, outputs, results, strict=True) if out is not None]
+    given = [(name, out, x) for name, out, x in zip(_OUTPUTS, outputs, results, strict=True) if out is not None]
     for name, out, result in given:
         check_tensors(_OP, {"q_rope": result, name: out}, {})
         if out.shape != result.shape or out.dtype != result.dtype:
@@ -92,9 +109,13 @@ def _fill(outputs: tuple[torch.Tensor | None, ...], results: Parts) -> None:
                 f"got {out.dtype} of shape {list(out.shape)}"
             )
         check_writable(_OP, name, out)
-    check_apart(_OP, {name: out for name, out, _ in given})
-    for _, out, result in given:
-        without_grad(out).copy_(result)
+    named = {name: out for name, out, _ in given}
+    check_apart(_OP, named)
+    if is_compiling():
+        copy_each(_OP, named, [result for _, _, result in given])
+    else:
+        for _, out, result in given:
+            without_grad(out).copy_(result)
 
 
 def _run(
@@ -142,8 +163,8 @@ def _with_heads(part: torch.Tensor) -> torch.Tensor:
 def _allocate(parts: Parts, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     q_rope, k_rope, q_nope, _ = parts
     width = q_nope.shape[-1] + q_rope.shape[-1]
-    query = q_rope.new_empty((*q_rope.shape[:-1], width), dtype=dtype)
-    return query, k_rope.new_empty((*k_rope.shape[:-1], width), dtype=dtype)
+    query = q_rope.new_empty(*q_rope.shape[:-1], width, dtype=dtype)
+    return query, k_rope.new_empty(*k_rope.shape[:-1], width, dtype=dtype)
 
 
 def _plan(

@@ -7,6 +7,7 @@ from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.embedding import eager, tracing
 from tokenspeed_kernel.ops.embedding.eager import FusedSetKVBufferArg
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 
 
 def apply_rope(
@@ -29,6 +30,8 @@ def apply_rope(
     then its sines, and its length r is the number of leading channels that turn. With `is_neox` channel i pairs with
     i + r / 2, else 2i with 2i + 1.
     """
+    if not are_plain(positions, q, k, cos_sin_cache, q_rope_out, k_rope_out):
+        return call_plain(apply_rope, locals(), eager.outputs(q_rope_out is None, k_rope_out is None, False))
     fused = fused_set_kv_buffer_arg
     q_out, k_out = q if q_rope_out is None else q_rope_out, k if k_rope_out is None else k_rope_out
     run = tracing.run if is_compiling() else eager.run

@@ -10,9 +10,11 @@ import torch
 from tokenspeed_kernel.ops.aliasing import check_apart
 from tokenspeed_kernel.ops.embedding import eager
 from tokenspeed_kernel.ops.embedding.eager import FusedSetKVBufferArg
+from tokenspeed_kernel.ops.graph_inputs import check_unmerged
 from tokenspeed_kernel.ops.kvcache import tracing as kvcache
-from tokenspeed_kernel.ops.kvcache.operands import joined_scale, split_scale, without_grad
-from tokenspeed_kernel.ops.mutation import composite, root_of, rooted, through
+from tokenspeed_kernel.ops.kvcache.operands import joined_scale, split_scale
+from tokenspeed_kernel.ops.mutation import as_target, composite, root_of, rooted, through, without_grad
+from tokenspeed_kernel.ops.plain import check_traced
 from tokenspeed_kernel.ops.scalars import flag
 
 _WRITTEN = ("q_out", "k_out", "k_cache", "v_cache")
@@ -39,13 +41,13 @@ def run(
         eager.outputs(q_out is q, k_out is k, fused is not None),
     )
     check_apart("apply_rope", {name: tensors[index] for name, index in outputs.items()})
-    caches: tuple[Any, ...] = (None, None)
+    targets = [as_target("apply_rope", name, tensors[index]) for name, index in outputs.items()]
     store: tuple[Any, ...] = _NO_STORE
     if fused is not None:
-        caches = without_grad(fused.k_buffer), without_grad(fused.v_buffer)
+        check_traced(*tensors[4:], fused.cache_loc, fused.k_scale, fused.v_scale)
         store = (without_grad(fused.value), fused.cache_loc, *split_scale(fused.k_scale), *split_scale(fused.v_scale))
     sources = [None if out is x else without_grad(x) for x, out in ((q, q_out), (k, k_out))]
-    written = without_grad(q_out), without_grad(k_out), *caches, *_NO_WINDOWS
+    written = *targets, *((None, None) if fused is None else ()), *_NO_WINDOWS
     _traced(*written, *sources, positions, size, without_grad(table), is_neox, *store, *options)
 
 
@@ -92,6 +94,8 @@ def _is_written_directly(out: torch.Tensor) -> bool:
 
 def _expand(q_out: torch.Tensor, k_out: torch.Tensor, k_cache: Any, v_cache: Any, *rest: Any) -> None:
     (q, k, *rotation), (v, *store), options = rest[4:10], rest[10:-3], rest[-3:]
+    names = "q" if q is None else "q_rope_out", "k" if k is None else "k_rope_out", "k_buffer", "v_buffer"
+    check_unmerged("apply_rope", dict(zip(names, (q_out, k_out, k_cache, v_cache), strict=True)))
     direct = _is_written_directly(q_out) and _is_written_directly(k_out)
     results = [out if direct else out.new_empty(out.shape) for out in (q_out, k_out)]
     if not direct:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.dispatch import PlanCache
 from tokenspeed_kernel.ops.gemm.plan import Operands, Plan, stride_traits
 from tokenspeed_kernel.ops.gemm.problem import Arguments, check_squares, describe
+from tokenspeed_kernel.ops.mutation import copy_into
+from tokenspeed_kernel.ops.plain import are_plain, check_traced, made_plain
+from tokenspeed_kernel.ops.recent import RecentPlans
 from tokenspeed_kernel.ops.scalars import LARGEST, flag, float32
 from tokenspeed_kernel.ops.tensors import as_factor
 
@@ -19,8 +22,10 @@ Options = tuple[str, torch.dtype | None, str | None, str | None, str | None, str
 
 _NO_OPTIONS: Options = ("mm", None, None, None, None, None, None)
 _NUMBER = (int, float)
+_NAMES = ("out", "A", "B", "A_scales", "B_scales", "bias", "alpha", "enable_pdl")
 
 _plans: PlanCache[Plan] = PlanCache()
+_recent: RecentPlans[Plan] = RecentPlans()
 
 
 def mm(
@@ -95,31 +100,54 @@ def bmm(
 
 def _run(operands: Operands, block_size: Sequence[int] | None, options: Options) -> torch.Tensor:
     out, A, B, A_scales, B_scales, bias, alpha, _ = operands
+    tensors: tuple[torch.Tensor, ...] = A, B
     try:
-        # Everything that `Plan` reads, spelt out because a helper call for each tensor would double the cost.
-        key: tuple[object, ...] = (A.shape, A.dtype, A.device, B.shape, B.dtype, B.device, options)
+        hint: tuple[object, ...] = (A.shape, B.shape, options)
         if not (A_scales is B_scales is bias is out is alpha is block_size is None):
-            key += (
-                A_scales is None or (A_scales.shape, A_scales.dtype, A_scales.device),
-                B_scales is None or (B_scales.shape, B_scales.dtype, B_scales.device),
-                bias is None or (bias.shape, bias.dtype, bias.device),
-                out is None or (out.shape, out.dtype, out.device),
-                alpha is None
-                or ((abs(alpha) <= LARGEST,) if isinstance(alpha, _NUMBER) else (alpha.shape, alpha.device)),
-                block_size is None or tuple(block_size),
-            )
-        if options[0] == "bmm":
-            key += tuple(stride_traits(A, B, out).values())
-        plan = _plans.get(key)
-    except (AttributeError, IndexError, TypeError):
-        describe(_arguments(operands, block_size, options))  # names the argument at fault
+            for x in A_scales, B_scales, bias, out:
+                if x is not None:
+                    tensors += (x,)
+            block = block_size is None or tuple(block_size)
+            hint += (A_scales is None, B_scales is None, bias is None, out is None, block)
+            if alpha is not None and isinstance(alpha, _NUMBER):
+                hint += (abs(alpha) <= LARGEST,)
+            elif alpha is not None:
+                hint, tensors = (*hint, None), (*tensors, alpha)
+        known = _recent.get(hint, ())
+    except (AttributeError, RuntimeError, TypeError):  # These name the argument at fault.
+        describe(_arguments(_made_plain(operands, options), block_size, options))
         raise
-    if plan is None:
-        plan = _plans.keep(key, Plan(_arguments(operands, block_size, options), options[4], options[5]))
-    # Strides are no part of the key, so that only a call with a square pays for reading them.
-    if plan.squares and (plan.is_kn or not B.is_contiguous()):
-        check_squares(B, B_scales, plan.squares, plan.is_kn)
-    return plan.dispatcher.run(plan.invoke, operands) if plan.direct else plan.run(operands)
+    for fits, plan in known:  # `find`, less the cost of calling it
+        # A weight whose storage has been freed keeps its layout.
+        if fits(*tensors) and B.data_ptr():
+            return plan.dispatcher.run(plan.invoke, operands) if plan.direct else plan.run(operands)
+    if not are_plain(*tensors):
+        return _run(_made_plain(operands, options), block_size, options)
+    plan = _plan(operands, block_size, options, (hint, *map(_kind, tensors)))
+    if B.data_ptr():
+        _recent.remember(hint, tensors, plan)
+    return plan.run(operands)
+
+
+def _made_plain(operands: Operands, options: Options) -> Operands:
+    return tuple(made_plain(options[0], dict(zip(_NAMES, operands, strict=True))).values())
+
+
+def _kind(x: object) -> Hashable:
+    return (x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else None
+
+
+def _plan(operands: Operands, block_size: Sequence[int] | None, options: Options, key: tuple[object, ...]) -> Plan:
+    out, A, B, _, B_scales, *_ = operands
+    if options[0] == "bmm":
+        try:
+            key += tuple(stride_traits(A, B, out).values())
+        except (AttributeError, IndexError):
+            describe(_arguments(operands, block_size, options))  # names the argument at fault
+            raise
+    plan = _plans.get(key) or _plans.keep(key, Plan(_arguments(operands, block_size, options), options[4], options[5]))
+    check_squares(B, B_scales, plan.squares, plan.is_kn)
+    return plan
 
 
 def _arguments(operands: Operands, block_size: Sequence[int] | None, options: Options) -> Arguments:
@@ -134,6 +162,7 @@ def _trace(operands: Operands, block_size: Sequence[int] | None, options: Option
     """Under `torch.compile`, the whole op is one opaque call."""
     out, A, B, A_scales, B_scales, bias, alpha, enable_pdl = operands
     op, out_dtype, *rest = options
+    check_traced(*operands)
     if out is not None:
         if out_dtype is not None and out_dtype != out.dtype:
             raise ValueError(f"{op}: out is {out.dtype} but out_dtype is {out_dtype}; drop out_dtype")
@@ -145,7 +174,7 @@ def _trace(operands: Operands, block_size: Sequence[int] | None, options: Option
     result: torch.Tensor = _traced(*tensors, enable_pdl, block_size, op, out_dtype, *rest)
     if out is not None and out.shape != result.shape:
         raise ValueError(f"{op}: out must have shape {list(result.shape)}, got {list(out.shape)}")
-    return result if out is None else out.copy_(result)
+    return copy_into(op, "out", out, result)
 
 
 @torch.library.custom_op("tskernel::gemm", mutates_args=())

@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.gemm.formats import BLOCK, FP8_DTYPES
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization import quantize_fp8, quantize_fp8_with_scale
 from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import ceil_div, check_tensors
@@ -31,6 +33,8 @@ def static_quant_fp8(
     x: torch.Tensor, x_s: torch.Tensor, repeat_scale: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Quantize with the one-element scale `x_s`, which `repeat_scale` returns as [M, 1]."""
+    if not are_plain(x, x_s):
+        return call_plain(static_quant_fp8, locals())
     repeat_scale = flag("static_quant_fp8", "repeat_scale", repeat_scale)
     values = quantize_fp8(x, x_s)
     return values, x_s.reshape(1, 1).repeat(math.prod(x.shape[:-1]), 1) if repeat_scale else x_s
@@ -53,7 +57,8 @@ def per_token_group_quant_fp8(
         x, "token_group", group_size, encoding, column_major_scales=column_major_scales
     )
     if column_major_scales and not scale_tma_aligned:
-        scales = scales.T.contiguous().T
+        # Asking whether there is padding to drop would tie a graph to the number of rows modulo 4.
+        scales = scales.new_empty(scales.shape[::-1]).T.copy_(scales) if is_compiling() else scales.T.contiguous().T
     return values, scales
 
 
@@ -61,6 +66,8 @@ def per_block_quant_fp8(
     weight: torch.Tensor, block_size: Sequence[int] = BLOCK, dtype: torch.dtype | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Quantize a weight of [..., N, K] with one scale for each block, as `quant="mxfp8"` takes it."""
+    if not are_plain(weight):
+        return call_plain(per_block_quant_fp8, locals())
     if weight.ndim < 2:
         raise ValueError(f"per_block_quant_fp8: weight must be [..., N, K], got {list(weight.shape)}")
     if len(block_size) != 2 or min(block_size) <= 0:
@@ -80,6 +87,8 @@ def to_platform_fp8(weight: torch.Tensor, scales: torch.Tensor) -> tuple[torch.T
     On gfx942 the result is a copy in e4m3fnuz, which spares `mm` converting at every call. Elsewhere, and for a weight
     that is e4m3fnuz already, it is the arguments themselves.
     """
+    if not are_plain(weight, scales):
+        return call_plain(to_platform_fp8, locals())
     check_tensors("to_platform_fp8", {"weight": weight, "scales": scales}, {})
     if weight.dtype not in FP8_DTYPES or scales.dtype != torch.float32:
         raise ValueError(

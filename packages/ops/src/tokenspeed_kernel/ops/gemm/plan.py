@@ -13,6 +13,7 @@ from tokenspeed_kernel.ops.dispatch import Dispatcher
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.microscaled import as_dtype
 from tokenspeed_kernel.ops.gemm.problem import Arguments, describe, squares
+from tokenspeed_kernel.ops.mutation import mark_written
 from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale
 from tokenspeed_kernel.ops.quantization.calling import takes_pdl
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
@@ -98,7 +99,9 @@ class Plan:
                 A = A.reshape(p.M, -1)
             result = self.dispatcher.run(self.invoke, (target, A, B, A_scales, B_scales, bias, alpha, enable_pdl))
         if out is not None:
-            if result is not target:
+            if result is target:
+                mark_written(out)
+            else:
                 out.detach().copy_(result.reshape(p.out_shape))
             result = out
         elif self._flatten:

@@ -7,6 +7,7 @@ from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.kvcache import eager, tracing
 from tokenspeed_kernel.ops.kvcache.operands import Scale
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 
 
 def store_kv_cache(
@@ -27,5 +28,7 @@ def store_kv_cache(
     The sources are [T, H, D] or [T, H * D]. The caches are [slots, H, D], [slots, H * D] or [pages, P, H, D], where
     slot = page * P + offset. They have the sources' dtype, or are FP8 and get `x / scale`, saturated.
     """
+    if not are_plain(k_src, v_src, k_dst, v_dst, loc, k_scale, v_scale):
+        return call_plain(store_kv_cache, locals(), ("k_dst", "v_dst"))
     run = tracing.run if is_compiling() else eager.run
     run(k_src, v_src, k_dst, v_dst, loc, k_scale, v_scale, enable_pdl, override, solution)

@@ -21,7 +21,9 @@ from tokenspeed_kernel.ops.kvcache.operands import (
     viewed,
     whole_kind,
 )
+from tokenspeed_kernel.ops.mutation import mark_written
 from tokenspeed_kernel.ops.quantization.calling import invoke
+from tokenspeed_kernel.ops.recent import RecentPlans
 from tokenspeed_kernel.ops.tensors import check_tensors
 
 _OP = "store_kv_cache"
@@ -37,6 +39,7 @@ class _Plan:
 
 
 _plans: PlanCache[_Plan] = PlanCache()
+_recent: RecentPlans[_Plan] = RecentPlans()
 
 
 def run(
@@ -53,20 +56,23 @@ def run(
     only: str | None = None,
 ) -> None:
     """With `only` "k" or "v", the other cache is left alone."""
+    tensors = k, v, k_cache, v_cache, slots
     try:
-        tokens = k.shape[0]
-        key = (
-            (token_kind(k, tokens), token_kind(v, tokens), whole_kind(k_cache), whole_kind(v_cache)),
-            (index_kind(slots, tokens), k_scale is None, v_scale is None, override, solution),
-        )
-        plan = _plans.get(key)
+        tokens, options = k.shape[0], (k_scale is None, v_scale is None, override, solution)
+        plan = _recent.find((tokens, options), tensors)
+        if is_new := plan is None:
+            kinds = token_kind(k, tokens), token_kind(v, tokens), whole_kind(k_cache), whole_kind(v_cache)
+            plan = _plans.get(key := (kinds, index_kind(slots, tokens), options))
     except (AttributeError, IndexError, TypeError):
-        _check((k, v, k_cache, v_cache, slots), k_scale, v_scale)  # names the argument at fault
+        _check(tensors, k_scale, v_scale)  # names the argument at fault
         raise
     if plan is None:
-        store = _check((k, v, k_cache, v_cache, slots), k_scale, v_scale)
+        store = _check(tensors, k_scale, v_scale)
         plan = _plans.keep(key, _Plan(_dispatcher(k, k_cache.dtype, store, override, solution), store))
-    k_scale, v_scale = kernel_scale(_OP, "k_scale", k_scale, k), kernel_scale(_OP, "v_scale", v_scale, k)
+    if is_new:
+        _recent.remember((tokens, options), tensors, plan)
+    if not (k_scale is v_scale is None):
+        k_scale, v_scale = kernel_scale(_OP, "k_scale", k_scale, k), kernel_scale(_OP, "v_scale", v_scale, k)
     store = plan.store
     if not (tokens and store.has_slots):
         return
@@ -84,6 +90,7 @@ def run(
     if only is not None:  # Kernels store a pair, so they get the one twice.
         call |= {side + part: call[only + part] for side in "kv" for part in ("", "_cache", "_scale")}
     plan.dispatcher.run(invoke, ((), call, enable_pdl, False))
+    mark_written((k_cache, v_cache))
 
 
 def _check(tensors: tuple[Any, ...], k_scale: Scale, v_scale: Scale) -> Store:

@@ -66,11 +66,6 @@ def joined_scale(tensor: torch.Tensor | None, number: float | None) -> Scale:
     return number if tensor is None else tensor
 
 
-def without_grad(tensor: torch.Tensor) -> torch.Tensor:
-    """In a trace, a needless `detach` would hide from the compiler which tensor a written view belongs to."""
-    return tensor.detach() if tensor.requires_grad else tensor
-
-
 def check_indices(op: str, name: str, indices: torch.Tensor, tokens: int) -> None:
     if indices.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{op}: {name} must be int32 or int64, got {indices.dtype}")

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.aliasing import check_apart
+from tokenspeed_kernel.ops.graph_inputs import check_unmerged
 from tokenspeed_kernel.ops.kvcache import eager
-from tokenspeed_kernel.ops.kvcache.operands import Scale, joined_scale, split_scale, without_grad
-from tokenspeed_kernel.ops.mutation import composite, root_of, rooted, through
+from tokenspeed_kernel.ops.kvcache.operands import Scale, joined_scale, split_scale
+from tokenspeed_kernel.ops.mutation import as_target, composite, root_of, rooted, through, without_grad
 
 _CACHES = ("k_cache", "v_cache")
 
@@ -27,8 +28,10 @@ def run(
 ) -> None:
     """Stands in for `eager.run`."""
     check_apart("store_kv_cache", {"k_dst": k_cache, "v_dst": v_cache})
-    tensors = [without_grad(tensor) for tensor in (k, v, k_cache, v_cache)]
-    _traced(*tensors, [], [], slots, *split_scale(k_scale), *split_scale(v_scale), *options)
+    caches = as_target("store_kv_cache", "k_dst", k_cache), as_target("store_kv_cache", "v_dst", v_cache)
+    _traced(
+        without_grad(k), without_grad(v), *caches, [], [], slots, *split_scale(k_scale), *split_scale(v_scale), *options
+    )
 
 
 def _storing(only: str | None) -> Callable[..., None]:
@@ -65,7 +68,12 @@ def expand(k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: tor
         store(k, v, *rooted(k_cache, v_cache), *rest[2:])
 
 
+def _expand(k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, *rest: Any) -> None:
+    check_unmerged("store_kv_cache", {"k_dst": k_cache, "v_dst": v_cache})
+    expand(k, v, k_cache, v_cache, *rest)
+
+
 _store_k = torch.library.custom_op("tskernel::store_k", _storing("k"), mutates_args=("k_cache",))
 _store_v = torch.library.custom_op("tskernel::store_v", _storing("v"), mutates_args=("v_cache",))
 _store_both = torch.library.custom_op("tskernel::store_kv", _storing(None), mutates_args=_CACHES)
-_traced = composite("store_kv_cache", expand, torch.library.infer_schema(_storing(None), mutates_args=_CACHES))
+_traced = composite("store_kv_cache", _expand, torch.library.infer_schema(_storing(None), mutates_args=_CACHES))

@@ -11,8 +11,10 @@ from tokenspeed_kernel.ops.aliasing import check_apart
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.layernorm import formats
 from tokenspeed_kernel.ops.layernorm.checks import check_norm, checked_eps, norm_key
+from tokenspeed_kernel.ops.mutation import copy_each, copy_into
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import as_rows, invoke
-from tokenspeed_kernel.ops.rows import copied, deliver, new_like, row_dispatcher, writable_rows
+from tokenspeed_kernel.ops.rows import deliver, new_like, row_dispatcher, writable_rows
 from tokenspeed_kernel.ops.scalars import flag
 
 _OP = "rmsnorm"
@@ -66,6 +68,8 @@ def rmsnorm(
     With a `residual` it normalises the unrounded `x + residual`, and returns (the norm, that sum). Inputs stay as they
     are unless passed as outputs: `out=x, residual_out=residual` works in place.
     """
+    if not are_plain(x, weight, residual, out, residual_out):
+        return call_plain(rmsnorm, locals())
     if not is_compiling():
         return _run(x, weight, eps, residual, out, residual_out, gemma, enable_pdl, override, solution)
     check_norm(_OP, x, weight, residual, out, residual_out)
@@ -75,8 +79,10 @@ def rmsnorm(
     results = _traced(
         x.detach(), weight.detach(), eps, addend, flag(_OP, "gemma", gemma), enable_pdl, override, solution
     )
-    normed = copied(results[0], out)
-    return normed if residual is None else (normed, copied(results[1], residual_out))
+    if residual is None:
+        return copy_into(_OP, "out", out, results[0])
+    normed, total = copy_each(_OP, {"out": out, "residual_out": residual_out}, results)
+    return normed, total
 
 
 def _run(
@@ -110,13 +116,13 @@ def _run(
         return normed if residual is None else (normed, new_like(x) if residual_out is None else residual_out)
 
     rows = as_rows(x)
-    direct = writable_rows(_OP, "out", out, (x,), (weight, residual, residual_out))
+    direct = None if out is None else writable_rows(_OP, "out", out, (x,), (weight, residual, residual_out))
     normed = new_like(rows) if direct is None else direct
     call = {"x": rows, "weight": weight, "eps": plan[1], "gemma": gemma, "out": normed}
     if residual is None:
         call["residual"] = call["residual_out"] = None
         plan[0].run(invoke, ((), call, enable_pdl, False))
-        return deliver(normed, direct, out, x)
+        return normed if out is None and rows is x else deliver(normed, direct, out, x)
 
     if direct is None and out is not None and residual_out is not None:  # An `out` that is direct overlaps nothing.
         check_apart(_OP, {"out": out, "residual_out": residual_out})

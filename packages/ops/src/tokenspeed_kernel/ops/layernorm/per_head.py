@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.layernorm import formats
 from tokenspeed_kernel.ops.layernorm.checks import checked_eps
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import check_input, invoke
 from tokenspeed_kernel.ops.rows import new_like
 from tokenspeed_kernel.ops.scalars import flag
@@ -36,6 +37,8 @@ def qk_rmsnorm(
 
     Each is [tokens, heads * D] or [tokens, heads, D], where D is the length of the weights.
     """
+    if not are_plain(q, k, q_weight, k_weight):
+        return call_plain(qk_rmsnorm, locals())
     gemma = gemma is not False and flag(_OP, "gemma", gemma)
     if not is_compiling():
         return _run(q, k, q_weight, k_weight, eps, gemma, enable_pdl, override, solution)

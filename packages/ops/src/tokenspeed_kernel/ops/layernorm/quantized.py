@@ -10,9 +10,11 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.layernorm import formats
 from tokenspeed_kernel.ops.layernorm.checks import check_norm, checked_eps, norm_key
+from tokenspeed_kernel.ops.mutation import copy_into
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import as_rows, checked_scale, invoke
 from tokenspeed_kernel.ops.quantization.fused import Options, Quantization
-from tokenspeed_kernel.ops.rows import copied, deliver, new_like, row_dispatcher, writable_rows
+from tokenspeed_kernel.ops.rows import deliver, new_like, row_dispatcher, writable_rows
 from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.platform import Platform
 
@@ -44,6 +46,8 @@ def rmsnorm_quantize_fp8(
     as float32 [1]. They multiply the stored values. `dtype` defaults to the platform's FP8 type, and
     `column_major_scales` to the layout that `mm` reads without a copy.
     """
+    if not are_plain(x, weight, residual, residual_out, scale):
+        return call_plain(rmsnorm_quantize_fp8, locals())
     options = (group_size, scale_encoding, dtype, column_major_scales)
     gemma = gemma is not False and flag(_OP, "gemma", gemma)
     if not is_compiling():
@@ -52,7 +56,7 @@ def rmsnorm_quantize_fp8(
     factor, addend = checked_scale(_OP, "scale", scale, x), None if residual is None else residual.detach()
     results = _traced(x.detach(), weight.detach(), eps, addend, gemma, factor, *options, enable_pdl, override, solution)
     quantized = (results[0], results[1] if factor is None else factor)
-    return quantized if residual is None else (*quantized, copied(results[-1], residual_out))
+    return quantized if residual is None else (*quantized, copy_into(_OP, "residual_out", residual_out, results[-1]))
 
 
 def _run(

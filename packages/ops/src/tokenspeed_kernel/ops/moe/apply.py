@@ -12,6 +12,7 @@ from tokenspeed_kernel.ops.moe.binding import OP
 from tokenspeed_kernel.ops.moe.eager import run
 from tokenspeed_kernel.ops.moe.plan import Plan
 from tokenspeed_kernel.ops.moe.tracing import trace
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.scalars import flag
 
 
@@ -39,6 +40,8 @@ def moe_apply(
     `weights[t, j] * rows[index[t * top_k + j]]`, without the terms whose index is -1. `overlap_fn` is called once,
     while tokens are in flight if there is an exchange.
     """
+    if not are_plain(x, router_logits, topk_weights, topk_ids):
+        return call_plain(moe_apply, locals())
     call = {
         "plan": plan,
         "x": x,

@@ -27,6 +27,7 @@ from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE
 from tokenspeed_kernel.ops.moe.plan import REQUEST_KEYS, step_aside
 from tokenspeed_kernel.ops.moe.routers import route
 from tokenspeed_kernel.ops.moe.weights import for_kernels
+from tokenspeed_kernel.ops.plain import are_plain, check_plain
 from tokenspeed_kernel.platform import LibraryUnavailableError, Platform
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.selection import SelectedKernel
@@ -109,7 +110,11 @@ def _key(call: Call, found: Attributes) -> tuple[Any, ...]:
     if (preparation := found.get(PREPARATION_ATTRIBUTE)) is not None:
         names += preparation.added_tensors
         key.append(preparation.token)
-    for tensor in *map(found.get, names), correction_bias_in(found):
+    tensors = *map(found.get, names), correction_bias_in(found)
+    if not are_plain(*tensors):
+        labels = *names, "routing_config['correction_bias']"
+        check_plain(OP, {f"w.{name}": tensor for name, tensor in zip(labels, tensors, strict=True)})
+    for tensor in tensors:
         key += (None,) if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
     return tuple(key)
 

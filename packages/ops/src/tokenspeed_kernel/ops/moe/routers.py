@@ -11,6 +11,7 @@ from tokenspeed_kernel.ops.arguments import count, describe
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.layer import Routing
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.scalars import flag, float32
 from tokenspeed_kernel.ops.tensors import check_tensors
 from tokenspeed_kernel.selection import SelectedKernel
@@ -39,6 +40,8 @@ def moe_softmax_topk(
     A weight is the softmax over all experts, or over the winners if `renormalize`, times `routed_scaling_factor`.
     Ties go to the lowest id, and NaN ranks last.
     """
+    if not are_plain(router_logits):
+        return call_plain(moe_softmax_topk, locals())
     renormalize = flag("moe_softmax_topk", "renormalize", renormalize)
     args = topk, renormalize, routed_scaling_factor, enable_pdl, override, solution
     if is_compiling():
@@ -65,6 +68,8 @@ def moe_sigmoid_bias_topk(
     Experts rank by sigmoid plus `correction_bias`. With `n_group` equal groups, only those in the `topk_group` groups
     whose two best sum highest can win. A weight is the sigmoid alone, normalised over the winners, then scaled.
     """
+    if not are_plain(router_logits, correction_bias):
+        return call_plain(moe_sigmoid_bias_topk, locals())
     normalize = flag("moe_sigmoid_bias_topk", "normalize_topk_weights", normalize_topk_weights)
     args = topk, routed_scaling_factor, normalize, n_group, topk_group, enable_pdl, override, solution
     if is_compiling():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization import formats
 from tokenspeed_kernel.ops.quantization.calling import (
     as_rows,
@@ -31,6 +32,8 @@ def quantize_fp8(
     solution: str | None = None,
 ) -> torch.Tensor:
     """Return `x / scale` as float8_e4m3fn, rounded to nearest even. Overflow saturates and NaN stays NaN."""
+    if not are_plain(x, scale):
+        return call_plain(quantize_fp8, locals())
     check_input("quantize_fp8", x)
     factor = checked_scale(
         "quantize_fp8", "scale", scale, x, "; use quantize_fp8_with_scale for a scale per token or group"
@@ -57,6 +60,8 @@ def quantize_fp8_with_scale(
     "token" and [M, ceil(K / group_size)] for "token_group". They multiply the stored values. `dtype` defaults to the
     platform's FP8 type. `column_major_scales` changes the scales' strides, not their shape.
     """
+    if not are_plain(x):
+        return call_plain(quantize_fp8_with_scale, locals())
     check_input("quantize_fp8_with_scale", x)
     _check_dynamic_options(granularity, group_size, scale_encoding, dtype)
     if column_major_scales is not False:
@@ -89,7 +94,7 @@ def _static(
     rows = as_rows(x)
     selected = dispatcher("fp8", rows, formats.static_traits(scale is not None), override, solution)
     values: torch.Tensor = selected.run(invoke, ((rows, scale), {}, enable_pdl, False))
-    return values.reshape(x.shape).contiguous()
+    return _shaped(values, x)
 
 
 def _dynamic(
@@ -117,7 +122,11 @@ def _dynamic(
     traits = formats.dynamic_traits(granularity, group_size, encoding, dtype)
     selected = dispatcher("fp8_with_scale", rows, traits, override, solution)
     values, scales = selected.run(invoke, ((rows,), options, enable_pdl, column_major_scales))
-    return values.reshape(x.shape).contiguous(), _lay_out(scales, scale_encoding, column_major_scales)
+    return _shaped(values, x), _lay_out(scales, scale_encoding, column_major_scales)
+
+
+def _shaped(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return (values if x.ndim == 2 else values.reshape(*x.shape)).contiguous()
 
 
 def _lay_out(scales: torch.Tensor, scale_encoding: str, column_major: bool) -> torch.Tensor:

@@ -62,8 +62,8 @@ class Quantization:
                     M, groups, formats.SCALE_ENCODINGS[self.scale_encoding], rows.device
                 )
             else:
-                scales = rows.new_empty((M, groups), dtype=formats.SCALE_ENCODINGS[self.scale_encoding])
-        out = rows.new_empty((M, K), dtype=self.dtype)
+                scales = rows.new_empty(M, groups, dtype=formats.SCALE_ENCODINGS[self.scale_encoding])
+        out = rows.new_empty(M, K, dtype=self.dtype)
         return {"out": out, "scales": scales, "scale": scale, "group_size": self.group_size}
 
     def results(self, arguments: dict[str, Any], x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.mutation import without_grad
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization import formats
 from tokenspeed_kernel.ops.quantization.calling import as_rows, check_input, checked_scale, dispatcher, invoke
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
@@ -29,6 +31,8 @@ def quantize_mxfp8(
 
     A block's scale is the least power of two with which nothing overflows.
     """
+    if not are_plain(x):
+        return call_plain(quantize_mxfp8, locals())
     return _quantize("mxfp8", x, None, 32, "linear", enable_pdl, override, solution)
 
 
@@ -45,6 +49,8 @@ def quantize_nvfp4(
     `scale` must be given: `nvfp4_global_scale(x)`, or a calibrated one. FlashInfer takes its reciprocal. The block
     scales are [M, K / 16] if "linear". "swizzled" pads them with zeros to multiples of [128, 4], and reorders them.
     """
+    if not are_plain(x, scale):
+        return call_plain(quantize_nvfp4, locals())
     if scale is None:
         raise TypeError(
             "quantize_nvfp4: without a global scale the block scales of small values underflow; "
@@ -58,6 +64,8 @@ def nvfp4_global_scale(x: torch.Tensor) -> torch.Tensor:
 
     amax skips inf and NaN. The result is always positive, and is never read on the host.
     """
+    if not are_plain(x):
+        return call_plain(nvfp4_global_scale, locals())
     check_input("nvfp4_global_scale", x)
     amax = x.detach().abs().nan_to_num_(0.0, 0.0).amax() if x.numel() else x.new_zeros(())
     return (amax.float() / _NVFP4_MAX).clamp_min(_LEAST_GLOBAL_SCALE).reshape(1)
@@ -77,6 +85,8 @@ def quantize_mxfp4(
     With G = K / `scale_size`, the block scales are [M, G] if "linear", [M / 128, G / 4, 32, 4, 4] if "128x4" and
     [M / 8, G / 4, 8, 4] if "8x4", rounded up and padded with zeros. `mm` takes all three, for a `scale_size` of 32.
     """
+    if not are_plain(x, global_scale):
+        return call_plain(quantize_mxfp4, locals())
     if not isinstance(scale_size, int) or scale_size not in formats.SCALE_SIZES:
         raise ValueError(f"quantize_mxfp4: scale_size must be one of {formats.SCALE_SIZES}, got {scale_size!r}")
     return _quantize("mxfp4", x, global_scale, scale_size, scale_layout, enable_pdl, override, solution)
@@ -100,7 +110,7 @@ def _quantize(
         raise ValueError(f"{op}: unknown scale_layout {layout!r}; use one of {formats.SCALE_LAYOUTS[name]}")
     factor = checked_scale(op, "global_scale" if name == "mxfp4" else "scale", scale, x)
     run = _traced if is_compiling() else _run
-    return run(x.detach(), factor, name, block, layout, enable_pdl, override, solution)
+    return run(without_grad(x), factor, name, block, layout, enable_pdl, override, solution)
 
 
 def _run(

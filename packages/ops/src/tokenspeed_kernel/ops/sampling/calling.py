@@ -8,6 +8,7 @@ import torch
 
 from tokenspeed_kernel.ops.arguments import describe
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.mutation import mark_written
 from tokenspeed_kernel.ops.quantization.calling import takes_pdl
 from tokenspeed_kernel.ops.sampling import formats
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable, may_overlap
@@ -33,7 +34,8 @@ def check_rows(op: str, logits: torch.Tensor, out: torch.Tensor | None) -> None:
 
 
 def new_ids(logits: torch.Tensor) -> torch.Tensor:
-    return logits.new_empty(logits.shape[:-1], dtype=torch.int64)
+    shape = logits.shape
+    return logits.new_empty(shape[0] if len(shape) == 2 else shape[:-1], dtype=torch.int64)
 
 
 def run(
@@ -53,6 +55,8 @@ def run(
     rows = logits if flat else logits.reshape(-1, logits.shape[-1])
     call = rows, settings, ids if flat else ids.view(-1), enable_pdl
     _dispatcher(mode, logits, override, solution).run(_invoke, call)
+    if ids is out:
+        mark_written(out)
     return ids if out is None or ids is out else out.copy_(ids)
 
 

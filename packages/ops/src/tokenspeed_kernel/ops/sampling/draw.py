@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.mutation import copy_into
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.sampling.calling import check_rows, new_ids, run
 from tokenspeed_kernel.ops.sampling.formats import LOGIT_DTYPES
 from tokenspeed_kernel.ops.sampling.settings import NAMES, checked, for_kernel
@@ -36,6 +38,8 @@ def sample(
     A draw depends only on the row's logits and settings: rows with the same `seed` and `offset` share their noise.
     Give each request its own seed, and each of its tokens a new offset.
     """
+    if not are_plain(logits, temperature, top_k, top_p, min_p, seed, offset, out):
+        return call_plain(sample, locals())
     check_rows("sample", logits, out)
     if logits.dtype not in LOGIT_DTYPES:
         raise ValueError(f"sample: logits must be bfloat16, float16 or float32, got {logits.dtype}")
@@ -48,7 +52,7 @@ def sample(
     tensors = [value.detach() if isinstance(value, torch.Tensor) else None for value in values]
     numbers = [None if isinstance(value, torch.Tensor) else value for value in values]
     ids: torch.Tensor = _traced(logits.detach(), tensors, *numbers, enable_pdl, override, solution)
-    return ids if out is None else out.copy_(ids)
+    return copy_into("sample", "out", out, ids)
 
 
 def _unspecialized(value: Any, logits: torch.Tensor) -> Any:

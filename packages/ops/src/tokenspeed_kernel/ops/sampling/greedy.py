@@ -7,6 +7,8 @@ import math
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.mutation import copy_into
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.sampling import formats
 from tokenspeed_kernel.ops.sampling.calling import check_rows, new_ids, run
 from tokenspeed_kernel.platform import platform_for_device
@@ -26,13 +28,15 @@ def argmax(
     Ties go to the lowest id and NaN ranks below -inf, so an id is always in range. Where no kernel fits and none was
     asked for, torch gives the same answer.
     """
+    if not are_plain(logits, out):
+        return call_plain(argmax, locals())
     check_rows("argmax", logits, out)
     if logits.is_complex():
         raise ValueError(f"argmax: logits must be real, got {logits.dtype}")
     if not is_compiling():
         return _argmax(logits, out, enable_pdl, override, solution)
     ids: torch.Tensor = _traced(logits.detach(), enable_pdl, override, solution)
-    return ids if out is None else out.copy_(ids)
+    return copy_into("argmax", "out", out, ids)
 
 
 def first_best(logits: torch.Tensor) -> torch.Tensor:

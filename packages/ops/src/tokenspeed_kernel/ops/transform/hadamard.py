@@ -6,6 +6,7 @@ import torch
 from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import as_rows, check_input, invoke
 from tokenspeed_kernel.ops.rows import new_like, row_dispatcher
 from tokenspeed_kernel.ops.scalars import float32
@@ -28,6 +29,8 @@ def hadamard_transform(
 
     The length K of x's last axis must be a power of two. `scale=K ** -0.5` makes the transform its own inverse.
     """
+    if not are_plain(x):
+        return call_plain(hadamard_transform, locals())
     check_input(_OP, x)
     if is_compiling():
         result: torch.Tensor = _traced(x.detach(), scale, enable_pdl, override, solution)
