@@ -149,6 +149,14 @@ def test_an_expert_layer_refuses_such_weights(make_experts, make_tokens, change)
         tk.moe_apply(plan, x, w, logits)
 
 
+def test_a_trace_refuses_a_negated_expert_weight(make_experts, make_tokens):
+    plan, w = tk.moe_plan("unquant", torch.float32, activation="silu", solution="reference"), make_experts()
+    w.w2_weight = torch._neg_view(w.w2_weight)
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"negative bit.*resolve_neg"):
+        torch.compile(lambda x, logits: tk.moe_apply(plan, x, w, logits), backend="aot_eager")(*make_tokens(w))
+
+
 @pytest.mark.parametrize("wrap", [lambda h: h, AsyncCollectiveTensor], ids=["plain", "pending"])
 def test_overwriting_a_saved_tensor_fails_its_backward(operands, wrap):
     x, w = operands

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.plain import check_traced
+
 SCHEMA = "str names, Tensor[] tensors, bool[] bools, SymInt[] ints, float[] floats, SymInt[] sequence"
 
 _KINDS = ("tensor", "bool", "int", "float")
@@ -14,6 +16,7 @@ _KINDS = ("tensor", "bool", "int", "float")
 
 def pack(op: str, values: Mapping[str, Any], *, sequence: str, strings: bool = False) -> tuple[Any, ...]:
     """The arguments of `SCHEMA`. The value called `sequence` may be a list of ints, and with `strings` any a string."""
+    check_traced(*values.values())
     names = []
     groups: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
     items = []

@@ -21,7 +21,6 @@ from tokenspeed_kernel.ops.moe.binding import OP, Call
 from tokenspeed_kernel.ops.moe.eager import Result, empty_result, run
 from tokenspeed_kernel.ops.moe.plan import REQUEST_KEYS, choice, registered
 from tokenspeed_kernel.ops.moe.preparation import by_token
-from tokenspeed_kernel.ops.plain import check_traced
 
 _BLOCK = "fp8_scale_block_shape"
 _PLAN_KEYS = (*REQUEST_KEYS, "apply_kernel_name", "deepep_low_latency_max_num_tokens_per_gpu")
@@ -48,7 +47,6 @@ def trace(call: Call, low_latency: bool | None) -> Result:
         },
     }
     values = {f"{part}.{name}": value for part, named in parts.items() for name, value in named.items()}
-    check_traced(*values.values())
     outputs = _opaque(*packing.pack(OP, values, sequence=f"plan.{_BLOCK}", strings=True))
     result: Result = outputs[0] if call["do_finalize"] else tuple(outputs)
     return result
