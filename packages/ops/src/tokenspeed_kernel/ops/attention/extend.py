@@ -102,6 +102,11 @@ class _Extend(SoftmaxOp):
             is_capturing(q),
         )
 
+    def hint(self, call: Call) -> Hashable:
+        q, copy = call["q"], call["cu_seqlens_kv"]
+        about_copy = copy is None or (copy.shape, copy.dtype, copy.device)
+        return q.shape, call["page_table"].shape, about_copy, call["is_causal"], is_capturing(q)
+
     def traits(self, call: Call, sizes: Sizes) -> dict[str, object]:
         geometry = sizes["num_q_heads"], sizes["num_kv_heads"], sizes["head_dim"], sizes["page_size"]
         return traits.mha_extend(*geometry, is_causal=call["is_causal"], graph_capture=is_capturing(call["q"]))

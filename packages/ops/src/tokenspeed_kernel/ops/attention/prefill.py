@@ -90,6 +90,9 @@ class _Prefill(SoftmaxOp):
             is_capturing(q),
         )
 
+    def hint(self, call: Call) -> Hashable:
+        return call["q"].shape, tuple(call["cu_seqlens_cpu"]), is_capturing(call["q"])
+
     def check_sizes(self, call: Call, sizes: Sizes) -> None:
         super().check_sizes(call, sizes)
         op, host = self.mode, call["cu_seqlens_cpu"]

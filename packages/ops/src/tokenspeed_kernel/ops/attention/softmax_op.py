@@ -48,7 +48,7 @@ class SoftmaxOp(ABC):
     def __init__(self) -> None:
         self.plans: PlanCache[_Plan] = PlanCache()
         self._recent: RecentPlans[_Plan] = RecentPlans()
-        self._tensors = itemgetter(*self.operands, *self.indices)
+        self._tensors = itemgetter(*self.operands, *[name for name in self.indices if name not in self.withheld])
         self._layouts = {**self.operands, **self.indices, "sinks": ("num_q_heads",)}
         self._keys = formats.ROLES[self.mode][1]
         self._vectors = [name for name, axes in self.indices.items() if len(axes) == 1 and name not in self.withheld]
@@ -61,7 +61,7 @@ class SoftmaxOp(ABC):
         """
 
     def hint(self, call: Call) -> Hashable:
-        """For an op whose shapes repeat: those that vary, and all that `form` reads but the tensors."""
+        """For `RecentPlans`: the shapes that vary, and what `form` reads apart from the tensors that kernels get."""
         return None
 
     @abstractmethod
