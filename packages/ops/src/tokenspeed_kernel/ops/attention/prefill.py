@@ -14,6 +14,7 @@ from tokenspeed_kernel.ops.attention.options import Scale, count, describe
 from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
+from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing
 
 
@@ -41,6 +42,8 @@ def mha_prefill(
     q is [T, Hq, D], and k and v are [T, Hkv, D]. `cu_seqlens` [B + 1] bounds the requests, and `cu_seqlens_cpu` holds
     the same numbers in a list or a CPU tensor.
     """
+    if not are_plain(q, k, v, cu_seqlens, sinks, q_scale, k_scale, v_scale):
+        return call_plain(mha_prefill, locals())
     call = {
         "q": q,
         "k": k,
@@ -86,6 +89,9 @@ class _Prefill(SoftmaxOp):
             entries > 0 and host[0] == 0 and host[-1] <= q_shape[0] and host == sorted(host),
             is_capturing(q),
         )
+
+    def hint(self, call: Call) -> Hashable:
+        return call["q"].shape, tuple(call["cu_seqlens_cpu"]), is_capturing(call["q"])
 
     def check_sizes(self, call: Call, sizes: Sizes) -> None:
         super().check_sizes(call, sizes)
