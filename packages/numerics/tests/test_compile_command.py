@@ -143,7 +143,7 @@ def test_a_chip_outside_all_is_compiled_for(capfd):
 def test_a_chip_that_this_triton_lacks_is_refused_once(tmp_path, monkeypatch, capfd):
     ptxas = tmp_path / "ptxas"
     ptxas.write_text(
-        '#!/bin/sh\n[ "$1" = --version ] && echo "release 12.8" || { echo "no such chip" >&2; exit 255; }\n'
+        '#!/bin/sh\n[ "$1" = --version ] && echo "release 13.0" || { echo "no such chip" >&2; exit 255; }\n'
     )
     ptxas.chmod(0o755)
     monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", str(ptxas))
