@@ -21,17 +21,9 @@ class ResultsFileError(ValueError):
     """The message names the file, and says what is wrong with it."""
 
 
-def _holds_run(path: Path) -> bool:
-    try:
-        read_run(path)
-    except ResultsFileError:
-        return False
-    return True
-
-
 def check_writable(path: Path) -> None:
     """Raises ValueError where a run would replace a file of another kind."""
-    check_output(path, "a results file of the scoreboard", _holds_run)
+    check_output(path, "a results file of the scoreboard", read_run)
 
 
 def write_run(run: Run, path: Path) -> None:

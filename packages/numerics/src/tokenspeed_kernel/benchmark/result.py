@@ -114,29 +114,28 @@ class BenchmarkResult:
             raise ValueError(f"{error.args[0]:.300}") from None
 
 
-def _holds_results(path: Path) -> bool:
-    try:
-        import_results(path)
-    except ValueError:
-        return False
-    return True
-
-
 def check_exportable(path: str | os.PathLike[str]) -> None:
     """Lets a command refuse a path before the run instead of losing the results after it."""
-    check_output(path, "a results file", _holds_results)
+    check_output(path, "a results file", import_results)
 
 
-def check_output(path: str | os.PathLike[str], kind: str, is_of_kind: Callable[[Path], bool]) -> None:
-    """Raises ValueError unless the path can be written, and holds nothing or a file of the same `kind`."""
+def check_output(path: str | os.PathLike[str], kind: str, read: Callable[[Path], object]) -> None:
+    """Raises ValueError unless the path can be written, and holds nothing or a file of the same `kind`.
+
+    `read` raises ValueError for a file of any other.
+    """
     target = Path(path).expanduser().absolute()
     if target.is_dir():
         raise ValueError(f"Cannot export to {path}: it is a folder; give a file name")
     folder = next(parent for parent in target.parents if parent.exists())
     if not _is_stream(target) and not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise ValueError(f"Cannot export to {path}: {folder} is not a writable folder")
-    if target.is_file() and target.stat().st_size and not is_of_kind(target):
-        raise ValueError(f"Cannot export to {path}: it exists and is not {kind}; give another path, or delete it")
+    if target.is_file() and target.stat().st_size:
+        try:
+            read(target)
+        except ValueError:
+            message = f"Cannot export to {path}: it exists and is not {kind}; give another path, or delete it"
+            raise ValueError(message) from None
 
 
 def same_file(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool:

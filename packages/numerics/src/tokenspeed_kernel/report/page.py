@@ -80,13 +80,14 @@ def render_report(results: Results, *, title: str = "Kernel benchmarks") -> str:
 
 def write_report(results: Results, path: str | os.PathLike[str], *, title: str = "Kernel benchmarks") -> None:
     """Writes the page of `render_report` atomically. Only such a page is replaced: any other file raises ValueError."""
-    check_output(path, "a report", _is_report)
+    check_output(path, "a report", _check_opening)
     write_atomically(render_report(results, title=title), path)
 
 
-def _is_report(path: Path) -> bool:
+def _check_opening(path: Path) -> None:
     with path.open("rb") as file:
-        return file.read(1024).replace(b"\r\n", b"\n").lstrip().startswith(_OPENING)
+        if not file.read(1024).replace(b"\r\n", b"\n").lstrip().startswith(_OPENING):
+            raise ValueError(f"{path} does not open as a report does")
 
 
 def _device(results: list[BenchmarkResult], runs: Mapping[str, list[BenchmarkResult]]) -> _Device:
