@@ -51,6 +51,9 @@ def results(spec, formats):
 
 def flash(fault=None, split=32, **call):
     """Attention as GPUs compute it, with every rounding that the bound allows, or with one fault."""
+    for name in call.keys() & batch.OFFSETS:
+        offsets = call[name].clamp(0, len(call["k" if name.endswith("kv") else "q"]))
+        call[name] = offsets if fault == "follows falling offsets" else offsets.cummax(0).values
     q, rows = call["q"].flatten(0, -3), batch.query_rows(call)
     stored, out_dtype = batch.keys_and_values(call), output_dtype(q.dtype)
     p_dtype = FP8 if fault == "FP8 weights" else FP16 if q.dtype == FP8 else q.dtype
@@ -74,13 +77,16 @@ def flash(fault=None, split=32, **call):
         length = len(keys)
         if fault == "trusts the hint":
             length = min(length, call.get("max_seqlen_k") or call.get("max_seqlen_kv") or call["max_seqlen"])
+        if fault == "cuts a length to the table":
+            length = min(length, call["page_table"].shape[1] * stored[0].shape[1])
         if not own or not length:
             continue
         first = max(0, length - len(own) - window - (fault == "wide window")) if window >= 0 else 0
         end = length + (-length % stored[0].shape[1] if fault == "reads whole pages" else 0)
         if fault == "reads freed pages":
             first = 0
-        k, v = (part[batch.key_index(call, [request], range(first, end))][0].float() for part in stored)
+        index, (missing,) = batch.key_index(call, [request], range(first, end))
+        k, v = (part[index][0].float().masked_fill(missing[:, None, None], 0.0) for part in stored)
         heads = torch.arange(q.shape[1])
         heads = heads % k.shape[1] if fault == "interleaves heads" else heads // (q.shape[1] // k.shape[1])
         scores = torch.einsum("qhd,khd->qhk", q[own.start : own.stop].float(), k[:, heads])
@@ -91,6 +97,7 @@ def flash(fault=None, split=32, **call):
         position, key = torch.arange(length - len(own), length)[:, None], torch.arange(first, end)
         visible = (key < length - (fault == "drops the last key")) & (key >= (fault == "drops the first key"))
         visible = visible & ((key <= position + (fault == "sees the next key")) | (not call.get("is_causal", True)))
+        visible &= ~missing | (fault == "sees missing keys as zeros")
         if window >= 0:
             visible &= position - key <= window + (fault == "wide window") - (fault == "narrow window")
         scores = scores.masked_fill(~visible[:, None], -math.inf)
@@ -154,6 +161,9 @@ FAULTS_OF_SOME = {
     "interleaves heads": [MHA_PREFILL, MHA_EXTEND, MHA_DECODE],
     "reads whole pages": problem.PAGED,
     "reads freed pages": problem.PAGED,
+    "sees missing keys as zeros": problem.PAGED,
+    "cuts a length to the table": problem.PAGED,
+    "follows falling offsets": [MHA_PREFILL, MHA_EXTEND, MLA_PREFILL],
 }
 
 

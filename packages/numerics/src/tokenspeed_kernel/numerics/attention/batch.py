@@ -41,14 +41,22 @@ def keys_and_values(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
     return (inputs["k"], inputs["v"]) if "k" in inputs else (inputs["k_cache"], inputs["v_cache"])
 
 
-def key_index(inputs: Inputs, requests: Sequence[int], positions: range) -> tuple[torch.Tensor, ...]:
-    """Indexes the stored keys or values, giving [requests, positions, Hkv, D]."""
+def key_index(
+    inputs: Inputs, requests: Sequence[int], positions: range
+) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
+    """An index into the stored keys or values that gives [requests, positions, Hkv, D], and which of them are missing.
+
+    A key is missing if it lies past its row of the page table, or in a page that the cache lacks.
+    """
     device = inputs["q"].device
     chosen, at = torch.tensor(requests, device=device), torch.arange(positions.start, positions.stop, device=device)
     if "page_table" not in inputs:
-        return (_key_offsets(inputs)[chosen, None] + at,)
-    page_size = keys_and_values(inputs)[0].shape[1]
-    return inputs["page_table"][chosen[:, None], at // page_size].long(), at % page_size
+        rows = _key_offsets(inputs)[chosen, None] + at
+        return (rows,), torch.zeros_like(rows, dtype=torch.bool)
+    (count, page_size), width = keys_and_values(inputs)[0].shape[:2], inputs["page_table"].shape[1]
+    pages = inputs["page_table"][chosen[:, None], (at // page_size).clamp_max(width - 1)].long()
+    missing = (pages < 0) | (pages >= count) | (at >= width * page_size)
+    return (pages.masked_fill(missing, 0), at % page_size), missing
 
 
 def _take(tensor: torch.Tensor, spans: Sequence[range]) -> torch.Tensor:

@@ -45,7 +45,9 @@ def _sinks(inputs: Inputs) -> torch.Tensor:
     return wide
 
 
-def _softmax(inputs: Inputs, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lead: int) -> Block:
+def _softmax(
+    inputs: Inputs, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, missing: torch.Tensor, lead: int
+) -> Block:
     """q is [requests, tokens, Hq, D], and its first token sits `lead` positions after the first key."""
     tokens, (kv_heads, keys) = q.shape[1], k.shape[1:3]
     q = q.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
@@ -54,7 +56,7 @@ def _softmax(inputs: Inputs, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, 
 
     position = lead + torch.arange(q.shape[2], device=q.device) // (q.shape[2] // tokens)
     age = position[:, None] - torch.arange(keys, device=q.device)
-    hidden = (age < 0) & inputs.get("is_causal", True) | (age > window) & (window >= 0)
+    hidden = (age < 0) & inputs.get("is_causal", True) | (age > window) & (window >= 0) | missing
     scores = ((dots / cap).tanh() * cap if cap > 0 else dots).masked_fill(hidden, -math.inf)
     sink = _sinks(inputs).view(1, kv_heads, -1, 1).repeat(1, 1, tokens, 1)
     lse = scores.logsumexp(dim=-1, keepdim=True).logaddexp(sink)
@@ -81,9 +83,9 @@ def _blocks(inputs: Inputs) -> Iterator[tuple[torch.Tensor, Block]]:
         tokens = min(q_len, max(1, budget // (q.shape[1] * max(len(read), q.shape[2]))))
         together = max(1, budget // (len(read) * max(q.shape[1] * tokens, stored[0].shape[-2] * q.shape[2])))
         for group in (requests[start : start + together] for start in range(0, len(requests), together)):
-            index = key_index(inputs, group, read)
-            k, v = (part[index].transpose(1, 2).contiguous().double() for part in stored)
-            v = v * v_factor
+            index, missing = key_index(inputs, group, read)
+            k, v = (part[index].double().masked_fill_(missing[..., None, None], 0.0) for part in stored)
+            k, v = k.transpose(1, 2).contiguous(), v.transpose(1, 2).contiguous() * v_factor
             origins = torch.tensor([rows[request].start for request in group], device=q.device)
             for token in range(0, q_len, tokens):
                 count, position = min(tokens, q_len - token), kv_len - q_len + token
@@ -92,7 +94,8 @@ def _blocks(inputs: Inputs) -> Iterator[tuple[torch.Tensor, Block]]:
                     held = origins[:, None] + torch.arange(token, token + count, device=q.device)
                     seen = slice(first - read.start, end - read.start)
                     queries = q[held].double() * q_factor
-                    yield held, _softmax(inputs, queries, k[:, :, seen], v[:, :, seen], position - first)
+                    keys = k[:, :, seen], v[:, :, seen], missing[:, None, None, seen]
+                    yield held, _softmax(inputs, queries, *keys, position - first)
 
 
 @torch.no_grad()

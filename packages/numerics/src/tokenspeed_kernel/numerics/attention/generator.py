@@ -150,7 +150,16 @@ class AttentionInputGenerator(InputGenerator):
         first = [p.first_key(*lengths) // p.page_size for lengths in zip(p.q_lens, p.kv_lens, strict=True)]
         used &= columns >= self._int32(first)[:, None]
         garbage = self._int32(list(_WILD_PAGES))[columns % len(_WILD_PAGES)] if shape.get("wild_pages") else 0
-        return torch.where(used, table, garbage).int(), slots, sum(counts) + 1
+        pages = sum(counts) + 1
+        if shape.get("missing_pages"):  # Two in a row, then three that exist, from another place in each request.
+            turn = columns + torch.arange(len(counts), device=self.device)[:, None] * 2
+            outside = self._int32([pages, *_WILD_PAGES])[turn % (len(_WILD_PAGES) + 1)]
+            table = torch.where(turn % 5 >= 3, outside, table)
+        return (
+            torch.where(used, table, garbage)[:, : shape.get("table_width") or width].int().contiguous(),
+            slots,
+            pages,
+        )
 
     def _lengths(self, p: Problem, shape: Params) -> Inputs:
         mode = self.op_mode

@@ -102,14 +102,14 @@ class _Kernel:
         wanted = traits(self.spec.mode, self.signature, case.params)
         return not misfits(self.spec, features=features(case.params), traits=wanted)
 
-    def _nearest(self, trait: str, wanted: Any) -> Any:
+    def nearest(self, trait: str, wanted: Any) -> Any:
         return min(sorted(self.spec.traits.get(trait, [wanted])), key=lambda value: abs(value - wanted))
 
     def _shape(self, geometry: int) -> dict[str, int]:
         sizes = zip(GEOMETRY[self.spec.mode], self.geometries[geometry], strict=False)
-        shape = {key: self._nearest(key, size) for key, size in sizes}
+        shape = {key: self.nearest(key, size) for key, size in sizes}
         if kv_heads := shape.get("num_kv_heads"):
-            shape["num_q_heads"] = kv_heads * self._nearest("gqa_ratio", shape["num_q_heads"] // kv_heads)
+            shape["num_q_heads"] = kv_heads * self.nearest("gqa_ratio", shape["num_q_heads"] // kv_heads)
         return shape
 
     def case(
@@ -130,10 +130,10 @@ class _Kernel:
         if mode == MHA_PREFILL:
             own = {"seq_lens": q_lens}
         elif mode in DECODES:
-            own = {"q_len": self._nearest("q_len", 1), "kv_lens": kv_lens}
+            own = {"q_len": self.nearest("q_len", 1), "kv_lens": kv_lens}
         for key, wanted in ("is_causal", True), ("qk_nope_head_dim", 128):
             if key in OPTIONS[mode]:
-                own[key] = self._nearest(key, wanted)
+                own[key] = self.nearest(key, wanted)
         case = Case(self._shape(geometry), own | options, name=name, run=run, layouts=placed or {})
         for wish in ({"return_lse": True}, *wishes):
             if self.takes(wider := attrs.evolve(case, options={**case.options, **wish})):
@@ -177,6 +177,17 @@ def _empty_requests(kernel: _Kernel) -> Requests:
     if kernel.on_gpu:
         return [(2, 5), (0, 9), (3, 0), (0, 0), (5, 2), (70, 300), (1, 0)]
     return [(3, 0), (0, 0), (33 if kernel.spec.mode == MHA_PREFILL else 1, 33), (5, 2)]
+
+
+def _many_requests(kernel: _Kernel) -> Case:
+    """More than a grid's second axis holds. Few heads, and keys for one request in 50, keep the tensors small."""
+    case = kernel.case("66000 requests", [(1, 3) if index % 50 == 49 else (1, 0) for index in range(66000)])
+    shape = dict(case.shape)
+    if kv_heads := shape.get("num_kv_heads"):
+        shape |= {"num_q_heads": shape["num_q_heads"] // kv_heads, "num_kv_heads": 1}
+    else:
+        shape["num_q_heads"] = kernel.nearest("num_q_heads", 1)
+    return attrs.evolve(case, shape=shape)
 
 
 def _every_signature(kernel: _Kernel) -> Iterator[Case]:
@@ -252,7 +263,10 @@ def _geometries_and_layouts(kernel: _Kernel) -> Iterator[Case]:
     yield kernel.far(-1, *roles)
     if mode in PAGED:
         yield from (kernel.far(0, operand) for operand in (*roles[2:], "page_table"))
-    if mode not in DECODES and kernel.spec.solution != "reference":  # That indexes nothing itself.
+    if kernel.spec.solution == "reference":  # That indexes nothing itself, and takes one request at a time.
+        return
+    yield _many_requests(kernel)
+    if mode not in DECODES:
         window: dict[str, Any] = {"window_left": kernel.window} if mode == MHA_PREFILL else {}
         yield kernel.case("past 2^31 in the output", run=runners.after_far_rows, **window)
 
@@ -285,6 +299,29 @@ def _batches(kernel: _Kernel) -> Iterator[Case]:
     # Last, because a kernel that follows such an id takes the process's GPU context with it.
     yield kernel.case("wild page ids", wild_pages=True)
     yield kernel.with_every_option("wild page ids, every option", wild_pages=True)
+    yield from _outside(kernel)
+
+
+def _outside(kernel: _Kernel) -> Iterator[Case]:
+    """Offsets, lengths and page ids that point outside their tensors."""
+    mode = kernel.spec.mode
+    if mode not in DECODES:
+        yield kernel.case("padding before the first offset", kernel.few, run=runners.after_padding)
+        yield kernel.case("offsets outside", kernel.few, run=runners.with_offsets_outside)
+        yield kernel.case("falling offsets", run=runners.with_falling_offsets, wishes=({"padding_rows": 2},))
+    if mode not in PAGED:
+        return
+    page = kernel.case("").shape["page_size"]
+    # The third request starts in a missing page, and the fifth has no other.
+    requests = [(9, 5 * page + 1), (1, 2 * page), (2, 3 * page), (0, 0), (2, page - 1)]
+    if kernel.on_gpu:
+        requests += [(150, 1100), (3, 20011)]
+    for name, options in ("missing pages", {"missing_pages": True}), ("lengths past the table", {"table_width": 2}):
+        yield kernel.case(name, requests, **options)
+        yield kernel.with_every_option(f"{name}, every option", requests, **options)
+    if kernel.on_gpu:  # Other sizes have other tiles, and other pages to a tile.
+        for geometry in 1, 2:
+            yield kernel.case("missing pages", requests, geometry=geometry, missing_pages=True, table_width=4500)
 
 
 def _cases(kernel: _Kernel) -> Iterator[Case]:

@@ -26,11 +26,12 @@ GEOMETRY = {
 }
 _FLAGS = ("return_lse", "tensor_scales", "graph_capture")
 _SHARED = (*_FLAGS, "batch", "max_seqlen_k", "softmax_scale", "window_left", "logit_cap", "sinks", "values")
-_DECODE = ("q_len", "kv_len", "kv_lens", "wild_pages")
+_TABLE = ("wild_pages", "missing_pages", "table_width")
+_DECODE = ("q_len", "kv_len", "kv_lens", *_TABLE)
 _RAGGED = ("q_len", "q_lens", "kv_len", "kv_lens", "is_causal", "max_seqlen_q", "padding_rows")
 OPTIONS = {
     MHA_PREFILL: (*_SHARED, *SCALES, "seq_len", "seq_lens", "padding_rows"),
-    MHA_EXTEND: (*_SHARED, *SCALES, *_RAGGED, "wild_pages"),
+    MHA_EXTEND: (*_SHARED, *SCALES, *_RAGGED, *_TABLE),
     MHA_DECODE: (*_SHARED, *SCALES, *_DECODE),
     MLA_PREFILL: (*_SHARED, *SCALES, *_RAGGED, "out"),
     MLA_DECODE: (*_SHARED, *SCALES[:2], *_DECODE, "out", "num_kv_heads", "qk_nope_head_dim"),
@@ -90,11 +91,11 @@ def _lengths(params: Params, key: str) -> list[int]:
 
 def parse(mode: str, params: Params) -> Problem:
     size = dict(zip(GEOMETRY[mode], sizes(params, *GEOMETRY[mode], options=OPTIONS[mode]), strict=True))
-    for key in (*_FLAGS, "is_causal", "out", "wild_pages"):
+    for key in (*_FLAGS, "is_causal", "out", "wild_pages", "missing_pages"):
         flag_option(params, key)
     for key in (*SCALES, "softmax_scale"):
         number_option(params, key)
-    for key in "max_seqlen_q", "max_seqlen_k", "qk_nope_head_dim":
+    for key in "max_seqlen_q", "max_seqlen_k", "qk_nope_head_dim", "table_width":
         integer_option(params, key, least=0)
     if (logit_cap := number_option(params, "logit_cap") or 0.0) < 0:
         raise ValueError(f"shape entry 'logit_cap' must not be negative, got {logit_cap}")

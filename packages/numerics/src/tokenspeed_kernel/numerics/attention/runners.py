@@ -28,6 +28,7 @@ from tokenspeed_kernel.numerics.runners import (
 Kernel = Callable[..., Any]
 
 _LARGER_BATCH = 256
+_PADDING_ROWS = 5
 
 
 def _by_row(inputs: Inputs, result: Any) -> list[torch.Tensor]:
@@ -52,7 +53,7 @@ def beside_nan(*, whole_request: bool) -> Runner:
         _fill_nan(spoilt["q"].flatten(0, -3), rows)
         if whole_request:
             for stored in keys_and_values(spoilt):
-                _fill_nan(stored, key_index(inputs, [1], range(len(key_rows(inputs)[1]))))
+                _fill_nan(stored, key_index(inputs, [1], range(len(key_rows(inputs)[1])))[0])
         result = kernel(**spoilt)
         for output, clean in zip(_by_row(inputs, result), _by_row(inputs, kernel(**inputs)), strict=True):
             output[rows] = clean[rows]
@@ -98,6 +99,40 @@ def after_far_rows(kernel: Kernel, inputs: Inputs) -> Any:
 def with_stale_host_offsets(kernel: Kernel, inputs: Inputs) -> Any:
     """`cu_seqlens_cpu` is that of a batch of shorter requests. The device's offsets count."""
     return kernel(**inputs | {"cu_seqlens_cpu": [offset // 2 for offset in inputs["cu_seqlens_cpu"]]})
+
+
+def with_offsets_outside(kernel: Kernel, inputs: Inputs) -> Any:
+    """The first offsets lie far before their tensor and the last far after it, which counts as its ends."""
+    call = dict(inputs)
+    for name in inputs.keys() & OFFSETS:
+        call[name] = inputs[name].clone()
+        call[name][0], call[name][-1] = -(2**31), 2**31 - 1
+    return kernel(**call)
+
+
+def with_falling_offsets(kernel: Kernel, inputs: Inputs) -> Any:
+    """Three more requests, whose entries in the buffers of offsets hold 0 or an earlier batch's. They are empty."""
+    call = dict(inputs)
+    for name in inputs.keys() & OFFSETS:
+        call[name] = torch.cat([inputs[name], inputs[name].new_tensor([0, 1, 3])])
+    for name in inputs.keys() & {"page_table", "cache_seqlens"}:
+        call[name] = torch.cat([inputs[name], *[inputs[name][:1]] * 3])
+    if "cu_seqlens_cpu" in inputs:
+        call["cu_seqlens_cpu"] = inputs["cu_seqlens_cpu"] + inputs["cu_seqlens_cpu"][-1:] * 3
+    return kernel(**call)
+
+
+def after_padding(kernel: Kernel, inputs: Inputs) -> Any:
+    """Rows of NaN come before the first offset. They see no key, and no query sees them."""
+    call = inputs | {name: inputs[name] + _PADDING_ROWS for name in inputs.keys() & OFFSETS}
+    for name in inputs.keys() & {"q", "k", "v"}:
+        call[name] = inputs[name].new_empty(_PADDING_ROWS + len(inputs[name]), *inputs[name].shape[1:])
+        _fill_nan(call[name], slice(_PADDING_ROWS))
+        call[name][_PADDING_ROWS:] = inputs[name]
+    outputs = outputs_of(kernel(**call))
+    if not all((output[:_PADDING_ROWS] == empty).all() for output, empty in zip(outputs, (0, -math.inf), strict=False)):
+        raise KernelFault("does not give zeros and an LSE of -inf for the rows before the first offset")
+    return tuple(output[_PADDING_ROWS:].clone() for output in outputs)
 
 
 def reverse_requests(inputs: Inputs) -> Inputs:

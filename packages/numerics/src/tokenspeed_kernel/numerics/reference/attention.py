@@ -67,28 +67,34 @@ def _run(
     return (out, lse.view(q.shape[:-1])) if return_lse else out
 
 
+def _within(offsets: torch.Tensor, tensor: torch.Tensor) -> list[int]:
+    return list(itertools.accumulate(offsets.clamp(0, len(tensor)).tolist(), max))
+
+
 def _ragged(q_offsets: Sequence[int], kv_offsets: Sequence[int], k: torch.Tensor, v: torch.Tensor) -> list[Request]:
-    def fetch(origin: int, start: int, end: int) -> Pair:
-        return k[origin + start : origin + end], v[origin + start : origin + end]
+    def fetch(origin: int, start: int, end: int) -> tuple[torch.Tensor, torch.Tensor, None]:
+        return k[origin + start : origin + end], v[origin + start : origin + end], None
 
     spans = zip(itertools.pairwise(q_offsets), itertools.pairwise(kv_offsets), strict=True)
-    return [Request(*rows, end - origin, partial(fetch, origin)) for rows, (origin, end) in spans]
+    return [Request(*rows, end - origin, len(k), partial(fetch, origin)) for rows, (origin, end) in spans]
 
 
 def _paged(
     q_offsets: Sequence[int], page_table: torch.Tensor, cache_seqlens: torch.Tensor, *caches: torch.Tensor
 ) -> list[Request]:
     """`caches` are those of the keys and of the values."""
-    page_size = caches[0].shape[1]
+    count, page_size = caches[0].shape[:2]
 
-    def fetch(request: int, start: int, end: int) -> Pair:
+    def fetch(request: int, start: int, end: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         positions = torch.arange(start, end, device=page_table.device)
         pages, offsets = page_table[request][positions // page_size].long(), positions % page_size
-        k, v = (cache[pages, offsets] for cache in caches)
-        return k, v
+        nearest = pages.clamp(0, count - 1)
+        k, v = (cache[nearest, offsets] for cache in caches)
+        return k, v, nearest != pages
 
+    capacity = page_table.shape[1] * page_size
     spans = zip(itertools.pairwise(q_offsets), cache_seqlens.tolist(), strict=True)
-    return [Request(*rows, length, partial(fetch, request)) for request, (rows, length) in enumerate(spans)]
+    return [Request(*rows, length, capacity, partial(fetch, request)) for request, (rows, length) in enumerate(spans)]
 
 
 @_reference("mha_prefill")
@@ -101,7 +107,7 @@ def torch_mha_prefill(
     max_seqlen: int,
     **options: Any,
 ) -> Result:
-    offsets = cu_seqlens.tolist()
+    offsets = _within(cu_seqlens, q)
     return _run(q, _ragged(offsets, offsets, k, v), v.shape[-1], **options)
 
 
@@ -117,7 +123,7 @@ def torch_mha_extend(
     max_seqlen_k: int,
     **options: Any,
 ) -> Result:
-    requests = _paged(cu_seqlens_q.tolist(), page_table, cache_seqlens, k_cache, v_cache)
+    requests = _paged(_within(cu_seqlens_q, q), page_table, cache_seqlens, k_cache, v_cache)
     return _run(q, requests, v_cache.shape[-1], **options)
 
 
@@ -147,7 +153,7 @@ def torch_mla_prefill(
     max_seqlen_kv: int,
     **options: Any,
 ) -> Result:
-    return _run(q, _ragged(cu_seqlens_q.tolist(), cu_seqlens_kv.tolist(), k, v), v.shape[-1], **options)
+    return _run(q, _ragged(_within(cu_seqlens_q, q), _within(cu_seqlens_kv, k), k, v), v.shape[-1], **options)
 
 
 @_reference("mla_decode_with_kvcache")

@@ -11,8 +11,8 @@ import torch
 
 from tokenspeed_kernel.ops.attention.options import Scale
 
-Fetch = Callable[[int, int], tuple[torch.Tensor, torch.Tensor]]
-"""Gives a request's stored keys and values, each [keys, Hkv, D], for a half-open range of positions."""
+Fetch = Callable[[int, int], tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]]
+"""Gives a request's keys and values, each [keys, Hkv, D], for a half-open range of positions, and which are missing."""
 
 _TILE_KEYS = 4096
 # A CPU wants a tile that stays near its cache, and a GPU one that outweighs the launches.
@@ -21,11 +21,12 @@ _TILE_SCORES = {"cpu": 2**21, "cuda": 2**26}
 
 @attrs.frozen
 class Request:
-    """Rows `first_row` to `end_row` of q are the tail of a sequence of `kv_len` keys."""
+    """Rows `first_row` to `end_row` of q are the tail of a sequence of `kv_len` keys. At most `capacity` are stored."""
 
     first_row: int
     end_row: int
     kv_len: int
+    capacity: int
     fetch: Fetch
 
 
@@ -73,7 +74,7 @@ def _attend_rows(
     """The online softmax of q [heads, rows, D], whose first row sits at `position`."""
     heads, rows, _ = q.shape
     first = max(0, position - options.window_left) if options.window_left >= 0 else 0
-    end = position + rows if options.is_causal else request.kv_len
+    end = min(position + rows if options.is_causal else request.kv_len, request.capacity)
     scale = _product(options.softmax_scale, options.q_scale, options.k_scale, dtype=q.dtype)
 
     # The state starts as the sink: one logit of weight 1, without a value.
@@ -85,11 +86,15 @@ def _attend_rows(
     if options.sinks is not None:
         peak[:] = options.sinks[:, None, None]
     for start in range(first, end, _TILE_KEYS):
-        k, v = (_by_head(part, q.dtype) for part in request.fetch(start, min(start + _TILE_KEYS, end)))
+        k, v, missing = request.fetch(start, min(start + _TILE_KEYS, end))
+        k, v = _by_head(k, q.dtype), _by_head(v, q.dtype)
         scores = torch.bmm(q.view(len(k), -1, q.shape[2]), k.mT).view(heads, rows, -1).mul_(scale)
         if options.logit_cap > 0:
             scores.div_(options.logit_cap).tanh_().mul_(options.logit_cap)
         _mask(scores, position - start, options)
+        if missing is not None:
+            scores.masked_fill_(missing, -math.inf)
+            v.masked_fill_(missing[:, None], 0.0)
         earlier, peak = peak, torch.maximum(peak, scores.amax(dim=-1, keepdim=True))
         base = peak.masked_fill(peak == -math.inf, 0.0)
         weights, decay = scores.sub_(base).exp_(), (earlier - base).exp_()

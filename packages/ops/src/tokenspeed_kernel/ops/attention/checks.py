@@ -87,6 +87,11 @@ def check_offsets(op: str, name: str, offsets: Sequence[int], tensor: str, rows:
         raise ValueError(f"{op}: {name} ends at {offsets[-1]}, but {tensor} has {rows} rows")
 
 
+def are_in_order(offsets: Sequence[int], rows: int) -> bool:
+    """Whether `check_offsets` would pass them."""
+    return offsets[0] == 0 and all(start <= end for start, end in pairwise([*offsets, rows]))
+
+
 def check_heads(op: str, q_heads: int, kv_heads: int) -> None:
     if q_heads and (not kv_heads or q_heads % kv_heads):
         raise ValueError(f"{op}: the {q_heads} query heads must be a multiple of the {kv_heads} KV heads")

@@ -11,6 +11,7 @@ from tokenspeed_kernel.ops.attention.aiter.library import register
 from tokenspeed_kernel.ops.attention.aiter.slots import Slots
 from tokenspeed_kernel.ops.attention.softmax_op import Result
 from tokenspeed_kernel.ops.attention.triton import kernels, launch
+from tokenspeed_kernel.ops.attention.triton.screening import screened_lengths
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.vendor_libraries import dense
 
@@ -41,26 +42,29 @@ def aiter_mha_decode(
     max_seqlen_q: int,
     **options: Any,
 ) -> Result:
+    def portable(lengths: torch.Tensor) -> Any:
+        operands = q, k_cache, v_cache, page_table, lengths
+        return kernels.mha_decode(launch.balanced, *operands, max_seqlen_k, max_seqlen_q, **options)
+
     slots, (batch, heads, dim) = Slots.of(k_cache), q.shape
     capacity, window = page_table.shape[1] * slots.page_size, options.get("window_left", -1)
     most = capacity if window < 0 else min(capacity, window + 1)
     if capacity > _MAX_KEYS or not _can_read(k_cache, v_cache, slots):
-        operands = q, k_cache, v_cache, page_table, cache_seqlens
-        return kernels.mha_decode(launch.balanced, *operands, max_seqlen_k, max_seqlen_q, **options)
+        return portable(cache_seqlens)
 
     width = most if most <= _KEYS_PER_BUILD else next_power_of_2(most)
     partial_bytes = heads * ceil_div(width, _PARTITION) * (dim * q.itemsize + 8)
     step = min(max(_SCRATCH_BYTES // (partial_bytes + 4 * width), 1), batch, _MAX_GRID)
     scratch, ids = q.new_empty(step * partial_bytes, dtype=torch.uint8), page_table.new_empty((step, width))
     starts = torch.arange(0, step * width, width, dtype=torch.int32, device=q.device)
-    # For an empty request aiter would read in front of its scratch.
-    counts = cache_seqlens.clamp(1, most)
+    lengths = screened_lengths(k_cache, page_table, cache_seqlens, window)
+    counts = lengths.clamp(1, most)  # For an empty request aiter would read in front of its scratch.
     queries, out, cap = dense(q.reshape(batch, -1)).view(q.shape), q.new_empty(q.shape), options.get("logit_cap", 0.0)
     unread = q.new_empty(1, dtype=torch.float32)  # the scale of an FP8 cache
     variant = q.dtype, heads // k_cache.shape[2], dim, ceil_div(width, _KEYS_PER_BUILD), cap > 0
     for first in range(0, batch, step):
         part = slice(first, first + step)
-        slots.fill(ids, starts, counts[part], page_table[part], cache_seqlens[part])
+        slots.fill(ids, starts, counts[part], page_table[part], lengths[part])
         call(
             "paged_attention_v1",
             variant,
@@ -83,7 +87,8 @@ def aiter_mha_decode(
             v_scale=unread,
             partition_size=_PARTITION,
         )
-    return out.masked_fill_((cache_seqlens <= 0)[:, None, None], 0.0)
+    # The portable kernel takes the requests that are empty or were screened out. It has no keys to read for others.
+    return out.where((lengths > 0)[:, None, None], portable(cache_seqlens - lengths))
 
 
 def _can_read(k_cache: torch.Tensor, v_cache: torch.Tensor, slots: Slots) -> bool:

@@ -11,6 +11,7 @@ from tokenspeed_kernel.ops.attention.aiter.library import register
 from tokenspeed_kernel.ops.attention.aiter.slots import Slots
 from tokenspeed_kernel.ops.attention.softmax_op import Result
 from tokenspeed_kernel.ops.attention.triton import kernels, launch
+from tokenspeed_kernel.ops.attention.triton.screening import screened_lengths
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.vendor_libraries import dense
 from tokenspeed_kernel.platform import platform_for_device
@@ -59,10 +60,11 @@ def aiter_mla_decode(
     if not usable:
         return portable(cache_seqlens)
 
-    counts = cache_seqlens.clamp(1, capacity)
+    lengths = screened_lengths(kv_cache, page_table, cache_seqlens)
+    counts = lengths.clamp(min=1)
     offsets = torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
     ids = page_table.new_empty(batch * capacity)
-    slots.fill(ids, offsets, counts, page_table, cache_seqlens)
+    slots.fill(ids, offsets, counts, page_table, lengths)
     requests = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
     splits = min(max(ceil_div(platform_for_device(q.device).sm_count, batch), _LEAST_SPLITS), _MOST_SPLITS)
     out = q.new_empty((batch, 1, heads, _RANK))
@@ -88,8 +90,8 @@ def aiter_mla_decode(
     )
 
     # The kernels ship as binaries, and one like them has let a NaN in from beyond a request's keys. The portable kernel
-    # repeats the requests that are not finite, and gives the empty ones their zeros. It has no keys to read for others.
-    sound = out.sum((1, 2, 3), dtype=torch.float32).isfinite() & (cache_seqlens > 0)
+    # repeats the requests that are not finite, empty or screened out. It has no keys to read for others.
+    sound = out.sum((1, 2, 3), dtype=torch.float32).isfinite() & (lengths > 0)
     again = portable(cache_seqlens.masked_fill(sound, 0))
     if not return_lse:
         return out.where(sound[:, None, None, None], again)

@@ -45,7 +45,7 @@ def aiter_mha_prefill(
         return kernels.mha_prefill(launch.invariant, q, k, v, cu_seqlens, cu_seqlens_cpu, max_seqlen, **options)
 
     needs_lse = options.get("return_lse", False) or sinks is not None
-    out = q.new_zeros(q.shape)
+    out, offsets = q.new_zeros(q.shape), cu_seqlens.clamp(0, len(q)).cummax(0).values
     result = call(
         "flash_attn_varlen_func",
         (q.dtype, q.shape[2], 0 <= window < longest, longest == 1, needs_lse),
@@ -53,8 +53,8 @@ def aiter_mha_prefill(
         q=q,
         k=k,
         v=v,
-        cu_seqlens_q=cu_seqlens,
-        cu_seqlens_k=cu_seqlens,
+        cu_seqlens_q=offsets,
+        cu_seqlens_k=offsets,
         max_seqlen_q=longest,
         max_seqlen_k=longest,
         softmax_scale=scale,
@@ -66,8 +66,8 @@ def aiter_mha_prefill(
     )
     if not needs_lse:
         return out
-    lse = result[1].T.contiguous()
-    lse.masked_fill_((torch.arange(len(q), device=q.device) >= cu_seqlens[-1])[:, None], -math.inf)
+    lse, rows = result[1].T.contiguous(), torch.arange(len(q), device=q.device)[:, None]
+    lse.masked_fill_((rows < offsets[0]) | (rows >= offsets[-1]), -math.inf)
     if sinks is not None:  # The assembly kernel accepts sinks and ignores them.
         total = torch.logaddexp(lse, sinks.detach().float())
         out.mul_((lse - total).exp_().nan_to_num_(nan=0.0)[..., None])

@@ -43,14 +43,14 @@ class Slots(NamedTuple):
     ) -> None:
         """Write the slots of request r's last `counts[r]` tokens to `ids`, from `starts[r]` on.
 
-        A request with fewer tokens gets slot 0 for the rest.
+        `lengths` are screened. A request with fewer tokens gets slot 0 for the rest.
         """
-        sizes = table.stride(0), table.shape[1], self.page_size, self.per_page, self.per_token
+        sizes = table.stride(0), self.page_size, self.per_page, self.per_token
         with launching(ids):
             _slots_kernel[len(lengths), _PROGRAMS](ids, starts, counts, table, lengths, *sizes, _BLOCK)
 
 
-@jit(varying=("table_stride", "width"))
+@jit(varying=("table_stride",))
 def _slots_kernel(
     ids: tl.tensor,
     starts: tl.tensor,
@@ -58,14 +58,13 @@ def _slots_kernel(
     table: tl.tensor,
     lengths: tl.tensor,
     table_stride: int,
-    width: int,
     page_size: int,
     per_page: int,
     per_token: int,
     BLOCK: tl.constexpr,
 ) -> None:
     request = tl.program_id(0)
-    count, length = tl.load(counts + request), tl.minimum(tl.load(lengths + request), width * page_size)
+    count, length = tl.load(counts + request), tl.load(lengths + request)
     ids += tl.load(starts + request)
     table += request.to(tl.int64) * table_stride
     for first in range(tl.program_id(1) * BLOCK, count, tl.num_programs(1) * BLOCK):

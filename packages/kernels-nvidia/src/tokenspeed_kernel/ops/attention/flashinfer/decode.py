@@ -7,6 +7,7 @@ import torch
 from tokenspeed_kernel.ops.attention.flashinfer.layouts import can_read_caches
 from tokenspeed_kernel.ops.attention.flashinfer.library import ON_REQUEST, calling, first_devices, register
 from tokenspeed_kernel.ops.attention.flashinfer.mend import Problem, mend
+from tokenspeed_kernel.ops.attention.triton.screening import screened_lengths
 from tokenspeed_kernel.ops.tensors import fresh_copy, is_capturing
 
 # At most one partial result for each SM, of a few KiB.
@@ -45,6 +46,7 @@ def flashinfer_mha_decode(
     loadable = first_devices[variant] == q.device if variant in first_devices else not is_capturing(q)
     in_whole_heads = all(stride % dim == 0 for stride in k_cache.stride()[:3])
     usable = loadable and in_whole_heads and can_read_caches(k_cache, v_cache) and batch <= _MAX_GRID
+    lengths = screened_lengths(k_cache, page_table, cache_seqlens)
     if usable:
         with calling(variant, q) as flashinfer:
             flashinfer.xqa(
@@ -52,7 +54,7 @@ def flashinfer_mha_decode(
                 k_cache=k_cache.detach(),
                 v_cache=v_cache.detach(),
                 page_table=page_table.contiguous(),
-                seq_lens=cache_seqlens[:, None],
+                seq_lens=lengths[:, None],
                 output=out[:, None],
                 workspace_buffer=q.new_empty(_SCRATCH_BYTES, dtype=torch.uint8),
                 semaphores=q.new_zeros(batch * kv_heads, dtype=torch.int32),
@@ -62,5 +64,5 @@ def flashinfer_mha_decode(
                 enable_pdl=False,
             )
     # XQA gives no LSE, so only its output is judged.
-    mend(problem, out, lse.zero_(), written=usable)
+    mend(problem, out, lse.zero_(), written=usable, planned=lengths)
     return out

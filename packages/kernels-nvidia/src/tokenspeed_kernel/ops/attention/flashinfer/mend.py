@@ -5,6 +5,7 @@
 - Ragged FA3 loads whole tiles of values, past the end of a request. A NaN there reaches every query of the tile.
 - XQA returns NaN for an empty request.
 - A replayed graph runs the plan of the lengths that it was captured with.
+- A request that reaches outside the cache is given to FlashInfer as an empty one.
 - Padding rows are not written, and the LSE is in base 2.
 
 Where nothing is wrong, the launch reads the LSE and one output row in 64.
@@ -17,6 +18,8 @@ from typing import NamedTuple
 
 import torch
 
+from tokenspeed_kernel.ops.attention.triton.bounds import in_cache, load_lengths, ragged_keys, ragged_tile
+from tokenspeed_kernel.ops.attention.triton.operands import UNLIMITED
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import View, address, jit, launching, tl, view
 
@@ -50,6 +53,7 @@ class _Paging(NamedTuple):
     k_stride: int = 0
     v_stride: int = 0
     size: int = 1
+    pages: int = 1
 
 
 def mend(
@@ -57,15 +61,18 @@ def mend(
 ) -> None:
     """Correct `out` and `lse` in place, or fill them if FlashInfer has not `written` them.
 
-    `planned` holds the offsets that FlashInfer went by, if they can differ from the problem's.
+    `planned` holds what FlashInfer went by, if that can differ from the problem: lengths with a page table, and without
+    one the queries' offsets.
     """
     q, k, v, table = problem.q, problem.k, problem.v, problem.page_table
     (tokens, heads, qk_dim), batch, scale = q.shape, len(problem.q_offsets) - 1, problem.scale * _LOG2_E
     # A tile with no key at all gets the masked score as its LSE, unscaled.
     floor = _MASKED * min(scale, 1.0) + _MARGIN if written and scale > 0 else math.inf
-    paging = _Paging() if table is None else _Paging(k.stride(0), v.stride(0), k.shape[1])
+    paging = _Paging() if table is None else _Paging(k.stride(0), v.stride(0), k.shape[1], len(k))
+    if planned is None:
+        planned = problem.q_offsets if table is None else problem.kv_bounds
     with launching(q):
-        _mend[tokens // _ROWS + batch + 1, ceil_div(heads, _HEADS)](
+        _mend[tokens // _ROWS + batch + 2, ceil_div(heads, _HEADS)](
             view(q),
             view(k),
             view(v),
@@ -73,15 +80,16 @@ def mend(
             out,
             lse,
             problem.q_offsets,
-            problem.q_offsets if planned is None else planned,
+            planned,
             problem.kv_bounds,
             table,
             0 if table is None else table.stride(0),
+            len(k) if table is None else min(table.shape[1] * paging.size, UNLIMITED),
             batch,
             tokens,
             heads,
             heads // k.shape[-2],
-            problem.window_left if problem.window_left >= 0 else 2**30,
+            min(problem.window_left, UNLIMITED) if problem.window_left >= 0 else UNLIMITED,
             scale,
             floor,
             CAUSAL=problem.is_causal,
@@ -95,7 +103,7 @@ def mend(
         )
 
 
-@jit(varying=("table_stride", "batch", "tokens", "group", "window"))
+@jit(varying=("table_stride", "capacity", "batch", "tokens", "group", "window"))
 def _mend(
     q: View,
     k: View,
@@ -108,6 +116,7 @@ def _mend(
     kv_bounds: tl.tensor,
     table: tl.tensor,
     table_stride: int,
+    capacity: int,
     batch: int,
     tokens: int,
     heads: int,
@@ -123,17 +132,17 @@ def _mend(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    # The tiles of request r are numbered from q_offsets[r] // ROWS + r. The padding is one more request, without keys.
-    tile, request = tl.program_id(0), 0
-    for first in range(1, batch + 1, 256):
-        later = first + tl.arange(0, 256)
-        first_tiles = tl.load(q_offsets + later, mask=later <= batch, other=0) // ROWS + later
-        request += tl.sum(((later <= batch) & (first_tiles <= tile)).to(tl.int32))
-    real = request < batch
-    start, end = tl.load(q_offsets + request), tl.load(q_offsets + request + 1, mask=real, other=tokens)
-    as_planned = real & (tl.load(planned + request) == start) & (tl.load(planned + request + 1, mask=real) == end)
-    first_row = start + (tile - start // ROWS - request) * ROWS
-    if first_row < end:
+    some = tl.arange(0, 256)
+    request, start, count, tile = ragged_tile(q_offsets, tl.program_id(0), batch, tokens, some, 1, ROWS)
+    first_row, end, real = start + tile * ROWS, start + count, (request >= 0) & (request < batch)
+    given = tl.load(planned + request, mask=real, other=-1)
+    if table is None:
+        origin, length = ragged_keys(kv_bounds, request, batch, capacity, some)
+        keys, as_planned = length, (given == start) & (tl.load(planned + request + 1, mask=real, other=-1) == end)
+    else:
+        length, keys = load_lengths(kv_bounds, request, batch, capacity)
+        origin, as_planned = table + tl.cast(request, tl.int64) * table_stride, given == length
+    if tile >= 0 and first_row < end:
         rows = first_row + tl.arange(0, ROWS)
         first_head = tl.program_id(1) * HEADS
         head_ids, v_dims = first_head + tl.arange(0, HEADS), tl.arange(0, V_DIM)
@@ -150,15 +159,9 @@ def _mend(
 
         to_redo = tl.sum(tl.where(sound, 0, 1 << tl.arange(0, HEADS)))
         if to_redo != 0:
-            if table is None:
-                origin = tl.load(kv_bounds + request)
-                length = tl.load(kv_bounds + request + 1, mask=real, other=origin) - origin
-            else:
-                length = tl.load(kv_bounds + request, mask=real, other=0)
-                origin = table + tl.cast(request, tl.int64) * table_stride
             positions = rows + (length - end)
             low = tl.maximum(first_row + length - end - window, 0)
-            high = tl.minimum(first_row + length - end + ROWS, length) if CAUSAL else length
+            high = tl.minimum(first_row + length - end + ROWS, keys) if CAUSAL else keys
             qk_dims = tl.arange(0, QK_BLOCK)
             for index in range(HEADS):
                 if (to_redo >> index) & 1 != 0:
@@ -213,15 +216,16 @@ def _attend(
     values = tl.zeros((queries.shape[0], V_DIM), tl.float32)
     for first in range(low, high, KEYS):
         ids = first + tl.arange(0, KEYS)
+        stored = ids < high
         if origin.dtype.is_ptr():
-            page = tl.load(origin + ids // paging.size, mask=ids < high, other=0).to(tl.int64)
-            slot = ids % paging.size
+            page = tl.load(origin + ids // paging.size, mask=stored, other=0)
+            page, slot, stored = page.to(tl.int64), ids % paging.size, stored & in_cache(page, paging.pages)
         else:
             page, slot = tl.zeros((KEYS,), tl.int64), origin + ids
         k_at = address(k, slot[None, :], kv_head, qk_dims[:, None]) + page[None, :] * paging.k_stride
         v_at = address(v, slot[:, None], kv_head, v_dims[None, :]) + page[:, None] * paging.v_stride
-        scores = tl.dot(queries, tl.load(k_at, mask=(ids < high)[None, :] & (qk_dims < QK_DIM)[:, None], other=0.0))
-        visible = (ids < high)[None, :] & (ids[None, :] >= positions[:, None] - window)
+        scores = tl.dot(queries, tl.load(k_at, mask=stored[None, :] & (qk_dims < QK_DIM)[:, None], other=0.0))
+        visible = stored[None, :] & (ids[None, :] >= positions[:, None] - window)
         if CAUSAL:
             visible &= ids[None, :] <= positions[:, None]
         scores = tl.where(visible, scores * scale, float("-inf"))
@@ -230,7 +234,7 @@ def _attend(
         shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
         weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
         peak, total = new_peak, total * decay + tl.sum(weights, axis=1)
-        tile = tl.load(v_at, mask=(ids < high)[:, None], other=0.0)
+        tile = tl.load(v_at, mask=stored[:, None], other=0.0)
         values = tl.dot(weights.to(tile.dtype), tile, values * decay[:, None])
     values = tl.where(total[:, None] == 0, 0.0, values / total[:, None])
     return values, (peak + tl.log2(total)) * 0.6931471805599453

@@ -17,6 +17,7 @@ import torch
 from tokenspeed_kernel.ops.tensors import ceil_div
 
 _RECENT_PLANS = 32
+_CAPTURED_PLANS = 1024
 
 
 def on_host(values: Sequence[int]) -> torch.Tensor:
@@ -79,8 +80,11 @@ class PlanStore:
             return plan
 
     def for_graph(self, key: Hashable) -> Plan | None:
-        """An existing plan, which is then kept for good: nothing tells us when a graph is destroyed."""
+        """An existing plan, which is then kept for good: nothing tells us when a graph is destroyed.
+
+        Once so many are kept, there is none for other offsets.
+        """
         with self._lock:
-            if key in self._recent:
+            if key in self._recent and len(self._captured) < _CAPTURED_PLANS:
                 self._captured.setdefault(key, self._recent[key])
             return self._captured.get(key)

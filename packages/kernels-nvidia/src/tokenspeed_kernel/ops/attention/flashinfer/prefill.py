@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tokenspeed_kernel.ops.attention.checks import check_offsets
+from tokenspeed_kernel.ops.attention.checks import are_in_order
 from tokenspeed_kernel.ops.attention.flashinfer.layouts import with_aligned_heads
 from tokenspeed_kernel.ops.attention.flashinfer.library import ON_REQUEST, calling, register
 from tokenspeed_kernel.ops.attention.flashinfer.mend import Problem, mend
@@ -50,8 +50,6 @@ def flashinfer_mla_prefill(
     **_: object,
 ) -> Result:
     q_offsets, kv_offsets = torch.stack([cu_seqlens_q, cu_seqlens_kv]).tolist()
-    check_offsets("mla_prefill", "cu_seqlens_q", q_offsets, "q", len(q))
-    check_offsets("mla_prefill", "cu_seqlens_kv", kv_offsets, "k", len(k))
     problem = Problem(q, k, v, cu_seqlens_q, cu_seqlens_kv, softmax_scale, is_causal)
     return _ragged(problem, tuple(q_offsets), tuple(kv_offsets), return_lse)
 
@@ -59,7 +57,8 @@ def flashinfer_mla_prefill(
 def _ragged(problem: Problem, q_offsets: tuple[int, ...], kv_offsets: tuple[int, ...], return_lse: bool) -> Result:
     out, lse = problem.new_outputs()
     plan = None
-    if q_offsets[-1] and kv_offsets[-1] and problem.scale > 0:
+    in_order = are_in_order(q_offsets, len(problem.q)) and are_in_order(kv_offsets, len(problem.k))
+    if in_order and q_offsets[-1] and kv_offsets[-1] and problem.scale > 0:
         plan = _run(problem, q_offsets, kv_offsets, out, lse)
     mend(problem, out, lse, written=plan is not None, planned=plan.q_offsets if plan else None)
     return (out, lse) if return_lse else out

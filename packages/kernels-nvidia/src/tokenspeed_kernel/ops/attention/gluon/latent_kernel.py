@@ -10,7 +10,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tokenspeed_kernel.ops.attention.gluon.softmax import advance, as_operand, hide, start, times_rows
-from tokenspeed_kernel.ops.attention.gluon.stretch import announce, find_stretch, locate, owner_of
+from tokenspeed_kernel.ops.attention.gluon.stretch import announce, find_stretch, locate, owner_of, page_of
+from tokenspeed_kernel.ops.attention.triton.bounds import in_cache
 from tokenspeed_kernel.ops.attention.triton.rows import with_sinks
 from tokenspeed_kernel.ops.hopper_support.board import Board, new_board, number, post, read
 from tokenspeed_kernel.ops.hopper_support.language import hopper, row_numbers, store_rows, tma, tma_load, zero_sums
@@ -110,6 +111,7 @@ def _scores(staged: Staged, slot: gl.tensor) -> gl.tensor:
 @jit()
 def _weigh(
     staged: Staged,
+    paging: gl.tuple,
     out: gl.tensor,
     lse: gl.tensor | None,
     parts: gl.tensor,
@@ -129,12 +131,14 @@ def _weigh(
         peak, total = start(zero_sums(64, 16))
         take(staged.q.ring, item)
         for key in range(number(posted, 2), number(posted, 3), 64):
+            page = page_of(paging, number(posted, 1), key, F.page_size)
             slot = take(staged.k.ring, step)
             scores = _scores(staged, slot)
             if not F.late_scale:
                 scores *= scale
-            if key + 64 > length - q_len + 1:
-                missing = gl.maximum(key + 64 - length, 0)
+            stored = in_cache(page, paging[5])
+            if (key + 64 > length - q_len + 1) | ~stored:
+                missing = gl.where(stored, gl.maximum(key + 64 - length, 0), 64)
                 scores = hide(scores, own * 0 + missing, length - q_len + 1 + row // heads - key + missing)
             weights, kept, peak, total = advance(scores, scale if F.late_scale else 1.0, peak, total)
             operand = as_operand(weights, sums, handed.weights.dtype)
@@ -223,10 +227,10 @@ def latent_decode_kernel(
         new_board(2), _new_rows(1, 1, q_half), _new_rows(2, 2, cache_half), Handed(new_ring(1, 1), weights, factors)
     )
     hopper.fence_async_shared()
-    paging = lengths, table, table_stride, batch, capacity
+    paging = lengths, table, table_stride, batch, capacity, cache_half.shape[0]
     gl.warp_specialize(
         [
-            (_weigh, (staged, out, lse, parts, part_lse, sinks, scale, q_len, heads, F)),
+            (_weigh, (staged, paging, out, lse, parts, part_lse, sinks, scale, q_len, heads, F)),
             (_follow, (staged, out, parts, q_len * heads)),
             (_copy, (staged, (q_half, q_rotary), (cache_half, cache_rotary), paging, slots, F)),
         ],

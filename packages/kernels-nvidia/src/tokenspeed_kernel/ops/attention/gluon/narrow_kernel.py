@@ -8,7 +8,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tokenspeed_kernel.ops.attention.gluon.stretch import announce, find_stretch, locate, owner_of, prefetch_pages
+from tokenspeed_kernel.ops.attention.gluon.stretch import (
+    announce,
+    find_stretch,
+    locate,
+    owner_of,
+    page_of,
+    prefetch_pages,
+)
+from tokenspeed_kernel.ops.attention.triton.bounds import in_cache
 from tokenspeed_kernel.ops.attention.triton.operands import Heads
 from tokenspeed_kernel.ops.attention.triton.rows import with_sinks
 from tokenspeed_kernel.ops.hopper_support.board import Board, new_board, number, post, read
@@ -133,6 +141,7 @@ def _attend(
         lower, upper, totals = _zero_sums(SIZE, zeros), _zero_sums(SIZE, zeros), zeros
         peak = (token * 0).to(gl.float32) - 3e38  # finite, so that a row without keys never meets inf - inf
         for key in range(number(posted, 2), number(posted, 3), 64):
+            page = page_of(paging, request, key, F.page_size)
             slot = take(staged.ring, step)
             keys, others = _tile(staged.keys, PIECES * slot), _tile(staged.others, slot)
             pending = hopper.warpgroup_mma(keys, queries.index(0).permute((1, 0)), zeros, use_acc=False, is_async=True)
@@ -141,8 +150,9 @@ def _attend(
                 pending = hopper.warpgroup_mma(more_keys, queries.index(1).permute((1, 0)), pending, is_async=True)
                 pending = hopper.warpgroup_mma(others, rotary.permute((1, 0)), pending, is_async=True)
             scores = hopper.warpgroup_mma_wait(0, deps=[pending]) * scale
-            if key + 64 > length - q_len + 1:
-                place = row_numbers(zeros)[:, None] + gl.minimum(key, length - 64)
+            stored = in_cache(page, paging[5])
+            if (key + 64 > length - q_len + 1) | ~stored:
+                place = row_numbers(zeros)[:, None] + gl.where(stored, gl.minimum(key, length - 64), -64)
                 scores = gl.where((place >= key) & (place <= (length - q_len + token)[None, :]), scores, float("-inf"))
             higher = gl.maximum(peak, gl.max(scores, 0))
             weights, kept, peak = gl.exp2(scores - higher[None, :]), gl.exp2(peak - higher)[None, :], higher
@@ -207,7 +217,7 @@ def narrow_decode_kernel(
         gl.allocate_shared_memory(keys.dtype, [STAGES, 1, 1, 64, others.block_shape[3]], others.layout),
     )
     hopper.fence_async_shared()
-    paging = lengths, table, table_stride, batch, capacity
+    paging = lengths, table, table_stride, batch, capacity, keys.shape[0]
     gl.warp_specialize(
         [
             (_attend, (staged, paging, q, out, lse, parts, part_lse, sinks, scale, q_len, heads, F)),

@@ -13,11 +13,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tokenspeed_kernel.ops.attention.gluon.softmax import advance, as_operand, hide, rescaled, start, times_rows
+from tokenspeed_kernel.ops.attention.triton.bounds import ragged_tile
 from tokenspeed_kernel.ops.attention.triton.rows import with_sinks
 from tokenspeed_kernel.ops.hopper_support.board import Board, new_board, number, post, read
 from tokenspeed_kernel.ops.hopper_support.language import (
     for_storing,
     hopper,
+    lanes,
     pinned,
     row_numbers,
     store_rows,
@@ -50,24 +52,6 @@ class Staged(NamedTuple):
 
 
 @jit()
-def _find_tile(offsets: gl.tensor, tile: gl.tensor, batch: gl.tensor, tokens: gl.tensor) -> gl.tuple:
-    """The first token of a tile's request, that request's counts of tokens and of keys, and the tile's place in it.
-
-    Request b owns the tiles from `offsets[b] // 128 + b` on. The tokens after the last offset have no keys.
-    """
-    request, last = 0, batch
-    while request < last:  # Each round leaves a 64th of the requests.
-        stride = gl.cdiv(last - request, 64)
-        later = request + (1 + gl.arange(0, 64, gl.BlockedLayout([2], [32], [1], [0]))) * stride
-        starts = gl.load(offsets + later, mask=later <= last, other=0)
-        request += gl.sum(((later <= last) & (starts // 128 + later <= tile)).to(gl.int32), 0) * stride
-        last = gl.minimum(last, request + stride - 1)
-    origin = gl.load(offsets + request)
-    count = gl.minimum(gl.load(offsets + request + 1, mask=request < batch, other=tokens), tokens) - origin
-    return origin, count, gl.where(request < batch, count, 0), (tile - origin // 128 - request) * 128
-
-
-@jit()
 def _steps(place: gl.tensor, keys: gl.tensor, behind: gl.tensor) -> gl.tensor:
     """A tile's steps go from its own keys back to the first that it sees."""
     return gl.where(keys > 0, place // 128 - gl.maximum(place - behind, 0) // 128 + 1, 1)
@@ -90,12 +74,13 @@ def _copy_keys(
 def _copy(staged: Staged, sources: gl.tuple, offsets: gl.tensor, counter: gl.tensor, sizes: gl.tuple) -> None:
     q, k, v = sources
     batch, tokens, heads, group, behind = sizes
-    items = (tokens // 128 + batch + 1) * heads
+    items = (tokens // 128 + batch + 2) * heads
     item, posted, step = gl.program_id(0), 0, 0
     while item < items:
         # The last tiles of a request see the most keys, so they go first.
-        origin, count, keys, place = _find_tile(offsets, (items - 1 - item) // heads, batch, tokens)
-        head = item % heads
+        tile, head = (items - 1 - item) // heads, item % heads
+        request, origin, count, tile = ragged_tile(offsets, tile, batch, tokens, lanes(128), 1, 128)
+        keys, place = gl.where((request >= 0) & (request < batch), count, 0), tile * 128
         if (place >= 0) & (place < count):
             steps, missing = _steps(place, keys, behind), gl.minimum(gl.maximum(place + 128 - keys, 0), 128)
             post(staged.board, posted, (steps, origin + place, count - place, missing, head))

@@ -2,24 +2,20 @@
 
 The requests lie end to end on a line, each with one place for its start and one for each step of 64 keys. The second
 axis of the grid numbers the workers, which get equal stretches of the line. `paging` is the lengths, the page table and
-its stride, the batch size, and the most keys that a row of the table has room for.
+its stride, the batch size, the most keys that a row of the table has room for, and the cache's number of pages.
 
 Slots after a request's last key may hold NaN. So a short last step starts that many rows earlier: TMA reads the page's
-earlier keys there, or zeros before the page's start, and they get no weight.
+earlier keys there, or zeros before the page's start, and they get no weight. For a page outside the cache it reads
+only zeros, and the group that computes the weights looks up the id again to hide them.
 """
 
 from __future__ import annotations
 
+from tokenspeed_kernel.ops.attention.triton.bounds import in_cache, load_lengths
 from tokenspeed_kernel.ops.hopper_support.board import Board, number, post
 from tokenspeed_kernel.ops.hopper_support.language import lanes
 from tokenspeed_kernel.ops.triton_support import prefetch, tl
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
-
-
-@jit()
-def length_of(lengths: gl.tensor, request: gl.tensor, batch: gl.tensor, capacity: gl.tensor) -> gl.tensor:
-    length = gl.load(lengths + request, mask=request < batch, other=0)
-    return gl.maximum(gl.minimum(length, capacity), 0).to(gl.int32)
 
 
 @jit()
@@ -30,15 +26,15 @@ def cost_of(length: gl.tensor) -> gl.tensor:
 @jit()
 def _costs(paging: gl.tuple, first: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
     """Of so many requests from `first` on."""
-    lengths, _, _, batch, capacity = paging
+    lengths, _, _, batch, capacity, _ = paging
     request = first + gl.arange(0, COUNT, gl.BlockedLayout([COUNT // 32], [32], [1], [0]))
-    return gl.where(request < batch, cost_of(length_of(lengths, request, batch, capacity)), 0)
+    return gl.where(request < batch, cost_of(load_lengths(lengths, request, batch, capacity)[1]), 0)
 
 
 @jit()
 def prefetch_pages(paging: gl.tuple, PAGE: gl.constexpr) -> None:
     """Start moving page numbers into L2: those of the request that is this worker's if all are equally long."""
-    _, table, stride, batch, capacity = paging
+    _, table, stride, batch, capacity, _ = paging
     request = (gl.program_id(1).to(gl.int64) * batch // gl.num_programs(1)) * stride
     prefetch(table + request + gl.minimum(8 * lanes(128), capacity // PAGE - 1))
 
@@ -88,9 +84,9 @@ def announce(board: Board, item: gl.tensor, slots: gl.tensor, paging: gl.tuple, 
     `slots` is as the portable `combine_kernel` reads it.
     """
     begin, end, request, at = stretch
-    length = length_of(paging[0], request, paging[3], paging[4])
-    after = at + cost_of(length)
-    low, high = gl.maximum(begin - at - 1, 0) * 64, gl.minimum((end - at - 1) * 64, length)
+    length, keys = load_lengths(paging[0], request, paging[3], paging[4])
+    after = at + cost_of(keys)
+    low, high = gl.maximum(begin - at - 1, 0) * 64, gl.minimum((end - at - 1) * 64, keys)
     post(board, item, (1, request, low, high, length, ((at >= begin) & (after <= end)).to(gl.int32)))
     slot, leads = request + gl.program_id(1), gl.program_id(0) == 0
     gl.store(slots + 2 * request, slot, mask=(at >= begin) & leads)
@@ -105,7 +101,12 @@ def owner_of(posted: gl.tensor) -> gl.tensor:
 
 
 @jit()
+def page_of(paging: gl.tuple, request: gl.tensor, key: gl.tensor, PAGE: gl.constexpr) -> gl.tensor:
+    return gl.load(paging[1] + request.to(gl.int64) * paging[2] + key // PAGE)
+
+
+@jit()
 def locate(paging: gl.tuple, request: gl.tensor, key: gl.tensor, length: gl.tensor, PAGE: gl.constexpr) -> gl.tuple:
     """The page of the step from `key` on, and its first row there."""
-    page = gl.load(paging[1] + request.to(gl.int64) * paging[2] + key // PAGE).to(gl.int32)
-    return page, key % PAGE - gl.maximum(key + 64 - length, 0)
+    page = page_of(paging, request, key, PAGE)
+    return gl.where(in_cache(page, paging[5]), page, -1), key % PAGE - gl.maximum(key + 64 - length, 0)

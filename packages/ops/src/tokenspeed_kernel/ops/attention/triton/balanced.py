@@ -8,7 +8,8 @@ line one of the two always rises, so no slot is used twice.
 
 from __future__ import annotations
 
-from tokenspeed_kernel.ops.attention.triton.operands import Heads
+from tokenspeed_kernel.ops.attention.triton.bounds import load_lengths
+from tokenspeed_kernel.ops.attention.triton.operands import VARYING, Heads
 from tokenspeed_kernel.ops.attention.triton.rows import store_final, store_part, times, visible
 from tokenspeed_kernel.ops.attention.triton.sweep import sweep
 from tokenspeed_kernel.ops.triton_support import jit, tl
@@ -22,14 +23,14 @@ def _work(
     capacity: tl.tensor,
     reach: tl.tensor,
     T: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A request's first visible key, its length, and its cost in tiles. Starting a request costs one more."""
-    length = tl.maximum(tl.minimum(tl.load(lengths + request, mask=request < batch, other=0), capacity), 0)
-    low = tl.maximum(length - reach, 0)
-    return low, length, tl.where(request < batch, tl.cdiv(length, T.keys) - low // T.keys + 1, 0)
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A request's range of visible keys, its cost in tiles, and its length. Starting a request costs one more tile."""
+    length, high = load_lengths(lengths, request, batch, capacity)
+    low = tl.minimum(tl.maximum(length - reach, 0), high)
+    return low, high, tl.where(request < batch, tl.cdiv(high, T.keys) - low // T.keys + 1, 0), length
 
 
-@jit(varying=("batch", "q_len", "table_stride", "capacity", "behind", "ahead", "q_heads"))
+@jit(varying=VARYING)
 def balanced_attention_kernel(
     q: Heads,
     k: Heads,
@@ -52,6 +53,7 @@ def balanced_attention_kernel(
     q_len: tl.tensor,
     table_stride: tl.tensor,
     capacity: tl.tensor,
+    pages: tl.tensor,
     behind: tl.tensor,
     ahead: tl.tensor,
     q_heads: tl.tensor,
@@ -100,13 +102,14 @@ def balanced_attention_kernel(
         packed = request * q_len * group + tl.program_id(0) % row_tiles * T.rows + tl.arange(0, T.rows)
         token, head = packed // group - request * q_len, kv_head * group + packed % group
         inside = token < q_len
-        low, length, cost = _work(kv_lengths, request, batch, capacity, reach, T)
+        low, high, cost, length = _work(kv_lengths, request, batch, capacity, reach, T)
         first_tile = low // T.keys - 1 - at
-        span = tl.maximum(low, (first_tile + begin) * T.keys), tl.minimum(length, (first_tile + end) * T.keys)
+        span = tl.maximum(low, (first_tile + begin) * T.keys), tl.minimum(high, (first_tile + end) * T.keys)
         shared = visible(length - 1, length, behind, ahead)[0], length - q_len + 1
         own = visible(length - q_len + token, length, behind, ahead)
         origin = table + request.to(tl.int64) * table_stride
-        state = sweep(q, k, v, (request, token, head, inside), kv_head, origin, span, shared, own, scale, cap, F, T)
+        rows = request, token, head, inside
+        state = sweep(q, k, v, rows, kv_head, origin, pages, span, shared, own, scale, cap, F, T)
 
         if at >= begin and at + cost <= end:
             row = (request.to(tl.int64) * q_len + token) * q_heads + head

@@ -87,7 +87,7 @@ def _tiled(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> None:
     if p.q_offsets is None:
         tiles = p.batch * ceil_div(p.q_len * p.form.group, t.rows)
     else:
-        tiles = p.tokens * p.form.group // t.rows + p.batch + 1
+        tiles = p.tokens * p.form.group // t.rows + p.batch + 2
     abreast = max(n for n in range(1, _MOST_HEADS_ABREAST + 1) if p.kv_heads % n == 0)
     parts = new_parts(p, p.tokens * splits * p.q_heads) if splits > 1 else None
     with launching(p.q):

@@ -9,6 +9,8 @@ import torch
 
 # A distance that no request reaches, and that can be added to a position without overflow.
 UNLIMITED = 2**30 - 2**10
+# The arguments of both kernels that change from call to call.
+VARYING = ("batch", "q_len", "table_stride", "capacity", "pages", "behind", "ahead", "q_heads")
 
 
 class Heads(NamedTuple):

@@ -69,7 +69,7 @@ class Problem:
         # The run of arguments that both kernels take.
         self.scalars = (
             *(q_factor, k_factor, v_factor, scale, v_number, options.logit_cap * _LOG2_E),
-            *(self.batch, self.q_len, table_stride, self.capacity, self.behind, ahead, self.q_heads),
+            *(self.batch, self.q_len, table_stride, self.capacity, len(k), self.behind, ahead, self.q_heads),
         )
 
         main, aligned = value if latent else _main_piece(size), alignment(*self.views)

@@ -64,9 +64,9 @@ def times(number: tl.tensor, first: tl.tensor | None, second: tl.tensor | None) 
 
 
 @jit()
-def visible(position: tl.tensor, length: tl.tensor, behind: tl.tensor, ahead: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The first key that a query at this position sees, and the one after its last."""
-    return tl.maximum(position - behind, 0), tl.maximum(tl.minimum(position + ahead + 1, length), 0)
+def visible(position: tl.tensor, end: tl.tensor, behind: tl.tensor, ahead: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first key that a query at this position sees, and the one after its last. The keys stop at `end`."""
+    return tl.maximum(position - behind, 0), tl.maximum(tl.minimum(position + ahead + 1, end), 0)
 
 
 @jit()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tokenspeed_kernel.ops.attention.triton.bounds import first_key, load_ids
 from tokenspeed_kernel.ops.attention.triton.keys import (
     load_keys,
     load_pages,
@@ -32,11 +33,11 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @jit()
-def sweep(
-    q: Heads,
+def _sweep_run(
+    state: tl.tuple,
+    queries: tl.tuple,
     k: Heads,
     v: Heads,
-    rows: tl.tuple,
     head: tl.tensor,
     origin: tl.tensor,
     span: tl.tuple,
@@ -46,28 +47,20 @@ def sweep(
     cap: tl.tensor,
     F: tl.constexpr,
     T: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each row's weighted sum of values, largest score and total weight over the keys of `span`.
-
-    `rows` is as for `load_queries`. `origin` is the request's row of the page table, or its first token. No key outside
-    `span` is read. `own` is each row's range of keys, and every row sees those of `shared`.
-    """
+) -> tl.tuple:
+    """The state after the keys of `span`, all of which exist."""
     ROWS: tl.constexpr = T.rows
     KEYS: tl.constexpr = T.keys
-    SUMS: tl.constexpr = T.v_size // 2 if T.pairs else T.v_size
-    # Few rows have their keys spread over the warps. Adding up the weights only at the end saves barriers.
-    LATE_TOTAL: tl.constexpr = ROWS < 64
+    sums, odd_sums, peak, total = state
+    q_main, q_rest, scales = queries
+    if F.page_size:
+        shared = tl.maximum(shared[0], span[0]), tl.minimum(shared[1], span[1])
+        own = tl.maximum(own[0], span[0]), tl.minimum(own[1], span[1])
+    counts = tl.maximum(own[1] - own[0], 0).to(tl.uint32)
 
     first = tl.where(span[0] < span[1], span[0] // KEYS * KEYS, span[1])
     # Pages are looked up a tile ahead. In the same step, Triton would give half of the pipeline's depth to the lookup.
     coming = load_pages(origin, first, span, F, T)
-    q_main, q_rest, scales = load_queries(q, rows, scale, F, T)
-    counts = tl.maximum(own[1] - own[0], 0).to(tl.uint32)
-
-    sums = tl.zeros((ROWS, SUMS), tl.float32)
-    odd_sums = sums
-    peak = tl.full((ROWS,), -3e38, tl.float32)  # finite, so that a row without keys never meets inf - inf
-    total = tl.zeros((ROWS, KEYS) if LATE_TOTAL else (ROWS,), tl.float32)
     skipped = first if _COUNT_FROM_ZERO else 0
     for counted in range(first - skipped, span[1] - skipped, KEYS):
         start = counted + skipped
@@ -102,7 +95,7 @@ def sweep(
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights = tl.exp2(scores - higher[:, None])
         kept, peak = tl.exp2(peak - higher), higher
-        total = total * kept[:, None] + weights if LATE_TOTAL else total * kept + tl.sum(weights, 1)
+        total = total * kept[:, None] + weights if len(total.shape) == 2 else total * kept + tl.sum(weights, 1)
 
         weights = weights.to(q_main.dtype)
         if T.pairs:
@@ -113,7 +106,61 @@ def sweep(
         else:
             values = widened(load_values(v, place, F, T), q_main.dtype)
         sums = tl.dot(weights, values, sums * kept[:, None], input_precision="ieee")
+    return sums, odd_sums, peak, total
 
+
+@jit()
+def sweep(
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    rows: tl.tuple,
+    head: tl.tensor,
+    origin: tl.tensor,
+    pages: tl.tensor,
+    span: tl.tuple,
+    shared: tl.tuple,
+    own: tl.tuple,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    F: tl.constexpr,
+    T: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's weighted sum of values, largest score and total weight over the keys of `span`.
+
+    `rows` is as for `load_queries`. `origin` is the request's row of the page table, or its first token. No key outside
+    `span` is read. `own` is each row's range of keys, and every row sees those of `shared`.
+
+    An id that is none of the cache's `pages` cuts the span into runs, so the inner loop never has to test one.
+    """
+    ROWS: tl.constexpr = T.rows
+    KEYS: tl.constexpr = T.keys
+    SUMS: tl.constexpr = T.v_size // 2 if T.pairs else T.v_size
+    PAGE: tl.constexpr = F.page_size
+    IDS: tl.constexpr = 32 * T.warps * (8 if PAGE < 8 else 2 if PAGE < 32 else 1)
+    # Few rows have their keys spread over the warps. Adding up the weights only at the end saves barriers.
+    LATE_TOTAL: tl.constexpr = ROWS < 64
+
+    if PAGE:  # The ids and the queries come from memory at the same time.
+        ids = load_ids(origin, span, PAGE, IDS)
+    queries = load_queries(q, rows, scale, F, T)
+    sums = tl.zeros((ROWS, SUMS), tl.float32)
+    peak = tl.full((ROWS,), -3e38, tl.float32)  # finite, so that a row without keys never meets inf - inf
+    total = tl.zeros((ROWS, KEYS) if LATE_TOTAL else (ROWS,), tl.float32)
+    state = sums, sums, peak, total
+    if PAGE:
+        low, end = span
+        high = first_key(ids, origin, span, pages, PAGE, False)
+        while low < end:
+            state = _sweep_run(state, queries, k, v, head, origin, (low, high), shared, own, scale, cap, F, T)
+            low = high
+            if high < end:
+                low = first_key(load_ids(origin, (high, end), PAGE, IDS), origin, (high, end), pages, PAGE, True)
+                high = first_key(load_ids(origin, (low, end), PAGE, IDS), origin, (low, end), pages, PAGE, False)
+    else:
+        state = _sweep_run(state, queries, k, v, head, origin, span, shared, own, scale, cap, F, T)
+
+    sums, odd_sums, peak, total = state
     if T.pairs:
         sums = tl.interleave(sums, odd_sums)
     if LATE_TOTAL:

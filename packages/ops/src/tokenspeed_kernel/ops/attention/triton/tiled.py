@@ -6,7 +6,8 @@ number of splits, a request's bits do not depend on the rest of the batch.
 
 from __future__ import annotations
 
-from tokenspeed_kernel.ops.attention.triton.operands import Heads
+from tokenspeed_kernel.ops.attention.triton.bounds import load_lengths, ragged_keys, ragged_tile
+from tokenspeed_kernel.ops.attention.triton.operands import VARYING, Heads
 from tokenspeed_kernel.ops.attention.triton.rows import store_final, store_part, times, visible
 from tokenspeed_kernel.ops.attention.triton.sweep import sweep
 from tokenspeed_kernel.ops.triton_support import jit, tl
@@ -15,26 +16,7 @@ from tokenspeed_kernel.ops.triton_support import jit, tl
 LEAST_SPLIT_KEYS = 256
 
 
-@jit()
-def _ragged_tile(
-    q_offsets: tl.tensor, tile: tl.tensor, batch: tl.tensor, tokens: tl.tensor, group: tl.constexpr, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's request, that request's first token and token count, and the tile's number within it.
-
-    Request b owns the tiles from `q_offsets[b] * group // ROWS + b` on. That wastes at most one program a request, and
-    needs no running sum. The tokens after the last offset are one more request.
-    """
-    request = 0
-    for first in range(1, batch + 1, 256):
-        later = first + tl.arange(0, 256)
-        offsets = tl.load(q_offsets + later, mask=later <= batch, other=0)
-        request += tl.sum(((later <= batch) & (offsets * group // ROWS + later <= tile)).to(tl.int32))
-    start = tl.load(q_offsets + request)
-    end = tl.minimum(tl.load(q_offsets + request + 1, mask=request < batch, other=tokens), tokens)
-    return request, start, end - start, tile - (start * group // ROWS + request)
-
-
-@jit(varying=("batch", "tokens", "q_len", "table_stride", "capacity", "behind", "ahead", "q_heads", "abreast"))
+@jit(varying=(*VARYING, "tokens", "abreast"))
 def tiled_attention_kernel(
     q: Heads,
     k: Heads,
@@ -57,6 +39,7 @@ def tiled_attention_kernel(
     q_len: tl.tensor,
     table_stride: tl.tensor,
     capacity: tl.tensor,
+    pages: tl.tensor,
     behind: tl.tensor,
     ahead: tl.tensor,
     q_heads: tl.tensor,
@@ -69,8 +52,8 @@ def tiled_attention_kernel(
 ) -> None:
     """Without `q_offsets` every request has `q_len` tokens. Without `table`, `kv_lengths` holds offsets.
 
-    A query sees `behind` keys before its position and `ahead` after it. No length is taken to pass `capacity`.
-    With `PDL`, the launch of `combine_kernel` overlaps this kernel.
+    A query sees `behind` keys before its position and `ahead` after it. `capacity` counts the rows of k, or the
+    keys that a row of the table has room for. With `PDL`, the launch of `combine_kernel` overlaps this kernel.
     """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
@@ -83,33 +66,34 @@ def tiled_attention_kernel(
         request, tile = tile // tiles, tile % tiles
         q_page, q_start, first_token = request, 0, request * q_len
     else:
-        request, q_start, q_len, tile = _ragged_tile(q_offsets, tile, batch, tokens, group, T.rows)
+        request, q_start, q_len, tile = ragged_tile(q_offsets, tile, batch, tokens, tl.arange(0, 256), group, T.rows)
         q_page, first_token = 0, q_start
     if tile < 0 or tile * T.rows >= q_len * group:
         return
 
     if table is None:
-        origin = tl.load(kv_lengths + request)
-        length = tl.minimum(tl.load(kv_lengths + request + 1, mask=request < batch, other=0), capacity) - origin
+        origin, length = ragged_keys(kv_lengths, request, batch, capacity, tl.arange(0, 256))
+        end = length
     else:
         origin = table + request.to(tl.int64) * table_stride
-        length = tl.minimum(tl.load(kv_lengths + request, mask=request < batch, other=0), capacity)
+        length, end = load_lengths(kv_lengths, request, batch, capacity)
 
     packed = tile * T.rows + tl.arange(0, T.rows)
     token, head, inside = packed // group, kv_head * group + packed % group, packed < q_len * group
     rows, scale = (q_page, q_start + token, head, inside), times(scale, q_factor, k_factor)
 
     cached = length - q_len
-    low, shared_high = visible(cached + tile * T.rows // group, length, behind, ahead)
+    low, shared_high = visible(cached + tile * T.rows // group, end, behind, ahead)
     last_token = tl.minimum((tile * T.rows + T.rows - 1) // group, q_len - 1)
-    shared_low, high = visible(cached + last_token, length, behind, ahead)
+    shared_low, high = visible(cached + last_token, end, behind, ahead)
     split, splits = tl.program_id(2), tl.num_programs(2)
     if parts is not None:
         aligned = low // T.keys * T.keys
         share = tl.cdiv(tl.maximum(tl.cdiv(high - aligned, splits), LEAST_KEYS), T.keys) * T.keys
         low, high = tl.maximum(low, aligned + split * share), tl.minimum(high, aligned + (split + 1) * share)
-    own = visible(cached + token, length, behind, ahead)
-    state = sweep(q, k, v, rows, kv_head, origin, (low, high), (shared_low, shared_high), own, scale, cap, F, T)
+    own = visible(cached + token, end, behind, ahead)
+    shared = shared_low, shared_high
+    state = sweep(q, k, v, rows, kv_head, origin, pages, (low, high), shared, own, scale, cap, F, T)
 
     token = (first_token + token).to(tl.int64)
     v_scale = times(v_scale, v_factor, None)
