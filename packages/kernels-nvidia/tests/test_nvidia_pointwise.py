@@ -145,8 +145,8 @@ def test_slices_of_a_projection_are_used_where_they_lie(pointwise, normal, devic
     tk.rmsnorm(k, normal(128), EPS, residual, k, residual_out=residual, **FLASHINFER)
     tk.apply_rope(positions, q, k, 128, table, **FLASHINFER)
     (_, norm), (_, rope) = pointwise.calls
-    handed = norm["input"], norm["residual"], rope["query"], rope["key"], rope["cos_sin_cache"]
-    assert [tensor.data_ptr() for tensor in handed] == [tensor.data_ptr() for tensor in (k, residual, q, k, table)]
+    handed = norm["input"], norm["residual"], rope["query"], rope["key"]
+    assert [tensor.data_ptr() for tensor in handed] == [tensor.data_ptr() for tensor in (k, residual, q, k)]
 
 
 def assert_close(ours, theirs):
@@ -184,10 +184,11 @@ def test_quantizing_keeps_nan(pointwise, normal, adding):
 @pytest.mark.parametrize("is_neox", [False, True])
 def test_positions_outside_the_table_leave_other_tokens_alone(pointwise, normal, device, is_neox):
     q, k, table = normal(4, 160), normal(4, 80), normal(8, 32, dtype=torch.float32)
-    wild, tame = (torch.tensor(ids, device=device) for ids in ([7, -1, 0, 2**40], [7, 0, 0, 0]))
+    wild = torch.tensor([7, -1, 0, 2**40], device=device)
     ours = tk.apply_rope(wild, q.clone(), k.clone(), 80, table, is_neox, **FLASHINFER)
-    theirs = tk.apply_rope(tame, q.clone(), k.clone(), 80, table, is_neox, **REFERENCE)
-    assert_close([part[::2] for part in ours], [part[::2] for part in theirs])
+    theirs = tk.apply_rope(wild, q.clone(), k.clone(), 80, table, is_neox, **REFERENCE)
+    assert_close(ours, theirs)
+    assert ours[1][1::2, :32].isnan().all() and ours[1][::2].isfinite().all()
     assert ours[1][:, 32:].equal(k[:, 32:])
 
 

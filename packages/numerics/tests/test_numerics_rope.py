@@ -76,6 +76,9 @@ ROTATION_FAULTS = {
     "rounds the table": lambda c: {"cos_sin_cache": c["cos_sin_cache"].half()},
     "takes the table for dense": lambda c: {"cos_sin_cache": as_if_dense(c["cos_sin_cache"])},
     "ignores the positions": lambda c: {"positions": torch.arange(len(c["positions"]))},
+    "clamps positions": lambda c: {"positions": c["positions"].clamp(0, len(c["cos_sin_cache"]) - 1)},
+    "wraps -1": lambda c: {"positions": c["positions"].where(c["positions"] != -1, len(c["cos_sin_cache"]) - 1)},
+    "cuts positions to 32 bits": lambda c: {"positions": c["positions"].int()},
 }
 LATENT_FAULTS = {
     "divides by the scale": lambda c: {"q_scale": 1 / c["q_scale"]},
@@ -83,6 +86,7 @@ LATENT_FAULTS = {
     "rounds the scale": lambda c: {"q_scale": as_factor(c["q_scale"], "cpu").bfloat16().float()},
     "forgets an output": lambda c: {"k_nope_out": c["k_nope_out"].clone()},
     "ignores the pairing": ROTATION_FAULTS["ignores the pairing"],
+    "clamps positions": ROTATION_FAULTS["clamps positions"],
 }
 
 
@@ -151,11 +155,12 @@ def test_a_wrong_rotation_is_caught(planting, fault):
 
 
 def test_other_right_arithmetic_passes(planting):
-    """Exact products, as a fused multiply-add has one of, clamped positions, and the first of a slot's tokens."""
+    """Exact products, as a fused multiply-add has one of, and the first of a slot's tokens."""
 
     def kernel(call):
-        table = call["cos_sin_cache"]
-        cos, sin = table[call["positions"].clamp(0, len(table) - 1)].double()[:, None].chunk(2, dim=-1)
+        table, positions = call["cos_sin_cache"], call["positions"]
+        inside = positions.clamp(0, len(table) - 1)
+        cos, sin = table[inside].double().where((inside == positions)[:, None], torch.nan)[:, None].chunk(2, dim=-1)
         for name in "qk":
             x = call[name].double()
             rotary = x[..., : table.shape[1]]

@@ -9,7 +9,7 @@ import torch
 
 from tokenspeed_kernel.ops.embedding import formats
 from tokenspeed_kernel.ops.flashinfer_pointwise import WITH_FP8, is_same, pdl, register, writing
-from tokenspeed_kernel.ops.nvidia_libraries import calling, has_aligned_heads, is_dense, with_aligned_heads
+from tokenspeed_kernel.ops.nvidia_libraries import calling, has_aligned_heads, with_aligned_heads
 
 # At other sizes a head's threads straddle two warps, and one may overwrite what the other has yet to read.
 _ROPE_TRAITS: dict[str, set[Any]] = {"rotary_dim": {32, 64, 128, 256, 512}, "has_fused_kv": {False}}
@@ -22,17 +22,15 @@ _MLA_TRAITS: dict[str, set[Any]] = {
 }
 
 
-def _lookup(positions: torch.Tensor, table: torch.Tensor, is_neox: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """Positions and a table that keep FlashInfer inside it.
+def _lookup(positions: torch.Tensor, table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Positions and a table of the batch's own rows, which are NaN for a position outside the caller's table.
 
-    It checks no position, wants contiguous float32, and may find a row in 32 bits. With interleaved pairs it also loads
-    past the end of the row. Where the table will not do, it gets the batch's own rows and a spare one.
+    FlashInfer checks no position, wants contiguous float32, and may find a row in 32 bits. With interleaved pairs it
+    also loads past the end of the row, hence the spare one.
     """
-    positions, table = positions.clamp(0, len(table) - 1), table.detach()
-    if is_neox and table.dtype == torch.float32 and is_dense(table) and table.numel() <= 2**31:
-        return positions, table
+    inside = positions.clamp(0, len(table) - 1)
     rows = table.new_empty((len(positions) + 1, table.shape[1]), dtype=torch.float32)
-    rows[:-1] = table[positions]
+    rows[:-1] = table.detach()[inside].masked_fill_((inside != positions)[:, None], torch.nan)
     return torch.arange(len(positions), device=positions.device), rows
 
 
@@ -49,7 +47,7 @@ def flashinfer_rope(
     **no_store: None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """FlashInfer is shown only the rotary channels, as whole heads, so the size of a head does not matter."""
-    positions, table = _lookup(positions, cos_sin_cache, is_neox)
+    positions, table = _lookup(positions, cos_sin_cache)
     size = table.shape[1]
     for source, out in (q, q_out), (k, k_out):
         if not is_same(out, source):
@@ -78,7 +76,7 @@ def flashinfer_rope_mla(
     **parts: torch.Tensor,
 ) -> tuple[torch.Tensor, ...]:
     """`parts` are the four inputs and their outputs, which FlashInfer knows by the same names."""
-    positions, table = _lookup(positions, cos_sin_cache, is_neox)
+    positions, table = _lookup(positions, cos_sin_cache)
     names = "q_rope", "k_rope", "q_nope", "k_nope"
     inputs = {name: with_aligned_heads(parts[name]) for name in names}
     outputs = {f"{name}_out": parts[f"{name}_out"] for name in names}

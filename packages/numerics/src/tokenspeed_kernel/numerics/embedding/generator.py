@@ -118,7 +118,10 @@ class _RotationInputGenerator(StoreInputGenerator):
         angles = self.uniform(rows, rotation.rotary_dim // 2) * 2 * math.pi
         positions = self.indices(rotation.tokens, rows)
         if rotation.positions == "outside":
-            positions[::3], positions[1::3] = -1, rows
+            limits = torch.iinfo(rotation.common.index_dtype)
+            # Each would be a row of the table if it were clamped, counted from the end or cut to 32 bits.
+            positions[3::7] += 2**32 if limits.bits == 64 else rows
+            positions[::7], positions[1::7], positions[4::7], positions[5::7] = -1, rows, limits.min, limits.max
         return {
             "positions": positions.to(rotation.common.index_dtype),
             "cos_sin_cache": torch.cat([angles.cos(), angles.sin()], dim=1).to(rotation.table_dtype),

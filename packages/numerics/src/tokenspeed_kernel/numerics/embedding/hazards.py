@@ -33,14 +33,13 @@ _APART = {"q_out": True, "k_out": True}
 _LATENT_OUTPUTS = tuple(f"{name}_out" for name in PARTS)
 
 
-def _outside_the_table(kernel: Callable[..., Any], inputs: Inputs) -> Any:
-    """A kernel may leave anything in the rotary channels of such a token. The reference leaves NaN."""
-    result = kernel(**inputs)
-    positions, (rows, rotary_dim) = inputs["positions"], inputs["cos_sin_cache"].shape
-    for out in result[:2]:
-        nan = torch.full((), torch.nan, device=out.device).to(out.dtype)
-        bits(out)[(positions < 0) | (positions >= rows), :, :rotary_dim] = bits(nan)
-    return result
+def _outside_the_table(shape: Params, plain: Params, platform: PlatformInfo, suffix: str) -> Iterator[Case]:
+    """Such a token gets NaN in its rotary channels, and in their copy in a cache. Seven tokens hold every kind."""
+    shape, options = {**shape, "tokens": max(shape["tokens"], 7)}, {**plain, "positions": "outside"}
+    yield Case(shape, options, name=f"outside the table{suffix}")
+    if not platform.is_cpu:
+        options |= {"is_neox": False, "table_dtype": "bf16", "index_dtype": "int32"}
+        yield Case(shape, options, name=f"outside the table, every option{suffix}")
 
 
 def _batch_invariant(kernel: Callable[..., Any], inputs: Inputs) -> Any:
@@ -107,9 +106,7 @@ def _plain_rope_cases(spec: KernelSpec, main: bool, platform: PlatformInfo, plai
         yield case(partial, f"{name} alone", None, **{name: True})
     yield case(partial, "broadcast", dict.fromkeys(("q", "k", "positions"), layouts.broadcast), **_APART)
     yield case(base, "unlike strides", {"q": layouts.heads_first, "k": layouts.transposed}, k_out=True)
-    no_store = {"slots": "all skipped"} if plain else {}
-    outside = {**plain, **no_store, "positions": "outside"}
-    yield Case({**partial, "tokens": tokens + 1}, outside, name=f"outside the table{suffix}", run=_outside_the_table)
+    yield from _outside_the_table(partial, plain, platform, suffix)
 
     # Falcon-7B, Phi-2, GPT-J, an odd head with three pairs, and the least that there is.
     sizes = [(71, 1, 64, 64), (5, 5, 80, 32), (3, 3, 256, 64), (3, 2, 7, 6), (1, 1, 2, 2)]
@@ -143,6 +140,11 @@ def _rope_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
         for name, options in [("in place", every), ("apart", every | _APART)] if main else ():
             title = f"partial and stored, {name}, {cache_dtype} cache"
             yield Case(_rope_shape(tokens, 3, 3, 96, 64), options, name=title, run=_stores_what_it_returns)
+        # A kernel that exists only with a store has met these among the rotation's cases.
+        if main and not plain and not platform.is_cpu:
+            stored, suffix = {"cache_dtype": cache_dtype}, f", {cache_dtype} cache"
+            yield from _outside_the_table(_rope_shape(tokens, 3, 3, 96, 64), stored, platform, suffix)
+            yield Case(_rope_shape(70001, 1, 1, 32), stored, name=f"many tokens{suffix}")
 
 
 def _latent_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
@@ -176,8 +178,7 @@ def _latent_cases_into(dtype: str, spec: KernelSpec, main: bool, platform: Platf
     yield case(base, "tensor scales", dict.fromkeys(scales, layouts.misaligned), **scales, tensor_scales=True)
     yield case(base, "broadcast", dict.fromkeys((*PARTS, "positions"), layouts.broadcast))
     yield case(base, "unlike strides", {"q_nope": layouts.heads_first, "k_rope_out": layouts.strided})
-    outside = plain | {"positions": "outside"}
-    yield Case({**base, "tokens": tokens + 1}, outside, name=f"outside the table{suffix}", run=_outside_the_table)
+    yield from _outside_the_table(base, plain, platform, suffix)
     for layout in (layouts.strided,) if platform.is_cpu else layouts.AWKWARD:
         yield case(base, label(layout), everywhere(layout), **every)
     sizes = [(5, 5, 32, 96), (3, 2, 6, 7), (1, 1, 2, 1)]
