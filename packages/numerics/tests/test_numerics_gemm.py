@@ -347,7 +347,8 @@ def test_a_narrow_kernel_still_meets_every_option_and_hazard(register, platform,
         return {case.name for case in cases}
 
     narrow = names(m_class={m_class}, n_align_64={True}, k_align_128={True}, out_dtype={torch.float16})
-    assert narrow == names() - {"out_dtype=bf16", "out_dtype=fp32"}
+    too_tall = set() if m_class == "large" else {"more rows than a grid axis"}
+    assert narrow == names() - {"out_dtype=bf16", "out_dtype=fp32"} - too_tall
     assert ({"side stream", "CUDA graph", "past 2^31 in out axis 0"} <= narrow) == (platform == "h100")
 
 

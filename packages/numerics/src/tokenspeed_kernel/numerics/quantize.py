@@ -8,12 +8,22 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.numerics.definition import Cost, Inputs, OpDefinition, Params, register_definition, sized, sizes
+from tokenspeed_kernel.numerics.definition import (
+    Case,
+    Cost,
+    Inputs,
+    OpDefinition,
+    Params,
+    register_definition,
+    sized,
+    sizes,
+)
 from tokenspeed_kernel.numerics.quantization.definitions import cost, formats
 from tokenspeed_kernel.numerics.quantization.exact import fp8_step, round_to_fp8, scaled
 from tokenspeed_kernel.numerics.quantization.generator import QuantizationInputGenerator
 from tokenspeed_kernel.numerics.tolerance import Tolerance
-from tokenspeed_kernel.platform import platform_for_device
+from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
+from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
 __all__ = ["QuantizeInputGenerator", "tolerance"]
@@ -60,6 +70,10 @@ def _cost(signature: FormatSignature, params: Params) -> Cost:
     return Cost(base.flops, {"x": base.operand_bytes["x"], "out": 4 * base.operand_bytes["out"]})
 
 
+def _hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+    return [] if platform.is_cpu else [Case({"M": 70001, "K": 128}, name="more rows than a grid axis")]
+
+
 for _mode in _MODES:
     register_definition(
         OpDefinition(
@@ -70,6 +84,7 @@ for _mode in _MODES:
             standard_shapes=sized(
                 [{"M": M, "K": K} for M, K in _SHAPES], cpu=[{"M": M, "K": K} for M, K in _SHAPES[:5]]
             ),
+            hazards=_hazards,
             formats=formats,
             headline=("bf16",),
             traits=_traits,

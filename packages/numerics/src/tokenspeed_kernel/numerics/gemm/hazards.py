@@ -138,6 +138,15 @@ def _far_offsets(kernel: _Kernel, base: Case) -> Iterator[Case]:
                 yield attrs.evolve(full, name=f"past 2^31 in {name} axis {axis}", layouts=placed)
 
 
+def _past_a_grid_axis(kernel: _Kernel, M: int) -> Iterator[Case]:
+    """CUDA allows only 65535 programs on a grid's second and third axes."""
+    for name, sizes in {"rows": (70001, 16), "columns": (M, 70001)}.items():
+        if case := kernel.nearest(*sizes, 128):
+            yield attrs.evolve(case, name=f"more {name} than a grid axis")
+    if kernel.spec.mode == "bmm" and (case := kernel.nearest(3, 5, 48)):
+        yield Case({**case.shape, "B": 70001}, case.options, name="more matrices than a grid axis")
+
+
 def _batch_invariance(kernel: _Kernel, N: int, K: int) -> Iterator[Case]:
     """In fp32 where the kernel can give it: rounding to 16 bits hides nearly every change in the order of a sum."""
     counts = [M for M in (1, 64, 300) if kernel.nearest(M, N, K)]
@@ -232,6 +241,7 @@ def _cases(kernel: _Kernel) -> Iterator[Case]:
 
     if not platform.is_cpu:
         yield from _far_offsets(kernel, base)
+        yield from _past_a_grid_axis(kernel, base.shape["M"])
         if split := kernel.nearest(base.shape["M"], N, _SPLIT_K):
             yield attrs.evolve(kernel.with_every_option(split, "side stream"), run=on_side_stream)
             yield attrs.evolve(kernel.with_every_option(split, "CUDA graph"), run=in_cuda_graph)

@@ -78,6 +78,8 @@ def _sizes(plan: Plan, thorough: bool) -> Iterator[Case]:
         ):
             yield plan.case("", shape=head_shape(2 if on_cpu else 19, *heads))
         yield plan.case("heads first", layouts=dict.fromkeys(("q", "k"), layouts.heads_first))
+        if not on_cpu:
+            yield plan.case("more tokens than a grid axis", shape=head_shape(70001, 2, 1, 32))
     elif on_cpu:
         for M, K in ((3, 333), (1, 32777)):
             yield plan.case("", shape={"M": M, "K": K})

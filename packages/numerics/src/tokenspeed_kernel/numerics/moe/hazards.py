@@ -193,6 +193,10 @@ def _on_gpu(kernel: _Kernel, main: bool) -> Iterator[Case]:
     yield from _invariance(kernel.resized(32, 4, 2048, 768), 1, 64, 300, 1100)
     yield from kernel.resized(32, 4, 1024, 512).case("long sums", 1, {}, *_EVERY)
     yield from kernel.case("CUDA graph", tokens, run=replayed_on_other_routes)
+    if main:
+        narrow, absent = kernel.resized(8, 2, 128, 128), {"topk_ids": "absent", "int64_ids": True}
+        yield from narrow.case("more tokens than a grid axis", 70001)
+        yield from narrow.case("more tokens than a grid axis, absent experts", 70001, absent)
     if not main or _has_faster_twin(kernel.spec):
         return
     for count in sorted({*GPU_BATCHES} - {few, tokens, many}):

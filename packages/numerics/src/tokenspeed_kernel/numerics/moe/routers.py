@@ -96,6 +96,7 @@ def _cases(spec: KernelSpec, main: bool, platform: PlatformInfo) -> Iterator[Cas
     if sigmoid:
         deepseek = {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5}
         yield Case(_shape(4096, 256, 8), deepseek, name="DeepSeek-V3")
+    yield Case(_shape(70001, 24, 2), every, name="more tokens than a grid axis")
     for axis in 0, 1:
         yield Case(base, every, name=f"past 2^31 in axis {axis}", layouts={"router_logits": layouts.far(axis)})
     if spec.solution != "reference":

@@ -85,6 +85,7 @@ def memory_hazards(
         # A reference indexes nothing itself, and its temporaries would take tens of gigabytes.
         if spec.solution != "reference" and by_row:
             yield case("past 2^31 in the output", {"M": 1, "K": 7168}, run=partial(_with_far_output, per_byte))
+        yield case("more rows than a grid axis", {"M": 70001, "K": 128})
         yield case("side stream", run=on_side_stream)
         yield case("CUDA graph", {"M": 128, "K": 7168}, run=in_cuda_graph)
 
