@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import triton
@@ -11,6 +11,13 @@ from triton.backends.compiler import GPUTarget
 from tokenspeed_kernel.platform import Platform, PlatformInfo
 
 _MOST_THREADS = 1024
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+
+
+def check_grid(name: str, grid: Sequence[int]) -> None:
+    """Refuse what CUDA would. AMD's targets are held to the same, as they run the same launchers."""
+    if any(size > largest for size, largest in zip(grid, _LARGEST_GRID, strict=False)):
+        raise ValueError(f"{name} has the grid {tuple(grid)}, but CUDA allows at most {_LARGEST_GRID}")
 
 
 class OfflineDriver:
@@ -65,4 +72,8 @@ class OfflineDriver:
         """Nothing was loaded."""
 
     def launcher_cls(self, source: object, metadata: Any) -> Callable[..., None]:
-        return lambda *_: self.launched.append(metadata)
+        def launch(x: int, y: int, z: int, *_: object) -> None:
+            check_grid(metadata.name, (x, y, z))
+            self.launched.append(metadata)
+
+        return launch
