@@ -21,12 +21,12 @@ from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 triton = pytest.importorskip("triton")
 from tokenspeed_kernel.compiling.driver import OfflineDriver, check_grid  # noqa: E402
 
-ROWS = ("M", "tokens", "B")
+ROWS = ("M", "tokens", "B", "batch")
 
 
 def kernels():
     load_builtin_kernels()
-    return [spec for spec in KernelRegistry.get().list_kernels() if spec.family != "attention"]
+    return KernelRegistry.get().list_kernels()
 
 
 def large_cases(spec, platform, keys):

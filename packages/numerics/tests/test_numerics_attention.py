@@ -245,7 +245,7 @@ def test_a_gpu_kernel_is_compiled_few_times(mode, names):
     spec = KernelRegistry.get().get_by_name("planted")
     for name, found in formats.items():
         compiled = {specialisation(mode, case) for case in definition.cases(spec, found, H100)}
-        assert len(compiled) <= (25 if name == "bf16" else 7), name
+        assert len(compiled) <= (25 if name == "bf16" else 8), name
 
 
 def test_a_narrow_kernel_meets_the_hazards_at_its_own_sizes():

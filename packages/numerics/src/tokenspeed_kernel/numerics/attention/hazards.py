@@ -181,8 +181,9 @@ def _empty_requests(kernel: _Kernel) -> Requests:
 
 def _many_requests(kernel: _Kernel) -> Case:
     """More than a grid's second axis holds. Few heads, and keys for one request in 50, keep the tensors small."""
-    case = kernel.case("66000 requests", [(1, 3) if index % 50 == 49 else (1, 0) for index in range(66000)])
-    shape = dict(case.shape)
+    requests = [(1, 3) if index % 50 == 0 else (1, 0) for index in range(70001)]
+    case = kernel.case("more requests than a grid axis", requests)
+    shape = {**case.shape, "batch": len(requests)}
     if kv_heads := shape.get("num_kv_heads"):
         shape |= {"num_q_heads": shape["num_q_heads"] // kv_heads, "num_kv_heads": 1}
     else:
@@ -263,10 +264,7 @@ def _geometries_and_layouts(kernel: _Kernel) -> Iterator[Case]:
     yield kernel.far(-1, *roles)
     if mode in PAGED:
         yield from (kernel.far(0, operand) for operand in (*roles[2:], "page_table"))
-    if kernel.spec.solution == "reference":  # That indexes nothing itself, and takes one request at a time.
-        return
-    yield _many_requests(kernel)
-    if mode not in DECODES:
+    if mode not in DECODES and kernel.spec.solution != "reference":  # That indexes nothing itself.
         window: dict[str, Any] = {"window_left": kernel.window} if mode == MHA_PREFILL else {}
         yield kernel.case("past 2^31 in the output", run=runners.after_far_rows, **window)
 
@@ -291,7 +289,8 @@ def _batches(kernel: _Kernel) -> Iterator[Case]:
         yield kernel.case("extreme scores", kernel.few, values="extreme")
         if "determinism" in kernel.spec.tags:
             yield kernel.case("batch invariance", [(3, 5), kernel.requests[0]], run=runners.each_alone(1))
-    if kernel.on_gpu and kernel.spec.solution != "reference":  # That reads the lengths on the host.
+    if kernel.on_gpu and kernel.spec.solution != "reference":  # That reads the lengths on the host, one by one.
+        yield _many_requests(kernel)
         replay, requests = runners.replayed_on_other_requests, [(150, 1100), (0, 0), (1, 65), (37, 37)]
         limit = {"max_seqlen_k": _CONTEXT_LIMIT} if mode in PAGED else {}
         yield kernel.case("CUDA graph", requests, run=replay, graph_capture=True, wishes=(limit,))

@@ -165,6 +165,7 @@ def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo
                 yield Case(base, name=f"past 2^31 in {name} axis {axis}", layouts=placed)
         if spec.solution != "reference":  # Its temporaries would take tens of gigabytes.
             yield Case(shape(128, 1, 32), name="past 2^31 in the output", run=_with_far_output)
+        yield Case(shape(128, 70001, 1), name="more tokens than a grid axis")
         yield Case(base, name="side stream", run=on_side_stream)
         yield Case(base, name="CUDA graph", run=in_cuda_graph)
 
