@@ -17,6 +17,7 @@ from scoreboard.peers.loader import PeerMissing
 from scoreboard.results import Score
 from scoreboard.worker import WorkerLost, announce
 from tokenspeed_kernel.benchmark.timing import Timer
+from tokenspeed_kernel.selection.files import without_home
 
 Result = TypeVar("Result")
 
@@ -45,7 +46,7 @@ class Disqualified(Exception):
 
 def describe(error: Exception) -> str:
     """A compiler's error is a page of source, with the cause at its end."""
-    text = " ".join(str(error).split())
+    text = " ".join(without_home(str(error)).split())
     return f"{type(error).__name__}: {text if len(text) <= 500 else f'{text[:200]} ... {text[-300:]}'}"
 
 

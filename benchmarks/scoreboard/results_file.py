@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import attrs
 
 from scoreboard.results import SIDES, Launch, Run, Score
-from tokenspeed_kernel.benchmark.result import check_output, write_atomically
-from tokenspeed_kernel.selection.files import read_json
+from tokenspeed_kernel.benchmark.result import check_output
+from tokenspeed_kernel.selection.files import read_json, without_home, write_atomically
 
 FORMAT, FORMAT_VERSION = "tskernel-scoreboard", 2
 
@@ -28,7 +28,8 @@ def check_writable(path: Path) -> None:
 
 def write_run(run: Run, path: Path) -> None:
     """Swaps in a whole new file, so that a run that is killed leaves its finished rows readable."""
-    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **attrs.asdict(run)}
+    fields = attrs.asdict(run, value_serializer=lambda record, field, value: without_home(value))
+    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **fields}
     text = json.dumps(content, indent=2, allow_nan=False) + "\n"
     try:
         if run.finished or path.is_file() or not path.exists():  # A pipe or a terminal gets the whole run, once.

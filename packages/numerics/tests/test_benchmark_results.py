@@ -15,6 +15,10 @@ from tokenspeed_kernel.numerics.definition import Cost
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.profiling import ProfilingConfig
+from tokenspeed_kernel.report import write_report
+from tokenspeed_kernel.selection import Trial
+from tokenspeed_kernel.selection._verification import Verification
+from tokenspeed_kernel.selection.files import without_home
 
 
 def result(name="kernel", us=10.0, **fields):
@@ -183,3 +187,39 @@ def test_the_ceiling_is_whichever_of_bandwidth_and_math_is_nearer():
     assert ceiling_share(Cost(flops_per_us, {"x": 5 * bytes_per_us}, "bf16"), 10, h100) == pytest.approx(0.5)
     assert ceiling_share(Cost(8 * flops_per_us, {"x": 5 * bytes_per_us}, "bf16"), 10, h100) == pytest.approx(0.8)
     assert ceiling_share(Cost(1, {"x": 1}, "bf16"), 10, builtin_platform("cpu")) is None
+
+
+@pytest.mark.parametrize("write", [export_results, write_report])
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_replaced_file_keeps_its_permissions(tmp_path, write, mode):
+    write([result()], path := tmp_path / "file")
+    (tmp_path / "plain").touch()
+    assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
+    path.chmod(mode)
+    write([result("other")], path)
+    assert path.stat().st_mode & 0o777 == mode and "other" in path.read_text()
+
+
+def test_no_stored_text_names_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/alice")
+    text = "nvcc -I/home/alice/include failed in /home/alice"
+    failed = result(source="/home/alice/model", calls=1)
+    failed.error = failed.note = text
+    export_results([failed], tmp_path / "results.json")
+    write_report({"/home/alice/results.json": [failed], "other": [result()]}, tmp_path / "page.html")
+    trial = Trial("kernel", status="failed", reason=text)
+    entry = Verification(kernel="kernel", source="", chip="", versions={}, outcome="failed", reason=text)
+    for stored in *(path.read_text() for path in tmp_path.glob("*.*")), json.dumps(trial.to_dict()), entry.json:
+        assert "alice" not in stored and "nvcc -I~/include failed in ~" in stored
+
+
+@pytest.mark.parametrize(
+    ("home", "text", "shown"),
+    [
+        ("/home/al/", "'/home/al/a', /home/alice/b, /home/al.b, /home/al.", "'~/a', /home/alice/b, /home/al.b, ~."),
+        ("/", "https://host/a", "https://host/a"),
+    ],
+)
+def test_only_the_home_folder_is_shortened(monkeypatch, home, text, shown):
+    monkeypatch.setenv("HOME", home)
+    assert without_home(text) == shown

@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 import math
 import os
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
+from attrs.setters import convert
 from attrs.validators import deep_mapping, instance_of, optional
 
 from tokenspeed_kernel.numerics.text import plain
-from tokenspeed_kernel.selection.files import read_json
+from tokenspeed_kernel.selection.files import is_stream, read_json, without_home, write_atomically
 
 __all__ = ["BenchmarkResult", "export_results", "import_results"]
 
@@ -61,13 +61,13 @@ class BenchmarkResult:
     )
     ceiling_share: float | None = attrs.field(default=None, validator=optional(_NUMBER))
     selected: bool | None = attrs.field(default=None, validator=optional(_FLAG))
-    note: str = attrs.field(default="", validator=_TEXT)
-    error: str | None = attrs.field(default=None, validator=optional(_TEXT))
+    note: str = attrs.field(default="", validator=_TEXT, converter=without_home, on_setattr=convert)
+    error: str | None = attrs.field(default=None, validator=optional(_TEXT), converter=without_home, on_setattr=convert)
     launch_config: dict[str, Any] | None = attrs.field(default=None, validator=optional(instance_of(dict)))
     peak_tflops: float | None = attrs.field(default=None, validator=optional(_NUMBER))
     peak_bandwidth_gb_s: float | None = attrs.field(default=None, validator=optional(_NUMBER))
     # Where a model or an engine makes this call: the fields of `Usage`.
-    source: str = attrs.field(default="", validator=_TEXT)
+    source: str = attrs.field(default="", validator=_TEXT, converter=without_home, on_setattr=convert)
     part: str = attrs.field(default="", validator=_TEXT)
     phase: str = attrs.field(default="", validator=_TEXT)
     batch: int = attrs.field(default=0, validator=instance_of(int))
@@ -128,7 +128,7 @@ def check_output(path: str | os.PathLike[str], kind: str, read: Callable[[Path],
     if target.is_dir():
         raise ValueError(f"Cannot export to {path}: it is a folder; give a file name")
     folder = next(parent for parent in target.parents if parent.exists())
-    if not _is_stream(target) and not (folder.is_dir() and os.access(folder, os.W_OK)):
+    if not is_stream(target) and not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise ValueError(f"Cannot export to {path}: {folder} is not a writable folder")
     if target.is_file() and target.stat().st_size:
         try:
@@ -144,10 +144,6 @@ def same_file(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> boo
     return first.is_file() and second.is_file() and first.samefile(second)
 
 
-def _is_stream(path: Path) -> bool:
-    return path.is_fifo() or path.is_char_device()
-
-
 def export_results(results: Iterable[BenchmarkResult], path: str | os.PathLike[str]) -> None:
     """Writes a JSON array. A reader sees the old file or the new one, never a part of either.
 
@@ -156,24 +152,6 @@ def export_results(results: Iterable[BenchmarkResult], path: str | os.PathLike[s
     check_exportable(path)
     text = json.dumps([result.to_dict() for result in results], indent=2, sort_keys=True, allow_nan=False) + "\n"
     write_atomically(text, path)
-
-
-def write_atomically(text: str, path: str | os.PathLike[str]) -> None:
-    target = Path(path).expanduser()
-    if _is_stream(target):  # A pipe or a device has to be written to, not replaced.
-        target.write_text(text, encoding="utf-8")
-        return
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    try:
-        with partial.open("x", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def import_results(path: str | os.PathLike[str]) -> list[BenchmarkResult]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import platform as host
 from collections.abc import Iterable, Sequence
 from importlib import metadata
@@ -16,6 +15,7 @@ from tokenspeed_kernel.platform import PlatformInfo, installed_libraries, librar
 from tokenspeed_kernel.platform.libraries import LIBRARIES
 from tokenspeed_kernel.plugins import list_plugins
 from tokenspeed_kernel.registry import KernelSpec
+from tokenspeed_kernel.selection.files import without_home
 
 _LABEL_WIDTH = 11
 _LONGEST_REASON = 240
@@ -56,8 +56,7 @@ def _failure(failures: list[CheckResult], cases: int) -> str:
 
 
 def _brief(text: str) -> str:
-    home = os.path.expanduser("~")
-    return " ".join(text.replace(home + os.sep, "~" + os.sep).split())[:_LONGEST_REASON]
+    return " ".join(without_home(text).split())[:_LONGEST_REASON]
 
 
 def _software() -> list[str]:

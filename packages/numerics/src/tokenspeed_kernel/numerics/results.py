@@ -9,6 +9,7 @@ import attrs
 from tokenspeed_kernel.numerics.comparison import ComparisonResult
 from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.numerics.text import plain
+from tokenspeed_kernel.selection.files import without_home
 from tokenspeed_kernel.signature import FormatSignature
 
 __all__ = ["CheckResult", "Status"]
@@ -77,7 +78,7 @@ class CheckResult:
             "case": self.case.label,
             "shape": plain(self.case.shape),
             "status": self.status.value,
-            "reason": self.reason,
+            "reason": without_home(self.reason),
             "judge": self.judge,
             "error_share": plain(self.error_share),
             "max_abs_diff": comparison and comparison.max_abs_diff,

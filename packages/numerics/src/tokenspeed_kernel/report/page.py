@@ -12,12 +12,13 @@ from pathlib import Path
 import attrs
 
 from tokenspeed_kernel.benchmark import report as text
-from tokenspeed_kernel.benchmark.result import BenchmarkResult, check_output, write_atomically
+from tokenspeed_kernel.benchmark.result import BenchmarkResult, check_output
 from tokenspeed_kernel.report.breakdown import LEFT_OUT, Breakdown, breakdowns
 from tokenspeed_kernel.report.charts import Charts, part_colour
 from tokenspeed_kernel.report.roofline import Roofline, roofline
 from tokenspeed_kernel.report.scaling import Sweep, sweeps
 from tokenspeed_kernel.report.svg import chart_style
+from tokenspeed_kernel.selection.files import without_home, write_atomically
 
 __all__ = ["render_report", "write_report"]
 
@@ -50,7 +51,8 @@ def render_report(results: Results, *, title: str = "Kernel benchmarks") -> str:
     """The HTML of a page that needs no other file and no script."""
     import jinja2
 
-    runs = {name: list(run) for name, run in (results if isinstance(results, Mapping) else {"": results}).items()}
+    named = results if isinstance(results, Mapping) else {"": results}
+    runs = {without_home(name): list(run) for name, run in named.items()}
     everything = [result for run in runs.values() for result in run]
     devices = [_device(group, runs) for group in text.grouped(everything, lambda result: result.device)]
 

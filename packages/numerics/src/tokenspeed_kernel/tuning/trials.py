@@ -28,6 +28,7 @@ from tokenspeed_kernel.selection import (
     is_installed_kernel,
     is_verified,
 )
+from tokenspeed_kernel.selection.files import without_home
 from tokenspeed_kernel.tuning.compiling import compile_side_by_side, is_alias
 
 _SAMPLE_BYTES = 1 << 30
@@ -136,7 +137,7 @@ def _raised(spec: KernelSpec, config: Config, error: Exception, device: torch.de
 
 
 def _brief(text: str) -> str:
-    return " ".join(text.split())[:_REASON_LENGTH]
+    return " ".join(without_home(text).split())[:_REASON_LENGTH]
 
 
 def _median(timer: Timer, params: AutotuneParams) -> float:

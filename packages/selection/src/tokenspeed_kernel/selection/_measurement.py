@@ -12,6 +12,7 @@ import attrs
 from attrs.validators import deep_iterable, deep_mapping, in_, instance_of, optional
 
 from tokenspeed_kernel.selection._shape import ShapeClass
+from tokenspeed_kernel.selection.files import without_home
 
 _TEXT = instance_of(str)
 _TEXTS = deep_mapping(_TEXT, _TEXT, instance_of(dict))
@@ -31,7 +32,7 @@ class Trial:
         default="timed", validator=in_(("timed", "failed", "skipped"))
     )
     time_us: float = attrs.field(default=math.inf, validator=instance_of((int, float)))
-    reason: str = attrs.field(default="", validator=_TEXT)
+    reason: str = attrs.field(default="", validator=_TEXT, converter=without_home)
 
     def __attrs_post_init__(self) -> None:
         if (self.status == "timed") != (0 < self.time_us < math.inf):

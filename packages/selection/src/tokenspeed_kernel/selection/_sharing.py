@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _POLL_SECONDS = 0.05
+_ACCESS_LIST = "system.posix_acl_access"
 
 
 def share(descriptor: int, folder: Path) -> None:
@@ -30,13 +31,37 @@ def _shared_bits(folder: os.stat_result) -> int:
 
 
 def keep_access(descriptor: int, replaced: Path) -> None:
-    """Give a new file the mode of the one that it replaces and, as far as this user may, its group and owner."""
+    """Give a new file the permissions of the one that it replaces and, if this user may, its group and owner."""
     if os.name == "posix":
         old = replaced.stat()
         with contextlib.suppress(OSError):
             os.fchown(descriptor, -1, old.st_gid)
             os.fchown(descriptor, old.st_uid, -1)
-        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+        if hasattr(os, "getxattr"):
+            with contextlib.suppress(OSError):  # Most files have no such list.
+                os.setxattr(descriptor, _ACCESS_LIST, os.getxattr(replaced, _ACCESS_LIST))
+
+
+def swap_in(data: bytes, target: Path, partial: Path, *, shared: bool) -> None:
+    """Write `partial` and rename it, so that a reader sees the old file or the new one, with the same permissions.
+
+    If there is no old one, `shared` opens the new one to the folder's other writers.
+    """
+    replaces = target.exists()
+    try:
+        with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600 if replaces else 0o666)) as file:
+            if replaces:
+                keep_access(file.fileno(), target)
+            elif shared:
+                share(file.fileno(), target.parent)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def make_folder(folder: Path) -> None:

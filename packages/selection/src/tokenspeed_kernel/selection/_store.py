@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from tokenspeed_kernel.selection._measurement import Measurement
-from tokenspeed_kernel.selection._sharing import keep_access, locked, share
+from tokenspeed_kernel.selection._sharing import locked, swap_in
 from tokenspeed_kernel.selection.files import LimitError, check_limits, parse_json, read_limited
 
 TUNING_FILE_ENV_VAR = "TOKENSPEED_KERNEL_TUNING_FILE"
@@ -94,15 +94,7 @@ class StoredFile(Generic[Entry]):
             # Only the lock's holder uses this name, so a killed writer leaves one stray file at most.
             partial = target.with_name(f".{target.name}.partial")
             partial.unlink(missing_ok=True)
-            with partial.open("xb") as file:
-                if target.exists():
-                    keep_access(file.fileno(), target)
-                else:
-                    share(file.fileno(), target.parent)
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
+            swap_in(data, target, partial, shared=True)
             self._last = data, merged
 
     def check_writable(self) -> None:

@@ -11,6 +11,7 @@ import attrs
 from attrs.validators import deep_mapping, in_, instance_of
 
 from tokenspeed_kernel.selection._measurement import fields_of
+from tokenspeed_kernel.selection.files import without_home
 
 _TEXT = instance_of(str)
 
@@ -30,7 +31,7 @@ class Verification:
     call: str = attrs.field(default="", validator=_TEXT)
     """Empty for every case of the op's definition."""
     outcome: Outcome = attrs.field(validator=in_(("passed", "failed", "unbuildable")))
-    reason: str = attrs.field(default="", validator=_TEXT)
+    reason: str = attrs.field(default="", validator=_TEXT, converter=without_home)
     cases: int = attrs.field(default=1, validator=instance_of(int))
     date: str = attrs.field(default="", validator=_TEXT)
 

@@ -1,13 +1,28 @@
-"""Reading a user's JSON file within limits, and showing what it holds as plain text."""
+"""A user's files: reading JSON within limits, replacing a file whole, and text that is safe to show or share."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
+import uuid
 from pathlib import Path
 from typing import Any
 
-__all__ = ["LimitError", "check_limits", "parse_json", "printable", "printable_lines", "read_json", "read_limited"]
+from tokenspeed_kernel.selection._sharing import swap_in
+
+__all__ = [
+    "LimitError",
+    "check_limits",
+    "is_stream",
+    "parse_json",
+    "printable",
+    "printable_lines",
+    "read_json",
+    "read_limited",
+    "without_home",
+    "write_atomically",
+]
 
 MOST_BYTES = 128_000_000
 MOST_VALUES = 10_000_000  # Each takes far more memory than its text.
@@ -62,6 +77,31 @@ def read_json(path: str | os.PathLike[str], kind: str) -> Any:
         raise ValueError(f"{path} is refused: {error}") from None
     except ValueError as error:
         raise ValueError(f"{path} is not {kind}: {error}") from None
+
+
+def is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
+def write_atomically(text: str, path: str | os.PathLike[str]) -> None:
+    """A reader sees the old file or the new one, which keeps the old one's permissions."""
+    target = Path(path).expanduser()
+    if is_stream(target):  # A pipe or a device has to be written to, not replaced.
+        target.write_text(text, encoding="utf-8")
+        return
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    swap_in(text.encode(), target, target.with_name(f".{target.name}.{uuid.uuid4().hex}"), shared=False)
+
+
+def without_home(text: Any) -> Any:
+    """Text for a file that may be shared: the home folder, which names its user, becomes `~`. Other values pass."""
+    if not isinstance(text, str) or os.sep not in text:
+        return text
+    home = os.path.expanduser("~")
+    homes = {home.rstrip(os.sep), os.path.realpath(home).rstrip(os.sep)} - {""} if os.path.isabs(home) else set()
+    names = "|".join(map(re.escape, sorted(homes, key=len, reverse=True)))
+    return re.sub(rf"(?:{names})(?![\w-]|\.\w)", "~", text) if names else text
 
 
 def _escaped(text: str, kept: str = "") -> str:
