@@ -1,6 +1,7 @@
 """Each mistake in a plan, a layer or a call gets an error that names it, also after a right call has been cached."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -215,3 +216,74 @@ def test_calls_that_the_plans_kernel_cannot_honour(make_experts, moe_kernel):
 def test_bad_router_calls(call, error, text):
     with raises(text, error):
         call()
+
+
+UNREAD = [
+    ({"w13_bias": torch.ones(8, 64)}, "w.w13_bias ... w.w13_weight_bias"),
+    ({"w2_bias": torch.ones(8, 64)}, "w.w2_bias ... w.w2_weight_bias"),
+    ({"w13_weight_scale_inv": torch.ones(8, 2, 1)}, "w.w13_weight_scale_inv ... unquant"),
+    ({"swiglu_arg": {"swiglu_limit": 7}}, "w.swiglu_arg.swiglu_limit ... w.swiglu_arg.limit"),
+    ({"swiglu_arg": SimpleNamespace(alpha=None, beta=1)}, "w.swiglu_arg.beta ... w.swiglu_beta"),
+    ({"swiglu_limit": 7.0}, "w.swiglu_limit ... w.swiglu_arg.limit"),
+]
+UNREAD_ROUTING = [
+    ({"routing_config": {"norm_topk_prob": False}}, "norm_topk_prob ... normalize_topk_weights"),
+    ({"routing_config": {"routing_method_type": 0, "renormalize": True}}, "renormalize ... normalize_topk_weights"),
+    ({"routing_config": {"scoring_func": "sigmoid"}}, "scoring_func ... routing_method_type ... 2"),
+    ({"routing_config": SIGMOID | {"e_score_correction_bias": torch.ones(8)}}, "e_score ... ['correction_bias']"),
+    ({"routing_config": SIGMOID | {"num_expert_group": 2}}, "num_expert_group ... n_group"),
+    ({"routing_config": {"route_scale": 2.5}}, "route_scale ... routed_scaling_factor"),
+    ({"norm_topk_prob": False}, "w.norm_topk_prob ... normalize_topk_weights"),
+    ({"routing_method_type": 2}, "w.routing_method_type ... routing_config"),
+]
+
+
+@pytest.mark.parametrize(("settings", "text"), UNREAD + UNREAD_ROUTING)
+@pytest.mark.parametrize("preprocessor", [None, lambda plan, w: None])
+def test_what_would_be_dropped_is_refused(make_experts, moe_kernel, settings, text, preprocessor):
+    moe_kernel(weight_preprocessor=preprocessor)
+    plan, config = plan_for(), settings.get("routing_config", {})
+    w, twin = (
+        make_experts(**settings),
+        make_experts(routing_config={"routing_method_type": config.get("routing_method_type")}),
+    )
+    tk.moe_process_weights(plan, twin)
+    tk.moe_apply(plan, X, twin, LOGITS)
+    if any(text == each for _, each in UNREAD):
+        with raises(text):
+            tk.moe_process_weights(plan, w)
+        if preprocessor:
+            return
+    else:
+        tk.moe_process_weights(plan, w)
+        tk.moe_apply(plan, X, w, None, WEIGHTS, IDS)
+    for _ in range(2):
+        with raises(text):
+            tk.moe_apply(plan, X, w, LOGITS)
+
+
+@pytest.mark.parametrize(("settings", "text"), [UNREAD[0], UNREAD[3], UNREAD_ROUTING[2]])
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_trace_refuses_what_would_be_dropped(make_experts, settings, text, fullgraph):
+    torch.compiler.reset()
+    plan = plan_for(solution="reference")
+    compiled = torch.compile(lambda w: tk.moe_apply(plan, X, w, LOGITS), fullgraph=fullgraph, backend="eager")
+    compiled(make_experts(module=True))
+    with raises(text.split(" ... ")[-1], (RuntimeError, TypeError)):
+        compiled(make_experts(module=True, **settings))
+
+
+def test_a_layer_may_hold_what_changes_nothing(make_experts):
+    plan, ours = plan_for(solution="reference"), {"bias": True, "swiglu_arg": {"limit": 2.0}}
+    config = {"norm_topk_prob": True, "scoring_func": "softmax", "num_expert_group": 1, "use_grouped_topk": False}
+    others = {"swiglu_limit": 2.0, "gemm1_alpha": None, "routed_scaling_factor": 2.5, "layer_id": 3, "renormalize": len}
+    w = make_experts(**ours, **others, routing_config=config, w2_weight_scale=torch.empty(0), w2_input_scale=X)
+    w.w13_bias = w.w13_weight_bias
+    tk.moe_process_weights(plan, w)
+    assert tk.moe_apply(plan, X, w, LOGITS).equal(tk.moe_apply(plan, X, make_experts(**ours), LOGITS))
+
+
+def test_a_clipped_silu_needs_a_kernel_that_clips(make_experts, moe_kernel):
+    moe_kernel(traits={"activation": {"silu"}})
+    with raises("spy cannot run this layer ... needs a plan with activation='swiglu'"):
+        tk.moe_process_weights(plan_for(activation="silu"), make_experts(swiglu_arg={"limit": 7}))

@@ -98,7 +98,11 @@ def correction_bias_in(found: Attributes) -> Any:
     return None if config is None else config.get("correction_bias")
 
 
-def holder(settings: Mapping[str, Any], correction_bias: torch.Tensor | None, others: Attributes) -> SimpleNamespace:
+class Rebuilt(SimpleNamespace):
+    """The `w` of a compiled call, made of what the trace read."""
+
+
+def holder(settings: Mapping[str, Any], correction_bias: torch.Tensor | None, others: Attributes) -> Rebuilt:
     """A `w` that has these `SETTINGS`, and `others` as further attributes."""
     alpha, limit = settings["alpha"], settings["limit"]
     routing = {name: settings[name] for name in ROUTING_SETTINGS} | {"correction_bias": correction_bias}
@@ -106,4 +110,4 @@ def holder(settings: Mapping[str, Any], correction_bias: torch.Tensor | None, ot
         "swiglu_arg": None if alpha is None and limit is None else SimpleNamespace(alpha=alpha, limit=limit),
         "routing_config": {name: value for name, value in routing.items() if value is not None},
     }
-    return SimpleNamespace(**found | dict(others))
+    return Rebuilt(**found | dict(others))

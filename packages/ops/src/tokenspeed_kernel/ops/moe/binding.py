@@ -86,7 +86,7 @@ def bind(call: Call) -> Binding:
         reason = "a2a_backend='torch'" if exchanges else f"{spec.name}; plan with requires_deferred_finalize=True"
         raise ValueError(f"{OP}: do_finalize=False is not possible with {reason}")
 
-    layer = _shared(layer)
+    layer = _shared(layer, has_topk)
     dispatcher = Dispatcher(
         "moe",
         "apply",
@@ -137,9 +137,9 @@ def _check_sizes(call: Call, layer: Layer, has_topk: bool) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared(layer: Layer) -> Layer:
-    """One object for equal layers, so that a call can tell by identity that `w` has the right one."""
-    return layer
+def _shared(layer: Layer, has_topk: bool) -> Layer:
+    """One object for equal layers and ways to route, so that a call can tell by identity that `w` is checked."""
+    return attrs.evolve(layer)
 
 
 def _as_built(layer: Layer, found: Attributes) -> dict[str, object]:

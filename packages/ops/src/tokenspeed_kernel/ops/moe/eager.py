@@ -26,6 +26,7 @@ from tokenspeed_kernel.ops.moe.binding import OP, Binding, Call, bind
 from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE
 from tokenspeed_kernel.ops.moe.plan import REQUEST_KEYS, step_aside
 from tokenspeed_kernel.ops.moe.routers import route
+from tokenspeed_kernel.ops.moe.unread import check_all_read
 from tokenspeed_kernel.ops.moe.weights import for_kernels
 from tokenspeed_kernel.ops.plain import are_plain, check_plain
 from tokenspeed_kernel.platform import LibraryUnavailableError, Platform
@@ -125,7 +126,8 @@ def _arguments(binding: Binding, call: Call, found: Attributes) -> Call:
     arguments, layer = dict(call), binding.layer
     if binding.plan_changes:
         arguments["plan"] = {**call["plan"], **binding.plan_changes}
-    if found.get(LAYER_ATTRIBUTE) is not layer:
+    if found.get(LAYER_ATTRIBUTE) is not layer:  # Equal layers share a binding, so each is checked here, once.
+        check_all_read(OP, call["w"], layer.weight_dtype, routes=call["topk_ids"] is None)
         setattr(call["w"], LAYER_ATTRIBUTE, layer)
     if binding.needs_stand_in:
         arguments["w"] = SimpleNamespace(**{**found, **for_kernels(call["plan"], found), LAYER_ATTRIBUTE: layer})

@@ -20,6 +20,7 @@ from tokenspeed_kernel.ops.moe.marks import Mark, changes, marks_of, not_covered
 from tokenspeed_kernel.ops.moe.plan import Plan, check_plan, kernel_on
 from tokenspeed_kernel.ops.moe.preparation import RELOAD, Preparation, target_of
 from tokenspeed_kernel.ops.moe.settings import read_layer
+from tokenspeed_kernel.ops.moe.unread import check_all_read
 from tokenspeed_kernel.ops.moe.weights import for_kernels, tensors_in
 from tokenspeed_kernel.ops.tensors import check_tensors
 from tokenspeed_kernel.platform import LibraryUnavailableError
@@ -53,6 +54,7 @@ def moe_process_weights(plan: Plan, w: Any) -> None:
         found |= dict.fromkeys(leftovers)
 
     layer = read_layer(_OP, actual, kernel.spec, found)
+    check_all_read(_OP, w, layer.weight_dtype, routes=False)
     check_tensors(_OP, {f"w.{name}": tensor for name, tensor in tensors_in(found, names).items()}, {})
     has_preprocessor = actual["weight_preprocessor"] is not None
     # Codes keep their dtype where they can, since a loader's copy_ into uint8 would convert their values.

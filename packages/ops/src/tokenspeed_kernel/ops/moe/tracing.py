@@ -21,7 +21,9 @@ from tokenspeed_kernel.ops.moe.binding import OP, Call
 from tokenspeed_kernel.ops.moe.eager import Result, empty_result, run
 from tokenspeed_kernel.ops.moe.plan import REQUEST_KEYS, choice, registered
 from tokenspeed_kernel.ops.moe.preparation import by_token
+from tokenspeed_kernel.ops.moe.unread import unread
 from tokenspeed_kernel.ops.moe.watch import IN_TRACE
+from tokenspeed_kernel.ops.mutation import refuse
 
 _BLOCK = "fp8_scale_block_shape"
 _PLAN_KEYS = (*REQUEST_KEYS, "apply_kernel_name", "deepep_low_latency_max_num_tokens_per_gpu")
@@ -30,6 +32,8 @@ _GROUP_KEYS = ("process_group", "deepep_group")
 
 def trace(call: Call, low_latency: bool | None) -> Result:
     plan, w = call["plan"], call["w"]
+    if fault := unread(w, plan["weight_dtype"], routes=call["topk_ids"] is None):
+        refuse(f"{OP}: {fault}")
     found = {name: getattr(w, name, None) for name in (*PLAIN_SETTINGS, "swiglu_arg", "routing_config")}
     preparation = getattr(w, PREPARATION_ATTRIBUTE, None)
     tensors = (*TENSORS[plan["weight_dtype"]], *(() if preparation is None else preparation.added_tensors))
