@@ -88,3 +88,75 @@ def test_share_memory_is_exact():
     wrapped = torch.from_dlpack(pool[8:])
     assert share_memory(pool[::2], wrapped[::2]) and not share_memory(pool[1::2], wrapped[::2])
     assert not share_memory(*(torch.empty(4, device="meta") for _ in range(2)))
+
+
+def rope_and_store(solution, q, k, table, v, q_out, k_out, k_cache, v_cache):
+    slots = torch.tensor([3, 0, 1, 2], device=q.device)
+    store = tk.FusedSetKVBufferArg(v, k_cache, v_cache, None, None, slots)
+    tk.apply_rope(slots, q, k, 8, table, True, store, q_out, k_out, solution=solution)
+
+
+def store(solution, k, v, k_cache, v_cache):
+    tk.store_kv_cache(k, v, k_cache, v_cache, torch.tensor([3, 0, 1, 2], device=k.device), solution=solution)
+
+
+def parallel(solution, x1, w1, x2, w2, out1, out2):
+    rmsnorm_fused_parallel(x1, w1[1], out1, x2, w2[1], out2, 1e-6)
+
+
+def add_and_norm(solution, x, w, residual, out, total):
+    tk.rmsnorm(x, w[1], 1e-6, residual, out, residual_out=total, solution=solution)
+
+
+# How many matrices each reads, and then how many it writes.
+READS_AND_WRITES = {rope_and_store: (4, 4), store: (2, 2), parallel: (4, 2), add_and_norm: (3, 2)}
+
+
+@pytest.mark.parametrize("call", READS_AND_WRITES)
+@pytest.mark.parametrize("solution", ["reference", "triton"])
+def test_any_output_may_overlap_any_input(device, call, solution):
+    reads, writes = READS_AND_WRITES[call]
+    for read, written, shift in itertools.product(range(reads), range(reads, reads + writes), (0, 1)):
+        pool = torch.randn(reads + writes, 5, 8, device=device)
+        tensors = list(pool[:, :4])
+        tensors[read] = pool[written, shift : shift + 4]
+        expected = [x.clone() for x in tensors]
+        call(solution, *expected)
+        call(solution, *tensors)
+        torch.testing.assert_close(tensors[reads:], expected[reads:], msg=f"{read} in {written}, {shift} rows on")
+
+
+@pytest.mark.parametrize(
+    ("call", "read", "written"), [(parallel, 2, 0), (parallel, 3, 0), (store, 1, 0), (rope_and_store, 3, 2)]
+)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_output_may_overlap_a_later_input(call, read, written, backend):
+    def run(inputs, outputs):
+        call("reference", *inputs[:read], outputs[written][:], *inputs[read + 1 :], *outputs)
+
+    torch.compiler.reset()
+    reads, writes = READS_AND_WRITES[call]
+    inputs, pool = [torch.randn(4, 8) for _ in range(reads)], torch.randn(writes, 4, 8)
+    expected = pool.clone()
+    run(inputs, list(expected))
+    torch.compile(run, fullgraph=True, backend=backend)(inputs, list(pool))
+    torch.testing.assert_close(pool, expected)
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+@pytest.mark.parametrize("solution", ["reference", "triton"])
+def test_slots_and_scales_are_read_before_a_cache_overwrites_them(device, fuses, solution):
+    def caches_after(are_inside):
+        caches = torch.zeros(2, 2, 16, dtype=torch.uint8, device=device)
+        slots, scale = caches[0, 0].view(torch.int32)[:2], caches[0, 1].view(torch.float32)[:1]
+        slots[1], scale[0] = 1, 2
+        slots, scale = (slots, scale) if are_inside else (slots.clone(), scale.clone())
+        x, targets = X.view(2, 16).to(device), caches.view(torch.float8_e4m3fn)
+        if fuses:
+            store = tk.FusedSetKVBufferArg(x, *targets, None, scale, slots)
+            tk.apply_rope(slots, x.clone(), x.clone(), 16, x / 32, True, store, solution=solution)
+        else:
+            tk.store_kv_cache(x, x, *targets, slots, k_scale=None, v_scale=scale, solution=solution)
+        return caches
+
+    assert caches_after(True).equal(caches_after(False))

@@ -39,12 +39,16 @@ def _width(tensor: torch.Tensor, period: int) -> int:
 
 
 def collide(
-    op: str, tensors: Sequence[torch.Tensor], outputs: Outputs, pairs: Sequence[tuple[int, int]], layout: Hashable
+    op: str,
+    tensors: Sequence[torch.Tensor],
+    outputs: Outputs,
+    pairs: Sequence[tuple[int, int]] | None,
+    layout: Hashable,
 ) -> bool:
     """Whether the tensors at any of these pairs of indices may share elements. Raises if the `outputs` do.
 
-    `layout` must determine the outputs, the pairs and every shape, stride and dtype. The answer is kept for it and the
-    addresses, which an allocator soon repeats.
+    None pairs each output with every other tensor. `layout` must determine the outputs, the pairs and every shape,
+    stride and dtype. The answer is kept for it and the addresses, which an allocator soon repeats.
     """
     key = (layout, *[tensor.data_ptr() for tensor in tensors])
     verdict = _verdicts.get(key)
@@ -52,6 +56,8 @@ def collide(
         for name, index in outputs.items():
             check_writable(op, name, tensors[index])
         _check_apart(op, list(outputs), [tensors[index] for index in outputs.values()])
+        if pairs is None:
+            pairs = [(i, j) for i in range(len(tensors)) if i not in outputs.values() for j in outputs.values()]
         verdict = _verdicts.keep(key, any(may_share_elements(tensors[i], tensors[j]) for i, j in pairs))
     return verdict
 

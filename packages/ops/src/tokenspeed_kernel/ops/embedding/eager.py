@@ -22,9 +22,11 @@ from tokenspeed_kernel.ops.kvcache.operands import (
     flat,
     index_kind,
     kernel_scale,
+    tensor_scales,
     token_kind,
     viewed,
     whole_kind,
+    with_copies,
 )
 from tokenspeed_kernel.ops.mutation import mark_written, without_grad
 from tokenspeed_kernel.ops.plain import are_plain, made_plain
@@ -56,8 +58,7 @@ class _Plan:
     k_heads: int
     store: Store | None
     outputs: Outputs
-    pairs: tuple[tuple[int, int], ...]
-    """Each input with each output. Both are indices into what `operands` lists."""
+    """Indices into the tensors that `run` lists."""
 
 
 _plans: PlanCache[_Plan] = PlanCache()
@@ -110,6 +111,7 @@ def run(
         scales = fused.k_scale, fused.v_scale
         if not (fused.k_scale is fused.v_scale is None):
             scales = kernel_scale(_OP, "k_scale", fused.k_scale, q), kernel_scale(_OP, "v_scale", fused.v_scale, q)
+            tensors += tensor_scales(*scales)
         if (store := plan.store) is None:
             fused = None
         else:
@@ -123,7 +125,7 @@ def run(
     call["q"], call["k"] = viewed(q, tokens, plan.q_heads, size), viewed(k, tokens, plan.k_heads, size)
     call["q_out"] = call["q"] if q_out is q else viewed(q_out, tokens, plan.q_heads, size)
     call["k_out"] = call["k"] if k_out is k else viewed(k_out, tokens, plan.k_heads, size)
-    if collide(_OP, operands(q, k, q_out, k_out, fused), plan.outputs, plan.pairs, (plan, tokens)):
+    if collide(_OP, tensors, plan.outputs, None, (plan, tokens)):
         _run_apart(plan.dispatcher, call, enable_pdl)
     else:
         plan.dispatcher.run(invoke, ((), call, enable_pdl, False))
@@ -144,7 +146,7 @@ def _plain_store(fused: FusedSetKVBufferArg) -> FusedSetKVBufferArg:
 
 def _run_apart(dispatcher: Dispatcher, call: dict[str, Any], enable_pdl: bool) -> None:
     """Work on copies, so that every input is read before anything is written."""
-    apart = call | {name: call[name].clone() for name in ("q", "k", "v") if call[name] is not None}
+    apart = with_copies(call, "q", "k", "v", "positions", "cos_sin_cache", "slots", "k_scale", "v_scale")
     for name in "qk":
         in_place = call[f"{name}_out"] is call[name]
         apart[f"{name}_out"] = apart[name] if in_place else torch.empty_like(apart[name])
@@ -164,12 +166,6 @@ def operands(
 def outputs(q_in_place: bool, k_in_place: bool, stores: bool) -> Outputs:
     rotated = {"q" if q_in_place else "q_rope_out": 2, "k" if k_in_place else "k_rope_out": 3}
     return rotated | {"k_buffer": 5, "v_buffer": 6} if stores else rotated
-
-
-def _pairs(q_in_place: bool, k_in_place: bool, stores: bool) -> tuple[tuple[int, int], ...]:
-    """An input that is rotated in place counts once, as its output."""
-    read = [index for index, counts in ((0, not q_in_place), (1, not k_in_place), (4, stores)) if counts]
-    return tuple((source, target) for source in read for target in outputs(q_in_place, k_in_place, stores).values())
 
 
 def _store_kind(fused: FusedSetKVBufferArg, tokens: int) -> Hashable:
@@ -213,8 +209,14 @@ def _plan(
         solution=solution,
         override=override,
     )
-    form = q_out is q, k_out is k, store is not None
-    return _Plan(dispatcher, q_heads, k_heads, store, outputs(*form), _pairs(*form))
+    return _Plan(dispatcher, q_heads, k_heads, store, _written(*apart, store is not None))
+
+
+def _written(q_apart: bool, k_apart: bool, stores: bool) -> Outputs:
+    """In `run`'s list: positions, q, k, the table, the outputs that are neither q nor k, the values and the caches."""
+    value = 4 + q_apart + k_apart
+    places = 4 if q_apart else 1, value - 1 if k_apart else 2, value + 1, value + 2
+    return dict(zip(outputs(not q_apart, not k_apart, stores), places, strict=False))
 
 
 def _heads(name: str, x: torch.Tensor, out: torch.Tensor, size: int) -> int:

@@ -17,9 +17,11 @@ from tokenspeed_kernel.ops.kvcache.operands import (
     flat,
     index_kind,
     kernel_scale,
+    tensor_scales,
     token_kind,
     viewed,
     whole_kind,
+    with_copies,
 )
 from tokenspeed_kernel.ops.mutation import mark_written
 from tokenspeed_kernel.ops.quantization.calling import invoke
@@ -29,7 +31,6 @@ from tokenspeed_kernel.ops.tensors import check_tensors
 _OP = "store_kv_cache"
 _NAMES = ("k_src", "v_src", "k_dst", "v_dst", "loc")
 _CACHES = {"k_dst": 2, "v_dst": 3}
-_SOURCES_AND_CACHES = ((0, 2), (0, 3), (1, 2), (1, 3))
 
 
 @attrs.frozen(eq=False)
@@ -56,7 +57,7 @@ def run(
     only: str | None = None,
 ) -> None:
     """With `only` "k" or "v", the other cache is left alone."""
-    tensors = k, v, k_cache, v_cache, slots
+    tensors: tuple[torch.Tensor, ...] = k, v, k_cache, v_cache, slots
     try:
         tokens, options = k.shape[0], (k_scale is None, v_scale is None, override, solution)
         plan = _recent.find((tokens, options), tensors)
@@ -73,11 +74,10 @@ def run(
         _recent.remember((tokens, options), tensors, plan)
     if not (k_scale is v_scale is None):
         k_scale, v_scale = kernel_scale(_OP, "k_scale", k_scale, k), kernel_scale(_OP, "v_scale", v_scale, k)
+        tensors += tensor_scales(k_scale, v_scale)
     store = plan.store
     if not (tokens and store.has_slots):
         return
-    if collide(_OP, (k, v, k_cache, v_cache), _CACHES, _SOURCES_AND_CACHES, (plan, tokens)):
-        k, v = k.clone(), v.clone()
     call = {
         "k": viewed(k, tokens, *store.k_shape[2:]),
         "v": viewed(v, tokens, *store.v_shape[2:]),
@@ -87,6 +87,8 @@ def run(
         "k_scale": k_scale,
         "v_scale": v_scale,
     }
+    if collide(_OP, tensors, _CACHES, None, (plan, tokens)):
+        call = with_copies(call, "k", "v", "slots", "k_scale", "v_scale")
     if only is not None:  # Kernels store a pair, so they get the one twice.
         call |= {side + part: call[only + part] for side in "kv" for part in ("", "_cache", "_scale")}
     plan.dispatcher.run(invoke, ((), call, enable_pdl, False))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from numbers import Real
+from typing import Any
 
 import attrs
 import torch
@@ -28,7 +29,7 @@ def whole_kind(tensor: torch.Tensor) -> Hashable:
 
 
 def index_kind(tensor: torch.Tensor, tokens: int) -> Hashable:
-    return tensor.numel() == tokens, tensor.dtype, tensor.device
+    return tensor.numel() == tokens, tensor.stride(), tensor.dtype, tensor.device
 
 
 def viewed(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
@@ -55,6 +56,16 @@ def kernel_scale(op: str, name: str, scale: Scale, x: torch.Tensor) -> Scale:
             f"got {describe(scale)}"
         )
     return float(scale)
+
+
+def tensor_scales(k_scale: Scale, v_scale: Scale) -> tuple[torch.Tensor, ...]:
+    """Those of two results of `kernel_scale` that a kernel reads from memory."""
+    return tuple([scale for scale in (k_scale, v_scale) if not (scale is None or isinstance(scale, float))])
+
+
+def with_copies(call: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """A kernel's keywords, with copies of the tensors among these, which no output can overlap."""
+    return {**call, **{name: call[name].clone() for name in names if isinstance(call[name], torch.Tensor)}}
 
 
 def split_scale(scale: Scale) -> tuple[torch.Tensor | None, float | None]:

@@ -64,8 +64,14 @@ def may_be_two_parts(k_cache: torch.Tensor, v_cache: torch.Tensor) -> bool:
 
 
 def expand(k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, *rest: Any) -> None:
-    for store in (_store_k, _store_v) if may_be_two_parts(k_cache, v_cache) else (_store_both,):
-        store(k, v, *rooted(k_cache, v_cache), *rest[2:])
+    if not may_be_two_parts(k_cache, v_cache):
+        _store_both(k, v, *rooted(k_cache, v_cache), *rest[2:])
+        return
+    v, *others = (
+        x.clone() if isinstance(x, torch.Tensor) and root_of(x) is root_of(k_cache) else x for x in (v, *rest[2:])
+    )  # The first store could overwrite what the second reads.
+    for store in _store_k, _store_v:
+        store(k, v, *rooted(k_cache, v_cache), *others)
 
 
 def _expand(k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, *rest: Any) -> None:
