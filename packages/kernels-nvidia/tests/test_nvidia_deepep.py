@@ -1,10 +1,14 @@
 """The DeepEP kernel across ranks, with stand-ins for DeepEP and FlashInfer."""
 
+import contextlib
 import enum
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.ops.moe.flashinfer import deepep
 
 from .deepep_double import on_ranks
 from .expert_layers import DEEPEP, assert_near, batch, layer, plan_for, prepared, reference, shard
@@ -80,3 +84,36 @@ def test_what_deepep_cannot_carry_is_refused_before_any_change(device, monkeypat
     with pytest.raises(ValueError, match=reason):
         tk.moe_process_weights(plan_for(DEEPEP, **{"group": group} | options), w)
     assert w.w13_weight is weight
+
+
+def test_a_stream_waits_for_the_buffers_last_user(device, monkeypatch):
+    plan, w = prepared(DEEPEP, layer(DEEPEP, device))
+    (x, logits), current, capturing, waits = batch(w), [], set(), []
+
+    class Stream(str):
+        def wait_stream(self, other):
+            waits.append(f"{self} after {other}")
+
+    @contextlib.contextmanager
+    def on(name):
+        current.append(Stream(name))
+        yield
+        current.pop()
+
+    def run_on(*names):
+        waits.clear()
+        for name in names:
+            with on(name):
+                tk.moe_apply(plan, x, w, logits)
+        return waits
+
+    runtime = SimpleNamespace(current_stream=lambda: current[-1], stream=on)
+    monkeypatch.setattr(deepep, "torch", SimpleNamespace(**vars(torch) | {"get_device_module": lambda device: runtime}))
+    monkeypatch.setattr(deepep, "is_capturing", lambda x: current[-1] in capturing)
+    assert run_on("a", "a", "b") == ["b after a"]
+    capturing |= {"graph", "fork"}
+    assert run_on("graph", "fork") == ["fork after graph"]
+    capturing.remove("fork")
+    assert run_on("graph") == []
+    capturing.clear()
+    assert run_on("a") == ["a after b"]

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import sys
 from pathlib import Path
 
 import pytest
@@ -161,3 +162,21 @@ def test_the_stand_in_decodes_as_flashinfer_does(installed, wrapper, block, is_e
     values, scales = w.w2_weight[0], w.w2_weight_scale[0].view(U8)
     theirs = installed.quantization.fp4_quantization._e2m1_and_ufp8sf_scale_to_float_cpu
     assert decode(values, scales).equal(theirs(values, scales, None, block, is_e4m3, False))
+
+
+def test_no_two_streams_share_the_workspace_of_mm_fp4(installed, simulate, device, monkeypatch):
+    calls = ast.walk(definition(installed, "gemm/gemm_base.py", "mm_fp4"))
+    (getter,) = (ast.unparse(n.func) for n in calls if isinstance(n, ast.Call) and "_cache_buf" in ast.unparse(n.func))
+    base, double, workspaces = installed.gemm.gemm_base, simulate(100), []
+    original = getattr(base, getter)
+
+    def mm_fp4(**keywords):
+        workspaces.append(getattr(base, getter)("mm_fp4_workspace", 16, keywords["a"].device))
+        return double.mm_fp4(**keywords)
+
+    monkeypatch.setitem(sys.modules, base.__name__, base)
+    sys.modules["flashinfer.gemm"].mm_fp4 = mm_fp4
+    for _ in range(2):
+        fp4_product("nvfp4", device)
+    assert len({x.data_ptr() for x in workspaces}) == len(workspaces) >= 2
+    assert getattr(base, getter) is original

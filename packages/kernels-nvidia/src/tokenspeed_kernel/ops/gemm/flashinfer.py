@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +19,29 @@ from tokenspeed_kernel.registry import Priority, register_kernel
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _BLACKWELL = requiring((10, 0), (12, 1), "flashinfer_fp4")
+_GETTERS = ("_get_cache_buf", "_get_stream_cache_buf")
+_getters_lock = threading.Lock()
+
+
+def _new_workspace(name: str, size: int, device: torch.device, zero_init: bool = False) -> torch.Tensor:
+    return (torch.zeros if zero_init else torch.empty)(size, dtype=torch.uint8, device=device)
+
+
+@contextmanager
+def _own_workspace() -> Iterator[None]:
+    """Have `mm_fp4` take its workspace from torch's allocator, which orders its reuse by stream and by graph.
+
+    It has no argument for one. FlashInfer 0.6.13 keeps one for each device, and 0.7.8 one for each stream, which all
+    graphs captured there share.
+    """
+    names = getattr(sys.modules.get("flashinfer.gemm.gemm_base"), "__dict__", {})
+    with _getters_lock:
+        kept = {name: names[name] for name in _GETTERS if name in names}
+        names.update(dict.fromkeys(kept, _new_workspace))
+        try:
+            yield
+        finally:
+            names.update(kept)
 
 
 def _register(name: str, k_step: int) -> Callable[[Kernel], Kernel]:
@@ -52,7 +78,7 @@ def _product(name: str, backend: str) -> Callable[..., torch.Tensor]:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         result = out if out is not None and is_dense(out) else A.new_empty((len(A), len(B)), dtype=out_dtype)
-        with calling("flashinfer_fp4", (name, out_dtype), A) as gemm:
+        with calling("flashinfer_fp4", (name, out_dtype), A) as gemm, _own_workspace():
             gemm.mm_fp4(
                 a=dense(A),
                 b=dense(B).T,

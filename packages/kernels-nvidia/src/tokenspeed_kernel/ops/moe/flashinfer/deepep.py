@@ -13,7 +13,7 @@ from tokenspeed_kernel.ops.moe.flashinfer.routes import Routes
 from tokenspeed_kernel.ops.moe.flashinfer.weights import round_up
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.nvidia_libraries import calling
-from tokenspeed_kernel.ops.tensors import ceil_div, on_device_of
+from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing, on_device_of
 from tokenspeed_kernel.platform import load_library
 
 HIDDEN_SIZES = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)  # The ones that DeepEP is compiled for.
@@ -34,6 +34,8 @@ class Exchange:
 
 
 _buffers: dict[Exchange, Any] = {}
+# The stream that last used each buffer, in a graph capture and outside one.
+_last_streams: dict[tuple[Exchange, bool], Any] = {}
 
 
 def exchange_for(plan: Mapping[str, Any], layer: Layer) -> Exchange:
@@ -87,6 +89,19 @@ def _buffer(exchange: Exchange, x: torch.Tensor) -> Any:
     return _buffers[exchange]
 
 
+def _wait_for_buffer(exchange: Exchange, x: torch.Tensor) -> None:
+    """Put the current stream behind the buffer's last user. No wait may cross the bounds of a capture."""
+    runtime, capturing = torch.get_device_module(x.device), is_capturing(x)
+    stream = runtime.current_stream()
+    last = _last_streams.get((exchange, capturing), stream)
+    _last_streams[exchange, capturing] = stream
+    if last != stream:
+        with runtime.stream(last):
+            can_wait = is_capturing(x) == capturing
+        if can_wait:
+            stream.wait_stream(last)
+
+
 def through_experts(
     exchange: Exchange,
     x: torch.Tensor,
@@ -109,6 +124,7 @@ def through_experts(
     ids = routes.ids.to(getattr(load_library("deep_ep"), "topk_idx_t", torch.int64))
     result = x.new_empty(x.shape)
     with on_device_of(x):
+        _wait_for_buffer(exchange, x)
         for start in range(0, rounds * exchange.capacity, exchange.capacity):
             span = slice(start, start + exchange.capacity)
             rows, counts, handle, _, receive = buffer.low_latency_dispatch(
