@@ -237,6 +237,17 @@ def test_a_run_replaces_an_earlier_run_and_no_other_file(board, on_h100, capsys,
     assert "is not a results file of the scoreboard" in capsys.readouterr().err and path.read_text() == tuning
 
 
+def test_a_results_file_stays_private_and_names_no_home_folder(board, on_h100, tmp_path):
+    on_h100 |= {"argmax 1x151936": 0.9}
+    board.command.main(["argmax 1x151936", "--in-process", "--json", str(path := tmp_path / "run.json")])
+    path.chmod(0o600)
+    run, fault = board.results_file.read_run(path), f"no {Path.home()}/kernel.so"
+    run.rows[0].fault(fault)
+    run.rows[0].failed_peers["peer"] = fault
+    board.results_file.write_run(run, path)
+    assert path.read_text().count("no ~/kernel.so") == 2 and path.stat().st_mode & 0o777 == 0o600
+
+
 def test_other_shapes_have_a_mean_of_their_own(board, on_h100, capsys, tmp_path):
     (file := tmp_path / "shapes.txt").write_text("# a model\n\nmm  bf16 64x128x128  # cuBLAS's\nsilu-mul 3x64\n")
     on_h100 |= {"mm bf16 64x128x128": 1, "silu-mul 3x64": 0.25, "argmax 1x99": 0.5}
