@@ -11,6 +11,7 @@ import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.aiter import layer as wrapper
+from tokenspeed_kernel.selection import kernel_override
 
 from .checks import assert_meets_definition, assert_passes, spec_of
 
@@ -89,7 +90,7 @@ def assert_as_reference(plan, w, original):
 
 
 def test_a_converted_module_survives_a_copy_and_a_reload(simulate):
-    aiter, plan, w = simulate("mi300x"), tk.moe_plan("fp8"), checkpoint()
+    aiter, plan, w = simulate("mi300x"), tk.moe_plan("fp8", solution="aiter"), checkpoint()
     tk.moe_process_weights(plan, w)
     tk.moe_process_weights(plan, w)
     assert_as_reference(plan, copy.deepcopy(w), checkpoint())
@@ -105,7 +106,7 @@ def test_every_e4m3fn_value_keeps_its_meaning_on_gfx942(simulate):
     codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
     w.w13_weight.view(3, -1, 256).copy_(codes)
     w.w13_weight_scale_inv.fill_(1)
-    tk.moe_process_weights(tk.moe_plan("fp8"), w)
+    tk.moe_process_weights(tk.moe_plan("fp8", solution="aiter"), w)
     keywords = aiter.calls_of(FUSED)[-1]
     stored = keywords["w1"][0].float().view(-1, 16, 16)[:16, 0].flatten() * keywords["w1_scale"][0, 0, 0]
     torch.testing.assert_close(stored, codes.float(), atol=0, rtol=0, equal_nan=True)
@@ -115,13 +116,15 @@ def test_if_aiter_does_not_build_another_kernel_gets_the_weights(simulate):
     def fail(*_, **__):
         raise RuntimeError("hipcc not found")
 
-    aiter, plan, w = simulate("mi300x"), tk.moe_plan("fp8"), checkpoint()
+    aiter, w = simulate("mi300x"), checkpoint()
+    with kernel_override("moe", "apply", "aiter"):  # Like a plan that tuning has decided, this one is left open.
+        plan = tk.moe_plan("fp8")
     aiter.functions[FUSED] = fail
     with pytest.warns(UserWarning, match="hipcc"):
         tk.moe_process_weights(plan, w)
     for name, tensor in checkpoint().state_dict().items():
         assert torch.equal(getattr(w, name).view(torch.uint8), tensor.view(torch.uint8))
-    assert tk.moe_plan("fp8")["solution"] == "triton"
+    assert_as_reference(plan, w, checkpoint())
 
 
 def test_interleaved_fp8_rows_are_refused(simulate):
@@ -129,7 +132,7 @@ def test_interleaved_fp8_rows_are_refused(simulate):
     w = checkpoint()
     w.w13_input_layout = "interleaved"
     with pytest.raises(ValueError, match=r'interleaved FP8 rows.*solution="triton"'):
-        tk.moe_process_weights(tk.moe_plan("fp8"), w)
+        tk.moe_process_weights(tk.moe_plan("fp8", solution="aiter"), w)
 
 
 @pytest.mark.parametrize("changed", [{"alpha": 1.0}, {"limit": 10.0}, {"beta": 0.0}])

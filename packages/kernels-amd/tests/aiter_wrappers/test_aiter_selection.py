@@ -12,7 +12,7 @@ from tokenspeed_kernel.ops.layernorm import formats as layernorm
 from tokenspeed_kernel.ops.moe import formats as moe
 from tokenspeed_kernel.platform import ArchVersion, builtin_platform, builtin_platform_names
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
-from tokenspeed_kernel.selection import NoKernelFoundError, select_kernel
+from tokenspeed_kernel.selection import NoKernelFoundError, SelectionObjective, select_kernel
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -52,7 +52,11 @@ def experts(weights, dtype=BF16, **options):
     return "moe", "apply", moe.signature(dtype), moe.plan_traits(weights, **options)
 
 
-GPT_OSS = experts("mxfp4", activation="swiglu", internal_activation_dtype="fp8", with_bias=True)
+ATOMIC_SUMS = {
+    "experts": (experts("unquant", FP16, ep_size=8), BOTH),
+    "FP8 experts": (experts("fp8", fp8_scale_block_shape=(128, 128)), BOTH),
+    "GPT-OSS": (experts("mxfp4", activation="swiglu", internal_activation_dtype="fp8", with_bias=True), GFX950),
+}
 CALLS = {
     "dense": (mm(gemm.dense(BF16)), BOTH),
     "dense to float32": (mm(gemm.dense(BF16), out=FP32), NEITHER),
@@ -92,8 +96,6 @@ CALLS = {
     "silu in fp16": (silu(FP16), BOTH),
     "silu in bf16": (silu(BF16), GFX950),
     "silu of an odd size": (silu(FP16, 1001), NEITHER),
-    "experts": (experts("unquant", FP16, ep_size=8), BOTH),
-    "FP8 experts": (experts("fp8", fp8_scale_block_shape=(128, 128)), BOTH),
     "FP8 experts in fp16": (experts("fp8", FP16), NEITHER),
     "experts with biases": (experts("unquant", with_bias=True), NEITHER),
     "experts with SwiGLU": (experts("unquant", activation="swiglu"), NEITHER),
@@ -121,13 +123,17 @@ def test_aiter_runs_by_default_what_it_runs_at_all(name):
     assert chips_with_aiter(call) == chips_with_aiter(call, solution="aiter") == chips
 
 
-@pytest.mark.parametrize("name", ["dense", "e4m3fnuz by block", "prefill", "decode", "MLA", "experts", "FP8 experts"])
+@pytest.mark.parametrize("name", ["dense", "e4m3fnuz by block", "prefill", "decode", "MLA"])
 def test_determinism_avoids_aiter(name):
     assert chips_with_aiter(CALLS[name][0], objective="determinism") == NEITHER
 
 
-def test_mxfp4_experts_run_on_request_only():
-    assert (chips_with_aiter(GPT_OSS), chips_with_aiter(GPT_OSS, solution="aiter")) == (NEITHER, GFX950)
+@pytest.mark.parametrize("name", ATOMIC_SUMS)
+def test_layers_that_sum_in_16_bit_atomics_run_on_request_only(name):
+    call, chips = ATOMIC_SUMS[name]
+    assert chips_with_aiter(call, solution="aiter") == chips
+    for objective in SelectionObjective:
+        assert chips_with_aiter(call, objective=objective) == NEITHER
 
 
 def test_no_wrapper_runs_without_aiter_or_on_another_chip():

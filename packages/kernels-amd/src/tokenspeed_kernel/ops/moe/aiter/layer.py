@@ -16,7 +16,7 @@ from tokenspeed_kernel.ops.moe.formats import signature
 from tokenspeed_kernel.ops.moe.layer import layer_of
 from tokenspeed_kernel.ops.moe.padding import Projection, narrowed, replace_weights, widened
 from tokenspeed_kernel.ops.moe.routes import routes_of
-from tokenspeed_kernel.ops.vendor_libraries import dense
+from tokenspeed_kernel.ops.vendor_libraries import ON_REQUEST, dense
 from tokenspeed_kernel.platform import platform_for_device
 
 # aiter's own tuned shapes all keep to these.
@@ -55,7 +55,6 @@ def register(
     form: Format,
     dtypes: Iterable[torch.dtype],
     traits: Mapping[str, set[Any]],
-    **spec: Any,
 ) -> None:
     """No alignment is declared: a plan does not know the hidden size, so each kernel pads the layer instead."""
     aiter_library.register(
@@ -66,7 +65,9 @@ def register(
         features={"atomic_sums"},
         traits={**_TRAITS, **traits},
         weight_preprocessor=functools.partial(_prepare, form),
-        **spec,
+        # aiter adds into the result with 16-bit atomics. One route for each row would not avoid them: its one-stage
+        # kernels also add up their slices of the intermediate size that way.
+        priority=ON_REQUEST,
     )(functools.partial(_apply, form))
 
 

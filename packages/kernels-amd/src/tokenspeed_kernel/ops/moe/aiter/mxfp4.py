@@ -13,7 +13,6 @@ from tokenspeed_kernel.ops.aiter_library import GFX950, call
 from tokenspeed_kernel.ops.moe.aiter.layer import HIDDEN_STEP, Format, register
 from tokenspeed_kernel.ops.moe.layer import Activation, layer_of
 from tokenspeed_kernel.ops.moe.padding import Projection, projections, refusal
-from tokenspeed_kernel.ops.vendor_libraries import ON_REQUEST
 
 _BUILT_IN = Activation(alpha=1.702, limit=7.0, beta=1.0)
 _K_TILE = 256
@@ -57,6 +56,4 @@ register(
         "activation_rounding": {"fp8"},
         "supports_bias": {False, True},
     },
-    # A plan does not know SwiGLU's constants, so by default it could pick this kernel for a layer that it refuses.
-    priority=ON_REQUEST,
 )
