@@ -256,11 +256,31 @@ def test_what_no_child_can_check_is_not_captured_until_an_eager_call_has_checked
 
 def test_without_numerics_a_kernel_with_no_record_gives_way_to_one_that_has_run(bench, monkeypatch):
     monkeypatch.setattr(_first_use, "_checker", lambda: None)
-    monkeypatch.setattr(_first_use, "detection", SimpleNamespace(gpu_available=lambda: True))
+    monkeypatch.setattr(_first_use, "_real_targets", lambda: {bench.target})
     bench.plant("new", 19)
     assert bench.mm(override="planted") == "new"
     bench.plant("proven", 18, evidence={bench.target: "ran"})
     assert bench.mm(override="planted") == "proven"
+
+
+@pytest.mark.parametrize(("chip", "vendor"), [("mi300x", "aiter"), ("mi355x", "aiter"), ("b200", "flashinfer")])
+def test_without_numerics_a_wrapper_gives_way_to_portable_kernels_unless_asked_for(checks, monkeypatch, chip, vendor):
+    def choice(**options):
+        if vendor == "flashinfer":
+            return tk.moe_plan("unquant", activation="silu", **options)["solution"]
+        return select_kernel(
+            "gemm", "mm", BF16, traits=mm_traits(64, 256, 256, torch.bfloat16), **options
+        ).spec.solution
+
+    monkeypatch.setattr(_first_use, "_checker", lambda: None)
+    monkeypatch.setattr(_first_use, "_real_targets", lambda: {"sm_90"})
+    Platform.override(platform := builtin_platform(chip))
+    assert choice() == vendor  # The chip is only simulated.
+    monkeypatch.setattr(_first_use, "_real_targets", lambda: {platform.target})
+    Platform.override(platform)
+    for _ in range(2):
+        assert choice() == ("torch" if vendor == "aiter" else "triton")
+        assert choice(solution=vendor) == vendor
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])

@@ -128,8 +128,8 @@ def test_a_kernel_that_may_hang_never_runs_unchecked(machine, monkeypatch, caplo
         patch.setattr(sys, "executable", str(machine.folder / "absent"))
         assert machine.select() == ("steady", []) and "cannot be checked" in caplog.text
     monkeypatch.setattr(_first_use, "_checker", lambda: None)
-    monkeypatch.setattr(_first_use.detection, "gpu_available", lambda: True)
-    assert machine.select() == ("steady", []) and "tskernel-numerics" in caplog.text
+    monkeypatch.setattr(_first_use, "_real_targets", lambda: {Platform.get().target})
+    assert machine.select() == ("torch_blas_mm", []) and "tskernel-numerics" in caplog.text
     assert "moody" not in {entry["kernel"] for entry in json.loads(machine.record.read_text())["verifications"]}
 
 

@@ -117,6 +117,11 @@ def override_meaning(target: str, specs: Sequence[KernelSpec]) -> tuple[str | No
     return None, None
 
 
+def giving_way(traits: Mapping[str, object] | None, solution: str | None) -> dict[str, object]:
+    """The traits for which an unchecked kernel is withdrawn: what it gives way to depends on the solution too."""
+    return {**(traits or {}), "requested solution": solution}
+
+
 def _filter(
     specs: Sequence[KernelSpec],
     request: Request,
@@ -134,6 +139,10 @@ def _filter(
             solution=solution,
             traits=request.traits,
         )
+        if not reasons:
+            traits = giving_way(request.traits, solution)
+            found = misfits(spec, platform=platform, format_signature=request.format_signature, traits=traits)
+            reasons = [reason for reason in found if reason.kind == "withdrawn"]
         if spec.name == forced:  # Naming a withdrawn kernel is the way to run it, for instance to debug it.
             reasons = [reason for reason in reasons if reason.kind != "withdrawn"]
         if reasons:

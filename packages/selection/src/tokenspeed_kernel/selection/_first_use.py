@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import attrs
 
-from tokenspeed_kernel.platform import detection
+from tokenspeed_kernel.platform import PlatformInfo, detection
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec, misfits, provided
+from tokenspeed_kernel.selection._decision import giving_way
 from tokenspeed_kernel.selection._errors import NoKernelFoundError
 from tokenspeed_kernel.selection._explanation import Explanation
 from tokenspeed_kernel.selection._log import warn_once
@@ -68,18 +70,26 @@ def verdict_on(decision: Explanation, device: Any) -> FirstUseVerdict:
     try:
         with without_tuning():
             checker = _checker()
-            verdict = checker(spec, decision, device) if checker else _without_checker()
+            verdict = checker(spec, decision, device) if checker else _without_checker(platform)
     except Exception as error:
         verdict = FirstUseVerdict(unchecked=f"the check failed with {type(error).__name__}: {error}")
     return verdict
 
 
-def _without_checker() -> FirstUseVerdict:
-    return FirstUseVerdict(unchecked="tskernel-numerics is not installed" if detection.gpu_available() else None)
+@functools.cache
+def _real_targets() -> frozenset[str]:
+    """The architectures of this machine's GPUs. Any other is simulated."""
+    count = detection.detect_gpu().device_count if detection.gpu_available() else 0
+    return frozenset(detection.detect_gpu(index).target for index in range(count))
+
+
+def _without_checker(platform: PlatformInfo) -> FirstUseVerdict:
+    is_real = platform.target in _real_targets()
+    return FirstUseVerdict(unchecked="tskernel-numerics is not installed" if is_real else None)
 
 
 def objection(decision: Explanation, verdict: FirstUseVerdict, device: Any) -> str | None:
-    """Why the winner must not run. One that cannot be checked runs only for want of a proven kernel."""
+    """Why the winner must not run. One that cannot be checked runs only for want of a proven or a portable one."""
     spec, target = decision.candidates[0].spec, decision.platform.target
     if verdict.wrong:
         return f"it failed the check before its first use: {verdict.wrong}"
@@ -87,7 +97,7 @@ def objection(decision: Explanation, verdict: FirstUseVerdict, device: Any) -> s
         return None
     if MAY_HANG in spec.tags:
         return f"it could hang, has no record, and cannot be checked: {verdict.unchecked}"
-    if _proven_runner_up(decision, device):
+    if _proven_runner_up(decision, device) or (not _is_portable(spec) and _has_portable_runner_up(decision, device)):
         return f"it has no record, and cannot be checked: {verdict.unchecked}"
     if _checker():
         message = f"{spec.name} has no record on {target}, and is used unchecked: {verdict.unchecked}"
@@ -95,14 +105,29 @@ def objection(decision: Explanation, verdict: FirstUseVerdict, device: Any) -> s
     return None
 
 
-def _proven_runner_up(decision: Explanation, device: Any) -> KernelSpec | None:
-    """The best other kernel that has a record or passes its check now, with its own launch. A reference is too slow."""
+def _runners_up(decision: Explanation, device: Any) -> Iterator[tuple[KernelSpec, FirstUseVerdict]]:
+    """The other kernels, best first, each judged with its own launch. A reference is too slow to count."""
     for each in decision.candidates[1:]:
         if each.spec.solution != "reference" and not each.set_aside:
             alone = attrs.evolve(decision, candidates=(attrs.evolve(each, config=None),), selected=each.name)
-            if verdict_on(alone, device) == FirstUseVerdict():
-                return each.spec
-    return None
+            yield each.spec, verdict_on(alone, device)
+
+
+def _proven_runner_up(decision: Explanation, device: Any) -> KernelSpec | None:
+    """The best one that has a record or passes its check now."""
+    return next((spec for spec, verdict in _runners_up(decision, device) if verdict == FirstUseVerdict()), None)
+
+
+def _is_portable(spec: KernelSpec) -> bool:
+    """The same source serves every chip, so it has run even where this one has no record of anything."""
+    return spec.solution == "torch" or "portability" in spec.tags
+
+
+def _has_portable_runner_up(decision: Explanation, device: Any) -> bool:
+    return any(
+        _is_portable(spec) and not (verdict.wrong or verdict.unbuildable or MAY_HANG in spec.tags)
+        for spec, verdict in _runners_up(decision, device)
+    )
 
 
 def for_graph(decision: Explanation, device: Any) -> SelectedKernel:
@@ -118,12 +143,16 @@ def for_graph(decision: Explanation, device: Any) -> SelectedKernel:
     return SelectedKernel(spec.name, impl, spec)
 
 
-def withdraw(decision: Explanation, reason: str, *, every_call: bool) -> None:
-    """Take the winner out of the running for this signature: for `every_call`, or else for calls with these traits."""
+def withdraw(decision: Explanation, reason: str, *, every_call: bool = False, is_unchecked: bool = False) -> None:
+    """Take the winner out of the running for this signature: for `every_call`, or else for calls with these traits.
+
+    One that only `is_unchecked` stays in for a call that asks for another solution than this one did, such as its own.
+    """
     spec, platform, signature = decision.candidates[0].spec, decision.platform, decision.format_signature
     if misfits(spec, platform=platform):  # Its library has failed, and has said so.
         return
-    KernelRegistry.get().withdraw(spec, platform, signature, reason, traits=None if every_call else decision.traits)
+    traits = giving_way(decision.traits, decision.solution) if is_unchecked else None if every_call else decision.traits
+    KernelRegistry.get().withdraw(spec, platform, signature, reason, traits=traits)
     warn_once(
         f"{spec.name} steps aside on {platform.device_name} for {signature}: {reason}. "
         f"`tskernel verify {spec.name} --record` checks it again, and ends with a summary for a bug report.",

@@ -94,7 +94,7 @@ class Selector:
         """
         decision = self._resolve(os.environ.get(self._request.override_variable)).explanation
         if decision.selected == name and decision.decided_by != "override" and len(decision.candidates) > 1:
-            withdraw(decision, f"it cannot be built: {reason}", every_call=False)
+            withdraw(decision, f"it cannot be built: {reason}")
             return True
         return decision.selected not in (name, None)
 
@@ -116,7 +116,7 @@ class Selector:
         if reason := objection(explanation, verdict, self._device):
             is_only_unchecked = not verdict.wrong and MAY_HANG not in kernel.spec.tags
             # A request without a shape may be a plan, and the weights of earlier plans are prepared for this kernel.
-            withdraw(explanation, reason, every_call=bool(explanation.shape) and not is_only_unchecked)
+            withdraw(explanation, reason, every_call=bool(explanation.shape), is_unchecked=is_only_unchecked)
             return self._refresh(value)
         if verdict.unbuildable and self.step_aside(kernel.name, verdict.unbuildable):
             return self._refresh(value)
