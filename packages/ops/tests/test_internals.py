@@ -42,6 +42,26 @@ def test_a_modules_tensors_are_found_in_public_too():
     assert internals.own_tensors(public) == internals.own_tensors(module) != {}
 
 
+def test_without_a_version_counter_a_tensor_always_counts_as_written(monkeypatch):
+    x = torch.ones(1)
+    assert internals.version_of(x) == internals.version_of(x) != internals.version_of(x.add_(1))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "Tensor", object)
+        version_of = internals._version_reader()
+    assert version_of(x) != version_of(x)
+
+
+def test_a_trace_that_hides_its_inputs_keeps_writes_out_of_the_graph():
+    class Traced(torch.Tensor):
+        __torch_dispatch__ = classmethod(pytest.fail)
+
+    x = torch.ones(1)
+    assert internals.trace_of(x) is internals.trace_of(torch.nn.Parameter(x)) is None
+    x.__class__ = Traced
+    with pytest.raises(NotImplementedError, match="hides a graph's inputs"):
+        internals.trace_of(x)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 32])
 def test_the_public_scaled_product_gives_the_same(monkeypatch, device, rows):

@@ -11,7 +11,7 @@ import torch
 from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.dispatch import PlanCache
-from tokenspeed_kernel.ops.graph_inputs import example
+from tokenspeed_kernel.ops.internals import example
 from tokenspeed_kernel.ops.mutation import composite
 from tokenspeed_kernel.ops.tensors import ceil_div, check_writable, may_overlap
 

@@ -13,7 +13,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-# For each graph that is being traced, by its `ShapeEnv`: the storages that ops write, with the op and the argument.
+from tokenspeed_kernel.ops.internals import example, trace_of
+
+# For each graph that is being traced: the storages that ops write, with the op and the argument.
 _written: WeakKeyDictionary[Any, dict[torch.UntypedStorage, tuple[str, str]]] = WeakKeyDictionary()
 
 
@@ -29,21 +31,15 @@ def check_unmerged(op: str, outputs: Mapping[str, Any]) -> None:
     Dynamo answers a NotImplementedError by ending the graph and running the composite eagerly, unless `fullgraph` is
     set. It meets inputs one by one, so the check is repeated once they are all known, when the graph is functionalized.
     """
-    first = next(iter(outputs.values()))
-    is_functionalized = hasattr(first, "from_functional")
-    fake_mode = getattr(first.from_functional() if is_functionalized else first, "fake_mode", None)
-    if fake_mode is None or (trace := fake_mode.shape_env) is None:
+    if (trace := trace_of(next(iter(outputs.values())))) is None:
         return
-    if is_functionalized:
-        written = _written.pop(trace, {})
+    if trace.is_functionalized:
+        written = _written.pop(trace.graph, {})
     else:
         written = {x.untyped_storage(): (op, name) for name, x in outputs.items() if x is not None}
-        _written.setdefault(trace, {}).update(written)
-    # Dynamo also tracks numbers, and the base of each view, which is no input.
-    tracked = [x.fake for x in trace.tracked_fakes or () if not x.source.name.endswith("._base")]
-    inputs = {id(x): x for x in tracked if isinstance(x, torch.Tensor) and x.layout is torch.strided}
+        _written.setdefault(trace.graph, {}).update(written)
     for storage, (writer, name) in written.items():
-        layouts = [_layout(x) for x in inputs.values() if x.untyped_storage() is storage]
+        layouts = [_layout(x) for x in trace.inputs if x.layout is torch.strided and x.untyped_storage() is storage]
         if any(_may_overlap(a, b) for a, b in combinations(layouts, 2)):
             raise NotImplementedError(
                 f"{writer}: {name} lies in an allocation of which the compiled function gets several interleaved or "
@@ -70,9 +66,3 @@ def _may_overlap(a: _Layout, b: _Layout) -> bool:
     if low.strides != high.strides or low.strides[1:] != [1] or distance < low.shape[1]:
         return True
     return bool(distance % low.strides[0] + high.shape[1] > low.strides[0])
-
-
-def example(size: Any) -> int | None:
-    """A dynamic size's value in the traced call, if it has one. `int(size)` would fix the graph to that value."""
-    value = size.node.hint if isinstance(size, torch.SymInt) else size
-    return None if value is None else int(value)

@@ -67,6 +67,47 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return getattr(tensor, "_inference_mode_base", None) if tensor._base is None else tensor._base
 
 
+def _version_reader() -> Callable[[torch.Tensor], object]:
+    # With no counter to read, no two versions are equal, and a tensor counts as written at any time.
+    return operator.attrgetter("_version") if hasattr(torch.Tensor, "_version") else lambda tensor: object()
+
+
+version_of = _version_reader()
+"""A value that changes when a tensor is written. For an inference tensor it means nothing, or raises a RuntimeError."""
+
+
+class Trace(NamedTuple):
+    """What torch.compile knows so far of the graph that it is tracing."""
+
+    graph: object  # the same in each pass over one graph
+    inputs: list[torch.Tensor]
+    is_functionalized: bool
+
+
+def trace_of(tensor: Any) -> Trace | None:
+    """None outside torch.compile. Dynamo answers the NotImplementedError by running the op outside the graph."""
+    is_functionalized = hasattr(tensor, "from_functional")
+    fake = tensor.from_functional() if is_functionalized else tensor
+    if type(fake).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return None
+    try:
+        if (graph := fake.fake_mode.shape_env) is None:
+            return None
+        # Dynamo also tracks numbers, and the base of each view, which is no input.
+        tracked = [x.fake for x in graph.tracked_fakes or () if not x.source.name.endswith("._base")]
+    except AttributeError:
+        raise NotImplementedError(
+            f"torch {torch.__version__} hides a graph's inputs: call this op outside torch.compile"
+        ) from None
+    return Trace(graph, list({id(x): x for x in tracked if isinstance(x, torch.Tensor)}.values()), is_functionalized)
+
+
+def example(size: Any) -> int | None:
+    """A dynamic size's value in the traced call, if it has one. `int(size)` alone fixes the graph to that value."""
+    value = getattr(_find(size, "node"), "hint", size)
+    return None if value is None else int(value)
+
+
 def process_group_named(name: str) -> Any:
     """By the lookup of torch's own traced collectives. In public, only the default group can be found."""
     if (resolve := _find(torch.distributed, "distributed_c10d._resolve_process_group")) is not None:
