@@ -11,9 +11,10 @@ import torch
 from torch.testing import assert_close
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.ops.moe import preparation
+from tokenspeed_kernel.ops.moe import preparation, watch
 from tokenspeed_kernel.ops.moe.layer import layer_of
 from tokenspeed_kernel.ops.moe.marks import marks_of
+from tokenspeed_kernel.ops.moe.padding import Projection, replace_weights
 
 NAMES = ("w13_weight", "w2_weight")
 
@@ -155,6 +156,109 @@ def test_a_moved_layer_that_only_runs_compiled_is_watched(case, make_tokens, mod
         case.load(7)
         with pytest.raises(ValueError, match="has changed"):
             compiled()
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda w: pickle.loads(pickle.dumps(w))])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_copied_layer_that_only_runs_compiled_is_watched(case, make_tokens, clone, mode):
+    torch.compiler.reset()
+    with mode():
+        w = clone(case.w)
+        x, logits = make_tokens(w)
+        compiled = torch.compile(lambda: tk.moe_apply(case.plan, x, w, logits), fullgraph=True, backend="aot_eager")
+        assert torch.equal(compiled(), compiled())
+        w.w2_weight.data[5].mul_(4)
+        with pytest.raises(ValueError, match=r"w\.w2_weight has changed"):
+            compiled()
+
+
+@pytest.mark.parametrize("clone", [lambda w: w, copy.deepcopy])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_calls_do_not_read_untouched_weights(case, make_tokens, monkeypatch, clone, backend):
+    torch.compiler.reset()
+    w = clone(case.w)
+    x, logits = make_tokens(w)
+    compiled = torch.compile(lambda: tk.moe_apply(case.plan, x, w, logits), fullgraph=True, backend=backend)
+    expected = compiled()
+    monkeypatch.setattr(preparation, "marks_of", pytest.fail)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(compiled(), expected)
+
+
+def test_a_new_parameter_on_the_same_memory_is_watched(case):
+    case.w.w2_weight = torch.nn.Parameter(case.w.w2_weight.data)
+    case.check(case.w)
+    case.load(7, NAMES[1:])
+    with pytest.raises(ValueError, match=r"w\.w2_weight has changed"):
+        case.run(case.w)
+
+
+def test_without_version_counters_contents_are_compared(case, monkeypatch):
+    monkeypatch.setattr(watch, "version_of", lambda tensor: object())
+    case.check(case.w)
+    case.load(7)
+    with pytest.raises(ValueError, match="has changed"):
+        case.run(case.w)
+
+
+def test_preparing_again_sees_writes_that_no_counter_does(case, make_experts, device):
+    for name in NAMES:
+        new = getattr(make_experts(device=device, seed=7), name)
+        getattr(case.w, name).untyped_storage().copy_(new.untyped_storage())
+    tk.moe_process_weights(case.plan, case.w)
+    case.check(case.w, 7)
+
+
+def reallocate(plan, w):
+    """Like the vendors' preprocessors, it puts its results into new memory."""
+    first, second = Projection(w.w13_weight.roll(1, 1), None, None), Projection(w.w2_weight / 4, None, None)
+    replace_weights(w, first, second, {"factor": w.w2_weight.new_full((), 4), "peak": w.w2_weight.amax()})
+    w.shift = {"rows": 1}
+
+
+@pytest.mark.parametrize("module", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_reload_in_place_is_prepared_where_a_graph_reads(device, make_experts, make_tokens, moe_kernel, module, mode):
+    moe_kernel(run=unshuffled, weight_preprocessor=reallocate)
+    with mode():
+        plan, w = plan_for(), make_experts(device=device, module=module)
+        (x, logits), checkpoint = make_tokens(w), w.w13_weight.data
+        tk.moe_process_weights(plan, w)
+        captured, twin = {name: getattr(w, name).data for name in (*NAMES, "peak")}, copy.copy(w)
+        for seed in 7, 8:
+            new = make_experts(device=device, seed=seed)
+            expected = tk.moe_apply(plan_for(solution="reference"), x, new, logits)
+            for name in NAMES:
+                getattr(w, name).data.copy_(getattr(new, name))
+            for holder in w, twin:
+                tk.moe_process_weights(plan, holder)
+                assert_close(tk.moe_apply(plan, x, holder, logits), expected)
+            tk.moe_process_weights(plan, new)
+            assert all(torch.equal(tensor, getattr(new, name)) for name, tensor in captured.items())
+
+        # Memory that the caller brought is never written.
+        new = make_experts(device=device)
+        for name in NAMES:
+            getattr(w, name).data = getattr(new, name)
+        tk.moe_process_weights(plan, w)
+        assert torch.equal(checkpoint, new.w13_weight)
+        assert torch.equal(checkpoint, make_experts(device=device).w13_weight)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_weights_that_were_reloaded_in_place(device, make_experts, make_tokens, moe_kernel):
+    moe_kernel(run=lambda _, x, w, **call: x * w.peak + w.w2_weight[0, :, 0], weight_preprocessor=reallocate)
+    plan, w = plan_for(), make_experts(device=device, module=True)
+    x, logits = make_tokens(w)
+    tk.moe_process_weights(plan, w)
+    args = plan, x, w, None, *logits.topk(2)
+    before = tk.moe_apply(*args)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = tk.moe_apply(*args)
+    w.load_state_dict(make_experts(device=device, module=True, seed=7).state_dict())
+    tk.moe_process_weights(plan, w)
+    graph.replay()
+    assert torch.equal(result, tk.moe_apply(*args)) and not torch.equal(result, before)
 
 
 def test_weights_are_read_only_after_they_were_touched(case, monkeypatch):

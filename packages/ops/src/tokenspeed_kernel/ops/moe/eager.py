@@ -42,14 +42,16 @@ _bindings: PlanCache[Binding] = PlanCache()
 def run(call: Call, low_latency: bool | None, overlap_fn: Callable[[], object] | None) -> Result:
     try:
         found = attributes_of(call["w"])
-        key = _key(call, found)
+        prepared = found.get(PREPARATION_ATTRIBUTE)
+        is_untouched = prepared and prepared.watch and prepared.watch.is_untouched(found)
+        key = _key(call, found, is_untouched)
         binding = _bindings.get(key)
     except (AttributeError, KeyError, TypeError, ValueError):
         bind(call)  # names the argument at fault
         raise
     if binding is None:
         binding = _bindings.keep(key, bind(call))
-    if (prepared := found.get(PREPARATION_ATTRIBUTE)) and not (prepared.watch and prepared.watch.is_untouched(found)):
+    if prepared and not is_untouched:
         prepared.check_contents(OP, call["w"], found)
     for name in "num_tokens_global", "max_num_tokens_per_gpu":
         if call[name] is not None:
@@ -94,7 +96,7 @@ def empty_result(x: torch.Tensor, top_k: int, do_finalize: bool) -> Result:
     return x.new_empty((tokens * top_k, hidden)), weights, index
 
 
-def _key(call: Call, found: Attributes) -> tuple[Any, ...]:
+def _key(call: Call, found: Attributes, is_untouched: object) -> tuple[Any, ...]:
     """All that `bind` looks at, apart from the number of tokens. So a changed setting or tensor is never missed."""
     plan, x, weights, ids = call["plan"], call["x"], call["topk_weights"], call["topk_ids"]
     tokens, hidden = x.shape
@@ -109,11 +111,12 @@ def _key(call: Call, found: Attributes) -> tuple[Any, ...]:
         rows, width = tensor.shape
         key += rows == tokens, width, tensor.dtype, tensor.device
     names = TENSORS[plan["weight_dtype"]]
+    known_plain = len(names) if is_untouched else 0
     if (preparation := found.get(PREPARATION_ATTRIBUTE)) is not None:
         names += preparation.added_tensors
         key.append(preparation.token)
     tensors = *map(found.get, names), correction_bias_in(found)
-    if not are_plain(*tensors):
+    if not are_plain(*tensors[known_plain:]):
         labels = *names, "routing_config['correction_bias']"
         check_plain(OP, {f"w.{name}": tensor for name, tensor in zip(labels, tensors, strict=True)})
     for tensor in tensors:

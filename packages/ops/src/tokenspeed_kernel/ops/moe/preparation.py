@@ -15,6 +15,7 @@ from tokenspeed_kernel.ops.moe.marks import Changes, Mark, changes, marks_of
 from tokenspeed_kernel.ops.moe.plan import Plan
 from tokenspeed_kernel.ops.moe.watch import IN_TRACE, Watch, count_all_writes
 from tokenspeed_kernel.ops.moe.weights import tensors_in
+from tokenspeed_kernel.ops.plain import are_plain
 from tokenspeed_kernel.ops.tensors import is_capturing
 
 RELOAD = "load all of its tensors again in the checkpoint's layout, and call moe_process_weights"
@@ -33,6 +34,7 @@ class Preparation:
     marks: dict[str, Mark]  # of the checkpoint's attributes, as the preprocessor left them
     converted: Changes  # what it did to them
     supplied: tuple[str, ...]  # the optional ones that it filled in
+    allocated: tuple[str, ...]  # the tensors that it put into new memory
     outlines: dict[str, str]  # the dtype and shape of every tensor
     added_tensors: tuple[str, ...]
     added_objects: dict[str, Any]
@@ -48,7 +50,7 @@ class Preparation:
         return vars(self) | {"watch": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"allocated": ()} | state)
         self.__attrs_post_init__()  # a copy has its own `added_objects`
 
     @property
@@ -77,8 +79,12 @@ class Preparation:
                 raise ValueError(f"{op}: w.{name} was {was} when prepared for {kernel}, and is now {now}; {RELOAD}")
 
     def start_watching(self, w: Any) -> None:
-        count_all_writes(w, tensors_in(attributes_of(w), self.marks))
-        self.watch = Watch(tensors_in(attributes_of(w), self.marks))
+        tensors = tensors_in(attributes_of(w), self.marks)
+        if not are_plain(*tensors.values()):  # `moe_apply` refuses such tensors, but does not look at watched ones.
+            self.watch = None
+            return
+        count_all_writes(w, tensors)
+        self.watch = Watch(attributes_of(w), self.marks)
 
     def check_contents(self, op: str, w: Any, found: Attributes) -> None:
         """For tensors that were touched: raise if they were loaded again, and not just moved or copied."""
@@ -96,7 +102,7 @@ class Preparation:
                 "layout of its own; call moe_process_weights(plan, w) after loading weights"
             )
         if IN_TRACE in found:
-            self.watch = (self.watch or Watch({})).following(tensors)
+            self.watch = Watch(found, self.marks)
         else:
             self.start_watching(w)
 

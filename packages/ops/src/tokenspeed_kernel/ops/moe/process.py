@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -43,12 +44,14 @@ def moe_process_weights(plan: Plan, w: Any) -> None:
     kernel, changed = kernel_on(_OP, plan, device)
     actual = {**plan, **changed} if changed else plan
     leftovers: list[str] = []
+    homes: dict[str, torch.UntypedStorage] = {}
     if earlier is not None:
         marks = marks_of(tensors_in(found, earlier.tensor_names))
         if not _is_reloaded(earlier, marks, found):
             earlier.check(_OP, actual, found)
             earlier.start_watching(w)
             return
+        homes = _homes(earlier, actual, found)
         leftovers = [name for name in earlier.supplied if marks.get(name) == earlier.marks[name]]
         found |= dict.fromkeys(leftovers)
 
@@ -65,7 +68,7 @@ def moe_process_weights(plan: Plan, w: Any) -> None:
     vars(w).pop(PREPARATION_ATTRIBUTE, None)
     if has_preprocessor:
         try:
-            _preprocess(actual, w, earlier)
+            _preprocess(actual, w, earlier, homes)
         except LibraryUnavailableError:
             # The failure has taken that library's kernels out of the running.
             if PREPARATION_ATTRIBUTE in vars(w) or kernel_on(_OP, plan, device)[0].name == kernel.name:
@@ -93,6 +96,22 @@ def _is_reloaded(earlier: Preparation, marks: dict[str, Mark], found: Attributes
     return not stale
 
 
+def _homes(earlier: Preparation, plan: Plan, found: Attributes) -> dict[str, torch.UntypedStorage]:
+    """After a reload in place: the memory that the earlier preparation allocated, which a captured graph reads."""
+    is_alike = (earlier.target, earlier.settings) == (target_of(plan), settings_of(found))
+    if not (is_alike and earlier.watch and earlier.watch.is_in_place(found)):
+        return {}
+    return {name: x.untyped_storage() for name, x in tensors_in(found, earlier.allocated).items()}
+
+
+def _move_home(found: Attributes, homes: dict[str, torch.UntypedStorage]) -> None:
+    for name, x in tensors_in(found, homes).items():
+        home, storage = homes[name], x.untyped_storage()
+        if home is not storage and (home.nbytes(), home.device) == (storage.nbytes(), storage.device):
+            home.copy_(storage)
+            x.data = x.new_empty(0).set_(home, x.storage_offset(), x.shape, x.stride())
+
+
 def _replace(w: Any, name: str, tensor: torch.Tensor) -> None:
     """A parameter stays the same object, with whatever a loader has attached to it."""
     old = getattr(w, name)
@@ -102,15 +121,17 @@ def _replace(w: Any, name: str, tensor: torch.Tensor) -> None:
         setattr(w, name, tensor)
 
 
-def _preprocess(plan: Plan, w: Any, earlier: Preparation | None) -> None:
+def _preprocess(plan: Plan, w: Any, earlier: Preparation | None, homes: dict[str, torch.UntypedStorage]) -> None:
     """Run the preprocessor and record what it did, even if it fails, unless it fails before changing a tensor."""
     names = TENSORS[plan["weight_dtype"]]
     not_own = (*names, *((*earlier.added_tensors, *earlier.added_objects) if earlier else ()))
     own = {name: value for name, value in attributes_of(w).items() if name not in not_own}
     before, failure = marks_of(tensors_in(attributes_of(w), names)), None
+    loaded = weakref.WeakSet(x.untyped_storage() for x in tensors_in(attributes_of(w), (*names, *own)).values())
     try:
         with torch.no_grad():
             plan["weight_preprocessor"](plan=plan, w=w)
+            _move_home(attributes_of(w), homes)
     except BaseException as error:
         failure = f"{type(error).__name__}: {error}"
         raise
@@ -127,10 +148,16 @@ def _preprocess(plan: Plan, w: Any, earlier: Preparation | None) -> None:
                 marks=after,
                 converted=converted,
                 supplied=tuple(name for name in after if name not in before),
+                allocated=tuple(
+                    name for name in (*after, *tensors) if name in homes or found[name].untyped_storage() not in loaded
+                ),
                 outlines={name: describe(found[name]) for name in (*after, *tensors)},
                 added_tensors=tuple(tensors),
                 added_objects={name: found[name] for name in added if name not in tensors},
                 failure=failure,
             )
+            if earlier and homes and failure is None:  # A shallow copy of w has that record, and the same memory.
+                earlier.__setstate__(vars(preparation))
+                preparation = earlier
             setattr(w, PREPARATION_ATTRIBUTE, preparation)
             preparation.start_watching(w)

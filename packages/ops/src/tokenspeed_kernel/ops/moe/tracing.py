@@ -21,7 +21,7 @@ from tokenspeed_kernel.ops.moe.binding import OP, Call
 from tokenspeed_kernel.ops.moe.eager import Result, empty_result, run
 from tokenspeed_kernel.ops.moe.plan import REQUEST_KEYS, choice, registered
 from tokenspeed_kernel.ops.moe.preparation import by_token
-from tokenspeed_kernel.ops.moe.watch import IN_TRACE
+from tokenspeed_kernel.ops.moe.watch import IN_TRACE, are_counted
 
 _BLOCK = "fp8_scale_block_shape"
 _PLAN_KEYS = (*REQUEST_KEYS, "apply_kernel_name", "deepep_low_latency_max_num_tokens_per_gpu")
@@ -44,6 +44,8 @@ def trace(call: Call, low_latency: bool | None) -> Result:
         "other": {
             "correction_bias": correction_bias_in(found),
             "preparation": None if preparation is None else preparation.token,
+            "is_counted": preparation is not None
+            and are_counted([getattr(w, x, None) for x in TENSORS[plan["weight_dtype"]]]),
             "low_latency": low_latency,
         },
     }
@@ -70,7 +72,7 @@ def _run(*args: Any) -> list[torch.Tensor]:
     plan |= choice(plan, registered(OP, plan["apply_kernel_name"]).spec)
     if other["preparation"] is not None:
         preparation = by_token[other["preparation"]]
-        others |= {**preparation.added_objects, PREPARATION_ATTRIBUTE: preparation, IN_TRACE: True}
+        others |= {**preparation.added_objects, PREPARATION_ATTRIBUTE: preparation, IN_TRACE: other["is_counted"]}
     w = holder(parts["settings"], other["correction_bias"], others)
     result = run({"plan": plan, "w": w, **parts["call"]}, other["low_latency"], None)
     if isinstance(result, torch.Tensor):

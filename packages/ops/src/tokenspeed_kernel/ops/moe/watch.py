@@ -8,70 +8,67 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.internals import version_of
 from tokenspeed_kernel.ops.moe.attributes import Attributes
+from tokenspeed_kernel.ops.moe.weights import tensors_in
 
-IN_TRACE = "_tskernel_in_trace"  # marks the stand-in for `w` that a compiled call makes
+# On the stand-in for `w` that a compiled call makes, which may hold aliases: whether w's own tensors count all writes.
+IN_TRACE = "_tskernel_in_trace"
+
+
+_address_of = torch.Tensor.data_ptr
 
 
 class Watch:
-    """It keeps none of the tensors' memory alive."""
+    """It keeps none of the tensors' memory alive. A tensor whose writes are not all counted always seems touched."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._locate(tensors)
-        self._has_all_counters = True
-        with torch.inference_mode(False), torch.enable_grad():
-            anchor = torch.empty(0, device="cpu", requires_grad=True)
-            # The node lets go of what it has saved when its output dies.
-            self._output = _Saving.apply(anchor, *map(_counter_of, tensors.values()))  # type: ignore[no-untyped-call]
-        self._node = self._output.grad_fn
-
-    def _locate(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._addresses = [(name, x.data_ptr()) for name, x in tensors.items()]
+    def __init__(self, found: Attributes, names: Iterable[str]) -> None:
+        tensors, is_counted = tensors_in(found, names), found.get(IN_TRACE, True)
+        self._states = []
+        for name, x in tensors.items():
+            version = version_of(x) if is_counted and not x.is_inference() else None
+            counter = None if IN_TRACE in found else _counter_of(x)
+            self._states.append((name, _address_of(x), counter, version, type(x)))
         # New weights may get the address of freed ones.
         self._freed: list[object] = []
         self._storages = [weakref.ref(x.untyped_storage(), self._freed.append) for x in tensors.values()]
 
-    def following(self, aliases: Mapping[str, torch.Tensor]) -> Watch:
-        """Inside an operator, where counters are out of reach: those that have not moved, and the new addresses."""
-        watch = self
-        try:
-            self._node.saved_tensors  # noqa: B018
-        except RuntimeError:
-            watch = Watch({})
-        watch._locate(aliases)
-        watch._has_all_counters = False
-        return watch
-
     def is_untouched(self, found: Attributes) -> bool:
         try:
-            self._node.saved_tensors  # noqa: B018
-        except RuntimeError:
+            for name, address, counter, version, kind in self._states:
+                x = found[name]
+                if _address_of(x) != address or version_of(x if counter is None else counter) != version:
+                    return False
+                if type(x) is not kind and not found.get(IN_TRACE):
+                    return False
+        except RuntimeError:  # an inference tensor
             return False
-        for name, address in self._addresses:
-            if found[name].data_ptr() != address:
-                return False
-        return not self._freed and (self._has_all_counters or IN_TRACE in found)
+        return not self._freed
 
-
-class _Saving(torch.autograd.Function):
-    """torch's public way to compare version counters: saved tensors raise when they are read after a write."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(*tensors)
-        return anchor.clone()
+    def is_in_place(self, found: Attributes) -> bool:
+        """Whether each tensor still has its memory, whatever was written there."""
+        return not self._freed and all(
+            isinstance(x := found.get(name), torch.Tensor) and x.data_ptr() == address
+            for name, address, *_ in self._states
+        )
 
 
 def _counter_of(tensor: torch.Tensor) -> torch.Tensor:
-    """An empty tensor that shares the version counter."""
-    alias = tensor.detach()
-    alias.data = alias.new_empty(0)
+    """An empty, plain tensor that shares the version counter and is quicker to ask. An operator cannot make one."""
+    with torch.inference_mode(False):
+        alias = tensor.detach()
+        alias.data = alias.new_empty(0)
     return alias
+
+
+def are_counted(tensors: Iterable[object]) -> bool:
+    """Whether `count_all_writes` has been at these, or at the tensors that they were copied from."""
+    return all(x is None or isinstance(x, _Counting) for x in tensors)
 
 
 def count_all_writes(w: Any, tensors: Mapping[str, torch.Tensor]) -> None:
