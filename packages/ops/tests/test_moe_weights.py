@@ -344,6 +344,13 @@ def test_prepared_weights_serve_no_other_kernel_until_reloaded(case, make_expert
         case.run(case.w)
 
 
+def test_tensors_of_a_prepared_layer_are_not_prepared_again_for_another(case):
+    tied = SimpleNamespace(top_k=2, **{name: getattr(case.w, name) for name in NAMES})
+    with pytest.raises(ValueError, match="belongs to another layer, which has prepared it for spy"):
+        tk.moe_process_weights(case.plan, tied)
+    case.check(case.w)
+
+
 def test_a_setting_cannot_change_under_prepared_weights(case):
     case.check(case.w)
     case.w.swiglu_beta = 1.0

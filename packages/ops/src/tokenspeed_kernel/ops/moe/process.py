@@ -19,7 +19,7 @@ from tokenspeed_kernel.ops.moe.attributes import (
 from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, layer_of
 from tokenspeed_kernel.ops.moe.marks import Mark, changes, marks_of, not_covered
 from tokenspeed_kernel.ops.moe.plan import Plan, check_plan, kernel_on
-from tokenspeed_kernel.ops.moe.preparation import RELOAD, Preparation, target_of
+from tokenspeed_kernel.ops.moe.preparation import RELOAD, Preparation, by_token, target_of
 from tokenspeed_kernel.ops.moe.settings import read_layer
 from tokenspeed_kernel.ops.moe.weights import for_kernels, tensors_in
 from tokenspeed_kernel.ops.tensors import check_tensors
@@ -57,6 +57,8 @@ def moe_process_weights(plan: Plan, w: Any) -> None:
 
     layer = read_layer(_OP, actual, kernel.spec, found)
     check_tensors(_OP, {f"w.{name}": tensor for name, tensor in tensors_in(found, names).items()}, {})
+    if earlier is None:
+        _check_unprepared(tensors_in(found, names))
     has_preprocessor = actual["weight_preprocessor"] is not None
     # Codes keep their dtype where they can, since a loader's copy_ into uint8 would convert their values.
     for name, tensor in for_kernels(actual, found, as_bytes=has_preprocessor).items():
@@ -94,6 +96,18 @@ def _is_reloaded(earlier: Preparation, marks: dict[str, Mark], found: Attributes
             f"of w.{stale[0]} is still in that kernel's layout; {RELOAD}"
         )
     return not stale
+
+
+def _check_unprepared(tensors: dict[str, torch.Tensor]) -> None:
+    """Tied layers share tensors but not the record, and would convert them twice."""
+    for other in list(by_token.values()):
+        for name in other.converted.keys() & other.marks.keys() & tensors.keys():
+            is_shared = other.watch and other.watch.covers(tensors[name])
+            if is_shared and marks_of({name: tensors[name]})[name] == other.marks[name]:
+                raise ValueError(
+                    f"{_OP}: w.{name} belongs to another layer, which has prepared it for {other.target[0]}; "
+                    "pass that layer as w, or give this one tensors of its own"
+                )
 
 
 def _homes(earlier: Preparation, plan: Plan, found: Attributes) -> dict[str, torch.UntypedStorage]:

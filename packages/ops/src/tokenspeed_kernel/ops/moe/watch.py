@@ -50,6 +50,9 @@ class Watch:
             return False
         return not self._freed
 
+    def covers(self, tensor: torch.Tensor) -> bool:
+        return any(storage() is tensor.untyped_storage() for storage in self._storages)
+
     def is_in_place(self, found: Attributes) -> bool:
         """Whether each tensor still has its memory, whatever was written there."""
         return not self._freed and all(
