@@ -71,24 +71,3 @@ def load_lengths(
 def in_cache(page: tl.tensor, pages: tl.tensor) -> tl.tensor:
     """As an unsigned number, a negative id is past the end."""
     return page.to(tl.uint32) < tl.cast(pages, tl.uint32)
-
-
-@jit()
-def load_ids(row: tl.tensor, span: tl.tuple, PAGE: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """The first COUNT page ids of a span of keys, from a row of the page table."""
-    column = span[0] // PAGE + tl.arange(0, COUNT)
-    return tl.load(row + column, mask=column < tl.cdiv(span[1], PAGE), other=0)
-
-
-@jit()
-def first_key(
-    ids: tl.tensor, row: tl.tensor, span: tl.tuple, pages: tl.tensor, PAGE: tl.constexpr, IN_CACHE: tl.constexpr
-) -> tl.tensor:
-    """The first key of `span` whose page is IN_CACHE or is not, else the span's end. `ids` come from `load_ids`."""
-    COUNT: tl.constexpr = ids.shape[0]
-    first, end, some = span[0] // PAGE, tl.cdiv(span[1], PAGE), tl.arange(0, COUNT)
-    found = tl.where(in_cache(ids, pages) == IN_CACHE, first + some, end)
-    for later in range(first + COUNT, end, COUNT):
-        more = load_ids(row, (later * PAGE, span[1]), PAGE, COUNT)
-        found = tl.where(in_cache(more, pages) == IN_CACHE, tl.minimum(found, later + some), found)
-    return tl.minimum(tl.maximum(tl.minimum(tl.min(found), end) * PAGE, span[0]), span[1])

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from tokenspeed_kernel.ops.attention.triton.bounds import in_cache
 from tokenspeed_kernel.ops.attention.triton.operands import Heads
 from tokenspeed_kernel.ops.triton_support import jit, prefetch, tl
 from tokenspeed_kernel.ops.triton_support.e4m3 import widened
 
 
 @jit()
-def stand_ins(start: tl.tensor, span: tl.tuple, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The keys that a tile reads, as a first one and distances from it.
+def _stand_ins(start: tl.tensor, span: tl.tuple, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The keys that a tile without pages or within one reads, as a first one and distances from it.
 
     Outside `span` a slot may hold NaN, or not exist. The tile reads a key from inside in its place, which then gets no
-    weight. A masked load would cost several times the instructions.
+    weight. A mask for each key would cost several times the instructions.
     """
     first, last = tl.maximum(start, span[0]), tl.minimum(start + KEYS, span[1]) - 1
     distances = (tl.arange(0, KEYS) + (start - first)).to(tl.uint32)
@@ -20,34 +21,67 @@ def stand_ins(start: tl.tensor, span: tl.tuple, KEYS: tl.constexpr) -> tuple[tl.
 
 
 @jit()
+def _from_first_page(start: tl.tensor, F: tl.constexpr, T: tl.constexpr) -> tl.tensor:
+    """How far each key of a tile is from the start of the first one's page. For the usual sizes these are constants."""
+    distances = tl.arange(0, T.keys).to(tl.uint32)
+    if T.keys % F.page_size != 0:
+        distances += start.to(tl.uint32) % F.page_size
+    return distances
+
+
+@jit()
 def load_pages(origin: tl.tensor, start: tl.tensor, span: tl.tuple, F: tl.constexpr, T: tl.constexpr) -> tl.tensor:
-    """The page of each key of a tile, or the one page that holds them all. Without pages, the request's first token."""
+    """The one page that holds a tile's keys, or each key's page, which is -1 outside `span`.
+
+    Without pages, the request's first token.
+    """
     page = origin
-    if F.page_size:
-        key, distances = stand_ins(start, span, T.keys)
-        if F.page_size % T.keys != 0:
-            key += distances
-        page = tl.load(origin + key // F.page_size, mask=start < span[1], other=0)
+    if F.page_size % T.keys != 0:
+        count = tl.maximum(span[1] - span[0], 0).to(tl.uint32)
+        inside = (tl.arange(0, T.keys) + (start - span[0])).to(tl.uint32) < count
+        first = origin + start.to(tl.uint32) // F.page_size
+        page = tl.load(first + _from_first_page(start, F, T) // F.page_size, mask=inside, other=-1)
+    elif F.page_size:
+        page = tl.load(origin + _stand_ins(start, span, T.keys)[0] // F.page_size, mask=start < span[1], other=0)
     return page
+
+
+@jit()
+def load_distinct_pages(
+    origin: tl.tensor, start: tl.tensor, span: tl.tuple, F: tl.constexpr, T: tl.constexpr
+) -> tl.tensor:
+    """Each of a tile's pages once, and then zeros. But for pages of one key, each warp holds them all."""
+    COUNT: tl.constexpr = T.keys if F.page_size == 1 else T.keys // 2
+    column = (tl.maximum(start, span[0]).to(tl.uint32) // F.page_size).to(tl.int32) + tl.arange(0, COUNT)
+    return tl.load(origin + column, mask=column * F.page_size < tl.minimum(start + T.keys, span[1]), other=0)
+
+
+@jit()
+def _unsigned(number: tl.tensor) -> tl.tensor:
+    """As int64, such that the product of two that had 32 bits is one instruction."""
+    given = number + tl.full((), 0, tl.int32)
+    return (given.to(tl.uint32) if given.dtype == tl.int32 else given).to(tl.int64)
 
 
 @jit()
 def _locate(
     x: Heads, place: tl.tuple, TOKEN_STRIDE: tl.constexpr, ALIGNMENT: tl.constexpr, F: tl.constexpr, T: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """One pointer for the tile at `place`, and each key's offset from it."""
-    head, page, keys = place
-    first, distances = keys
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One pointer for the tile at `place`, each key's offset from it, and whether the key may be read."""
+    head, page, start, span, pages = place
+    first, distances = _stand_ins(start, span, T.keys)
     offset = tl.cast(head, tl.int64) * x.head_stride
-    rows = distances.to(tl.int64) * TOKEN_STRIDE
+    rows, stored = distances.to(tl.int64) * TOKEN_STRIDE, tl.full((T.keys,), True, tl.int1)
     if F.page_size == 0:
         offset += (page + first).to(tl.int64) * TOKEN_STRIDE
     elif F.page_size % T.keys == 0:
-        offset += page.to(tl.int64) * x.page_stride + (first % F.page_size).to(tl.int64) * TOKEN_STRIDE
+        offset += _unsigned(page) * _unsigned(x.page_stride) + (first % F.page_size).to(tl.int64) * TOKEN_STRIDE
     else:
-        rows = page.to(tl.int64) * x.page_stride + ((first + distances) % F.page_size).to(tl.int64) * TOKEN_STRIDE
-        rows = tl.multiple_of(rows, ALIGNMENT)
-    return x.data + tl.multiple_of(offset, ALIGNMENT), rows
+        tokens = (_from_first_page(start, F, T) % F.page_size).to(tl.int64)
+        rows = tl.multiple_of(_unsigned(page) * _unsigned(x.page_stride) + tokens * TOKEN_STRIDE, ALIGNMENT)
+    if F.page_size:
+        stored &= in_cache(page, pages)
+    return x.data + tl.multiple_of(offset, ALIGNMENT), rows, stored
 
 
 @jit()
@@ -56,12 +90,18 @@ def _read(
 ) -> tl.tensor:
     channels = tl.arange(0, WIDTH)[None, :]
     pointers = located[0] + (FIRST + channels).to(tl.int64) * stride + located[1][:, None]
-    return tl.load(pointers, mask=channels < SIZE, other=0.0) if SIZE < WIDTH else tl.load(pointers)
+    mask = located[2][:, None]
+    if SIZE < WIDTH:
+        mask &= channels < SIZE
+    return tl.load(pointers, mask=mask, other=0.0)
 
 
 @jit()
 def load_keys(k: Heads, place: tl.tuple, F: tl.constexpr, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The two pieces of a tile's keys. `place` is the head, the result of `load_pages` and that of `stand_ins`."""
+    """The two pieces of a tile's keys, with zeros for those outside the cache.
+
+    `place` is the head, the result of `load_pages` with the `start` and `span` that it took, and the number of pages.
+    """
     located = _locate(k, place, F.k_token_stride, F.alignment, F, T)
     main = _read(located, k.channel_stride, 0, F.main, T.main)
     rest = main
@@ -93,7 +133,7 @@ def load_value_pairs(v: Heads, place: tl.tuple, F: tl.constexpr, T: tl.constexpr
 @jit()
 def prefetch_keys(k: Heads, place: tl.tuple, F: tl.constexpr, T: tl.constexpr) -> None:
     """Ask an NVIDIA GPU to bring a tile of 16-bit keys into L2, by one address in each 128-byte line."""
-    pointer, rows = _locate(k, place, F.k_token_stride, F.alignment, F, T)
+    pointer, rows, _ = _locate(k, place, F.k_token_stride, F.alignment, F, T)
     channels = tl.minimum(tl.arange(0, 16) * 64, F.main + F.rest - 1)
     lines = pointer + rows[:, None] + channels[None, :]
     prefetch(lines)

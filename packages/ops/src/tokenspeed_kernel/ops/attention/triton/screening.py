@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tokenspeed_kernel.ops.attention.triton.bounds import first_key, load_ids, load_lengths
+from tokenspeed_kernel.ops.attention.triton.bounds import in_cache, load_lengths
 from tokenspeed_kernel.ops.attention.triton.operands import UNLIMITED
 from tokenspeed_kernel.ops.triton_support import jit, launching, tl
 
@@ -37,6 +37,9 @@ def _screen_kernel(
 ) -> None:
     request = tl.program_id(0)
     length, end = load_lengths(lengths, request, tl.num_programs(0), capacity)
-    row, span = table + request.to(tl.int64) * table_stride, (tl.minimum(tl.maximum(length - reach, 0), end), end)
-    whole = first_key(load_ids(row, span, PAGE, 1024), row, span, pages, PAGE, False) == length
-    tl.store(screened + request, tl.where(whole, length, 0))
+    row, columns = table + request.to(tl.int64) * table_stride, tl.cdiv(end, PAGE)
+    faults = tl.zeros((1024,), tl.int32) + (length - end)
+    for first in range(tl.maximum(length - reach, 0) // PAGE, columns, 1024):
+        column = first + tl.arange(0, 1024)
+        faults = tl.where(in_cache(tl.load(row + column, mask=column < columns, other=0), pages), faults, 1)
+    tl.store(screened + request, tl.where(tl.max(faults) == 0, length, 0))
