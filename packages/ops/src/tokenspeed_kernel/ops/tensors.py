@@ -21,16 +21,15 @@ def next_power_of_2(n: int) -> int:
 
 def check_tensors(op: str, required: dict[str, object], optional: dict[str, object]) -> None:
     """Raise unless the named arguments are tensors on one device. Optional ones may be None."""
-    devices = {}
+    first, device = "", None
     for name, value in (required | optional).items():
-        if isinstance(value, torch.Tensor):
-            devices[name] = value.device
-        elif value is not None or name in required:
-            raise TypeError(f"{op}: {name} must be a torch.Tensor, not {type(value).__name__}")
-    (first, device), *others = devices.items()
-    for name, other in others:
-        if other != device:
-            raise ValueError(f"{op}: {name} is on {other} but {first} is on {device}; move them to one device")
+        if not isinstance(value, torch.Tensor):
+            if value is not None or name in required:
+                raise TypeError(f"{op}: {name} must be a torch.Tensor, not {type(value).__name__}")
+        elif device is None:
+            first, device = name, value.device
+        elif value.device != device:
+            raise ValueError(f"{op}: {name} is on {value.device} but {first} is on {device}; move them to one device")
 
 
 def check_writable(op: str, name: str, tensor: torch.Tensor) -> None:
@@ -92,12 +91,12 @@ def with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether the address ranges of two non-empty tensors meet."""
-    low, high = (a, b) if a.data_ptr() <= b.data_ptr() else (b, a)
+    distance = b.data_ptr() - a.data_ptr()
+    low = a if distance >= 0 else b
     if low.is_contiguous():
-        span = low.numel()
-    else:
-        span = 1 + sum((size - 1) * stride for size, stride in zip(low.shape, low.stride(), strict=True))
-    return high.data_ptr() < low.data_ptr() + span * low.itemsize
+        return abs(distance) < low.nbytes
+    span = 1 + sum((size - 1) * stride for size, stride in zip(low.shape, low.stride(), strict=True))
+    return abs(distance) < span * low.itemsize
 
 
 def add_bias(result: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

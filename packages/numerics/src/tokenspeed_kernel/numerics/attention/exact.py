@@ -94,8 +94,8 @@ def _blocks(inputs: Inputs) -> Iterator[tuple[torch.Tensor, Block]]:
                     held = origins[:, None] + torch.arange(token, token + count, device=q.device)
                     seen = slice(first - read.start, end - read.start)
                     queries = q[held].double() * q_factor
-                    keys = k[:, :, seen], v[:, :, seen], missing[:, None, None, seen]
-                    yield held, _softmax(inputs, queries, *keys, position - first)
+                    part = k[:, :, seen], v[:, :, seen], missing[:, None, None, seen]
+                    yield held, _softmax(inputs, queries, *part, position - first)
 
 
 @torch.no_grad()

@@ -17,7 +17,8 @@ from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 
 def result_shape(x: torch.Tensor) -> tuple[int, ...]:
-    return (*x.shape[:-1], x.shape[-1] // 2)
+    *leading, width = x.shape
+    return (*leading, width // 2)
 
 
 def check_halves(op: str, x: torch.Tensor, out: torch.Tensor | None) -> None:

@@ -78,7 +78,10 @@ def per_block_quant_fp8(
     blocks = padded.reshape(*batch, rows, height, columns, width).transpose(-3, -2)
     values, scales = quantize_fp8_with_scale(blocks.flatten(-2), "token", dtype=dtype)
     values = values.view(blocks.shape).transpose(-3, -2).reshape(padded.shape)
-    return values[..., :N, :K].clone(memory_format=torch.contiguous_format), scales.view(*batch, rows, columns)
+    values = values[..., :N, :K]
+    # Asking whether there is padding to drop would tie a graph to the answer.
+    values = values.clone(memory_format=torch.contiguous_format) if is_compiling() else values.contiguous()
+    return values, scales.view(*batch, rows, columns)
 
 
 def to_platform_fp8(weight: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -62,9 +62,10 @@ def run(
 
 def _can_fill(out: torch.Tensor, logits: torch.Tensor, settings: dict[str, Any]) -> bool:
     """Whether a kernel can write `out` as a vector, without touching what it has yet to read."""
-    if (out.ndim > 1 and not out.is_contiguous()) or may_overlap(out, logits):
-        return False
-    return not any(isinstance(value, torch.Tensor) and may_overlap(out, value) for value in settings.values())
+    for value in settings.values():
+        if isinstance(value, torch.Tensor) and may_overlap(out, value):
+            return False
+    return (out.ndim <= 1 or out.is_contiguous()) and not may_overlap(out, logits)
 
 
 def _dispatcher(mode: str, logits: torch.Tensor, override: str | None, solution: str | None) -> Dispatcher:

@@ -49,8 +49,8 @@ class Problem:
     ) -> None:
         self.q, self.q_offsets, self.kv_lengths, self.table, self.sinks = q, q_offsets, kv_lengths, table, options.sinks
         self.views = heads(for_kernel(q)), heads(for_kernel(k)), heads(for_kernel(v))
-        self.batch, self.q_len = q.shape[:2] if q_offsets is None else (len(q_offsets) - 1, 0)
-        self.tokens = self.batch * self.q_len if q_offsets is None else len(q)
+        self.batch, self.q_len = q.shape[:2] if q_offsets is None else (q_offsets.shape[0] - 1, 0)
+        self.tokens = self.batch * self.q_len if q_offsets is None else q.shape[0]
         self.q_heads, self.kv_heads = q.shape[-2], k.shape[-2]
 
         size, value = q.shape[-1], v.shape[-1]
@@ -62,14 +62,15 @@ class Problem:
             _number_and_tensor, (options.q_scale, options.k_scale, options.v_scale)
         )
         self.scale = scale = options.softmax_scale * q_number * k_number * _LOG2_E
-        self.capacity = len(k) if table is None else min(table.shape[1] * k.shape[1], UNLIMITED)
+        stored, page_size = k.shape[:2]
+        self.capacity = stored if table is None else min(table.shape[1] * page_size, UNLIMITED)
         table_stride = 0 if table is None else table.stride(0)
         self.behind = min(options.window_left, UNLIMITED) if options.window_left >= 0 else UNLIMITED
         ahead = 0 if options.is_causal else UNLIMITED
         # The run of arguments that both kernels take.
         self.scalars = (
             *(q_factor, k_factor, v_factor, scale, v_number, options.logit_cap * _LOG2_E),
-            *(self.batch, self.q_len, table_stride, self.capacity, len(k), self.behind, ahead, self.q_heads),
+            *(self.batch, self.q_len, table_stride, self.capacity, stored, self.behind, ahead, self.q_heads),
         )
 
         main, aligned = value if latent else _main_piece(size), alignment(*self.views)
@@ -80,7 +81,7 @@ class Problem:
             rest=size - main,
             v_size=value,
             latent=latent,
-            page_size=0 if table is None else k.shape[1],
+            page_size=0 if table is None else page_size,
             k_token_stride=k.stride(-3),
             v_token_stride=v.stride(-3),
             itemsize=k.itemsize,
