@@ -46,5 +46,7 @@ def norm_key(
     return (
         *(shape[-1], x.dtype, x.device, weight.shape, weight.dtype, weight.device),
         residual is None or (residual.shape == shape, residual.dtype, residual.device),
-        residual_out is None or (residual_out.shape == shape, residual_out.dtype, residual_out.device),
+        residual_out is None
+        or residual_out is residual
+        or (residual_out.shape == shape, residual_out.dtype, residual_out.device),
     )

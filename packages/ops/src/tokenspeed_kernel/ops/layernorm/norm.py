@@ -68,7 +68,9 @@ def rmsnorm(
     With a `residual` it normalises the unrounded `x + residual`, and returns (the norm, that sum). Inputs stay as they
     are unless passed as outputs: `out=x, residual_out=residual` works in place.
     """
-    if not are_plain(x, weight, residual, out, residual_out):
+    if not are_plain(
+        x, weight, residual, None if out is x else out, None if residual_out is residual else residual_out
+    ):
         return call_plain(rmsnorm, locals())
     if not is_compiling():
         return _run(x, weight, eps, residual, out, residual_out, gemma, enable_pdl, override, solution)
