@@ -73,17 +73,15 @@ def test_every_change_of_a_setting_is_seen(device, make_experts, make_tokens, ho
         assert_close(tk.moe_apply(plan, x, w, None, *top), expected)
 
 
-@pytest.mark.parametrize(("planned", "own"), [("silu", None), (None, "silu"), ("silu", "silu"), ("swiglu", "silu")])
+@pytest.mark.parametrize(("planned", "own"), [("silu", None), (None, "silu"), ("silu", "silu")])
 @pytest.mark.parametrize("solution", ["reference", "triton"])
-def test_a_limit_clips_silu_and_its_other_settings_are_refused(
-    device, make_experts, make_tokens, planned, own, solution
-):
-    w = make_experts(device=device, activation=own, swiglu_arg={"alpha": 1.0, "limit": 0.5}, swiglu_beta=0)
+def test_silu_refuses_settings_that_it_would_drop(device, make_experts, make_tokens, planned, own, solution):
+    w = make_experts(device=device, activation=own, swiglu_arg={"alpha": 1.0, "limit": math.inf}, swiglu_beta=0)
     plan, (x, logits) = tk.moe_plan("unquant", torch.float32, planned, solution=solution), make_tokens(w)
     top = logits.softmax(1).topk(2)
-    assert_close(tk.moe_apply(plan, x, w, None, *top), by_hand(x, w, *top, 1, 0.5, 0))
-    for w.swiglu_arg["alpha"], w.swiglu_beta, name in (1.702, None, "alpha"), (None, 1, "beta"):
-        with pytest.raises(ValueError, match=f"{name} is .* use activation='swiglu'"):
+    assert_close(tk.moe_apply(plan, x, w, None, *top), by_hand(x, w, *top))
+    for w.swiglu_arg, w.swiglu_beta in ({"alpha": 1.702}, None), ({"limit": 7}, None), (None, 1):
+        with pytest.raises(ValueError, match="the activation is 'silu', which has none; use activation='swiglu'"):
             tk.moe_apply(plan, x, w, None, *top)
 
 

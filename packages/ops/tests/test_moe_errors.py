@@ -281,9 +281,3 @@ def test_a_layer_may_hold_what_changes_nothing(make_experts):
     w.w13_bias = w.w13_weight_bias
     tk.moe_process_weights(plan, w)
     assert tk.moe_apply(plan, X, w, LOGITS).equal(tk.moe_apply(plan, X, make_experts(**ours), LOGITS))
-
-
-def test_a_clipped_silu_needs_a_kernel_that_clips(make_experts, moe_kernel):
-    moe_kernel(traits={"activation": {"silu"}})
-    with raises("spy cannot run this layer ... needs a plan with activation='swiglu'"):
-        tk.moe_process_weights(plan_for(activation="silu"), make_experts(swiglu_arg={"limit": 7}))

@@ -118,4 +118,4 @@ def _expand(q_out: torch.Tensor, k_out: torch.Tensor, k_cache: Any, v_cache: Any
 
 
 _opaque = torch.library.custom_op("tskernel::rope", _rotate, mutates_args=_WRITTEN)
-_traced = composite("apply_rope", _expand, torch.library.infer_schema(_rotate, mutates_args=_WRITTEN))
+_traced = composite("rotate_and_store", _expand, torch.library.infer_schema(_rotate, mutates_args=_WRITTEN))

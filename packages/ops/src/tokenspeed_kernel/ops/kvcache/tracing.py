@@ -82,4 +82,4 @@ def _expand(k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: to
 _store_k = torch.library.custom_op("tskernel::store_k", _storing("k"), mutates_args=("k_cache",))
 _store_v = torch.library.custom_op("tskernel::store_v", _storing("v"), mutates_args=("v_cache",))
 _store_both = torch.library.custom_op("tskernel::store_kv", _storing(None), mutates_args=_CACHES)
-_traced = composite("store_kv_cache", _expand, torch.library.infer_schema(_storing(None), mutates_args=_CACHES))
+_traced = composite("store_keys_and_values", _expand, torch.library.infer_schema(_storing(None), mutates_args=_CACHES))

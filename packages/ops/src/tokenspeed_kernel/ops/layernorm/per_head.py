@@ -110,19 +110,12 @@ def _run(
         plan = _plans.keep(key, (dispatcher, checked_eps(_OP, eps)))
     q_out, k_out = new_like(q), new_like(k)
     if tokens := q_shape[0]:
-        call: dict[str, Any] = {
-            "q": q,
-            "k": k,
-            "q_weight": q_weight,
-            "k_weight": k_weight,
-            "q_out": q_out,
-            "k_out": k_out,
-        }
+        call: dict[str, Any] = {"q_weight": q_weight, "k_weight": k_weight, "eps": plan[1], "gemma": gemma}
+        call["q"], call["q_out"], call["k"], call["k_out"], D = q, q_out, k, k_out, head[0]
         if len(q_shape) == 2:
-            call["q"], call["q_out"] = q.view(tokens, -1, head[0]), q_out.view(tokens, -1, head[0])
+            call["q"], call["q_out"] = q.view(tokens, -1, D), q_out.view(tokens, -1, D)
         if len(k_shape) == 2:
-            call["k"], call["k_out"] = k.view(tokens, -1, head[0]), k_out.view(tokens, -1, head[0])
-        call["eps"], call["gemma"] = plan[1], gemma
+            call["k"], call["k_out"] = k.view(tokens, -1, D), k_out.view(tokens, -1, D)
         plan[0].run(invoke, ((), call, enable_pdl, False))
     return q_out, k_out
 

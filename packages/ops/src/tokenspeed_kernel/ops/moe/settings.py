@@ -80,6 +80,10 @@ def _activation(op: str, plan: Plan, settings: Settings) -> tuple[str, Activatio
     alpha, limit, beta = settings["alpha"], settings["limit"], settings["swiglu_beta"]
     planned = plan["activation"]
     name = one_of(op, "w.activation", settings["activation"], (None, "silu", "swiglu")) or planned
+    if planned not in (None, name):
+        raise ValueError(f"{op}: w.activation is {name!r}, but the plan is for {planned!r}")
+    if name is None and alpha is None and limit is None and beta is None:
+        return "silu", SILU
     if limit is not None and not (is_number(limit, Real) and limit > 0):
         raise ValueError(f"{op}: w.swiglu_arg.limit must be a positive number or None, got {describe(limit)}")
     check_range(op, "w.swiglu_arg.limit", limit)
@@ -88,19 +92,12 @@ def _activation(op: str, plan: Plan, settings: Settings) -> tuple[str, Activatio
         math.inf if limit is None else float(limit),
         0.0 if beta is None else float32(op, "w.swiglu_beta", beta),
     )
-    if name is None:
-        return "silu" if alpha is None and limit is None and beta is None else "swiglu", activation
-    # A limit clips "silu" too, which takes a kernel that has "swiglu".
-    needed = name if activation == SILU else "swiglu"
-    if planned not in (None, name, needed):
-        raise ValueError(f"{op}: w.activation is {name!r}, but the plan is for {planned!r}")
-    if name == "silu" and (activation.alpha, activation.beta) != (SILU.alpha, SILU.beta):
-        setting = f"swiglu_arg.alpha is {alpha}" if activation.alpha != SILU.alpha else f"swiglu_beta is {beta}"
+    if name == "silu" and activation != SILU:
         raise ValueError(
-            f"{op}: w.{setting}, but the activation is 'silu', which has alpha 1 and beta 0; "
-            "use activation='swiglu' in the plan and on w, or set it to None"
+            f"{op}: w has the SwiGLU settings alpha={alpha}, limit={limit} and swiglu_beta={beta}, but the activation "
+            "is 'silu', which has none; use activation='swiglu' in the plan and on w, or set them to None"
         )
-    return needed, activation
+    return name or "swiglu", activation
 
 
 def _sizes(op: str, plan: Plan, settings: Settings, found: Attributes) -> tuple[int, int, int]:
@@ -164,8 +161,6 @@ def _check_kernel(op: str, real: Plan, spec: KernelSpec, layer: Layer) -> None:
     steps = spec.traits.get("hidden_alignment")
     if steps and all(layer.hidden % step for step in steps):
         reasons.append(f"w.hidden_size={layer.hidden} is not a multiple of any of {sorted(steps)}")
-    if real["activation"] == "swiglu" and "swiglu" not in spec.traits.get("activation", ("swiglu",)):
-        reasons.append("a limit, an alpha or a beta needs a plan with activation='swiglu'")
     if reasons:
         raise ValueError(
             f"{op}: the plan's kernel {spec.name} cannot run this layer: {'; '.join(reasons)}. "

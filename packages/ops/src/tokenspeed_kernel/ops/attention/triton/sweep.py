@@ -66,7 +66,7 @@ def sweep(
     # Pages are looked up a tile ahead. In the same step, Triton would give half of the pipeline's depth to the lookup.
     coming = load_pages(origin, first, span, F, T)
     distinct = coming
-    if STRADDLES:
+    if F.page_size:  # Testing `coming` would keep each id in registers for all of the pipeline's stages.
         distinct = load_distinct_pages(origin, first, span, F, T)
     q_main, q_rest, scales = load_queries(q, rows, scale, F, T)
     counts = tl.maximum(own[1] - own[0], 0).to(tl.uint32)
@@ -80,11 +80,9 @@ def sweep(
         start = counted + skipped
         place = head, coming, start, span, pages
         whole = True  # none of the tile's pages is outside the cache
-        if STRADDLES:
+        if F.page_size:
             whole = in_cache(tl.max(distinct.to(tl.uint32)), pages)
             distinct = load_distinct_pages(origin, start + KEYS, span, F, T)
-        elif F.page_size:
-            whole = in_cache(coming, pages)
         coming = load_pages(origin, start + KEYS, span, F, T)
         if T.wide and F.contiguous and F.itemsize == 2:  # shared memory has no room to load further ahead
             prefetch_keys(k, (head, coming, start + KEYS, span, pages), F, T)
@@ -106,12 +104,10 @@ def sweep(
             scores = cap * _tanh(scores * (1 / cap))
         if start < shared[0] or start + KEYS > shared[1] or not whole:
             # As unsigned numbers, the keys before a row's range come after it: one comparison tests both ends.
-            seen = (tl.arange(0, KEYS)[None, :] + (start - own[0])[:, None]).to(tl.uint32) < counts[:, None]
-            if STRADDLES:
-                if not whole:  # Only then does each thread look up the pages of its own scores.
-                    seen &= in_cache(load_pages(origin, start, span, F, T), pages)[None, :]
-            else:
-                seen &= whole
+            ends = counts if STRADDLES else tl.where(whole, counts, 0)
+            seen = (tl.arange(0, KEYS)[None, :] + (start - own[0])[:, None]).to(tl.uint32) < ends[:, None]
+            if STRADDLES and not whole:  # Only then does each thread look up the pages of its own scores.
+                seen &= in_cache(load_pages(origin, start, span, F, T), pages)[None, :]
             scores = tl.where(seen, scores, float("-inf"))
         if F.late_scale:
             higher = tl.maximum(peak, tl.max(scores, 1) * scale)
