@@ -142,6 +142,34 @@ def test_without_causality_a_window_limits_only_the_left(device, op):
     Batch(op, device, q_lens=[6, 3]).check(is_causal=False, window_left=2)
 
 
+@pytest.mark.parametrize("solution", [None, "triton", "reference"])
+@pytest.mark.parametrize("page", [4, 64])
+def test_keys_outside_the_cache_are_not_seen(device, solution, page):
+    """With q = 0 a result is the mean of the values seen. Each page holds its place in the pool."""
+    pool = torch.arange(6.0, device=device).half().view(6, 1, 1, 1).repeat(1, page, 1, 64)
+    cache, q = pool[1:5], pool.new_zeros(4, 2, 64)
+    table = torch.tensor([[1, -1, 2], [4, 0, 4], [-1, 4, -2], [0, 1, 2]], dtype=torch.int32, device=device)
+    lengths = torch.tensor([3 * page, 3 * page, 3 * page, 2**31 - 1], dtype=torch.int32, device=device)
+    out = tk.mha_decode_with_kvcache(q, cache, cache, table, lengths, 3 * page, 1, solution=solution)
+    assert out[:, 0, 0].tolist() == [2.5, 1.0, 0.0, 2.0]
+
+    lengths[:] = 4 * page  # The window's first half is the table's last page, and its second half lies past the table.
+    out = tk.mha_decode_with_kvcache(q, cache, cache, table, lengths, 4 * page, 1, 2 * page - 1, solution=solution)
+    assert out[:, 0, 0].tolist() == [3.0, 0.0, 0.0, 3.0]
+
+
+@pytest.mark.parametrize("solution", [None, "triton", "reference"])
+@pytest.mark.parametrize(
+    ("bounds", "means"),
+    [([0, 2, 4, 0, 0], [1, 1.5, 3, 3.5]), ([1, 1, 3, 2, 3], [0, 2, 2.5, 0]), ([-9, 1, 9, 9, 2], [1, 2, 2.5, 3])],
+)
+def test_an_offset_counts_as_the_highest_so_far_within_the_tensor(device, solution, bounds, means):
+    v = torch.arange(-3.0, 9.0, device=device).half().view(12, 1, 1).repeat(1, 1, 64)[4:8]
+    bounds = torch.tensor(bounds, dtype=torch.int32, device=device)
+    out = tk.mha_prefill(torch.zeros_like(v), v, v, bounds, [0, 1, 2, 3, 4], 4, solution=solution)
+    assert out[:, 0, 0].tolist() == means
+
+
 def test_extend_must_be_told_of_causality_and_needs_no_kv_offsets(device, any_kernel):
     batch = Batch("extend", device, q_lens=[6, 3])
     function, args = batch.call()

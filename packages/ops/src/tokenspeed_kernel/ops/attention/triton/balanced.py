@@ -105,8 +105,8 @@ def balanced_attention_kernel(
         low, high, cost, length = _work(kv_lengths, request, batch, capacity, reach, T)
         first_tile = low // T.keys - 1 - at
         span = tl.maximum(low, (first_tile + begin) * T.keys), tl.minimum(high, (first_tile + end) * T.keys)
-        shared = visible(length - 1, length, behind, ahead)[0], length - q_len + 1
-        own = visible(length - q_len + token, length, behind, ahead)
+        shared = visible(length - 1, high, behind, ahead)[0], visible(length - q_len, high, behind, ahead)[1]
+        own = visible(length - q_len + token, high, behind, ahead)
         origin = table + request.to(tl.int64) * table_stride
         rows = request, token, head, inside
         state = sweep(q, k, v, rows, kv_head, origin, pages, span, shared, own, scale, cap, F, T)
