@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+from itertools import product
 
 import attrs
 import pytest
@@ -104,6 +105,20 @@ def verify(kernel, case_name, device):
 )
 def test_the_ops_hazards(flashinfer, device, kernel, case):
     verify(kernel, case, device)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [
+        *product(["mha_extend", "mha_decode"], ["missing pages", "lengths past the table"]),
+        *product(
+            ["mha_prefill", "mla_prefill", "mha_extend"],
+            ["padding before the first offset", "offsets outside", "falling offsets"],
+        ),
+    ],
+)
+def test_flashinfer_is_kept_inside_the_tensors(flashinfer, device, kernel, case):
+    verify(f"flashinfer_{kernel}", case, device)
 
 
 def operands(device, tokens=12):
