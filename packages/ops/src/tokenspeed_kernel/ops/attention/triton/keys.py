@@ -51,7 +51,7 @@ def load_distinct_pages(
     origin: tl.tensor, start: tl.tensor, span: tl.tuple, F: tl.constexpr, T: tl.constexpr
 ) -> tl.tensor:
     """Each of a tile's pages once, and then zeros. But for pages of one key, each warp holds them all."""
-    COUNT: tl.constexpr = 1 if F.page_size % T.keys == 0 else T.keys if F.page_size == 1 else T.keys // 2
+    COUNT: tl.constexpr = T.keys if F.page_size == 1 else T.keys // 2
     column = (tl.maximum(start, span[0]).to(tl.uint32) // F.page_size).to(tl.int32) + tl.arange(0, COUNT)
     return tl.load(origin + column, mask=column * F.page_size < tl.minimum(start + T.keys, span[1]), other=0)
 

@@ -66,7 +66,7 @@ def sweep(
     # Pages are looked up a tile ahead. In the same step, Triton would give half of the pipeline's depth to the lookup.
     coming = load_pages(origin, first, span, F, T)
     distinct = coming
-    if F.page_size:  # Testing `coming` would keep each id in registers for all of the pipeline's stages.
+    if STRADDLES:
         distinct = load_distinct_pages(origin, first, span, F, T)
     q_main, q_rest, scales = load_queries(q, rows, scale, F, T)
     counts = tl.maximum(own[1] - own[0], 0).to(tl.uint32)
@@ -80,9 +80,11 @@ def sweep(
         start = counted + skipped
         place = head, coming, start, span, pages
         whole = True  # none of the tile's pages is outside the cache
-        if F.page_size:
+        if STRADDLES:
             whole = in_cache(tl.max(distinct.to(tl.uint32)), pages)
             distinct = load_distinct_pages(origin, start + KEYS, span, F, T)
+        elif F.page_size:
+            whole = in_cache(coming, pages)
         coming = load_pages(origin, start + KEYS, span, F, T)
         if T.wide and F.contiguous and F.itemsize == 2:  # shared memory has no room to load further ahead
             prefetch_keys(k, (head, coming, start + KEYS, span, pages), F, T)
