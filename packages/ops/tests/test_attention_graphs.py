@@ -102,7 +102,7 @@ def test_batches_and_table_widths_cause_few_compiles(device, monkeypatch, op):
             step.lengths.fill_(width * PAGE)
             result = step(width * PAGE)
     step.check(result)
-    assert len(compiles) <= 4, compiles
+    assert len(compiles) <= 5, compiles  # the kernel, and four blocks of its `combine`
 
 
 @pytest.mark.parametrize("op", PAGED)

@@ -14,12 +14,14 @@ from tokenspeed_kernel.ops.layernorm.checks import check_norm, checked_eps, norm
 from tokenspeed_kernel.ops.mutation import copy_each, copy_into
 from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import as_rows, invoke
+from tokenspeed_kernel.ops.recent import RecentPlans
 from tokenspeed_kernel.ops.rows import deliver, new_like, row_dispatcher, writable_rows
 from tokenspeed_kernel.ops.scalars import flag
 
 _OP = "rmsnorm"
 
 _plans: PlanCache[tuple[Dispatcher, float]] = PlanCache()
+_recent: RecentPlans[tuple[Dispatcher, float]] = RecentPlans()
 
 
 @overload
@@ -100,10 +102,19 @@ def _run(
     solution: str | None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     gemma = gemma is not False and flag(_OP, "gemma", gemma)
+    tensors: tuple[torch.Tensor, ...] = (x, weight) if residual is None else (x, weight, residual)
+    has_own_out = has_own_sum = False
+    if out is not None and out is not x:
+        tensors, has_own_out = (*tensors, out), True
+    if residual_out is not None and residual_out is not residual:
+        tensors, has_own_sum = (*tensors, residual_out), True
     try:
-        about_out = out is None or out is x or (out.shape == x.shape, out.dtype, out.device)
-        key = (norm_key(x, weight, residual, residual_out), about_out, eps, gemma, override, solution)
-        plan = _plans.get(key)
+        hint = (size := x.numel()), len(tensors), has_own_out, has_own_sum, eps, gemma, override, solution
+        plan = _recent.find(hint, tensors)
+        if is_new := plan is None:
+            about_out = out is None or out is x or (out.shape == x.shape, out.dtype, out.device)
+            key = (norm_key(x, weight, residual, residual_out), about_out, eps, gemma, override, solution)
+            plan = _plans.get(key)
     except (AttributeError, IndexError, TypeError):  # These name the argument at fault.
         check_norm(_OP, x, weight, residual, out, residual_out)
         checked_eps(_OP, eps)
@@ -113,7 +124,9 @@ def _run(
         traits = formats.traits(x.shape[-1], weight.dtype == x.dtype, gemma, residual is not None)
         dispatcher = row_dispatcher("layernorm", _OP, x, traits, override, solution)
         plan = _plans.keep(key, (dispatcher, checked_eps(_OP, eps)))
-    if x.numel() == 0:
+    if is_new:
+        _recent.remember(hint, tensors, plan)
+    if not size:
         normed = new_like(x) if out is None else out
         return normed if residual is None else (normed, new_like(x) if residual_out is None else residual_out)
 

@@ -12,6 +12,7 @@ from tokenspeed_kernel.ops.layernorm import formats
 from tokenspeed_kernel.ops.layernorm.checks import checked_eps
 from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import check_input, invoke
+from tokenspeed_kernel.ops.recent import RecentPlans
 from tokenspeed_kernel.ops.rows import new_like
 from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import check_tensors
@@ -19,6 +20,7 @@ from tokenspeed_kernel.ops.tensors import check_tensors
 _OP = "qk_rmsnorm"
 
 _plans: PlanCache[tuple[Dispatcher, float]] = PlanCache()
+_recent: RecentPlans[tuple[Dispatcher, float]] = RecentPlans()
 
 
 def qk_rmsnorm(
@@ -81,14 +83,18 @@ def _run(
     override: str | None,
     solution: str | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    tensors = q, k, q_weight, k_weight
     try:
         q_shape, k_shape, head = q.shape, k.shape, q_weight.shape
-        key = (
-            (q_shape[1:], q.dtype, q.device, head, q_weight.dtype, q_weight.device),
-            (k_shape[1:], k.dtype, k.device, k_weight.shape, k_weight.dtype, k_weight.device),
-            (q_shape[0] == k_shape[0], eps, gemma, override, solution),
-        )
-        plan = _plans.get(key)
+        hint = q_shape[0], eps, gemma, override, solution
+        plan = _recent.find(hint, tensors)
+        if is_new := plan is None:
+            key = (
+                (q_shape[1:], q.dtype, q.device, head, q_weight.dtype, q_weight.device),
+                (k_shape[1:], k.dtype, k.device, k_weight.shape, k_weight.dtype, k_weight.device),
+                (q_shape[0] == k_shape[0], hint[1:]),
+            )
+            plan = _plans.get(key)
     except (AttributeError, IndexError, TypeError):  # These name the argument at fault.
         _check(q, k, q_weight, k_weight)
         checked_eps(_OP, eps)
@@ -108,6 +114,8 @@ def _run(
             override=override,
         )
         plan = _plans.keep(key, (dispatcher, checked_eps(_OP, eps)))
+    if is_new:
+        _recent.remember(hint, tensors, plan)
     q_out, k_out = new_like(q), new_like(k)
     if tokens := q_shape[0]:
         call: dict[str, Any] = {"q_weight": q_weight, "k_weight": k_weight, "eps": plan[1], "gemma": gemma}
