@@ -98,8 +98,12 @@ def _run(
     solution: str | None,
 ) -> torch.Tensor:
     try:
-        width = x.shape[-1]
-        about_out = out is None or (out.shape == result_shape(x), out.dtype, out.device)
+        shape = x.shape
+        width = shape[-1]
+        about_out: object = True
+        if out is not None:
+            wanted = (shape[0], width // 2) if len(shape) == 2 else result_shape(x)
+            about_out = out.shape == wanted, out.dtype, out.device
         key = (op, width, x.dtype, x.device, about_out, alpha, limit, override, solution)
         plan = _plans.get(key)
     except (AttributeError, IndexError, TypeError):
@@ -109,9 +113,9 @@ def _run(
         settings = _checked(op, x, out, alpha, limit)
         dispatcher = row_dispatcher("activation", op, x, formats.traits(width // 2), override, solution)
         plan = _plans.keep(key, (dispatcher, settings))
-    if x.numel() == 0:
+    if 0 in shape:
         return x.new_empty(result_shape(x)) if out is None else out
-    rows, direct = as_rows(x), writable_rows(op, "out", out, (), (x,))
+    rows, direct = x if len(shape) == 2 else as_rows(x), writable_rows(op, "out", out, (), (x,))
     result = x.new_empty(rows.shape[0], width // 2) if direct is None else direct
     plan[0].run(invoke, ((), {"x": rows, "out": result, **plan[1]}, enable_pdl, False))
     return deliver(result, direct, out, x)

@@ -90,9 +90,9 @@ class _LatentPrefill(SoftmaxOp):
         q_shape, k_shape, v_shape, offsets_shape = q.shape, k.shape, v.shape, q_offsets.shape
         batch = offsets_shape[0] - 1
         return (
-            (q_shape[1:], q.dtype, q.device, q_shape[0] > 0),
-            (k_shape[1:], k.dtype, k.device, k_shape[0] > 0),
-            (v_shape[1:], v.dtype, v.device, v_shape[0] == k_shape[0]),
+            (len(q_shape), q_shape[1], q_shape[2], q.dtype, q.device, q_shape[0] > 0),
+            (len(k_shape), k_shape[1], k_shape[2], k.dtype, k.device, k_shape[0] > 0),
+            (len(v_shape), v_shape[1], v_shape[2], v.dtype, v.device, v_shape[0] == k_shape[0]),
             (len(offsets_shape), q_offsets.dtype, q_offsets.device, min(batch, 1)),
             (kv_offsets.shape == offsets_shape, kv_offsets.dtype, kv_offsets.device),
             copy is None or (copy.shape == (batch,), copy.dtype, copy.device),

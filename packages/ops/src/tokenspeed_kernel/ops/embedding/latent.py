@@ -93,14 +93,13 @@ def apply_rope_mla(
     else:
         query, key = _run(positions, parts, cos_sin_cache, quant_scale_q, quant_scale_kv, *options)
     if not (q_rope_out is None and k_rope_out is None and q_nope_out is None and k_nope_out is None):
-        n = q_nope.shape[-1]
-        results = query[..., n:], key[..., n:], query[..., :n], key[..., :n]
-        _fill((q_rope_out, k_rope_out, q_nope_out, k_nope_out), results)
+        _fill((q_rope_out, k_rope_out, q_nope_out, k_nope_out), query, key, q_nope.shape[-1])
     return query, key
 
 
-def _fill(outputs: tuple[torch.Tensor | None, ...], results: Parts) -> None:
-    given = [(name, out, x) for name, out, x in zip(_OUTPUTS, outputs, results, strict=True) if out is not None]
+def _fill(outputs: tuple[torch.Tensor | None, ...], query: torch.Tensor, key: torch.Tensor, nope: int) -> None:
+    parts = zip(_OUTPUTS, outputs, (query, key, query, key), (True, True, False, False), strict=True)
+    given = [(name, out, x[..., nope:] if rope else x[..., :nope]) for name, out, x, rope in parts if out is not None]
     for name, out, result in given:
         check_tensors(_OP, {"q_rope": result, name: out}, {})
         if out.shape != result.shape or out.dtype != result.dtype:
@@ -162,9 +161,10 @@ def _with_heads(part: torch.Tensor) -> torch.Tensor:
 
 def _allocate(parts: Parts, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     q_rope, k_rope, q_nope, _ = parts
-    width = q_nope.shape[-1] + q_rope.shape[-1]
-    query = q_rope.new_empty(*q_rope.shape[:-1], width, dtype=dtype)
-    return query, k_rope.new_empty(*k_rope.shape[:-1], width, dtype=dtype)
+    *q_rows, rope = q_rope.shape
+    *k_rows, _width = k_rope.shape
+    width = q_nope.shape[-1] + rope
+    return q_rope.new_empty(*q_rows, width, dtype=dtype), k_rope.new_empty(*k_rows, width, dtype=dtype)
 
 
 def _plan(

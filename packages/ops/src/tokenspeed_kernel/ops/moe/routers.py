@@ -91,6 +91,8 @@ def route(logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None, ena
 
 def checked_groups(op: str, name: str, experts: int, top_k: int, n_group: Any, topk_group: Any) -> tuple[int, int]:
     """(groups, chosen groups), which is (1, 1) when every expert can win. Configs write "no groups" as None or 0."""
+    if n_group is topk_group is None and top_k <= experts:
+        return 1, 1
     groups = 0 if n_group is None else count(op, "n_group", n_group)
     chosen = 0 if topk_group is None else count(op, "topk_group", topk_group)
     groups = groups or 1
@@ -172,7 +174,8 @@ def _dispatcher(
 ) -> Dispatcher:
     try:
         about_bias = None if bias is None else (bias.shape, bias.dtype, bias.device)
-        key = (mode, logits.shape[1:], logits.dtype, logits.device, about_bias, override, solution)
+        shape = logits.shape
+        key = (mode, len(shape) == 2 and shape[1], logits.dtype, logits.device, about_bias, override, solution)
         dispatcher = _dispatchers.get(key)
     except (AttributeError, TypeError):
         _check(mode, logits, bias)  # names the argument at fault
