@@ -92,10 +92,6 @@ def _is_written_directly(out: torch.Tensor) -> bool:
     return isinstance(out.storage_offset(), int) and bool(root_of(out).storage_offset() == 0)
 
 
-def _lies_in(x: torch.Tensor, outputs: Sequence[torch.Tensor]) -> bool:
-    return any(root_of(x) is root_of(out) for out in outputs)
-
-
 def _expand(q_out: torch.Tensor, k_out: torch.Tensor, k_cache: Any, v_cache: Any, *rest: Any) -> None:
     (q, k, *rotation), (v, *store), options = rest[4:10], rest[10:-3], rest[-3:]
     names = "q" if q is None else "q_rope_out", "k" if k is None else "k_rope_out", "k_buffer", "v_buffer"
@@ -105,8 +101,7 @@ def _expand(q_out: torch.Tensor, k_out: torch.Tensor, k_cache: Any, v_cache: Any
     if not direct:
         q, k = q_out if q is None else q, k_out if k is None else k
     if v is not None and kvcache.may_be_two_parts(k_cache, v_cache):
-        v = v.clone()  # An output may overlap it.
-        store = [x.clone() if isinstance(x, torch.Tensor) and _lies_in(x, results) else x for x in store]
+        v, *store = kvcache.apart_from(results, v, *store)  # The rotation could overwrite what the store reads.
         _opaque(*rooted(*results, None, None), q, k, *rotation, *_NO_STORE, *options)
         # A kernel or solution that was named for the rotation need not have a store.
         kvcache.expand(results[1], v, k_cache, v_cache, (), (), *store, options[0], None, None)

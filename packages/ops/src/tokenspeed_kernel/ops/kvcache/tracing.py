@@ -63,13 +63,27 @@ def may_be_two_parts(k_cache: torch.Tensor, v_cache: torch.Tensor) -> bool:
     return bool(root_of(k_cache).storage_offset() != root_of(v_cache).storage_offset())
 
 
+@torch.library.custom_op("tskernel::kept_copy", mutates_args=())
+def _kept_copy(x: torch.Tensor) -> torch.Tensor:
+    """Inductor in torch 2.16 would drop a `clone`, and then read the original after it has been written."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+_kept_copy.register_fake(lambda x: x.new_empty(x.shape))
+
+
+def apart_from(outputs: Sequence[torch.Tensor], *values: Any) -> list[Any]:
+    """The values, with copies of the tensors that lie in an output's root."""
+    roots = [root_of(out) for out in outputs]
+    inside = [isinstance(x, torch.Tensor) and any(root_of(x) is root for root in roots) for x in values]
+    return [_kept_copy(x) if is_inside else x for x, is_inside in zip(values, inside, strict=True)]
+
+
 def expand(k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, *rest: Any) -> None:
     if not may_be_two_parts(k_cache, v_cache):
         _store_both(k, v, *rooted(k_cache, v_cache), *rest[2:])
         return
-    v, *others = (
-        x.clone() if isinstance(x, torch.Tensor) and root_of(x) is root_of(k_cache) else x for x in (v, *rest[2:])
-    )  # The first store could overwrite what the second reads.
+    v, *others = apart_from([k_cache], v, *rest[2:])  # The first store could overwrite what the second reads.
     for store in _store_k, _store_v:
         store(k, v, *rooted(k_cache, v_cache), *others)
 
