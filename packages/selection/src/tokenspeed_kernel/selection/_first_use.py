@@ -97,7 +97,7 @@ def objection(decision: Explanation, verdict: FirstUseVerdict, device: Any) -> s
         return None
     if MAY_HANG in spec.tags:
         return f"it could hang, has no record, and cannot be checked: {verdict.unchecked}"
-    if _proven_runner_up(decision, device) or (not _is_portable(spec) and _has_portable_runner_up(decision, device)):
+    if any(_is_safer(other, found, than=spec) for other, found in _runners_up(decision, device)):
         return f"it has no record, and cannot be checked: {verdict.unchecked}"
     if _checker():
         message = f"{spec.name} has no record on {target}, and is used unchecked: {verdict.unchecked}"
@@ -123,11 +123,10 @@ def _is_portable(spec: KernelSpec) -> bool:
     return spec.solution == "torch" or "portability" in spec.tags
 
 
-def _has_portable_runner_up(decision: Explanation, device: Any) -> bool:
-    return any(
-        _is_portable(spec) and not (verdict.wrong or verdict.unbuildable or MAY_HANG in spec.tags)
-        for spec, verdict in _runners_up(decision, device)
-    )
+def _is_safer(spec: KernelSpec, verdict: FirstUseVerdict, *, than: KernelSpec) -> bool:
+    """Whether it is proven, or else sound and portable where the unchecked kernel is not."""
+    is_sound = not (verdict.wrong or verdict.unbuildable or MAY_HANG in spec.tags)
+    return verdict == FirstUseVerdict() or (is_sound and _is_portable(spec) and not _is_portable(than))
 
 
 def for_graph(decision: Explanation, device: Any) -> SelectedKernel:
