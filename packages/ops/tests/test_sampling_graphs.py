@@ -177,10 +177,7 @@ def test_each_replay_without_a_seed_draws_anew(device, compiler, way):
     logits, drawn = torch.zeros(8, 32000, device=device), []
     if way == "reduce-overhead":
         compiled = torch.compile(step, fullgraph=True, mode=way)
-        drawn = [compiled().clone() for _ in range(9)]
-        # This call records the graph. torch replays it without waiting for the capture's stream, whose reset of the
-        # generator's offset can come last on a GPU that other processes keep busy.
-        del drawn[1]
+        drawn = [compiled().clone() for _ in range(8)]
     else:
         graph, ids = capture(step if way == "graph" else torch.compile(step, fullgraph=True))
         for _ in range(8):
