@@ -20,8 +20,8 @@ import torch
 from tokenspeed_kernel.benchmark.measure import Workload
 from tokenspeed_kernel.benchmark.progress import progress
 from tokenspeed_kernel.benchmark.tables import format_table
-from tokenspeed_kernel.numerics.classes import explain_call
 from tokenspeed_kernel.numerics.definition import get_definition
+from tokenspeed_kernel.numerics.harness.classes import explain_call
 from tokenspeed_kernel.platform import PlatformInfo, current_platform
 from tokenspeed_kernel.registry import load_builtin_kernels
 from tokenspeed_kernel.selection import tuning_request

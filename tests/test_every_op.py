@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_leaves
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.numerics.classes import class_of
+from tokenspeed_kernel.numerics.harness.classes import class_of
 from tokenspeed_kernel.ops.gemm import fp8_utils
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import platform_for_device

@@ -13,8 +13,8 @@ import torch
 from scoreboard.results import Launch
 from scoreboard.row import DEVICE, Row
 from tokenspeed_kernel.benchmark.measure import Workload
-from tokenspeed_kernel.numerics.classes import explain_call
 from tokenspeed_kernel.numerics.definition import OpDefinition, get_definition
+from tokenspeed_kernel.numerics.harness.classes import explain_call
 from tokenspeed_kernel.platform import PlatformInfo, mark_library_failed
 from tokenspeed_kernel.platform.libraries import LIBRARIES
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec

@@ -21,9 +21,9 @@ from scoreboard.results import SIDES, Score
 from scoreboard.row import Call, CustomRow, Operands, Peer, Row, blank_score
 from scoreboard.worker import WorkerLost
 from tokenspeed_kernel.benchmark.timing import GraphTimer, cold_calls
-from tokenspeed_kernel.numerics.check import check_launches
 from tokenspeed_kernel.numerics.definition import Case
-from tokenspeed_kernel.numerics.results import Status
+from tokenspeed_kernel.numerics.harness.check import check_launches
+from tokenspeed_kernel.numerics.harness.results import Status
 from tokenspeed_kernel.platform import current_platform
 
 

@@ -5,10 +5,10 @@ import torch
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.check import check_kernel, check_launches, definition_of, make_inputs
 from tokenspeed_kernel.numerics.definition import Case
+from tokenspeed_kernel.numerics.harness.check import check_kernel, check_launches, definition_of, make_inputs
+from tokenspeed_kernel.numerics.harness.results import Status
 from tokenspeed_kernel.numerics.moe import exact
-from tokenspeed_kernel.numerics.results import Status
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.gluon import mxfp4, project, sweep, tiling
 from tokenspeed_kernel.ops.moe.layer import layer_of

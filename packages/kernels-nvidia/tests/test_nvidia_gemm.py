@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.ops import vendor_libraries
+from tokenspeed_kernel.ops.core import vendor
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.platform import CapabilityRequirement, Platform, builtin_platform, library_failures
 from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, register_kernel
@@ -58,7 +58,7 @@ def library(monkeypatch, h100_without_gluon):
     """A stand-in DeepGEMM on a simulated H100 with CPU tensors, and the reference ranked next after it."""
     module = types.ModuleType("deep_gemm")
     monkeypatch.setitem(sys.modules, "deep_gemm", module)
-    monkeypatch.setattr(vendor_libraries, "first_devices", {})
+    monkeypatch.setattr(vendor, "first_devices", {})
     load_builtin_kernels()
     reference = KernelRegistry.get().get_impl("torch_mm_fp8_blockscale")
     declared = {"solution": "next", "signatures": [BLOCK], "priority": Priority.SPECIALIZED - 1}

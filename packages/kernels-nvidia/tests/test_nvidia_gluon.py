@@ -7,16 +7,16 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.numerics.check import case_misfits, check_kernel, check_launches, definition_of
 from tokenspeed_kernel.numerics.definition import Case
+from tokenspeed_kernel.numerics.harness.check import case_misfits, check_kernel, check_launches, definition_of
 from tokenspeed_kernel.ops.attention import formats as attention_formats
-from tokenspeed_kernel.ops.attention.gluon import latent_kernel, narrow_kernel, prefill_kernel, softmax, stretch
-from tokenspeed_kernel.ops.attention.gluon.prefill import gluon_mha_prefill
+from tokenspeed_kernel.ops.attention.gluon_sm90 import decode_kernel, kv_scheduler, mla_kernel, prefill_kernel, softmax
+from tokenspeed_kernel.ops.attention.gluon_sm90.prefill import gluon_mha_prefill
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.gemm.gluon import kernel, stream_kernel, stream_tiling, sweep, tiling
-from tokenspeed_kernel.ops.hopper_support import board, language, ring
+from tokenspeed_kernel.ops.gemm.gluon_sm90 import kernel, mainloop, skinny_kernel, stream_tiling, tiling
 from tokenspeed_kernel.ops.moe import formats as moe_formats
-from tokenspeed_kernel.ops.moe.hopper import layer, project
+from tokenspeed_kernel.ops.moe.gluon_sm90 import grouped_gemm, layer
+from tokenspeed_kernel.ops.sm90 import language, pipeline, work_queue
 from tokenspeed_kernel.ops.triton_support import gluon
 from tokenspeed_kernel.platform import Platform, builtin_platform, builtin_platform_names, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
@@ -51,8 +51,10 @@ def spec_of(name):
 def hopper(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(gluon, "INTERPRETED", False)
-        attention = latent_kernel, narrow_kernel, prefill_kernel, softmax, stretch
-        hopper_double.interpret(monkeypatch, board, language, ring, kernel, stream_kernel, sweep, project, *attention)
+        attention = mla_kernel, decode_kernel, prefill_kernel, softmax, kv_scheduler
+        hopper_double.interpret(
+            monkeypatch, work_queue, language, pipeline, kernel, skinny_kernel, mainloop, grouped_gemm, *attention
+        )
     elif not platform_for_device(DEVICE).is_hopper:
         pytest.skip("needs Hopper, or no GPU")
     Platform.override(SMALL_HOPPER)
@@ -233,8 +235,8 @@ def test_decode_splits_requests_and_reads_no_unwritten_slot(hopper, size, kv_hea
 )
 def test_the_expert_layer(hopper, monkeypatch, weights, tokens, sizes, options):
     """150 rows leave the second tile none for its second group, and 384 columns leave down a piece past the end."""
-    launches, real = itertools.count(), project.project
-    monkeypatch.setattr(project, "project", lambda *arguments: (next(launches), real(*arguments))[1])
+    launches, real = itertools.count(), grouped_gemm.project
+    monkeypatch.setattr(grouped_gemm, "project", lambda *arguments: (next(launches), real(*arguments))[1])
     shape = {"tokens": tokens, "num_experts": 2, "top_k": 1, "hidden_size": sizes[0], "intermediate_size": sizes[1]}
     assert_passes(f"gluon_{weights}_moe_apply", Case(shape | {"weight_dtype": weights}, options), {"tma": 1})
     assert (next(launches) > 0) == ("interleaved" not in options)
@@ -251,12 +253,12 @@ def ignore(*_):
 
 
 def no_wait(*arguments):
-    return ring._place(*arguments)[0]
+    return pipeline._place(*arguments)[0]
 
 
 def take_and_release(*arguments):
-    slot = ring.take(*arguments)
-    ring.release(*arguments)
+    slot = pipeline.consumer_wait(*arguments)
+    pipeline.consumer_release(*arguments)
     return slot
 
 
@@ -264,10 +266,10 @@ def take_and_release(*arguments):
 @pytest.mark.parametrize(
     ("owner", "faults", "finding"),
     [
-        (sweep, {"release": ignore}, "deadlock"),
-        (sweep, {"take": take_and_release, "hold": ignore, "release": ignore}, "write races"),
-        (sweep, {"take": no_wait}, "races"),
-        (ring, {"claim": no_wait}, "races"),
+        (mainloop, {"consumer_release": ignore}, "deadlock"),
+        (mainloop, {"consumer_wait": take_and_release, "hold": ignore, "consumer_release": ignore}, "write races"),
+        (mainloop, {"consumer_wait": no_wait}, "races"),
+        (pipeline, {"producer_acquire": no_wait}, "races"),
         (hopper_double.hopper, {"fence_async_shared": ignore}, "without a fence"),
         (hopper_double.tma, {"store_wait": ignore}, "write races"),
     ],

@@ -10,8 +10,8 @@ import torch
 
 from tokenspeed_kernel.benchmark.result import import_results
 from tokenspeed_kernel.cli import main
-from tokenspeed_kernel.numerics.classes import class_of
 from tokenspeed_kernel.numerics.definition import get_definition
+from tokenspeed_kernel.numerics.harness.classes import class_of
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.platform import (
     CapabilityRequirement,

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from tokenspeed_kernel.numerics.harness.results import Status
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8
 from tokenspeed_kernel.numerics.reference.quantization import (
     torch_quantize_fp8,
@@ -14,7 +15,6 @@ from tokenspeed_kernel.numerics.reference.quantization import (
     torch_quantize_nvfp4,
 )
 from tokenspeed_kernel.numerics.reference.quantize import torch_fp8_token
-from tokenspeed_kernel.numerics.results import Status
 from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX, signature
 from tokenspeed_kernel.ops.quantization.microscaling import pack_e2m1, unpack_e2m1

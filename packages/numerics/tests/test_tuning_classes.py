@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.numerics.classes import call_of, class_of
 from tokenspeed_kernel.numerics.definition import list_definitions
+from tokenspeed_kernel.numerics.harness.classes import call_of, class_of
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import builtin_platform, platform_for_device
 from tokenspeed_kernel.profiling import capture, read_shapes, shape_capture

@@ -10,15 +10,15 @@ import torch
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.benchmark.measure import Workload
 from tokenspeed_kernel.cli import main
-from tokenspeed_kernel.numerics.classes import explain_call
 from tokenspeed_kernel.numerics.definition import get_definition
+from tokenspeed_kernel.numerics.harness.classes import explain_call
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.tuning import freeze_autotuning, load_tuning_file, unfreeze_autotuning
 from tokenspeed_kernel.platform import LibraryUnavailableError, builtin_platform, platform_for_device
 from tokenspeed_kernel.profiling import shape_capture
 from tokenspeed_kernel.registry import KernelRegistry, register_kernel
 from tokenspeed_kernel.selection import SelectionPolicy, explain, kernel_objective, set_selection_policy
-from tokenspeed_kernel.tuning import trials, tune, turns
+from tokenspeed_kernel.tuning import lock, trials, tune
 
 BF16, MM = formats.dense(torch.bfloat16), get_definition("gemm", "mm")
 N, K = 24, 40
@@ -191,7 +191,7 @@ def test_a_kernel_that_waits_for_an_op_in_another_thread_does_not_deadlock(lab, 
             pool.submit(tk.rmsnorm, torch.ones(len(result), 8), torch.ones(8), 1e-6).result(timeout=60)
         return result
 
-    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(lock, "_PATIENCE_SECONDS", 0.01)
     lab.plant("threaded", 1.0, spoil=delegate)
     assert lab.why().selected == "threaded"
     assert [each["op"] for each in json.loads(lab.path.read_text())["measurements"]] == ["gemm.mm"]

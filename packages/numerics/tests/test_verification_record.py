@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from tokenspeed_kernel.cli import main
-from tokenspeed_kernel.numerics import first_use, remote, small_cases
-from tokenspeed_kernel.numerics.record import record_kernel
+from tokenspeed_kernel.numerics.harness import first_use, remote, small_cases
+from tokenspeed_kernel.numerics.harness.record import record_kernel
 from tokenspeed_kernel.numerics.verify import verify_kernels
 from tokenspeed_kernel.ops.gemm.formats import dense
 from tokenspeed_kernel.platform import Platform, builtin_platform, current_platform

@@ -14,7 +14,7 @@ import tokenspeed_kernel as tk
 from tokenspeed_kernel.benchmark.measure import Usage
 from tokenspeed_kernel.cli import main
 from tokenspeed_kernel.cli._workload import add_workload_options, chosen_workloads
-from tokenspeed_kernel.numerics.classes import class_of
+from tokenspeed_kernel.numerics.harness.classes import class_of
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import builtin_platform, platform_for_device
 from tokenspeed_kernel.profiling import read_shapes, shape_capture

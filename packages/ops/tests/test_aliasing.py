@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.ops.aliasing import share_memory
+from tokenspeed_kernel.ops.core.aliasing import share_memory
 from tokenspeed_kernel.ops.layernorm.triton import rmsnorm_fused_parallel
 
 X, W, SLOTS = torch.arange(32.0).view(4, 8), torch.ones(8), torch.arange(4)

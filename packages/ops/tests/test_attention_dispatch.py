@@ -8,7 +8,7 @@ import torch
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.ops import attention
 from tokenspeed_kernel.ops.attention import formats
-from tokenspeed_kernel.ops.dispatch import PlanCache
+from tokenspeed_kernel.ops.core.dispatch import PlanCache
 from tokenspeed_kernel.platform import CapabilityRequirement, Platform, builtin_platform
 from tokenspeed_kernel.profiling import read_shapes, shape_capture
 from tokenspeed_kernel.registry import KernelRegistry, Priority, register_kernel

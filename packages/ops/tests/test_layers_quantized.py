@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.ops.dispatch import Dispatcher
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher
 from tokenspeed_kernel.ops.gemm.fp8_utils import per_block_quant_fp8
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
 from tokenspeed_kernel.platform import Platform, builtin_platform

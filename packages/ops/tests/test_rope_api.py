@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.numerics.memory import bits
-from tokenspeed_kernel.ops.aliasing import may_share_elements
+from tokenspeed_kernel.numerics.harness.memory import bits
+from tokenspeed_kernel.ops.core.aliasing import may_share_elements
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
 from tokenspeed_kernel.profiling import ShapeCapture
 from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, register_kernel

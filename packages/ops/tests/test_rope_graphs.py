@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.numerics.memory import bits
+from tokenspeed_kernel.numerics.harness.memory import bits
 from tokenspeed_kernel.ops.kvcache import eager
 
 FP8, SIZE, WIDTHS, PAGES, PAGE = torch.float8_e4m3fn, 32, [96, 64, 64], 50, 3

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.ops.core.scalars import flag, float32
 from tokenspeed_kernel.ops.gemm import fp8_utils
-from tokenspeed_kernel.ops.scalars import flag, float32
 
 X, W, ONE = torch.ones(1, 32), torch.ones(32), torch.ones(1)
 Q, CACHE, LSE = X[None], X[None, None], ONE[None]

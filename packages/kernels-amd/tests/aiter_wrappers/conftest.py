@@ -10,7 +10,7 @@ import attrs
 import pytest
 import torch
 
-from tokenspeed_kernel.ops import vendor_libraries
+from tokenspeed_kernel.ops.core import vendor
 from tokenspeed_kernel.platform import Platform, builtin_platform
 from tokenspeed_kernel.registry import load_builtin_kernels
 
@@ -75,7 +75,7 @@ def simulate(monkeypatch):
         aiter = Aiter(chip)
         for name, module in aiter.modules.items():
             monkeypatch.setitem(sys.modules, name, module)
-        monkeypatch.setattr(vendor_libraries, "first_devices", {})
+        monkeypatch.setattr(vendor, "first_devices", {})
         load_builtin_kernels()
         # The interpreter runs a portable kernel's program for each compute unit in turn.
         Platform.override(attrs.evolve(builtin_platform(chip), sm_count=2))

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from tokenspeed_kernel.ops.core.kernel import WRAPPED, kernel
+from tokenspeed_kernel.ops.core.vendor import calling
 from tokenspeed_kernel.ops.evidence import wrapper_evidence
-from tokenspeed_kernel.ops.vendor_libraries import calling
 from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry import Priority, register_kernel
 
@@ -24,6 +25,21 @@ BOTH = GFX942 + GFX950
 FP8_FORMS = ((GFX942, torch.float8_e4m3fnuz, "_fnuz"), (GFX950, torch.float8_e4m3fn, ""))
 # aiter's kernels compute many offsets in 32 bits.
 MAX_BYTES = 2**31 - 1
+
+
+def requiring(chips: Chips, *, with_triton: bool = False) -> CapabilityRequirement:
+    return CapabilityRequirement(
+        vendors=frozenset({"amd"}),
+        min_arch_version=min(chips),
+        max_arch_version=max(chips),
+        required_features=frozenset({"lib:aiter", "lib:triton"} if with_triton else {"lib:aiter"}),
+    )
+
+
+# By default it ranks above the portable kernels and BLAS.
+aiter_kernel = functools.partial(
+    kernel, solution="aiter", on=requiring(BOTH), shown=WRAPPED, priority=Priority.PERFORMANT + 2, tags={"throughput"}
+)
 
 
 def register(

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.aiter_library import GFX950, Kernel, register
+from tokenspeed_kernel.ops.core.vendor import is_dense
 from tokenspeed_kernel.ops.quantization.formats import signature
-from tokenspeed_kernel.ops.vendor_libraries import is_dense
 
 
 def register_rounding(op: str, traits: Mapping[str, Set[Any]]) -> Callable[[Kernel], Kernel]:

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from tokenspeed_kernel.ops.core.vendor import ON_REQUEST
 from tokenspeed_kernel.ops.evidence import wrapper_evidence
-from tokenspeed_kernel.ops.nvidia_libraries import ON_REQUEST, requiring
+from tokenspeed_kernel.ops.nvidia_libraries import requiring
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.registry import register_kernel
 

@@ -1,28 +1,13 @@
-"""Requiring and calling NVIDIA libraries."""
+"""Declaring kernels that need an NVIDIA GPU or library."""
 
 from __future__ import annotations
 
-from tokenspeed_kernel.ops.vendor_libraries import (
-    ON_REQUEST,
-    calling,
-    dense,
-    first_devices,
-    has_aligned_heads,
-    is_dense,
-    with_aligned_heads,
-)
+from functools import partial
+
+from tokenspeed_kernel.ops.core.kernel import WRAPPED, kernel
 from tokenspeed_kernel.platform import CapabilityRequirement
 
-__all__ = [
-    "ON_REQUEST",
-    "calling",
-    "dense",
-    "first_devices",
-    "has_aligned_heads",
-    "is_dense",
-    "requiring",
-    "with_aligned_heads",
-]
+flashinfer_kernel = partial(kernel, solution="flashinfer", shown=WRAPPED)
 
 
 def requiring(oldest: tuple[int, int], newest: tuple[int, int], *libraries: str) -> CapabilityRequirement:

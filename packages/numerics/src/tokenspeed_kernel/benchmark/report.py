@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
 from tokenspeed_kernel.benchmark.tables import format_table
-from tokenspeed_kernel.numerics.text import plain
+from tokenspeed_kernel.numerics.harness.text import plain
 from tokenspeed_kernel.selection.files import printable as printable
 from tokenspeed_kernel.selection.files import printable_lines
 

@@ -13,7 +13,7 @@ import attrs
 from attrs.setters import convert
 from attrs.validators import deep_mapping, instance_of, optional
 
-from tokenspeed_kernel.numerics.text import plain
+from tokenspeed_kernel.numerics.harness.text import plain
 from tokenspeed_kernel.selection.files import is_stream, read_json, without_home, write_atomically
 
 __all__ = ["BenchmarkResult", "export_results", "import_results"]

@@ -40,7 +40,7 @@ from tokenspeed_kernel.cli._options import (
 )
 from tokenspeed_kernel.cli._output import Outcome, counted, tell
 from tokenspeed_kernel.cli._workload import add_workload_options
-from tokenspeed_kernel.numerics.text import plain
+from tokenspeed_kernel.numerics.harness.text import plain
 from tokenspeed_kernel.registry import KernelSpec, misfits
 
 _SECONDS_PER_CASE = 0.4

@@ -24,8 +24,8 @@ from tokenspeed_kernel.cli._options import (
     named_kernel,
 )
 from tokenspeed_kernel.cli._workload import chosen_workloads
-from tokenspeed_kernel.numerics.check import case_misfits, main_dtype
 from tokenspeed_kernel.numerics.definition import find_definition
+from tokenspeed_kernel.numerics.harness.check import case_misfits, main_dtype
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 from tokenspeed_kernel.signature import parse_signature

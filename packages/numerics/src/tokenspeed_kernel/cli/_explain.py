@@ -22,9 +22,9 @@ from tokenspeed_kernel.cli._options import (
     platform_label,
 )
 from tokenspeed_kernel.cli._output import Outcome, counted, split_shapes, wrap
-from tokenspeed_kernel.numerics.classes import explain_call
 from tokenspeed_kernel.numerics.definition import OpDefinition
-from tokenspeed_kernel.numerics.text import did_you_mean
+from tokenspeed_kernel.numerics.harness.classes import explain_call
+from tokenspeed_kernel.numerics.harness.text import did_you_mean
 from tokenspeed_kernel.selection import Explanation
 from tokenspeed_kernel.signature import FormatSignature
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from tokenspeed_kernel.cli import _bench, _compile, _explain, _info, _list, _report, _tune, _verify, _warmup
 from tokenspeed_kernel.cli._output import Outcome, chatter_to_stderr, tell
 from tokenspeed_kernel.numerics.cli import discard_stdout
-from tokenspeed_kernel.numerics.text import did_you_mean
+from tokenspeed_kernel.numerics.harness.text import did_you_mean
 from tokenspeed_kernel.platform import builtin_platform_names
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import load_builtin_kernels

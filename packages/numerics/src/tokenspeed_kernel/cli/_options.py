@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.numerics.check import definition_of
 from tokenspeed_kernel.numerics.cli import parse_shapes
 from tokenspeed_kernel.numerics.definition import OpDefinition
-from tokenspeed_kernel.numerics.text import did_you_mean
+from tokenspeed_kernel.numerics.harness.check import definition_of
+from tokenspeed_kernel.numerics.harness.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform, current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 from tokenspeed_kernel.selection import SelectionObjective

@@ -10,7 +10,7 @@ from importlib import metadata
 import torch
 
 from tokenspeed_kernel.cli._output import counted, wrap
-from tokenspeed_kernel.numerics.results import CheckResult, Status
+from tokenspeed_kernel.numerics.harness.results import CheckResult, Status
 from tokenspeed_kernel.platform import PlatformInfo, installed_libraries, library_failures
 from tokenspeed_kernel.platform.libraries import LIBRARIES
 from tokenspeed_kernel.plugins import list_plugins

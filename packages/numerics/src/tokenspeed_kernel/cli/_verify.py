@@ -25,8 +25,8 @@ from tokenspeed_kernel.cli._options import (
 )
 from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
 from tokenspeed_kernel.cli._summary import summary
-from tokenspeed_kernel.numerics.check import CheckResult, Status
-from tokenspeed_kernel.numerics.record import record_kernel
+from tokenspeed_kernel.numerics.harness.check import CheckResult, Status
+from tokenspeed_kernel.numerics.harness.record import record_kernel
 from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
 from tokenspeed_kernel.platform import PlatformInfo, installed_libraries
 from tokenspeed_kernel.registry import KernelSpec, misfits

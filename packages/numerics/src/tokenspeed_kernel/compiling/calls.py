@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from tokenspeed_kernel.numerics.calling import Config, definition_of, main_dtype
-from tokenspeed_kernel.numerics.check import case_misfits
-from tokenspeed_kernel.numerics.classes import class_of
 from tokenspeed_kernel.numerics.definition import Case, Params
+from tokenspeed_kernel.numerics.harness.calling import Config, definition_of, main_dtype
+from tokenspeed_kernel.numerics.harness.check import case_misfits
+from tokenspeed_kernel.numerics.harness.classes import class_of
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature

@@ -13,8 +13,8 @@ from typing import Any, get_args
 from tokenspeed_kernel.compiling.calls import Effort
 from tokenspeed_kernel.compiling.records import Build, Launch
 from tokenspeed_kernel.compiling.targets import find_target
-from tokenspeed_kernel.numerics.calling import definition_of
-from tokenspeed_kernel.numerics.child import Child, ChildLost, ChildRaised
+from tokenspeed_kernel.numerics.harness.calling import definition_of
+from tokenspeed_kernel.numerics.harness.child import Child, ChildLost, ChildRaised
 from tokenspeed_kernel.platform import TARGETS, PlatformInfo, builtin_platform, installed_libraries
 from tokenspeed_kernel.platform.detection import detect_cpu
 from tokenspeed_kernel.registry import KernelSpec, misfits

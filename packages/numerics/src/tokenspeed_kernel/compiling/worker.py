@@ -18,10 +18,10 @@ from tokenspeed_kernel.compiling.calls import Call, Effort, calls_of, label
 from tokenspeed_kernel.compiling.driver import OfflineDriver
 from tokenspeed_kernel.compiling.inspection import inspect_launch
 from tokenspeed_kernel.compiling.records import Launch
-from tokenspeed_kernel.numerics.calling import launcher, main_dtype, make_inputs
 from tokenspeed_kernel.numerics.definition import Inputs, Params
-from tokenspeed_kernel.numerics.runners import SkipCase
-from tokenspeed_kernel.ops.build_errors import describe_build_error
+from tokenspeed_kernel.numerics.harness.calling import launcher, main_dtype, make_inputs
+from tokenspeed_kernel.numerics.harness.runners import SkipCase
+from tokenspeed_kernel.ops.core.dispatch import describe_build_error
 from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels

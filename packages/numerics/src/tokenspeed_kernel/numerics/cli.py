@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.comparison import format_comparison
+from tokenspeed_kernel.numerics.harness.results import CheckResult, Status
+from tokenspeed_kernel.numerics.harness.text import did_you_mean
 from tokenspeed_kernel.numerics.inputs import default_device
-from tokenspeed_kernel.numerics.results import CheckResult, Status
-from tokenspeed_kernel.numerics.text import did_you_mean
 from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.plugins import discover_plugins

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics.text import did_you_mean
+from tokenspeed_kernel.numerics.harness.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform
 
 if TYPE_CHECKING:

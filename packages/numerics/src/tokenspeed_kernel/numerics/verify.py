@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics.check import as_tolerance_fn as _as_tolerance_fn
-from tokenspeed_kernel.numerics.check import blank_result, check_kernel, definition_of
-from tokenspeed_kernel.numerics.check import find_reference as _compatible_reference_for_signature
 from tokenspeed_kernel.numerics.comparison import ComparisonResult, format_comparison
 from tokenspeed_kernel.numerics.definition import Case, Params
+from tokenspeed_kernel.numerics.harness.check import as_tolerance_fn as _as_tolerance_fn
+from tokenspeed_kernel.numerics.harness.check import blank_result, check_kernel, definition_of
+from tokenspeed_kernel.numerics.harness.check import find_reference as _compatible_reference_for_signature
+from tokenspeed_kernel.numerics.harness.launches import launch_cases
+from tokenspeed_kernel.numerics.harness.options import shape_list
+from tokenspeed_kernel.numerics.harness.parallel import Job, check_in_children
+from tokenspeed_kernel.numerics.harness.results import CheckResult, Status
 from tokenspeed_kernel.numerics.inputs import Device, default_device, get_input_generator, get_standard_shapes
-from tokenspeed_kernel.numerics.launches import launch_cases
-from tokenspeed_kernel.numerics.options import shape_list
-from tokenspeed_kernel.numerics.parallel import Job, check_in_children
-from tokenspeed_kernel.numerics.results import CheckResult, Status
 from tokenspeed_kernel.numerics.tolerance import ToleranceOverride, get_family_tolerance
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec, load_builtin_kernels, misfits

@@ -18,4 +18,4 @@ KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.reference.transform",
 )
 TUNERS: tuple[str, ...] = ("tokenspeed_kernel.tuning",)
-CHECKERS: tuple[str, ...] = ("tokenspeed_kernel.numerics.first_use",)
+CHECKERS: tuple[str, ...] = ("tokenspeed_kernel.numerics.harness.first_use",)

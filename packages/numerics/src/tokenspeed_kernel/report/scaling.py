@@ -10,7 +10,7 @@ import attrs
 
 from tokenspeed_kernel.benchmark.report import figure, shape_label
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
-from tokenspeed_kernel.numerics.text import plain
+from tokenspeed_kernel.numerics.harness.text import plain
 from tokenspeed_kernel.report.series import Point, Series, plottable
 
 _BATCH_KEYS = ("M", "tokens", "total_tokens", "num_tokens", "batch", "batch_size")

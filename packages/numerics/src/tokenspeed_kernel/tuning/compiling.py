@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from tokenspeed_kernel.benchmark.measure import Workload
-from tokenspeed_kernel.numerics.calling import Config, launcher
-from tokenspeed_kernel.numerics.check import make_inputs
 from tokenspeed_kernel.numerics.definition import Inputs
+from tokenspeed_kernel.numerics.harness.calling import Config, launcher
+from tokenspeed_kernel.numerics.harness.check import make_inputs
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 from tokenspeed_kernel.selection import without_tuning
 

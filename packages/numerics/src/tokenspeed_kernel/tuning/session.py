@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.benchmark.measure import Workload
-from tokenspeed_kernel.numerics.classes import class_of, explain_call
+from tokenspeed_kernel.numerics.harness.classes import class_of, explain_call
 from tokenspeed_kernel.platform import current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 from tokenspeed_kernel.selection import (

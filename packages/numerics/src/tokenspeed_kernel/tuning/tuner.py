@@ -5,12 +5,12 @@ from __future__ import annotations
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics.classes import call_of, class_of
 from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition
-from tokenspeed_kernel.numerics.isolation import apart_from_the_caller, real_device
+from tokenspeed_kernel.numerics.harness.classes import call_of, class_of
+from tokenspeed_kernel.numerics.harness.isolation import apart_from_the_caller, real_device
 from tokenspeed_kernel.selection import CannotTune, Measurement, ShapeClass, TuningRequest, is_tuned, record_measurement
+from tokenspeed_kernel.tuning.lock import my_turn
 from tokenspeed_kernel.tuning.trials import run_trials
-from tokenspeed_kernel.tuning.turns import my_turn
 
 
 class DeviceTuner:

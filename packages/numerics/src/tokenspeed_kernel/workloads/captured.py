@@ -11,8 +11,8 @@ from pathlib import Path
 import attrs
 
 from tokenspeed_kernel.benchmark.measure import Usage, Workload, check_recorded_shape
-from tokenspeed_kernel.numerics.classes import call_of
 from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition
+from tokenspeed_kernel.numerics.harness.classes import call_of
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.profiling import CapturedShape, read_shapes

@@ -14,7 +14,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from tokenspeed_kernel.numerics.isolation import unrecorded
+from tokenspeed_kernel.numerics.harness.isolation import unrecorded
 from tokenspeed_kernel.ops.triton_support.library import triton
 from tokenspeed_kernel.ops.triton_support.runtime import has_pdl
 from tokenspeed_kernel.selection import without_tuning

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.plain import check_traced
+from tokenspeed_kernel.ops.core.plain import check_traced
 
 SCHEMA = "str names, Tensor[] tensors, bool[] bools, SymInt[] ints, float[] floats, SymInt[] sequence"
 

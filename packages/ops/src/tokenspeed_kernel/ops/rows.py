@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.aliasing import may_share_elements
-from tokenspeed_kernel.ops.dispatch import Dispatcher
-from tokenspeed_kernel.ops.mutation import mark_written
+from tokenspeed_kernel.ops.core.aliasing import may_share_elements
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher
+from tokenspeed_kernel.ops.core.mutation import mark_written
 from tokenspeed_kernel.ops.quantization.formats import signature
 from tokenspeed_kernel.ops.tensors import check_writable
 

@@ -6,7 +6,7 @@ import torch
 
 from tokenspeed_kernel.ops.aiter_library import call
 from tokenspeed_kernel.ops.aiter_pointwise import register_rounding, writing
-from tokenspeed_kernel.ops.vendor_libraries import dense
+from tokenspeed_kernel.ops.core.vendor import dense
 
 
 @register_rounding("activation.silu_and_mul", {"k_align_8": {True}})

@@ -11,9 +11,9 @@ from collections.abc import Callable
 import torch
 
 from tokenspeed_kernel.ops.aiter_library import FP8_FORMS, GFX950, MAX_BYTES, call, constant, register
+from tokenspeed_kernel.ops.core.vendor import dense
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.tensors import add_bias, ceil_div
-from tokenspeed_kernel.ops.vendor_libraries import dense
 
 _HALF = {torch.bfloat16, torch.float16}
 _BLOCK_ROWS = formats.BLOCK[0]

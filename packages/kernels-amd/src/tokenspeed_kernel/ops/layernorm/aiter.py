@@ -8,7 +8,7 @@ import torch
 
 from tokenspeed_kernel.ops.aiter_library import call
 from tokenspeed_kernel.ops.aiter_pointwise import register_rounding, writing
-from tokenspeed_kernel.ops.vendor_libraries import with_aligned_heads
+from tokenspeed_kernel.ops.core.vendor import with_aligned_heads
 
 
 # aiter's kernel for longer rows normalises the rounded sum of x and the residual.

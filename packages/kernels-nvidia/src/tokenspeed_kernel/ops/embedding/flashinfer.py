@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.core.vendor import calling, has_aligned_heads, with_aligned_heads
 from tokenspeed_kernel.ops.embedding import formats
 from tokenspeed_kernel.ops.flashinfer_pointwise import WITH_FP8, is_same, pdl, register, writing
-from tokenspeed_kernel.ops.nvidia_libraries import calling, has_aligned_heads, with_aligned_heads
 
 # At other sizes a head's threads straddle two warps, and one may overwrite what the other has yet to read.
 _ROPE_TRAITS: dict[str, set[Any]] = {"rotary_dim": {32, 64, 128, 256, 512}, "has_fused_kv": {False}}

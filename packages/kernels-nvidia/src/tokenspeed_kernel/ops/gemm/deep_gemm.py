@@ -8,9 +8,10 @@ from types import ModuleType
 
 import torch
 
+from tokenspeed_kernel.ops.core.vendor import calling
 from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.nvidia_libraries import calling, requiring
+from tokenspeed_kernel.ops.nvidia_libraries import requiring
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
 from tokenspeed_kernel.ops.tensors import fresh_copy, has_aligned_rows, with_aligned_rows
 from tokenspeed_kernel.registry import Priority, register_kernel

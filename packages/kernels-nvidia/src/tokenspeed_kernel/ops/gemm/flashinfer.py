@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from tokenspeed_kernel.ops.core.vendor import calling, dense, is_dense
 from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.nvidia_libraries import calling, dense, is_dense, requiring
+from tokenspeed_kernel.ops.nvidia_libraries import requiring
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import as_factor
 from tokenspeed_kernel.registry import Priority, register_kernel

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, Params, sizes
-from tokenspeed_kernel.numerics.options import choice
+from tokenspeed_kernel.numerics.harness.options import choice
 from tokenspeed_kernel.numerics.rowwise import fp8
 from tokenspeed_kernel.numerics.rowwise.generator import RowInputGenerator
 from tokenspeed_kernel.ops.activation.checks import checked_settings

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs
-from tokenspeed_kernel.numerics.memory import bits
+from tokenspeed_kernel.numerics.harness.memory import bits
 
 OFFSETS = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_kv")
 

@@ -32,8 +32,8 @@ from tokenspeed_kernel.numerics.attention.problem import (
     parse,
 )
 from tokenspeed_kernel.numerics.definition import Inputs, Params
+from tokenspeed_kernel.numerics.harness.memory import bits, poison
 from tokenspeed_kernel.numerics.inputs import InputGenerator
-from tokenspeed_kernel.numerics.memory import bits, poison
 from tokenspeed_kernel.ops.attention.formats import ROLES, output_dtype, signature
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
 

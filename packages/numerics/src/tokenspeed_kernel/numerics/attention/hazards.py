@@ -27,7 +27,7 @@ from tokenspeed_kernel.numerics.attention.problem import (
     traits,
 )
 from tokenspeed_kernel.numerics.definition import Case, Runner
-from tokenspeed_kernel.numerics.runners import on_side_stream
+from tokenspeed_kernel.numerics.harness.runners import on_side_stream
 from tokenspeed_kernel.ops.attention.formats import FP8_DTYPES, ROLES
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits

@@ -12,10 +12,16 @@ from tokenspeed_kernel.numerics.attention.hazards import main_signature
 from tokenspeed_kernel.numerics.attention.problem import MERGE, dtypes
 from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, sizes
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
+from tokenspeed_kernel.numerics.harness.memory import bits
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
+from tokenspeed_kernel.numerics.harness.runners import (
+    KernelFault,
+    in_cuda_graph,
+    on_side_stream,
+    require_memory,
+    tensors,
+)
 from tokenspeed_kernel.numerics.inputs import InputGenerator
-from tokenspeed_kernel.numerics.memory import bits
-from tokenspeed_kernel.numerics.options import choice, flag_option, number_option
-from tokenspeed_kernel.numerics.runners import KernelFault, in_cuda_graph, on_side_stream, require_memory, tensors
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.attention import traits as op_traits
 from tokenspeed_kernel.platform import PlatformInfo

@@ -6,7 +6,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics.definition import Cost, Params, dtype_option, sizes
-from tokenspeed_kernel.numerics.options import choice, flag_option, integer_option, number_option
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option, number_option
 from tokenspeed_kernel.ops.attention import traits as op_traits
 from tokenspeed_kernel.ops.attention.formats import PLAIN_DTYPES, ROLES, output_dtype
 from tokenspeed_kernel.signature import FormatSignature

@@ -16,8 +16,8 @@ from tokenspeed_kernel.numerics.attention.batch import (
     with_lengths,
 )
 from tokenspeed_kernel.numerics.definition import Inputs, Runner
-from tokenspeed_kernel.numerics.memory import bits
-from tokenspeed_kernel.numerics.runners import (
+from tokenspeed_kernel.numerics.harness.memory import bits
+from tokenspeed_kernel.numerics.harness.runners import (
     KernelFault,
     outputs_of,
     replayed_after_other_calls,

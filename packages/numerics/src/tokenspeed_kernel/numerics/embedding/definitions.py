@@ -3,7 +3,6 @@
 from typing import Any
 
 from tokenspeed_kernel.numerics import class_keys
-from tokenspeed_kernel.numerics.check import main_dtype
 from tokenspeed_kernel.numerics.definition import (
     Cost,
     OpDefinition,
@@ -26,9 +25,10 @@ from tokenspeed_kernel.numerics.embedding.generator import (
     rope_problem,
 )
 from tokenspeed_kernel.numerics.embedding.hazards import latent_hazards, rope_hazards
+from tokenspeed_kernel.numerics.harness.check import main_dtype
+from tokenspeed_kernel.numerics.harness.options import pdl_features, without_hints
 from tokenspeed_kernel.numerics.kvcache.definitions import platform_fp8, store_bytes, with_caches
 from tokenspeed_kernel.numerics.kvcache.hazards import CACHES
-from tokenspeed_kernel.numerics.options import pdl_features, without_hints
 from tokenspeed_kernel.ops.embedding import formats
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES
 from tokenspeed_kernel.signature import FormatSignature

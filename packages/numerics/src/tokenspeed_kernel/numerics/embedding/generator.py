@@ -7,6 +7,8 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option, sizes
+from tokenspeed_kernel.numerics.harness.memory import poison
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option
 from tokenspeed_kernel.numerics.kvcache.generator import (
     COMMON_OPTIONS,
     STORE_OPTIONS,
@@ -17,8 +19,6 @@ from tokenspeed_kernel.numerics.kvcache.generator import (
     scale_option,
     store_options,
 )
-from tokenspeed_kernel.numerics.memory import poison
-from tokenspeed_kernel.numerics.options import choice, flag_option, integer_option
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
 
 _HEADS = ("tokens", "num_q_heads", "num_kv_heads")

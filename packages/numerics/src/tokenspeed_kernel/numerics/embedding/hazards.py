@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.check import is_main, main_dtype
 from tokenspeed_kernel.numerics.definition import Case, Inputs, Params, dtype_name
 from tokenspeed_kernel.numerics.embedding.generator import LATENT_KEYS, PARTS, ROPE_KEYS
+from tokenspeed_kernel.numerics.harness.check import is_main, main_dtype
+from tokenspeed_kernel.numerics.harness.memory import bits, poison
+from tokenspeed_kernel.numerics.harness.runners import KernelFault, batch_invariant, tensors
 from tokenspeed_kernel.numerics.kvcache import exact as kvcache
 from tokenspeed_kernel.numerics.kvcache.hazards import (
     CACHES,
@@ -20,8 +22,6 @@ from tokenspeed_kernel.numerics.kvcache.hazards import (
     stream_cases,
     with_features,
 )
-from tokenspeed_kernel.numerics.memory import bits, poison
-from tokenspeed_kernel.numerics.runners import KernelFault, batch_invariant, tensors
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec

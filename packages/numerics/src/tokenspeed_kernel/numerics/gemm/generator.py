@@ -26,9 +26,9 @@ from tokenspeed_kernel.numerics.gemm.problem import (
     output_dtype,
     scale_shape,
 )
+from tokenspeed_kernel.numerics.harness.memory import poison
+from tokenspeed_kernel.numerics.harness.runners import SkipCase
 from tokenspeed_kernel.numerics.inputs import InputGenerator
-from tokenspeed_kernel.numerics.memory import poison
-from tokenspeed_kernel.numerics.runners import SkipCase
 from tokenspeed_kernel.ops.gemm.formats import dense, swapped_operands
 from tokenspeed_kernel.signature import TensorFormat
 

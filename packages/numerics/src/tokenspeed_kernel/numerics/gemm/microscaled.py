@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs
+from tokenspeed_kernel.numerics.harness.memory import bits
 from tokenspeed_kernel.numerics.inputs import InputGenerator
-from tokenspeed_kernel.numerics.memory import bits
 from tokenspeed_kernel.ops.gemm.formats import scale_layouts
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, pack_e2m1, swizzle, unswizzle
 from tokenspeed_kernel.signature import TensorFormat

@@ -7,7 +7,7 @@ import torch
 
 from tokenspeed_kernel.numerics.definition import Cost, Params, dtype_option, sizes
 from tokenspeed_kernel.numerics.gemm.microscaled import SWIZZLED, VALUES
-from tokenspeed_kernel.numerics.options import choice, flag_option, number_option
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, MICROSCALED, bmm_traits, microscaled, mm_traits
 from tokenspeed_kernel.signature import FormatSignature, TensorFormat
 

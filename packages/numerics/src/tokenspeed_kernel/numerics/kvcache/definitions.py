@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics import class_keys
-from tokenspeed_kernel.numerics.check import main_dtype
 from tokenspeed_kernel.numerics.definition import (
     Cost,
     OpDefinition,
@@ -15,6 +14,8 @@ from tokenspeed_kernel.numerics.definition import (
     register_definition,
     sized,
 )
+from tokenspeed_kernel.numerics.harness.check import main_dtype
+from tokenspeed_kernel.numerics.harness.options import pdl_features, without_hints
 from tokenspeed_kernel.numerics.kvcache import exact
 from tokenspeed_kernel.numerics.kvcache.generator import (
     KEYS,
@@ -24,7 +25,6 @@ from tokenspeed_kernel.numerics.kvcache.generator import (
     store_options,
 )
 from tokenspeed_kernel.numerics.kvcache.hazards import CACHES, hazards
-from tokenspeed_kernel.numerics.options import pdl_features, without_hints
 from tokenspeed_kernel.ops.kvcache import formats
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES
 from tokenspeed_kernel.platform import PlatformInfo

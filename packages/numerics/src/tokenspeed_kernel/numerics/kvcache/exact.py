@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs
-from tokenspeed_kernel.numerics.memory import bits
+from tokenspeed_kernel.numerics.harness.memory import bits
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.tensors import as_factor

@@ -6,8 +6,8 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option, sizes
-from tokenspeed_kernel.numerics.memory import poison
-from tokenspeed_kernel.numerics.options import choice, flag_option, integer_option, number_option
+from tokenspeed_kernel.numerics.harness.memory import poison
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option, number_option
 from tokenspeed_kernel.numerics.quantization.generator import VALUES, QuantizationInputGenerator
 from tokenspeed_kernel.ops.kvcache.operands import Scale
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.check import is_main, main_dtype
 from tokenspeed_kernel.numerics.definition import Case, Params, dtype_option
+from tokenspeed_kernel.numerics.harness.check import is_main, main_dtype
+from tokenspeed_kernel.numerics.harness.options import pdl_features
+from tokenspeed_kernel.numerics.harness.runners import in_cuda_graph, on_side_stream
 from tokenspeed_kernel.numerics.kvcache.generator import KEYS
-from tokenspeed_kernel.numerics.options import pdl_features
-from tokenspeed_kernel.numerics.runners import in_cuda_graph, on_side_stream
 from tokenspeed_kernel.ops.kvcache import formats
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
 from tokenspeed_kernel.platform import PlatformInfo

@@ -5,10 +5,10 @@ from typing import Any
 
 from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.definition import Cost, Params, register_definition, sized
+from tokenspeed_kernel.numerics.harness.options import flag_option
 from tokenspeed_kernel.numerics.layernorm import exact
 from tokenspeed_kernel.numerics.layernorm.generator import FUSED, PER_HEAD, NormInputGenerator, dimensions, weight_dtype
 from tokenspeed_kernel.numerics.layernorm.hazards import hazards, head_shape
-from tokenspeed_kernel.numerics.options import flag_option
 from tokenspeed_kernel.numerics.rowwise import fp8
 from tokenspeed_kernel.numerics.rowwise.definition import row_definition, row_shapes, stored_dtype
 from tokenspeed_kernel.ops.layernorm import formats

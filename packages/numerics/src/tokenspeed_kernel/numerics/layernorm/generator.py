@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option, sizes
-from tokenspeed_kernel.numerics.options import choice, flag_option, number_option
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
 from tokenspeed_kernel.numerics.rowwise import fp8
 from tokenspeed_kernel.numerics.rowwise.generator import RowInputGenerator
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES

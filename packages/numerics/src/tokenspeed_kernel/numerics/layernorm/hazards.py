@@ -9,8 +9,8 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.check import main_dtype
 from tokenspeed_kernel.numerics.definition import Case, Inputs, dtype_name
+from tokenspeed_kernel.numerics.harness.check import main_dtype
 from tokenspeed_kernel.numerics.layernorm.generator import FUSED, HEAD_KEYS, PER_HEAD, VALUES
 from tokenspeed_kernel.numerics.rowwise import fp8
 from tokenspeed_kernel.numerics.rowwise.cases import Operands, Plan, Variant, in_a_projection, memory_cases

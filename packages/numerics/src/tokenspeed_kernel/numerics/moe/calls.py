@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs
-from tokenspeed_kernel.numerics.moe.routing import route
-from tokenspeed_kernel.numerics.runners import (
+from tokenspeed_kernel.numerics.harness.runners import (
     KernelFault,
     SkipCase,
     outputs_of,
     replayed_after_other_calls,
     require_memory,
 )
+from tokenspeed_kernel.numerics.moe.routing import route
 from tokenspeed_kernel.ops.moe.layer import correction_bias_of, layer_of
 from tokenspeed_kernel.ops.moe.plan import choice
 from tokenspeed_kernel.registry import KernelSpec

@@ -10,9 +10,9 @@ import torch
 
 from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.definition import Case, Params, Runner
+from tokenspeed_kernel.numerics.harness.runners import batch_invariant, on_side_stream, same_bits_again
 from tokenspeed_kernel.numerics.moe.calls import PER_TOKEN, after_far_tokens, replayed_on_other_routes
 from tokenspeed_kernel.numerics.moe.problem import IDS, layer_traits
-from tokenspeed_kernel.numerics.runners import batch_invariant, on_side_stream, same_bits_again
 from tokenspeed_kernel.ops.moe.formats import WEIGHT_DTYPES
 from tokenspeed_kernel.ops.moe.formats import signature as signature_of
 from tokenspeed_kernel.platform import PlatformInfo

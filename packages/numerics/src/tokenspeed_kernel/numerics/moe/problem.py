@@ -7,7 +7,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics.definition import Cost, Params, dtype_name, dtype_option, sizes
-from tokenspeed_kernel.numerics.options import choice, flag_option, integer_option, number_option, pdl_features
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option, number_option, pdl_features
 from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK, LOGIT_DTYPES, WEIGHT_DTYPES
 from tokenspeed_kernel.ops.moe.layer import Activation, Layer, Routing
 from tokenspeed_kernel.ops.moe.plan import traits_of

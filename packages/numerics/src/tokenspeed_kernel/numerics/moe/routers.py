@@ -7,11 +7,17 @@ import torch
 
 from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.definition import Case, Inputs
+from tokenspeed_kernel.numerics.harness.runners import (
+    KernelFault,
+    batch_invariant,
+    in_cuda_graph,
+    on_side_stream,
+    outputs_of,
+)
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.moe.logits import router_inputs
 from tokenspeed_kernel.numerics.moe.problem import LOGITS, router_features, router_problem
 from tokenspeed_kernel.numerics.moe.routing import Routes, route
-from tokenspeed_kernel.numerics.runners import KernelFault, batch_invariant, in_cuda_graph, on_side_stream, outputs_of
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.moe.formats import router_signature
 from tokenspeed_kernel.ops.moe.layer import Routing

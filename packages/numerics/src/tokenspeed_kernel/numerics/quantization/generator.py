@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option, sizes
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
 from tokenspeed_kernel.numerics.inputs import InputGenerator
-from tokenspeed_kernel.numerics.options import choice, flag_option, number_option
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX, GRANULARITIES
 
 VALUES = ("normal", "special", "huge", "zeros")

@@ -8,9 +8,8 @@ import torch
 
 from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.definition import Case, Inputs, Params, dtype_name
-from tokenspeed_kernel.numerics.memory import bits
-from tokenspeed_kernel.numerics.quantization.generator import dimensions, dynamic_options
-from tokenspeed_kernel.numerics.runners import (
+from tokenspeed_kernel.numerics.harness.memory import bits
+from tokenspeed_kernel.numerics.harness.runners import (
     KernelFault,
     batch_invariant,
     in_cuda_graph,
@@ -18,6 +17,7 @@ from tokenspeed_kernel.numerics.runners import (
     outputs_of,
     require_memory,
 )
+from tokenspeed_kernel.numerics.quantization.generator import dimensions, dynamic_options
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX, dynamic_traits, static_traits
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits

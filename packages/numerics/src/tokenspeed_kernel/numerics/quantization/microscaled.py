@@ -11,7 +11,7 @@ import torch
 
 from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, register_definition, sized, sizes
-from tokenspeed_kernel.numerics.options import choice, number_option
+from tokenspeed_kernel.numerics.harness.options import choice, number_option
 from tokenspeed_kernel.numerics.quantization.definitions import base_definition, cost
 from tokenspeed_kernel.numerics.quantization.exact_microscaled import evaluate
 from tokenspeed_kernel.numerics.quantization.generator import VALUES, QuantizationInputGenerator

@@ -2,7 +2,7 @@
 
 import torch
 
-from tokenspeed_kernel.numerics.memory import bits
+from tokenspeed_kernel.numerics.harness.memory import bits
 from tokenspeed_kernel.numerics.reference.quantization import to_fp8
 from tokenspeed_kernel.ops.kvcache.formats import signature
 from tokenspeed_kernel.ops.kvcache.operands import Scale

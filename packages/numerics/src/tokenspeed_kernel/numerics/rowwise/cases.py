@@ -10,10 +10,10 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.check import case_misfits, is_main
 from tokenspeed_kernel.numerics.definition import Case, Inputs, Params
-from tokenspeed_kernel.numerics.memory import bits
-from tokenspeed_kernel.numerics.runners import (
+from tokenspeed_kernel.numerics.harness.check import case_misfits, is_main
+from tokenspeed_kernel.numerics.harness.memory import bits
+from tokenspeed_kernel.numerics.harness.runners import (
     KernelFault,
     batch_invariant,
     in_cuda_graph,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, OpDefinition, dtype_name
-from tokenspeed_kernel.numerics.options import pdl_features, without_hints
+from tokenspeed_kernel.numerics.harness.options import pdl_features, without_hints
 from tokenspeed_kernel.numerics.rowwise import fp8
 from tokenspeed_kernel.numerics.rowwise.bound import Exact, rounded_once
 from tokenspeed_kernel.numerics.tolerance import Tolerance

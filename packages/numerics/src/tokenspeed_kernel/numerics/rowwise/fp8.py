@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option
-from tokenspeed_kernel.numerics.memory import poison
-from tokenspeed_kernel.numerics.options import choice, flag_option, number_option
+from tokenspeed_kernel.numerics.harness.memory import poison
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8, scaled
 from tokenspeed_kernel.numerics.rowwise.bound import APPROXIMATION, FLUSHED, ROUNDING, Exact
 from tokenspeed_kernel.numerics.rowwise.cases import Plan, Variant

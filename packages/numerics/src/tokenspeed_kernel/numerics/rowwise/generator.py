@@ -3,9 +3,9 @@
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, Params
+from tokenspeed_kernel.numerics.harness.memory import poison
+from tokenspeed_kernel.numerics.harness.options import pdl_features
 from tokenspeed_kernel.numerics.inputs import InputGenerator
-from tokenspeed_kernel.numerics.memory import poison
-from tokenspeed_kernel.numerics.options import pdl_features
 
 
 class RowInputGenerator(InputGenerator):

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from tokenspeed_kernel.numerics.definition import OpDefinition, Shapes, dtype_name, register_definition, sized
-from tokenspeed_kernel.numerics.options import pdl_features
+from tokenspeed_kernel.numerics.harness.options import pdl_features
 from tokenspeed_kernel.numerics.sampling import exact, problem
 from tokenspeed_kernel.numerics.sampling.generator import SamplingInputGenerator
 from tokenspeed_kernel.numerics.sampling.hazards import hazards

@@ -7,7 +7,7 @@ import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
-from tokenspeed_kernel.numerics.runners import KernelFault
+from tokenspeed_kernel.numerics.harness.runners import KernelFault
 from tokenspeed_kernel.numerics.sampling.noise import uniforms
 from tokenspeed_kernel.ops.sampling.settings import INTEGERS
 

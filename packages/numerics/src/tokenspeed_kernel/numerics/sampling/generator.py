@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs
+from tokenspeed_kernel.numerics.harness.memory import poison
 from tokenspeed_kernel.numerics.inputs import InputGenerator
-from tokenspeed_kernel.numerics.memory import poison
 from tokenspeed_kernel.numerics.sampling.exact import candidates, column
 from tokenspeed_kernel.numerics.sampling.noise import block_bits
 from tokenspeed_kernel.numerics.sampling.problem import Problem, sampling_problem

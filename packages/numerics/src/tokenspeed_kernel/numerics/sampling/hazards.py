@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.check import is_main
 from tokenspeed_kernel.numerics.definition import Case, Inputs, Params
-from tokenspeed_kernel.numerics.options import pdl_features
-from tokenspeed_kernel.numerics.runners import (
+from tokenspeed_kernel.numerics.harness.check import is_main
+from tokenspeed_kernel.numerics.harness.options import pdl_features
+from tokenspeed_kernel.numerics.harness.runners import (
     batch_invariant,
     in_cuda_graph,
     map_tensors,

@@ -5,9 +5,9 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics.check import main_dtype
 from tokenspeed_kernel.numerics.definition import Cost, Params, dtype_option, sizes
-from tokenspeed_kernel.numerics.options import choice, flag_option
+from tokenspeed_kernel.numerics.harness.check import main_dtype
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option
 from tokenspeed_kernel.ops.sampling import settings
 from tokenspeed_kernel.signature import FormatSignature
 

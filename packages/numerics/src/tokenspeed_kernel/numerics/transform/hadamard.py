@@ -8,7 +8,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, register_definition, sized, sizes
-from tokenspeed_kernel.numerics.options import choice, number_option
+from tokenspeed_kernel.numerics.harness.options import choice, number_option
 from tokenspeed_kernel.numerics.rowwise.bound import ROUNDING, Exact
 from tokenspeed_kernel.numerics.rowwise.cases import Operands, Plan, in_a_projection, memory_cases
 from tokenspeed_kernel.numerics.rowwise.definition import Results, row_definition, row_shapes, stored_dtype

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.activation import formats
-from tokenspeed_kernel.ops.arguments import describe, is_number
+from tokenspeed_kernel.ops.core.scalars import check_range, describe, float32, is_number
 from tokenspeed_kernel.ops.quantization.calling import check_input
 from tokenspeed_kernel.ops.rows import check_like
-from tokenspeed_kernel.ops.scalars import check_range, float32
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 

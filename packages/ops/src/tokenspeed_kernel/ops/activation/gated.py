@@ -7,12 +7,12 @@ from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.activation import formats
 from tokenspeed_kernel.ops.activation.checks import check_halves, checked_limit, result_shape
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
-from tokenspeed_kernel.ops.mutation import copy_into
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.mutation import copy_into
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.scalars import float32
 from tokenspeed_kernel.ops.quantization.calling import as_rows, invoke
 from tokenspeed_kernel.ops.rows import deliver, row_dispatcher, writable_rows
-from tokenspeed_kernel.ops.scalars import float32
 
 # Each holds the kernel's keywords other than its tensors.
 _plans: PlanCache[tuple[Dispatcher, dict[str, float]]] = PlanCache()

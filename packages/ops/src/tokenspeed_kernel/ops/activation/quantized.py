@@ -9,8 +9,8 @@ from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.activation import formats
 from tokenspeed_kernel.ops.activation.checks import check_halves, checked_settings
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import as_rows, checked_scale, invoke
 from tokenspeed_kernel.ops.quantization.fused import Options, Quantization
 from tokenspeed_kernel.ops.rows import row_dispatcher

@@ -13,7 +13,7 @@ from tokenspeed_kernel.ops.attention.options import Scale
 from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
 
 
 def mha_decode_with_kvcache(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from tokenspeed_kernel.ops.attention import formats, options, traits
-from tokenspeed_kernel.ops.scalars import check_range, flag
+from tokenspeed_kernel.ops.core.scalars import check_range, flag
 from tokenspeed_kernel.platform import current_platform
 from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, spec_matches_traits
 

@@ -14,8 +14,8 @@ from tokenspeed_kernel.ops.attention.options import Scale
 from tokenspeed_kernel.ops.attention.scalars import check_scalars
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
 from tokenspeed_kernel.ops.attention.tracing import traceable
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
-from tokenspeed_kernel.ops.scalars import flag
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.scalars import flag
 from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing
 
 

@@ -7,14 +7,14 @@ import math
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.aliasing import check_apart, collide
 from tokenspeed_kernel.ops.attention import checks, formats, options, traits
 from tokenspeed_kernel.ops.attention.checks import Call, Layouts, Sizes
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
-from tokenspeed_kernel.ops.mutation import copy_each, mark_written
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.aliasing import check_apart, collide
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.mutation import copy_each, mark_written
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.scalars import check_range, flag
 from tokenspeed_kernel.ops.recent import RecentPlans
-from tokenspeed_kernel.ops.scalars import check_range, flag
 from tokenspeed_kernel.ops.tensors import check_tensors
 from tokenspeed_kernel.selection import SelectedKernel
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.arguments import count as count
-from tokenspeed_kernel.ops.arguments import describe as describe
-from tokenspeed_kernel.ops.arguments import finite as finite
-from tokenspeed_kernel.ops.arguments import is_number
 from tokenspeed_kernel.ops.attention.checks import FLOAT_DTYPES
+from tokenspeed_kernel.ops.core.scalars import count as count
+from tokenspeed_kernel.ops.core.scalars import describe as describe
+from tokenspeed_kernel.ops.core.scalars import finite as finite
+from tokenspeed_kernel.ops.core.scalars import is_number
 from tokenspeed_kernel.ops.tensors import as_factor, check_tensors
 
 Scale = torch.Tensor | float | None

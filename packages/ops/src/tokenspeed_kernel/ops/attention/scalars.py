@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from tokenspeed_kernel.ops.attention.options import Scale
-from tokenspeed_kernel.ops.scalars import LARGEST, check_range, flag
+from tokenspeed_kernel.ops.core.scalars import LARGEST, check_range, flag
 
 _LEAST = -LARGEST
 

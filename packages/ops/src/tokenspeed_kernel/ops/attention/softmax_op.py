@@ -13,8 +13,8 @@ import torch
 
 from tokenspeed_kernel.ops.attention import checks, debug, formats, options, traits
 from tokenspeed_kernel.ops.attention.checks import Call, Layouts, Sizes
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
-from tokenspeed_kernel.ops.mutation import mark_written
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.mutation import mark_written
 from tokenspeed_kernel.ops.recent import RecentPlans
 from tokenspeed_kernel.ops.tensors import check_tensors, fresh_copy, is_capturing, may_overlap
 from tokenspeed_kernel.selection import SelectedKernel

@@ -11,7 +11,7 @@ from tokenspeed_kernel.ops import packing
 from tokenspeed_kernel.ops.attention.checks import Call, check_out
 from tokenspeed_kernel.ops.attention.formats import output_dtype
 from tokenspeed_kernel.ops.attention.softmax_op import Result, SoftmaxOp
-from tokenspeed_kernel.ops.mutation import copy_into
+from tokenspeed_kernel.ops.core.mutation import copy_into
 
 _SCHEMA = f"({packing.SCHEMA}, str? override, str? solution) -> Tensor[]"
 

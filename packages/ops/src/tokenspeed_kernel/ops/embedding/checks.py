@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from tokenspeed_kernel.ops.core.scalars import flag
 from tokenspeed_kernel.ops.kvcache.operands import check_indices, check_rows
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES
-from tokenspeed_kernel.ops.scalars import flag
 
 
 def check_rotation(

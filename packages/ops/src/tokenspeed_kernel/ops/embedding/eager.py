@@ -9,9 +9,11 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.aliasing import Outputs, collide
-from tokenspeed_kernel.ops.arguments import count
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.aliasing import Outputs, collide
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.mutation import mark_written, without_grad
+from tokenspeed_kernel.ops.core.plain import are_plain, made_plain
+from tokenspeed_kernel.ops.core.scalars import count
 from tokenspeed_kernel.ops.embedding import formats
 from tokenspeed_kernel.ops.embedding.checks import check_rotation, count_heads
 from tokenspeed_kernel.ops.kvcache.operands import (
@@ -28,8 +30,6 @@ from tokenspeed_kernel.ops.kvcache.operands import (
     whole_kind,
     with_copies,
 )
-from tokenspeed_kernel.ops.mutation import mark_written, without_grad
-from tokenspeed_kernel.ops.plain import are_plain, made_plain
 from tokenspeed_kernel.ops.quantization.calling import invoke
 from tokenspeed_kernel.ops.recent import RecentPlans
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable

@@ -8,8 +8,11 @@ import attrs
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.aliasing import check_apart
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.aliasing import check_apart
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.mutation import copy_each, without_grad
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.scalars import flag
 from tokenspeed_kernel.ops.embedding import formats
 from tokenspeed_kernel.ops.embedding.checks import check_rotation
 from tokenspeed_kernel.ops.kvcache.operands import (
@@ -21,11 +24,8 @@ from tokenspeed_kernel.ops.kvcache.operands import (
     token_kind,
     whole_kind,
 )
-from tokenspeed_kernel.ops.mutation import copy_each, without_grad
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import invoke
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
-from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 _OP = "apply_rope_mla"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.embedding import eager, tracing
 from tokenspeed_kernel.ops.embedding.eager import FusedSetKVBufferArg
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
 
 
 def apply_rope(

@@ -7,15 +7,22 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.aliasing import check_apart
+from tokenspeed_kernel.ops.core.aliasing import check_apart
+from tokenspeed_kernel.ops.core.mutation import (
+    as_target,
+    check_unmerged,
+    composite,
+    root_of,
+    rooted,
+    through,
+    without_grad,
+)
+from tokenspeed_kernel.ops.core.plain import check_traced
+from tokenspeed_kernel.ops.core.scalars import flag
 from tokenspeed_kernel.ops.embedding import eager
 from tokenspeed_kernel.ops.embedding.eager import FusedSetKVBufferArg
-from tokenspeed_kernel.ops.graph_inputs import check_unmerged
 from tokenspeed_kernel.ops.kvcache import tracing as kvcache
 from tokenspeed_kernel.ops.kvcache.operands import joined_scale, split_scale
-from tokenspeed_kernel.ops.mutation import as_target, composite, root_of, rooted, through, without_grad
-from tokenspeed_kernel.ops.plain import check_traced
-from tokenspeed_kernel.ops.scalars import flag
 
 _WRITTEN = ("q_out", "k_out", "k_cache", "v_cache")
 _NO_WINDOWS = ((),) * len(_WRITTEN)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.dispatch import PlanCache
+from tokenspeed_kernel.ops.core.dispatch import PlanCache
+from tokenspeed_kernel.ops.core.mutation import copy_into
+from tokenspeed_kernel.ops.core.plain import are_plain, check_traced, made_plain
+from tokenspeed_kernel.ops.core.scalars import LARGEST, flag, float32
 from tokenspeed_kernel.ops.gemm.plan import Operands, Plan, stride_traits
 from tokenspeed_kernel.ops.gemm.problem import Arguments, check_squares, describe
-from tokenspeed_kernel.ops.mutation import copy_into
-from tokenspeed_kernel.ops.plain import are_plain, check_traced, made_plain
 from tokenspeed_kernel.ops.recent import RecentPlans
-from tokenspeed_kernel.ops.scalars import LARGEST, flag, float32
 from tokenspeed_kernel.ops.tensors import as_factor
 
 # op, out_dtype, quant, b_layout, override, expected_kernel_name, scale_layout

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.scalars import flag
 from tokenspeed_kernel.ops.gemm.formats import BLOCK, FP8_DTYPES
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization import quantize_fp8, quantize_fp8_with_scale
-from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import ceil_div, check_tensors
 from tokenspeed_kernel.platform import platform_for_device
 

@@ -9,11 +9,11 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.dispatch import Dispatcher
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher
+from tokenspeed_kernel.ops.core.mutation import mark_written
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.microscaled import as_dtype
 from tokenspeed_kernel.ops.gemm.problem import Arguments, describe, squares
-from tokenspeed_kernel.ops.mutation import mark_written
 from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale
 from tokenspeed_kernel.ops.quantization.calling import takes_pdl
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import attrs
 import torch
 
+from tokenspeed_kernel.ops.core.scalars import float32
 from tokenspeed_kernel.ops.gemm import formats, microscaled
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
-from tokenspeed_kernel.ops.scalars import float32
 from tokenspeed_kernel.ops.tensors import ceil_div, check_tensors
 from tokenspeed_kernel.signature import FormatSignature
 

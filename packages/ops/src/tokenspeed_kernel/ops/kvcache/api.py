@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.kvcache import eager, tracing
 from tokenspeed_kernel.ops.kvcache.operands import Scale
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
 
 
 def store_kv_cache(

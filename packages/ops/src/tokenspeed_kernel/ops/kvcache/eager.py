@@ -7,8 +7,9 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.aliasing import collide
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.aliasing import collide
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.mutation import mark_written
 from tokenspeed_kernel.ops.kvcache import formats
 from tokenspeed_kernel.ops.kvcache.operands import (
     Scale,
@@ -23,7 +24,6 @@ from tokenspeed_kernel.ops.kvcache.operands import (
     whole_kind,
     with_copies,
 )
-from tokenspeed_kernel.ops.mutation import mark_written
 from tokenspeed_kernel.ops.quantization.calling import invoke
 from tokenspeed_kernel.ops.recent import RecentPlans
 from tokenspeed_kernel.ops.tensors import check_tensors

@@ -9,10 +9,9 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.arguments import describe, is_number
+from tokenspeed_kernel.ops.core.scalars import LARGEST, SMALLEST_NORMAL, describe, is_number
 from tokenspeed_kernel.ops.quantization.calling import checked_scale
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
-from tokenspeed_kernel.ops.scalars import LARGEST, SMALLEST_NORMAL
 from tokenspeed_kernel.ops.tensors import check_writable
 
 Scale = torch.Tensor | float | None

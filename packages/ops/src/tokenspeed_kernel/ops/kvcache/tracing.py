@@ -7,11 +7,18 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.aliasing import check_apart
-from tokenspeed_kernel.ops.graph_inputs import check_unmerged
+from tokenspeed_kernel.ops.core.aliasing import check_apart
+from tokenspeed_kernel.ops.core.mutation import (
+    as_target,
+    check_unmerged,
+    composite,
+    root_of,
+    rooted,
+    through,
+    without_grad,
+)
 from tokenspeed_kernel.ops.kvcache import eager
 from tokenspeed_kernel.ops.kvcache.operands import Scale, joined_scale, split_scale
-from tokenspeed_kernel.ops.mutation import as_target, composite, root_of, rooted, through, without_grad
 
 _CACHES = ("k_cache", "v_cache")
 

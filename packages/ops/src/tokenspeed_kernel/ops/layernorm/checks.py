@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from tokenspeed_kernel.ops.core.scalars import float32
 from tokenspeed_kernel.ops.quantization.calling import check_input
 from tokenspeed_kernel.ops.rows import check_like
-from tokenspeed_kernel.ops.scalars import float32
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 

@@ -7,16 +7,16 @@ from typing import overload
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.aliasing import check_apart
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.aliasing import check_apart
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.mutation import copy_each, copy_into
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.scalars import flag
 from tokenspeed_kernel.ops.layernorm import formats
 from tokenspeed_kernel.ops.layernorm.checks import check_norm, checked_eps, norm_key
-from tokenspeed_kernel.ops.mutation import copy_each, copy_into
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import as_rows, invoke
 from tokenspeed_kernel.ops.recent import RecentPlans
 from tokenspeed_kernel.ops.rows import deliver, new_like, row_dispatcher, writable_rows
-from tokenspeed_kernel.ops.scalars import flag
 
 _OP = "rmsnorm"
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.scalars import flag
 from tokenspeed_kernel.ops.layernorm import formats
 from tokenspeed_kernel.ops.layernorm.checks import checked_eps
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization.calling import check_input, invoke
 from tokenspeed_kernel.ops.recent import RecentPlans
 from tokenspeed_kernel.ops.rows import new_like
-from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import check_tensors
 
 _OP = "qk_rmsnorm"

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.scalars import flag
 from tokenspeed_kernel.ops.moe.binding import OP
 from tokenspeed_kernel.ops.moe.eager import run
 from tokenspeed_kernel.ops.moe.plan import Plan
 from tokenspeed_kernel.ops.moe.tracing import trace
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
-from tokenspeed_kernel.ops.scalars import flag
 
 
 def moe_apply(

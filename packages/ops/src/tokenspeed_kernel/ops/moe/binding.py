@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.arguments import describe
-from tokenspeed_kernel.ops.dispatch import Dispatcher
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher
+from tokenspeed_kernel.ops.core.scalars import describe
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.attributes import (
     BIASES,

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.arguments import count
-from tokenspeed_kernel.ops.build_errors import describe_build_error, is_build_error
-from tokenspeed_kernel.ops.dispatch import PlanCache
+from tokenspeed_kernel.ops.core.dispatch import PlanCache, describe_build_error, is_build_error
+from tokenspeed_kernel.ops.core.plain import are_plain, check_plain
+from tokenspeed_kernel.ops.core.scalars import count
 from tokenspeed_kernel.ops.moe.all_to_all import exchange
 from tokenspeed_kernel.ops.moe.attributes import (
     PREPARATION_ATTRIBUTE,
@@ -28,7 +28,6 @@ from tokenspeed_kernel.ops.moe.plan import REQUEST_KEYS, step_aside
 from tokenspeed_kernel.ops.moe.routers import route
 from tokenspeed_kernel.ops.moe.unread import check_all_read
 from tokenspeed_kernel.ops.moe.weights import for_kernels
-from tokenspeed_kernel.ops.plain import are_plain, check_plain
 from tokenspeed_kernel.platform import LibraryUnavailableError, Platform
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.selection import SelectedKernel

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tokenspeed_kernel.ops.core.vendor import dense
 from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK
 from tokenspeed_kernel.ops.moe.layer import layer_of
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div
-from tokenspeed_kernel.ops.vendor_libraries import dense
 
 
 class Projection(NamedTuple):

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.arguments import count, describe
+from tokenspeed_kernel.ops.core.scalars import count, describe, flag
 from tokenspeed_kernel.ops.moe import formats
-from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.platform import PlatformInfo, current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels, misfits
 from tokenspeed_kernel.selection import NoKernelFoundError, SelectedKernel, Selector, select_kernel

@@ -8,14 +8,14 @@ from typing import Any
 
 import attrs
 
-from tokenspeed_kernel.ops.arguments import describe
+from tokenspeed_kernel.ops.core.plain import are_plain
+from tokenspeed_kernel.ops.core.scalars import describe
 from tokenspeed_kernel.ops.moe.attributes import SETTINGS, TENSORS, Attributes, attributes_of, settings_of
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.moe.marks import Changes, Mark, changes, marks_of
 from tokenspeed_kernel.ops.moe.plan import Plan
 from tokenspeed_kernel.ops.moe.watch import IN_TRACE, Watch, count_all_writes
 from tokenspeed_kernel.ops.moe.weights import tensors_in
-from tokenspeed_kernel.ops.plain import are_plain
 from tokenspeed_kernel.ops.tensors import is_capturing
 
 RELOAD = "load all of its tensors again in the checkpoint's layout, and call moe_process_weights"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.arguments import describe
+from tokenspeed_kernel.ops.core.scalars import describe
 from tokenspeed_kernel.ops.moe.attributes import (
     PREPARATION_ATTRIBUTE,
     TENSORS,

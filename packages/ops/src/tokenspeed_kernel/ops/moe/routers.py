@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.arguments import count, describe
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.scalars import count, describe, flag, float32
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.layer import Routing
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
-from tokenspeed_kernel.ops.scalars import flag, float32
 from tokenspeed_kernel.ops.tensors import check_tensors
 from tokenspeed_kernel.selection import SelectedKernel
 

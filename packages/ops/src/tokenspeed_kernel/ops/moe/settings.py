@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from tokenspeed_kernel.ops.arguments import count, describe, is_number
+from tokenspeed_kernel.ops.core.scalars import check_range, count, describe, flag, float32, is_number
 from tokenspeed_kernel.ops.moe.attributes import BIASES, SETTINGS, Attributes, correction_bias_in, settings_of
 from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK
 from tokenspeed_kernel.ops.moe.layer import SILU, Activation, Layer, Routing
 from tokenspeed_kernel.ops.moe.plan import Plan, one_of, traits_of
 from tokenspeed_kernel.ops.moe.routers import check_bias, checked_groups
 from tokenspeed_kernel.ops.moe.weights import check_weights, stored_sizes
-from tokenspeed_kernel.ops.scalars import check_range, flag, float32
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.registry import KernelSpec, misfits
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops import packing
+from tokenspeed_kernel.ops.core.mutation import refuse
 from tokenspeed_kernel.ops.internals import process_group_named
 from tokenspeed_kernel.ops.moe.attributes import (
     PLAIN_SETTINGS,
@@ -23,7 +24,6 @@ from tokenspeed_kernel.ops.moe.plan import REQUEST_KEYS, choice, registered
 from tokenspeed_kernel.ops.moe.preparation import by_token
 from tokenspeed_kernel.ops.moe.unread import unread
 from tokenspeed_kernel.ops.moe.watch import IN_TRACE, are_counted
-from tokenspeed_kernel.ops.mutation import refuse
 
 _BLOCK = "fp8_scale_block_shape"
 _PLAN_KEYS = (*REQUEST_KEYS, "apply_kernel_name", "deepep_low_latency_max_num_tokens_per_gpu")

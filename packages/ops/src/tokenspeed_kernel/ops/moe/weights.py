@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.arguments import describe
+from tokenspeed_kernel.ops.core.scalars import describe
 from tokenspeed_kernel.ops.moe.attributes import TENSORS, Attributes
 from tokenspeed_kernel.ops.moe.formats import FLOAT_DTYPES, FP8_BLOCK
 from tokenspeed_kernel.ops.moe.layer import Layer

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.scalars import flag
 from tokenspeed_kernel.ops.quantization import formats
 from tokenspeed_kernel.ops.quantization.calling import (
     as_rows,
@@ -21,7 +22,6 @@ from tokenspeed_kernel.ops.quantization.calling import (
     platform_fp8,
     unit_scales,
 )
-from tokenspeed_kernel.ops.scalars import flag
 
 
 def quantize_fp8(

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.scalars import check_range, flag
 from tokenspeed_kernel.ops.quantization import formats
-from tokenspeed_kernel.ops.scalars import check_range, flag
 from tokenspeed_kernel.ops.tensors import as_factor, ceil_div, check_tensors
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.selection import SelectedKernel

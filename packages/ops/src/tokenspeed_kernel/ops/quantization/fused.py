@@ -8,10 +8,9 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.arguments import describe
+from tokenspeed_kernel.ops.core.scalars import describe, flag
 from tokenspeed_kernel.ops.quantization import formats
 from tokenspeed_kernel.ops.quantization.calling import check_encoding, empty_quantized, platform_fp8, unit_scales
-from tokenspeed_kernel.ops.scalars import flag
 from tokenspeed_kernel.ops.tensors import ceil_div
 
 GROUP_SIZES = tuple(2**power for power in range(4, 11))

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.mutation import without_grad
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.mutation import without_grad
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.quantization import formats
 from tokenspeed_kernel.ops.quantization.calling import as_rows, check_input, checked_scale, dispatcher, invoke
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS

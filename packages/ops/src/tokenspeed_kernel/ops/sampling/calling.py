@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.arguments import describe
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
-from tokenspeed_kernel.ops.mutation import mark_written
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.mutation import mark_written
+from tokenspeed_kernel.ops.core.scalars import describe
 from tokenspeed_kernel.ops.quantization.calling import takes_pdl
 from tokenspeed_kernel.ops.sampling import formats
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable, may_overlap

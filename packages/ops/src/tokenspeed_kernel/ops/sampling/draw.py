@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.mutation import copy_into
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.mutation import copy_into
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.sampling.calling import check_rows, new_ids, run
 from tokenspeed_kernel.ops.sampling.formats import LOGIT_DTYPES
 from tokenspeed_kernel.ops.sampling.settings import NAMES, checked, for_kernel

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.arguments import describe, is_number
+from tokenspeed_kernel.ops.core.scalars import describe, is_number
 from tokenspeed_kernel.ops.sampling.formats import ID_DTYPES, LOGIT_DTYPES
 from tokenspeed_kernel.ops.tensors import check_tensors
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.dispatch import Dispatcher, PlanCache
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.scalars import float32
 from tokenspeed_kernel.ops.quantization.calling import as_rows, check_input, invoke
 from tokenspeed_kernel.ops.rows import new_like, row_dispatcher
-from tokenspeed_kernel.ops.scalars import float32
 from tokenspeed_kernel.ops.transform import formats
 
 _OP = "hadamard_transform"

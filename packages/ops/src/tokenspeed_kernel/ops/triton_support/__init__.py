@@ -12,6 +12,7 @@ from tokenspeed_kernel.ops.triton_support.runtime import (
     pdl_start,
     prefetch,
     ptx_version,
+    triton_kernel,
     waves,
 )
 from tokenspeed_kernel.ops.triton_support.view import View, address, view
@@ -33,6 +34,7 @@ __all__ = [
     "ptx_version",
     "replayed",
     "tl",
+    "triton_kernel",
     "view",
     "waves",
 ]

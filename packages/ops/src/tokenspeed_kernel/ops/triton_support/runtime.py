@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from tokenspeed_kernel.ops.core.kernel import COMPILED, kernel
 from tokenspeed_kernel.ops.tensors import on_device_of
 from tokenspeed_kernel.ops.triton_support.library import INTERPRETED, jit, settle_cache_keys, tl, triton
 from tokenspeed_kernel.platform import (
@@ -19,6 +20,8 @@ from tokenspeed_kernel.platform import (
 
 TRITON = CapabilityRequirement(required_features=frozenset({"lib:triton"}))
 FP8_TRITON = CapabilityRequirement(required_features=frozenset({"lib:triton", "tensor_core:f8"}))
+
+triton_kernel = functools.partial(kernel, solution="triton", on=TRITON, shown=COMPILED)
 
 
 def launching(tensor: torch.Tensor) -> AbstractContextManager[object]:

@@ -12,8 +12,8 @@ from tokenspeed_kernel.ops.attention.aiter.slots import Slots
 from tokenspeed_kernel.ops.attention.softmax_op import Result
 from tokenspeed_kernel.ops.attention.triton import kernels, launch
 from tokenspeed_kernel.ops.attention.triton.screening import screened_lengths
+from tokenspeed_kernel.ops.core.vendor import dense
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
-from tokenspeed_kernel.ops.vendor_libraries import dense
 
 _PARTITION = 256
 # aiter builds a module for each multiple of this many keys.

@@ -12,8 +12,8 @@ from tokenspeed_kernel.ops.attention.aiter.slots import Slots
 from tokenspeed_kernel.ops.attention.softmax_op import Result
 from tokenspeed_kernel.ops.attention.triton import kernels, launch
 from tokenspeed_kernel.ops.attention.triton.screening import screened_lengths
+from tokenspeed_kernel.ops.core.vendor import dense
 from tokenspeed_kernel.ops.tensors import ceil_div
-from tokenspeed_kernel.ops.vendor_libraries import dense
 from tokenspeed_kernel.platform import platform_for_device
 
 _RANK, _ROPE = 512, 64

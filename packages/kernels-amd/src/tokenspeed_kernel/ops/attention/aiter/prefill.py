@@ -12,7 +12,7 @@ from tokenspeed_kernel.ops.aiter_library import MAX_BYTES, call, constant
 from tokenspeed_kernel.ops.attention.aiter.library import register
 from tokenspeed_kernel.ops.attention.softmax_op import Result
 from tokenspeed_kernel.ops.attention.triton import kernels, launch
-from tokenspeed_kernel.ops.vendor_libraries import with_aligned_heads
+from tokenspeed_kernel.ops.core.vendor import with_aligned_heads
 
 _NEAREST_EVEN = 0
 _MAX_GRID = 65535

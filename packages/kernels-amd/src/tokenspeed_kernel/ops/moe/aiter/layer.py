@@ -12,11 +12,11 @@ from torch.nn.functional import pad
 
 from tokenspeed_kernel.ops import aiter_library
 from tokenspeed_kernel.ops.aiter_library import MAX_BYTES, Chips, call, constant
+from tokenspeed_kernel.ops.core.vendor import ON_REQUEST, dense
 from tokenspeed_kernel.ops.moe.formats import signature
 from tokenspeed_kernel.ops.moe.layer import layer_of
 from tokenspeed_kernel.ops.moe.padding import Projection, narrowed, replace_weights, widened
 from tokenspeed_kernel.ops.moe.routes import routes_of
-from tokenspeed_kernel.ops.vendor_libraries import ON_REQUEST, dense
 from tokenspeed_kernel.platform import platform_for_device
 
 # aiter's own tuned shapes all keep to these.

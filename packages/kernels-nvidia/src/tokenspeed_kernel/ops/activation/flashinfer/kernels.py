@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 
 from tokenspeed_kernel.ops.activation import formats
+from tokenspeed_kernel.ops.core.vendor import calling, dense, is_dense
 from tokenspeed_kernel.ops.flashinfer_pointwise import pdl, register, writing
-from tokenspeed_kernel.ops.nvidia_libraries import calling, dense, is_dense
 
 
 def _wrap(mode: str) -> Callable[..., torch.Tensor]:

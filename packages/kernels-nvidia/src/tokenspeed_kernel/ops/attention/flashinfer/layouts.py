@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tokenspeed_kernel.ops.nvidia_libraries import has_aligned_heads, with_aligned_heads
+from tokenspeed_kernel.ops.core.vendor import has_aligned_heads, with_aligned_heads
 
 __all__ = ["can_read_caches", "has_aligned_heads", "with_aligned_heads"]
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from tokenspeed_kernel.ops import nvidia_libraries
 from tokenspeed_kernel.ops.attention.formats import plain_signatures
+from tokenspeed_kernel.ops.core import vendor
 from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.registry import register_kernel
 
@@ -18,9 +19,9 @@ _NO_OPTIONS: dict[str, set[Any]] = {
     name: {False} for name in ("sliding_window", "support_logit_cap", "support_sinks", "support_scales")
 }
 
-ON_REQUEST = nvidia_libraries.ON_REQUEST
-calling = functools.partial(nvidia_libraries.calling, "flashinfer")
-first_devices = nvidia_libraries.first_devices
+ON_REQUEST = vendor.ON_REQUEST
+calling = functools.partial(vendor.calling, "flashinfer")
+first_devices = vendor.first_devices
 
 
 def register(

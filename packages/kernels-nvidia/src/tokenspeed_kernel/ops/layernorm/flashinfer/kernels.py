@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.core.vendor import calling
 from tokenspeed_kernel.ops.flashinfer_pointwise import WITH_FP8, is_same, pdl, register, writing
 from tokenspeed_kernel.ops.layernorm import formats
 from tokenspeed_kernel.ops.layernorm.flashinfer.layouts import fits, in_parts, readable
-from tokenspeed_kernel.ops.nvidia_libraries import calling, requiring
+from tokenspeed_kernel.ops.nvidia_libraries import requiring
 from tokenspeed_kernel.ops.tensors import fresh_copy
 
 _TRAITS: dict[str, set[Any]] = {name: {True} for name in ("k_align_8", "k_max_32768", "same_weight_dtype")}

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from tokenspeed_kernel.ops.nvidia_libraries import has_aligned_heads
+from tokenspeed_kernel.ops.core.vendor import has_aligned_heads
 from tokenspeed_kernel.ops.tensors import fresh_copy
 
 # The CUDA kernels compute offsets in 32 bits.

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.core.vendor import calling
 from tokenspeed_kernel.ops.moe.flashinfer import deepep
 from tokenspeed_kernel.ops.moe.flashinfer.library import LIBRARY, narrowed, register, widened
 from tokenspeed_kernel.ops.moe.flashinfer.routes import routes_of
 from tokenspeed_kernel.ops.moe.flashinfer.scales import global_scales
 from tokenspeed_kernel.ops.moe.flashinfer.weights import projections, store, swizzled
 from tokenspeed_kernel.ops.moe.layer import SILU, layer_of
-from tokenspeed_kernel.ops.nvidia_libraries import calling, requiring
+from tokenspeed_kernel.ops.nvidia_libraries import requiring
 from tokenspeed_kernel.platform import load_library
 from tokenspeed_kernel.registry import Priority
 

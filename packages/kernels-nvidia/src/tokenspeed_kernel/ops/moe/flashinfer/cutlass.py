@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.core.vendor import calling
 from tokenspeed_kernel.ops.moe.flashinfer.library import LIBRARY, narrowed, widened
 from tokenspeed_kernel.ops.moe.flashinfer.routes import routes_of
 from tokenspeed_kernel.ops.moe.flashinfer.weights import Projection
 from tokenspeed_kernel.ops.moe.layer import layer_of
-from tokenspeed_kernel.ops.nvidia_libraries import calling
 from tokenspeed_kernel.registry import Priority
 
 PRIORITY = Priority.PERFORMANT

@@ -9,10 +9,10 @@ from typing import Any
 import attrs
 import torch
 
+from tokenspeed_kernel.ops.core.vendor import calling
 from tokenspeed_kernel.ops.moe.flashinfer.routes import Routes
 from tokenspeed_kernel.ops.moe.flashinfer.weights import round_up
 from tokenspeed_kernel.ops.moe.layer import Layer
-from tokenspeed_kernel.ops.nvidia_libraries import calling
 from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing, on_device_of
 from tokenspeed_kernel.platform import load_library
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.ops.core.vendor import calling
 from tokenspeed_kernel.ops.moe.flashinfer.library import LIBRARY, narrowed, refusal, widened
 from tokenspeed_kernel.ops.moe.flashinfer.routes import routes_of
 from tokenspeed_kernel.ops.moe.flashinfer.weights import Projection, round_up
 from tokenspeed_kernel.ops.moe.layer import Layer, layer_of
-from tokenspeed_kernel.ops.nvidia_libraries import calling, requiring
+from tokenspeed_kernel.ops.nvidia_libraries import requiring
 from tokenspeed_kernel.registry import Priority
 
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]

@@ -3,12 +3,12 @@
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.aliasing import check_apart, may_share_elements
+from tokenspeed_kernel.ops.core.aliasing import check_apart, may_share_elements
+from tokenspeed_kernel.ops.core.mutation import copy_each
+from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.layernorm import formats, qk_rmsnorm, rmsnorm
 from tokenspeed_kernel.ops.layernorm.checks import check_norm
 from tokenspeed_kernel.ops.layernorm.triton import heads, rms
-from tokenspeed_kernel.ops.mutation import copy_each
-from tokenspeed_kernel.ops.plain import are_plain, call_plain
 from tokenspeed_kernel.ops.rows import copied
 from tokenspeed_kernel.ops.triton_support import TRITON
 from tokenspeed_kernel.ops.triton_support.declare import declare

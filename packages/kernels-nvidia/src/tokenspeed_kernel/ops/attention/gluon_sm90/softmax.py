@@ -1,0 +1,75 @@
+"""A warp group's running softmax, in base 2."""
+
+from __future__ import annotations
+
+from tokenspeed_kernel.ops.sm90.language import column_numbers, row_numbers
+from tokenspeed_kernel.ops.triton_support.gluon import constexpr_function, gl, jit
+
+
+@jit()
+def start(scores: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Each row's largest score and total weight. The first is finite, so a row without keys never meets inf - inf."""
+    total = (row_numbers(scores) * 0).to(gl.float32)
+    return total - 3e38, total
+
+
+@jit()
+def hide(scores: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.tensor:
+    """Each row keeps its columns from `first` up to `end`."""
+    # As unsigned numbers, the columns before a row's range come after it: one comparison tests both ends.
+    counts = gl.maximum(end - first, 0).to(gl.uint32)
+    seen = (column_numbers(scores)[None, :] - first[:, None]).to(gl.uint32) < counts[:, None]
+    return gl.where(seen, scores, float("-inf"))
+
+
+@jit()
+def advance(
+    scores: gl.tensor, scale: gl.tensor, peak: gl.tensor, total: gl.tensor, SLACK: gl.constexpr = 0
+) -> gl.tuple:
+    """The weights of these scores, the factor for the earlier sums, and the new peak and total. `scale` is positive.
+
+    A peak moves only for a score more than SLACK above it, so weights reach 2^SLACK and most factors are exactly 1.
+    """
+    largest = gl.max(scores, 1) * scale
+    higher = gl.where(largest > peak + SLACK, largest, peak) if SLACK else gl.maximum(peak, largest)
+    weights, kept = gl.exp2(scores * scale - higher[:, None]), gl.exp2(peak - higher)
+    return weights, kept, higher, total * kept + gl.sum(weights, 1)
+
+
+@jit()
+def as_operand(weights: gl.tensor, sums: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """The weights as wgmma takes them from registers. Each stays in its thread."""
+    return gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, sums.type.layout, 2), assert_trivial=True)
+
+
+@jit()
+def _by_row(factors: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(factors, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+
+
+@jit()
+def times_rows(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return sums * _by_row(factors, sums)
+
+
+@constexpr_function
+def _rescaling(count: int) -> str:
+    """PTX for a thread's `count` sums and as many factors. wgmma gives it two rows, which alternate in pairs."""
+    products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
+    return (
+        f"{{ .reg .pred p; setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p; "
+        f"vote.sync.any.pred p, p, -1; @!p bra.uni KEPT; {products} KEPT: }}"
+    )
+
+
+@constexpr_function
+def _in_place(count: int) -> str:
+    return ",".join(["=f"] * count + list(map(str, range(count))) + ["f"] * count)
+
+
+@jit()
+def rescaled(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """`times_rows`, which a warp skips if all its factors are 1. A branch in Gluon would need all four to agree."""
+    COUNT: gl.constexpr = sums.shape[1] // 2
+    operands = [sums, _by_row(factors, sums)]
+    return gl.inline_asm_elementwise(_rescaling(COUNT), _in_place(COUNT), operands, gl.float32, False, COUNT)

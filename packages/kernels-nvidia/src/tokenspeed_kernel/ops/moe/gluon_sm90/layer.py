@@ -1,0 +1,100 @@
+"""The expert layer on 16-bit or block FP8 weights, with TMA and warp specialisation for large batches.
+
+The weights stay as the checkpoint has them. Small batches, and layers that TMA cannot read, take the portable path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.ops.moe import formats
+from tokenspeed_kernel.ops.moe.gluon_sm90.quantize import new_blocks, quantize_beside_sort
+from tokenspeed_kernel.ops.moe.layer import Layer, correction_bias_of, layer_of
+from tokenspeed_kernel.ops.moe.triton import tiling
+from tokenspeed_kernel.ops.moe.triton.combine import combine
+from tokenspeed_kernel.ops.moe.triton.launch import triton_moe
+from tokenspeed_kernel.ops.moe.triton.registration import TRAITS
+from tokenspeed_kernel.ops.moe.triton.route import route
+from tokenspeed_kernel.ops.moe.triton.schedule import sort
+from tokenspeed_kernel.ops.moe.triton.tile import Projection
+from tokenspeed_kernel.ops.sm90.declare import declare
+from tokenspeed_kernel.ops.sm90.layouts import suits_tma
+from tokenspeed_kernel.ops.tensors import fresh_copy, has_aligned_rows
+from tokenspeed_kernel.ops.triton_support import Chain, launching
+from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
+from tokenspeed_kernel.registry import Priority
+from tokenspeed_kernel.signature import FormatSignature
+
+# With fewer rows for the average expert, the time goes into reading weights, which the portable layer does as fast.
+_LEAST_ROWS = 32
+
+
+def _is_large(tokens: int, top_k: int, experts: int) -> bool:
+    return tokens * top_k >= _LEAST_ROWS * experts
+
+
+def _launch_configs(
+    signature: FormatSignature, call: Mapping[str, Any], platform: PlatformInfo
+) -> list[dict[str, int]]:
+    """The other path near the threshold, and below it the portable layer's tiles."""
+    tokens, sizes = call["tokens"], (call["top_k"], call["num_experts"])
+    large, near = _is_large(tokens, *sizes), _is_large(2 * tokens, *sizes) and not _is_large(tokens // 4, *sizes)
+    other_path = [{"tma": int(not large)}] if near else []
+    return other_path if large else other_path + tiling.launch_configs(signature, call, platform)
+
+
+def _suits(w: Any, layer: Layer) -> bool:
+    """Each piece must be adjacent weight rows, and the activations need rows that start on 16 bytes too."""
+    regular = layer.hidden % 16 == layer.inner % 16 == 0 and not layer.interleaved
+    return regular and suits_tma(w.w13_weight) and suits_tma(w.w2_weight)
+
+
+def _for_gathering(x: torch.Tensor) -> torch.Tensor:
+    """Triton knows that rows start on 16 bytes only from a stride that is a multiple of 16 elements."""
+    return x if has_aligned_rows(x) and x.stride(0) % 16 == 0 else fresh_copy(x)
+
+
+def gluon_moe(
+    *, x: torch.Tensor, w: Any, config: Mapping[str, int] | None = None, **call: Any
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Route, sort, quantize x for FP8 weights, gate and up, down, combine."""
+    layer, tiles = layer_of(w), dict(config or {})
+    large = tiles.pop("tma", False) if config else _is_large(len(x), layer.routing.top_k, layer.experts)
+    if not (large and _suits(w, layer)):
+        return triton_moe(choose=tiling.fastest, x=x, w=w, config=tiles, **call)
+
+    # These import Gluon, which a process that runs none of its kernels need not wait for.
+    from tokenspeed_kernel.ops.moe.gluon_sm90.grouped_gemm import project
+    from tokenspeed_kernel.ops.triton_support.gluon import require_gluon
+
+    require_gluon()
+    chain = Chain(platform_for_device(x.device), call.get("enable_pdl", False))
+    weights, ids = call.get("topk_weights"), call.get("topk_ids")
+    codes, scales = new_blocks(x) if layer.weight_dtype == "fp8" else (_for_gathering(x), None)
+    with launching(x):
+        if weights is None or ids is None:
+            weights, ids = route(call["router_logits"], correction_bias_of(w), layer.routing, torch.int32, chain)
+        schedule = sort(ids, layer, 128, chain)
+        up, down = Projection.of(w, layer, gated=True), Projection.of(w, layer, gated=False)
+        if scales is not None:
+            quantize_beside_sort(x, codes, scales, chain)
+        inner, inner_scales = project(codes, scales, up, layer, schedule, x.dtype, chain)
+        rows, _ = project(inner, inner_scales, down, layer, schedule, x.dtype, chain)
+        if call.get("do_finalize", True):
+            return combine(rows, weights, schedule.index, chain)
+    return rows, weights.float(), schedule.index
+
+
+def declare_layer(weight_dtype: str, rounding: str, **traits: object) -> Callable[..., Any]:
+    return declare(
+        "moe.apply",
+        f"gluon_{weight_dtype}_moe_apply",
+        Priority.PORTABLE + 3,  # below FlashInfer's layers, which are there only for those who have asked for them
+        signatures=[formats.signature(torch.bfloat16), formats.signature(torch.float16)],
+        traits={**TRAITS, "weight_dtype": {weight_dtype}, "activation_rounding": {rounding}, **traits},
+        tags={"latency", "throughput"},
+        launch_configs=_launch_configs,
+    )(gluon_moe)

@@ -1,0 +1,1 @@
+"""How kernels are run and checked against their definitions."""

@@ -1,0 +1,1 @@
+"""The op model: what every op gets from its declaration."""

@@ -1,0 +1,126 @@
+"""Whether an op that writes into its arguments would overwrite what it still has to read, or another result."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from tokenspeed_kernel.ops.core.dispatch import PlanCache
+from tokenspeed_kernel.ops.core.mutation import composite
+from tokenspeed_kernel.ops.internals import example
+from tokenspeed_kernel.ops.tensors import ceil_div, check_writable, may_overlap
+
+Outputs = Mapping[str, int]
+"""An op's outputs under the caller's names, as indices into a sequence of tensors."""
+
+_verdicts: PlanCache[bool] = PlanCache()
+_known_apart: PlanCache[None] = PlanCache()
+
+
+def may_share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """As `may_overlap`, but it also tells apart tensors that take turns, such as column slices of one projection."""
+    distance = b.data_ptr() - a.data_ptr()
+    low = a if distance >= 0 else b
+    if abs(distance) >= low.nbytes if low.is_contiguous() else not may_overlap(a, b):
+        return False
+    periods = (stride * a.itemsize for stride in a.stride() if stride)
+    return not any(_width(a, period) <= distance % period <= period - _width(b, period) for period in periods)
+
+
+def _width(tensor: torch.Tensor, period: int) -> int:
+    """The bytes that a tensor spans if steps of whole periods count for nothing."""
+    steps = ((size - 1, stride * tensor.itemsize) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.itemsize + sum(count * step for count, step in steps if step % period)
+
+
+def collide(
+    op: str,
+    tensors: Sequence[torch.Tensor],
+    outputs: Outputs,
+    pairs: Sequence[tuple[int, int]] | None,
+    layout: Hashable,
+) -> bool:
+    """Whether the tensors at any of these pairs of indices may share elements. Raises if the `outputs` do.
+
+    None pairs each output with every other tensor. `layout` must determine the outputs, the pairs and every shape,
+    stride and dtype. The answer is kept for it and the addresses, which an allocator soon repeats.
+    """
+    key = (layout, *[tensor.data_ptr() for tensor in tensors])
+    verdict = _verdicts.get(key)
+    if verdict is None:
+        for name, index in outputs.items():
+            check_writable(op, name, tensors[index])
+        _check_apart(op, list(outputs), [tensors[index] for index in outputs.values()])
+        if pairs is None:
+            pairs = [(i, j) for i in range(len(tensors)) if i not in outputs.values() for j in outputs.values()]
+        verdict = _verdicts.keep(key, any(may_share_elements(tensors[i], tensors[j]) for i, j in pairs))
+    return verdict
+
+
+def check_apart(op: str, outputs: Mapping[str, torch.Tensor]) -> None:
+    """Raise if two outputs share a byte, since one result would be lost. A graph is checked as it is traced."""
+    if is_compiling():
+        _traced(op, " ".join(outputs), list(outputs.values()))
+        return
+    key = tuple([(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in outputs.values()])
+    if key not in _known_apart:
+        _check_apart(op, list(outputs), list(outputs.values()))
+        _known_apart.keep(key, None)
+
+
+def _check_apart(op: str, names: Sequence[str], tensors: Sequence[torch.Tensor], traced: bool = False) -> None:
+    for (first, a), (second, b) in combinations(zip(names, tensors, strict=True), 2):
+        if share_memory(a, b, traced):
+            raise ValueError(
+                f"{op}: {first} and {second} share memory, so one result would overwrite the other; "
+                "pass tensors that have no element in common"
+            )
+
+
+def share_memory(a: torch.Tensor, b: torch.Tensor, traced: bool = False) -> bool:
+    """Whether two tensors have a byte in common, exactly. `traced` ones have no addresses, only storages."""
+    if a.untyped_storage() is b.untyped_storage():
+        a_start, b_start = (example(x.storage_offset() * x.itemsize) for x in (a, b))
+    elif not (traced or a.is_meta) and may_overlap(a, b):  # One memory can be wrapped twice, as by DLPack.
+        a_start, b_start = a.data_ptr(), b.data_ptr()
+    else:
+        return False
+    a_axes, b_axes = _axes(a), _axes(b)
+    if a_start is None or b_start is None or any(not size or step is None for size, step in a_axes + b_axes):
+        return False  # One is empty, or its layout depends on a tensor's values.
+    # Steps forward from a's first byte, and steps back from b's last, must together cover the distance between them.
+    distance = b_start + sum((size - 1) * step for size, step in b_axes) - a_start
+    steps: Counter[int] = Counter()
+    for size, step in a_axes + b_axes:
+        if step:
+            steps[step] += size - 1
+    return _add_up_to(distance, sorted(steps.items(), reverse=True))
+
+
+def _axes(tensor: torch.Tensor) -> list[tuple[Any, Any]]:
+    """Each axis as (size, stride in bytes). An element's own bytes are one more."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return [(example(size), example(stride * tensor.itemsize)) for size, stride in axes] + [(tensor.itemsize, 1)]
+
+
+def _add_up_to(distance: int, steps: list[tuple[int, int]]) -> bool:
+    """`steps` are (length, how often at most), longest first. In views of one layout, each leaves few choices."""
+    if not steps:
+        return distance == 0
+    (length, most), *shorter = steps
+    rest = sum(step * count for step, count in shorter)
+    counts = range(max(ceil_div(distance - rest, length), 0), min(distance // length, most) + 1)
+    return any(_add_up_to(distance - count * length, shorter) for count in counts)
+
+
+# It expands to nothing, so a compiled graph pays nothing for it.
+_traced = composite(
+    "check_apart",
+    lambda op, names, tensors: _check_apart(op, names.split(), tensors, traced=True),
+    "(str op, str names, Tensor[] tensors) -> ()",
+)
