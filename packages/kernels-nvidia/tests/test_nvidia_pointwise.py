@@ -14,7 +14,7 @@ import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.ops.activation import flashinfer as activation_paths
 from tokenspeed_kernel.ops.layernorm import flashinfer as layernorm_paths
-from tokenspeed_kernel.ops.layernorm.flashinfer import layouts as norm_layouts
+from tokenspeed_kernel.ops.layernorm.flashinfer import kernels as norm_kernels
 from tokenspeed_kernel.platform import Platform, builtin_platform, library_failures
 from tokenspeed_kernel.registry import KernelRegistry, Priority
 
@@ -158,7 +158,7 @@ def assert_close(ours, theirs):
 @pytest.mark.parametrize("place", [torch.clone, layouts.padded], ids=["contiguous", "padded"])
 def test_norms_past_32_bit_offsets_go_in_parts(pointwise, normal, monkeypatch, place):
     pointwise.offsets = 400
-    monkeypatch.setattr(norm_layouts, "_MAX_ELEMENTS", 400)
+    monkeypatch.setattr(norm_kernels, "_MAX_ELEMENTS", 400)
     x, residual, weight, half = place(normal(9, 96)), place(normal(9, 96)), normal(96), normal(48)
     for call in (
         functools.partial(tk.rmsnorm, x, weight, EPS),

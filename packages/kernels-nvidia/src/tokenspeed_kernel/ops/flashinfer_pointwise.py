@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from tokenspeed_kernel.ops.core.vendor import ON_REQUEST
 from tokenspeed_kernel.ops.evidence import wrapper_evidence
-from tokenspeed_kernel.ops.nvidia_libraries import requiring
+from tokenspeed_kernel.ops.nvidia_libraries import flashinfer_kernel, requiring
+from tokenspeed_kernel.ops.quantization.formats import signature
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.registry import register_kernel
 
@@ -18,6 +20,15 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 SINCE_AMPERE = requiring((8, 0), (12, 1), "flashinfer")
 WITH_FP8 = requiring((8, 9), (12, 1), "flashinfer")
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+pointwise_kernel = partial(
+    flashinfer_kernel,
+    on=SINCE_AMPERE,
+    formats=tuple(map(signature, HALF_DTYPES)),
+    priority=ON_REQUEST,
+    features={"pdl"},
+)
 
 
 def register(

@@ -1,20 +1,21 @@
 """The kernels that need no vendor library."""
 
 KERNEL_MODULES = (
-    "tokenspeed_kernel.ops.activation.triton",
+    "tokenspeed_kernel.ops.activation.triton.kernels",
     "tokenspeed_kernel.ops.attention.triton",
     "tokenspeed_kernel.ops.embedding.triton",
     "tokenspeed_kernel.ops.gemm.torch_blas",
     "tokenspeed_kernel.ops.gemm.torch_scaled",
     "tokenspeed_kernel.ops.gemm.triton",
     "tokenspeed_kernel.ops.kvcache.triton",
-    "tokenspeed_kernel.ops.layernorm.triton",
+    "tokenspeed_kernel.ops.layernorm.triton.kernels",
     "tokenspeed_kernel.ops.moe.triton.fp8",
     "tokenspeed_kernel.ops.moe.triton.mxfp4",
     "tokenspeed_kernel.ops.moe.triton.nvfp4",
     "tokenspeed_kernel.ops.moe.triton.routers",
     "tokenspeed_kernel.ops.moe.triton.unquant",
-    "tokenspeed_kernel.ops.quantization.triton",
+    "tokenspeed_kernel.ops.quantization.triton.fp8",
+    "tokenspeed_kernel.ops.quantization.triton.microscaled",
     "tokenspeed_kernel.ops.sampling.triton",
     "tokenspeed_kernel.ops.transform.triton",
     "tokenspeed_kernel.ops.triton_cache",  # no kernels, but all of Triton's need it before they compile

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.aiter_library import call
-from tokenspeed_kernel.ops.aiter_pointwise import register_rounding, writing
+from tokenspeed_kernel.ops.aiter_pointwise import bf16_kernel, fp16_kernel, writing
 from tokenspeed_kernel.ops.core.vendor import with_aligned_heads
 
-
 # aiter's kernel for longer rows normalises the rounded sum of x and the residual.
-@register_rounding("layernorm.rmsnorm", {name: {True} for name in ("k_align_8", "k_max_8192", "same_weight_dtype")})
+_TRAITS = {name: {True} for name in ("k_align_8", "k_max_8192", "same_weight_dtype")}
+
+
+@fp16_kernel("layernorm.rmsnorm", name="aiter_rmsnorm_fp16", traits=_TRAITS)
+@bf16_kernel("layernorm.rmsnorm", name="aiter_rmsnorm_bf16", traits=_TRAITS)
 def aiter_rmsnorm(
     *,
     x: torch.Tensor,

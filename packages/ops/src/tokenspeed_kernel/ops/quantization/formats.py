@@ -22,6 +22,9 @@ def signature(dtype: torch.dtype) -> FormatSignature:
     return format_signature(x=dense_tensor_format(dtype))
 
 
+SIGNATURES = tuple(map(signature, FLOAT_DTYPES))
+
+
 def static_traits(has_scale: bool) -> dict[str, object]:
     """What `quantize_fp8` asks of a kernel."""
     return {"has_scale": has_scale}

@@ -9,13 +9,12 @@ from collections.abc import Callable
 
 import torch
 
-from tokenspeed_kernel.ops.activation import formats
 from tokenspeed_kernel.ops.core.vendor import calling, dense, is_dense
-from tokenspeed_kernel.ops.flashinfer_pointwise import pdl, register, writing
+from tokenspeed_kernel.ops.flashinfer_pointwise import pdl, pointwise_kernel, writing
 
 
 def _wrap(mode: str) -> Callable[..., torch.Tensor]:
-    @register(f"activation.{mode}", mode, formats.signature, {"k_align_8": {True}})
+    @pointwise_kernel(f"activation.{mode}", traits={"k_align_8": {True}})
     def act_and_mul(*, x: torch.Tensor, out: torch.Tensor, enable_pdl: bool = False) -> torch.Tensor:
         x = dense(x)
         with writing(out, is_dense(out)) as result, calling("flashinfer", mode, x) as flashinfer:

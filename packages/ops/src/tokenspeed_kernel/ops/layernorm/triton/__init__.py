@@ -1,4 +1,4 @@
-"""The portable norms, and the names under which tokenspeed-kernel's engines import the public ops."""
+"""The names under which tokenspeed-kernel's engines import the public norms."""
 
 import torch
 from torch.compiler import is_compiling
@@ -6,22 +6,13 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.core.aliasing import check_apart, may_share_elements
 from tokenspeed_kernel.ops.core.mutation import copy_each
 from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
-from tokenspeed_kernel.ops.layernorm import formats, qk_rmsnorm, rmsnorm
+from tokenspeed_kernel.ops.layernorm import qk_rmsnorm, rmsnorm
 from tokenspeed_kernel.ops.layernorm.checks import check_norm
-from tokenspeed_kernel.ops.layernorm.triton import heads, rms
 from tokenspeed_kernel.ops.rows import copied
-from tokenspeed_kernel.ops.triton_support import TRITON
-from tokenspeed_kernel.ops.triton_support.declare import declare
 
 __all__ = ["qk_rmsnorm", "rmsnorm", "rmsnorm_fused_parallel"]
 
 _PARALLEL = "rmsnorm_fused_parallel"
-
-QUANTIZING = "layernorm.rmsnorm_quantize_fp8", rms.rmsnorm_quantize_fp8, formats.signature
-
-declare("layernorm.rmsnorm", rms.rmsnorm, formats.signature)
-declare("layernorm.qk_rmsnorm", heads.qk_rmsnorm, formats.qk_signature)
-declare(*QUANTIZING, TRITON, {"dtype": {torch.float8_e4m3fn}})
 
 
 def rmsnorm_fused_parallel(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 
-from tokenspeed_kernel.ops.quantization.triton.fused import quantizing, row_factor, store_result
+from tokenspeed_kernel.ops.activation.formats import MODES
+from tokenspeed_kernel.ops.quantization.triton.epilogue import quantizing, row_factor, row_kernel, store_result
 from tokenspeed_kernel.ops.quantization.triton.rounding import finite_magnitude
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import View, address, early, jit, launching, pdl_start, replayed, tl, view
@@ -74,6 +76,7 @@ def _gated_kernel(
         store_result(more, factor, out, scales, m, step * COLUMNS, M, K, GROUP, FP8_MAX)
 
 
+@row_kernel("activation.act_and_mul_quantize_fp8", traits={"dtype": {torch.float8_e4m3fn}})
 @replayed()
 def act_and_mul_quantize_fp8(
     x: torch.Tensor,
@@ -109,3 +112,7 @@ def act_and_mul(
     enable_pdl: bool = False,
 ) -> torch.Tensor:
     return act_and_mul_quantize_fp8(x, activation, alpha, limit, out, None, None, None, enable_pdl)[0]
+
+
+for _activation, _mode in MODES.items():
+    row_kernel(f"activation.{_mode}")(partial(act_and_mul, _activation))

@@ -1,15 +1,18 @@
-"""The last step of a kernel that may quantize its own result."""
+"""The epilogue of a row-wise kernel that may quantize its own result, and how such a kernel is declared."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from tokenspeed_kernel.ops.quantization import formats
 from tokenspeed_kernel.ops.quantization.triton.rounding import finite_magnitude, scale_for, storable
-from tokenspeed_kernel.ops.triton_support import View, address, jit, tl, view
+from tokenspeed_kernel.ops.triton_support import View, address, jit, tl, triton_kernel, view
 from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
+
+row_kernel = partial(triton_kernel, formats=formats.SIGNATURES, features={"pdl"}, tags={"determinism", "portability"})
 
 
 def quantizing(
