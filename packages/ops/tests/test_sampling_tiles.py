@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from tokenspeed_kernel import sample
-from tokenspeed_kernel.ops.sampling.triton import draw
+from tokenspeed_kernel.ops.sampling.triton import sample as kernel
 
 
 @pytest.mark.parametrize("ties", [False, True])
 def test_small_tiles_give_the_references_draws(device, monkeypatch, ties):
-    monkeypatch.setattr(draw, "_TILING", draw.Tiling(chunk=4, tops=8, narrow=2, wide=4, long_list=4))
+    monkeypatch.setattr(kernel, "_TILING", kernel.Tiling(chunk=4, tops=8, narrow=2, wide=4, long_list=4))
     logits = torch.randn(4, 300, generator=torch.Generator().manual_seed(0)).to(device)
     logits = logits.round() if ties else logits
     settings = {

@@ -9,6 +9,8 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.gemm.triton",
     "tokenspeed_kernel.ops.kvcache.triton",
     "tokenspeed_kernel.ops.layernorm.triton.kernels",
+    "tokenspeed_kernel.ops.kvcache.triton.store",
+    "tokenspeed_kernel.ops.layernorm.triton",
     "tokenspeed_kernel.ops.moe.triton.fp8",
     "tokenspeed_kernel.ops.moe.triton.mxfp4",
     "tokenspeed_kernel.ops.moe.triton.nvfp4",
@@ -17,6 +19,9 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.quantization.triton.fp8",
     "tokenspeed_kernel.ops.quantization.triton.microscaled",
     "tokenspeed_kernel.ops.sampling.triton",
+    "tokenspeed_kernel.ops.quantization.triton",
+    "tokenspeed_kernel.ops.sampling.triton.argmax",
+    "tokenspeed_kernel.ops.sampling.triton.sample",
     "tokenspeed_kernel.ops.transform.triton",
     "tokenspeed_kernel.ops.triton_cache",  # no kernels, but all of Triton's need it before they compile
 )

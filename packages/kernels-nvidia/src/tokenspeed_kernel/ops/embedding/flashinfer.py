@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.core.vendor import calling, has_aligned_heads, with_aligned_heads
+from tokenspeed_kernel.ops.core.vendor import ON_REQUEST, calling, has_aligned_heads, with_aligned_heads
 from tokenspeed_kernel.ops.embedding import formats
-from tokenspeed_kernel.ops.flashinfer_pointwise import WITH_FP8, is_same, pdl, register, writing
+from tokenspeed_kernel.ops.flashinfer_pointwise import SINCE_AMPERE, WITH_FP8, is_same, pdl, writing
+from tokenspeed_kernel.ops.nvidia_libraries import flashinfer_kernel
 
+_DTYPES = torch.bfloat16, torch.float16
 # At other sizes a head's threads straddle two warps, and one may overwrite what the other has yet to read.
 _ROPE_TRAITS: dict[str, set[Any]] = {"rotary_dim": {32, 64, 128, 256, 512}, "has_fused_kv": {False}}
 _MLA_TRAITS: dict[str, set[Any]] = {
@@ -34,7 +36,13 @@ def _lookup(positions: torch.Tensor, table: torch.Tensor) -> tuple[torch.Tensor,
     return torch.arange(len(positions), device=positions.device), rows
 
 
-@register("embedding.rope", "rope", formats.signature, _ROPE_TRAITS, features=())
+@flashinfer_kernel(
+    "embedding.rope",
+    formats=[formats.signature(dtype) for dtype in _DTYPES],
+    on=SINCE_AMPERE,
+    priority=ON_REQUEST,
+    traits=_ROPE_TRAITS,
+)
 def flashinfer_rope(
     *,
     positions: torch.Tensor,
@@ -64,7 +72,14 @@ def flashinfer_rope(
     return q_out, k_out
 
 
-@register("embedding.rope_mla", "rope_mla", formats.mla_signature, _MLA_TRAITS, capability=WITH_FP8)
+@flashinfer_kernel(
+    "embedding.rope_mla",
+    formats=[formats.mla_signature(dtype) for dtype in _DTYPES],
+    on=WITH_FP8,
+    priority=ON_REQUEST,
+    traits=_MLA_TRAITS,
+    features={"pdl"},
+)
 def flashinfer_rope_mla(
     *,
     positions: torch.Tensor,

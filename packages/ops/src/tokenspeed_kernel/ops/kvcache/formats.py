@@ -7,6 +7,8 @@ import torch
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
 from tokenspeed_kernel.signature import FormatSignature, dense_tensor_format, format_signature
 
+Scale = torch.Tensor | float | None
+
 # How a store changes the values: not at all, or into one of the FP8 types.
 CONVERSIONS = {"none": None, "fp8": torch.float8_e4m3fn, "fp8_fnuz": torch.float8_e4m3fnuz}
 

@@ -10,11 +10,10 @@ import attrs
 import torch
 
 from tokenspeed_kernel.ops.core.scalars import LARGEST, SMALLEST_NORMAL, describe, is_number
+from tokenspeed_kernel.ops.kvcache.formats import Scale as Scale
 from tokenspeed_kernel.ops.quantization.calling import checked_scale
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
 from tokenspeed_kernel.ops.tensors import check_writable
-
-Scale = torch.Tensor | float | None
 
 
 def token_kind(tensor: torch.Tensor, tokens: int) -> Hashable:

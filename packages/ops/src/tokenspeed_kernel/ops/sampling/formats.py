@@ -12,3 +12,6 @@ ID_DTYPES = (torch.int32, torch.int64)
 
 def signature(dtype: torch.dtype) -> FormatSignature:
     return format_signature(logits=dense_tensor_format(dtype))
+
+
+SIGNATURES = tuple(map(signature, LOGIT_DTYPES))

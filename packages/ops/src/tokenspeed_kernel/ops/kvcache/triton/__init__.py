@@ -1,20 +1,14 @@
-"""The portable KV store, and the names under which tokenspeed-kernel's engines import the public op."""
+"""The names under which tokenspeed-kernel's engines import the public op. The portable kernel is in `store`."""
 
 import torch
 
 from tokenspeed_kernel.ops.kvcache import formats, store_kv_cache
+from tokenspeed_kernel.ops.kvcache.formats import Scale
 from tokenspeed_kernel.ops.kvcache.triton import store
-from tokenspeed_kernel.ops.kvcache.triton.slots import Scale
-from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
-from tokenspeed_kernel.ops.triton_support import TRITON
-from tokenspeed_kernel.ops.triton_support.declare import declare
 
 __all__ = ["fused_fp8_set_kv_buffer", "store_kv_cache"]
 
 STORE = "kvcache.store_kv_cache", store.store_kv_cache, formats.signature
-
-declare(*STORE, traits={"conversion": {"none"}}, dtypes=(*FLOAT_DTYPES, *FP8_MAX))
-declare(*STORE, TRITON, {"conversion": {"fp8"}}, "_fp8")
 
 
 def fused_fp8_set_kv_buffer(

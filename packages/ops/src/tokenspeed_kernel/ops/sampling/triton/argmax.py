@@ -1,15 +1,45 @@
-"""`argmax`: the best of each chunk of a row, and then the best of those."""
+"""`argmax`: the best of each chunk of a row, and then the best of those.
+
+Here and in `sample` the larger logit ranks first, NaN last, and of equal logits the lower id.
+"""
 
 from __future__ import annotations
 
 import torch
 
-from tokenspeed_kernel.ops.sampling.triton.order import LAST, NO_ID, first_best, load_keys
+from tokenspeed_kernel.ops.sampling.formats import SIGNATURES
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
-from tokenspeed_kernel.ops.triton_support import Chain, View, address, jit, launching, pdl_start, replayed, tl, view
+from tokenspeed_kernel.ops.triton_support import (
+    Chain,
+    View,
+    address,
+    jit,
+    launching,
+    pdl_start,
+    replayed,
+    tl,
+    triton_kernel,
+    view,
+)
+from tokenspeed_kernel.ops.triton_support.values import sort_key
 from tokenspeed_kernel.platform import platform_for_device
 
+LAST = tl and tl.constexpr(-0x7FFFFFFF)  # the key of NaN, and of a token that does not exist
+NO_ID = tl and tl.constexpr(0x7FFFFFFF)
 _CHUNK = 4096
+
+
+@jit()
+def load_keys(logits: View, row: tl.tensor, ids: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    x = tl.load(address(logits, 0, row, ids), mask=inside, other=float("nan")).to(tl.float32)
+    return tl.where(x == x, sort_key(x), LAST)
+
+
+@jit()
+def first_best(keys: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The largest key of a tile, and the lowest id that has it."""
+    best = tl.max(keys)
+    return best, tl.min(tl.where(keys == best, ids, NO_ID))
 
 
 @jit()
@@ -38,6 +68,7 @@ def _row_kernel(winners: tl.tensor, chunks: tl.tensor, out: View, CHUNKS: tl.con
     tl.store(address(out, 0, 0, row), first_best(keys, ids)[1])
 
 
+@triton_kernel("sampling.argmax", formats=SIGNATURES, features={"pdl"}, tags={"determinism", "portability"})
 @replayed()
 def argmax(logits: torch.Tensor, *, out: torch.Tensor, enable_pdl: bool = False) -> torch.Tensor:
     M, V = logits.shape
