@@ -7,8 +7,7 @@ import torch
 
 from tokenspeed_kernel.numerics.definition import Case, get_definition
 from tokenspeed_kernel.numerics.harness.check import Status, check_kernel, make_inputs
-from tokenspeed_kernel.numerics.reference import sampling as reference
-from tokenspeed_kernel.numerics.sampling import exact, noise
+from tokenspeed_kernel.numerics.sampling import sample
 from tokenspeed_kernel.ops.sampling.formats import signature
 from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
@@ -25,7 +24,7 @@ VECTORS = [
 ]
 
 
-@pytest.mark.parametrize("philox", [reference.philox, noise.philox], ids=["reference", "definition"])
+@pytest.mark.parametrize("philox", [sample.philox, sample.exact_philox], ids=["reference", "definition"])
 @pytest.mark.parametrize("vector", VECTORS, ids=["zeros", "ones", "pi"])
 def test_philox_gives_the_published_answers(device, philox, vector):
     counter, key, expected = ([int(word, 16) for word in words.split()] for words in vector)
@@ -36,8 +35,8 @@ def test_philox_gives_the_published_answers(device, philox, vector):
 def test_seed_offset_and_id_have_their_places_in_the_key_and_the_counter():
     seed, offset = torch.tensor([[0x299F31D0_A4093822]]), torch.tensor([[0x83707344_13198A2E - 2**64]])
     counter, key = torch.tensor([2, 0, 0x13198A2E, 0x83707344]), torch.tensor([0xA4093822, 0x299F31D0])
-    expected = (noise.philox(list(counter), list(key)).double() + 0.5) / 2**32
-    assert torch.equal(noise.uniforms(11, seed, offset)[0, 8:], expected[:3])
+    expected = (sample.exact_philox(list(counter), list(key)).double() + 0.5) / 2**32
+    assert torch.equal(sample.uniforms(11, seed, offset)[0, 8:], expected[:3])
 
 
 def first_failure(mode, impl, *, tags=()):
@@ -56,7 +55,7 @@ def changed(**changes):
     """The reference, given each named argument that is set as `change(value, call)`."""
 
     def kernel(**call):
-        return reference.torch_sample(
+        return sample.torch_sample(
             **call | {name: change(call[name], call) for name, change in changes.items() if call[name] is not None}
         )
 
@@ -67,8 +66,12 @@ def rewritten(*, ties="by id", total="top_k", slip=0, min_p_of="best"):
     """A sampler in float64, whose defaults are right. `slip` moves the edge of top_p by that many tokens."""
 
     def kernel(out, **call):
-        ids, log_weights, *_ = exact.candidates(call | dict.fromkeys(("top_k", "top_p", "min_p")))
-        top_k, top_p, min_p = exact.column(call, "top_k"), exact.column(call, "top_p", 1), exact.column(call, "min_p")
+        ids, log_weights, *_ = sample.candidates(call | dict.fromkeys(("top_k", "top_p", "min_p")))
+        top_k, top_p, min_p = (
+            sample.column(call, "top_k"),
+            sample.column(call, "top_p", 1),
+            sample.column(call, "min_p"),
+        )
         size, every = ids.shape[1], log_weights.exp()
         ranks, values = torch.arange(size), call["logits"].gather(1, ids)
 
@@ -82,7 +85,7 @@ def rewritten(*, ties="by id", total="top_k", slip=0, min_p_of="best"):
         whole = {"top_k": weights, "vocabulary": every, "min_p": weights * likely}[total].sum(1, keepdim=True)
         nucleus = (weights.cumsum(1) - weights < top_p * whole).sum(1, keepdim=True) + slip
         kept = (leading & likely & first(nucleus.where(top_p < 1, size))) | (ranks == 0)
-        u = noise.uniforms(size, exact.column(call, "seed"), exact.column(call, "offset")).gather(1, ids)
+        u = sample.uniforms(size, sample.column(call, "seed"), sample.column(call, "offset")).gather(1, ids)
         scores = (log_weights - (-torch.log1p(-u)).log()).where(kept, -math.inf)
         return out.copy_(ids.gather(1, scores.argmax(1, keepdim=True))[:, 0])
 
@@ -115,11 +118,11 @@ SAMPLE_FAULTS = {
 ARGMAX_FAULTS = {
     "NaN wins": lambda x: x.argmax(1),
     "NaN ties with -inf": lambda x: x.masked_fill(x.isnan(), -math.inf).argmax(1),
-    "ties to the highest id": lambda x: x.shape[1] - 1 - reference.torch_argmax(x.flip(1)),
-    "-0.0 below 0.0": lambda x: reference.torch_argmax(x.masked_fill((x == 0) & x.signbit(), -1e-30)),
-    "-1 without a number": lambda x: reference.torch_argmax(x).masked_fill(x.isnan().all(1), -1),
-    "the last token unread": lambda x: reference.torch_argmax(x[:, : max(1, x.shape[1] - 1)]),
-    "padded with zeros": lambda x: reference.torch_argmax(torch.nn.functional.pad(x, (0, 1))) % x.shape[1],
+    "ties to the highest id": lambda x: x.shape[1] - 1 - sample.torch_argmax(x.flip(1)),
+    "-0.0 below 0.0": lambda x: sample.torch_argmax(x.masked_fill((x == 0) & x.signbit(), -1e-30)),
+    "-1 without a number": lambda x: sample.torch_argmax(x).masked_fill(x.isnan().all(1), -1),
+    "the last token unread": lambda x: sample.torch_argmax(x[:, : max(1, x.shape[1] - 1)]),
+    "padded with zeros": lambda x: sample.torch_argmax(torch.nn.functional.pad(x, (0, 1))) % x.shape[1],
 }
 
 
@@ -140,7 +143,7 @@ def test_a_faulty_argmax_fails(fault):
 @pytest.mark.parametrize(
     ("kernel", "reason"),
     [
-        (lambda out, **call: reference.torch_sample(**call).to(out.dtype), "did not return the `out` tensor"),
+        (lambda out, **call: sample.torch_sample(**call).to(out.dtype), "did not return the `out` tensor"),
         (lambda out, **call: out, "out of range"),
     ],
 )
@@ -153,24 +156,24 @@ def test_aimed_offsets_make_the_tokens_at_the_edge_win(edge):
     spec = KernelRegistry.get().get_by_name("torch_sample")
     case = Case({"M": 8, "V": 2000}, edge | {"aim": True, "temperature": 2.0})
     inputs = make_inputs(spec, BF16, case, device="cpu")
-    found = exact.candidates(inputs)
+    found = sample.candidates(inputs)
     last = found.ids.gather(1, found.surely.sum(1, keepdim=True) - 1)[:, 0]
-    assert (exact.evaluate(inputs) == last)[1::2].sum() >= 3
+    assert (sample.evaluate(inputs) == last)[1::2].sum() >= 3
 
 
 def could_win(logits, **settings):
-    return exact.draws(PLAIN | settings | {"logits": logits[None]})[1][0].nonzero()[:, 0].tolist()
+    return sample.draws(PLAIN | settings | {"logits": logits[None]})[1][0].nonzero()[:, 0].tolist()
 
 
 @pytest.mark.parametrize(("gap", "winners"), [(5e-6, [1, 2]), (-5e-6, [1, 2]), (1e-4, [2]), (-1e-4, [1])])
 def test_only_a_near_tie_of_scores_has_two_right_answers(gap, winners):
     zero = torch.zeros(1, 1, dtype=torch.int64)
-    level = (-torch.log1p(-noise.uniforms(3, zero, zero)[0])).log()
+    level = (-torch.log1p(-sample.uniforms(3, zero, zero)[0])).log()
     logits = (level + torch.tensor([-1, 0, gap])).float()
     assert could_win(logits) == winners
     inputs = PLAIN | {"logits": logits.expand(3, 3)}
-    right = exact.evaluate(inputs)
-    assert (exact.canonical(torch.arange(3), inputs) == right).nonzero()[:, 0].tolist() == winners
+    right = sample.evaluate(inputs)
+    assert (sample.canonical(torch.arange(3), inputs) == right).nonzero()[:, 0].tolist() == winners
 
 
 @pytest.mark.parametrize(

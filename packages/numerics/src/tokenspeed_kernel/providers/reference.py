@@ -4,18 +4,19 @@ Also the tuner, and the check before a first use.
 """
 
 KERNEL_MODULES: tuple[str, ...] = (
+    "tokenspeed_kernel.numerics.embedding.rope",
+    "tokenspeed_kernel.numerics.embedding.rope_mla",
+    "tokenspeed_kernel.numerics.kvcache.store_kv_cache",
     "tokenspeed_kernel.numerics.reference.activation",
     "tokenspeed_kernel.numerics.reference.attention",
-    "tokenspeed_kernel.numerics.reference.embedding",
     "tokenspeed_kernel.numerics.reference.gemm",
-    "tokenspeed_kernel.numerics.reference.kvcache",
     "tokenspeed_kernel.numerics.reference.layernorm",
     "tokenspeed_kernel.numerics.reference.moe",
     "tokenspeed_kernel.numerics.reference.moe_routing",
     "tokenspeed_kernel.numerics.reference.quantization",
     "tokenspeed_kernel.numerics.reference.quantize",
-    "tokenspeed_kernel.numerics.reference.sampling",
     "tokenspeed_kernel.numerics.reference.transform",
+    "tokenspeed_kernel.numerics.sampling.sample",
 )
 TUNERS: tuple[str, ...] = ("tokenspeed_kernel.tuning",)
 CHECKERS: tuple[str, ...] = ("tokenspeed_kernel.numerics.harness.first_use",)

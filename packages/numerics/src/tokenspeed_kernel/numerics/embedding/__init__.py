@@ -1,6 +1,3 @@
 """The definitions of the rotary embeddings, which are registered on import."""
 
-from tokenspeed_kernel.numerics.embedding import definitions  # noqa: F401
-from tokenspeed_kernel.numerics.embedding.generator import LatentRopeInputGenerator, RopeInputGenerator
-
-__all__ = ["LatentRopeInputGenerator", "RopeInputGenerator"]
+from tokenspeed_kernel.numerics.embedding import rope, rope_mla  # noqa: F401

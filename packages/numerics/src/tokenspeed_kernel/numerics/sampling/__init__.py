@@ -1,3 +1,3 @@
 """The definitions of the sampling ops, which are registered on import."""
 
-from tokenspeed_kernel.numerics.sampling import definitions  # noqa: F401
+from tokenspeed_kernel.numerics.sampling import sample  # noqa: F401

@@ -1,0 +1,256 @@
+"""`embedding.rope_mla`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+
+from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.definition import (
+    Case,
+    Cost,
+    Inputs,
+    OpDefinition,
+    Params,
+    Shapes,
+    dtype_name,
+    dtype_option,
+    register_definition,
+    sizes,
+)
+from tokenspeed_kernel.numerics.embedding.rotation import (
+    HEAD_KEYS,
+    LOOKUP,
+    ROTATION_OPTIONS,
+    Rotation,
+    RotationInputGenerator,
+    angles_at,
+    keys_for,
+    narrow,
+    outside_the_table,
+    rotate,
+    rotate_exactly,
+    rotation_cases,
+    rotation_cost,
+    rotation_options,
+    shapes_of,
+)
+from tokenspeed_kernel.numerics.harness.check import is_main, main_dtype
+from tokenspeed_kernel.numerics.harness.memory import poison
+from tokenspeed_kernel.numerics.harness.options import choice, pdl_features, without_hints
+from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
+    far_cases,
+    label,
+    platform_fp8,
+    scale_option,
+    stream_cases,
+    with_features,
+    within,
+)
+from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8
+from tokenspeed_kernel.numerics.reference.quantization import to_fp8
+from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.ops.core.kernel import reference_kernel
+from tokenspeed_kernel.ops.embedding import formats
+from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
+from tokenspeed_kernel.ops.tensors import as_factor
+from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.registry import KernelSpec
+from tokenspeed_kernel.signature import FormatSignature
+
+_KEYS = (*HEAD_KEYS, "rotary_dim", "nope_dim")
+_PARTS = ("q_rope", "k_rope", "q_nope", "k_nope")
+_OUTPUTS = tuple(f"{name}_out" for name in _PARTS)
+
+
+@attrs.frozen
+class MlaRope:
+    rotation: Rotation
+    nope_dim: int
+    quantize_dtype: torch.dtype
+    q_scale: float
+    kv_scale: float
+
+
+def _problem(params: Params) -> MlaRope:
+    options = (*ROTATION_OPTIONS, "quantize_dtype", "q_scale", "kv_scale")
+    *_, rotary_dim, nope_dim = sizes(params, *_KEYS, options=options)
+    return MlaRope(
+        rotation_options(params, rotary_dim),
+        nope_dim,
+        choice("quantize_dtype", dtype_option(params.get("quantize_dtype", "fp8")), tuple(FP8_MAX)),
+        scale_option(params, "q_scale") or 1.0,
+        scale_option(params, "kv_scale") or 1.0,
+    )
+
+
+class MlaRopeInputGenerator(RotationInputGenerator):
+    """Shape keys `tokens`, `num_q_heads`, `num_kv_heads`, `rotary_dim` and `nope_dim`."""
+
+    def generate(self, **shape: Any) -> Inputs:
+        problem = _problem(shape)
+        rotation, dtype = problem.rotation, problem.quantize_dtype
+        inputs = self.lookup(rotation)
+        for name in _PARTS:
+            heads = rotation.q_heads if name.startswith("q") else rotation.k_heads
+            size = rotation.rotary_dim if name.endswith("rope") else problem.nope_dim
+            inputs[name] = self.heads(rotation.tokens, heads, size, rotation.common, dtype)
+        outputs = {f"{name}_out": poison(torch.empty_like(inputs[name], dtype=dtype)) for name in _PARTS}
+        scales = {"q_scale": problem.q_scale, "kv_scale": problem.kv_scale}
+        return inputs | outputs | {name: self.scale(scale, rotation.common) for name, scale in scales.items()}
+
+
+@reference_kernel(
+    "embedding.rope_mla",
+    name="torch_rope_mla",
+    formats=[formats.mla_signature(dtype) for dtype in FLOAT_DTYPES],
+    tags={"determinism", "portability"},
+)
+def torch_rope_mla(
+    *,
+    positions: torch.Tensor,
+    q_rope: torch.Tensor,
+    k_rope: torch.Tensor,
+    q_nope: torch.Tensor,
+    k_nope: torch.Tensor,
+    cos_sin_cache: torch.Tensor,
+    is_neox: bool,
+    q_scale: torch.Tensor | float,
+    kv_scale: torch.Tensor | float,
+    q_rope_out: torch.Tensor,
+    k_rope_out: torch.Tensor,
+    q_nope_out: torch.Tensor,
+    k_nope_out: torch.Tensor,
+) -> tuple[torch.Tensor, ...]:
+    cos, sin = angles_at(cos_sin_cache, positions)
+    parts = rotate(q_rope, cos, sin, is_neox), rotate(k_rope, cos, sin, is_neox), q_nope.float(), k_nope.float()
+    outputs = q_rope_out, k_rope_out, q_nope_out, k_nope_out
+    for part, scale, out in zip(parts, (q_scale, kv_scale) * 2, outputs, strict=True):
+        out.copy_(to_fp8(part * scale, out.dtype))
+    return outputs
+
+
+def _scaled(inputs: Inputs, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """A part times its scale, and its error. The scale rounds a rotated term a third time, wherever it comes."""
+    x = inputs[name]
+    scale = as_factor(inputs["q_scale" if name.startswith("q") else "kv_scale"], x.device).double()
+    truth, error = rotate_exactly(x, inputs, 3) if name.endswith("rope") else (x.double(), scale.new_zeros(1))
+    return truth * scale, error * scale
+
+
+def _quantize(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return round_to_fp8(values.float().double(), dtype)
+
+
+def _evaluate(inputs: Inputs) -> tuple[torch.Tensor, ...]:
+    outputs = tuple(inputs[f"{name}_out"] for name in _PARTS)
+    for name, out in zip(_PARTS, outputs, strict=True):
+        out.copy_(narrow(_quantize(_scaled(inputs, name)[0], out.dtype), out.dtype))
+    return outputs
+
+
+def _tolerance(dtype: torch.dtype, *, inputs: Inputs, **shape: Any) -> tuple[Tolerance, ...]:
+    """For the four results, and again for the arguments that receive them."""
+    bounds = []
+    for name in _PARTS:
+        (truth, error), fp8 = _scaled(inputs, name), inputs[f"{name}_out"].dtype
+        bounds.append(within(_quantize(truth - error, fp8), _quantize(truth + error, fp8)))
+    return tuple(bounds) * 2
+
+
+def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
+    for dtype in FP8_MAX:
+        if dtype in spec.traits.get("quantize_dtype", FP8_MAX):
+            yield from _cases_into(dtype_name(dtype), spec, is_main(spec, signature), platform)
+
+
+def _cases_into(dtype: str, spec: KernelSpec, main: bool, platform: PlatformInfo) -> Iterator[Case]:
+    def shape(*size: int) -> Params:
+        return dict(zip(_KEYS, size, strict=True))
+
+    def case(shape: Params, name: str, placed: dict[str, layouts.Layout] | None = None, **options: Any) -> Case:
+        return Case(shape, plain | options, name=name + suffix, layouts=placed or {})
+
+    def everywhere(layout: layouts.Layout) -> dict[str, layouts.Layout]:
+        return dict.fromkeys((*_PARTS, *_OUTPUTS, *LOOKUP), layout)
+
+    plain, suffix, scales = {"quantize_dtype": dtype}, f", into {dtype}", {"q_scale": 37.3, "kv_scale": 0.3}
+    few, tokens = (1, 2) if platform.is_cpu else (33, 67)
+    base = shape(tokens, 3, 1, 64, 128) if platform.is_cpu else shape(tokens, 6, 3, 64, 128)
+    every = scales | {"is_neox": False, "table_dtype": "bf16", "index_dtype": "int32"}
+    yield case(base, "every option", everywhere(layouts.padded), **every)
+    yield case(base, "overflow", values="huge", q_scale=1000.0, kv_scale=2.0)
+    if not main:
+        return
+    yield case(shape(6, 2, 1, 64, 256), "special values", values="special")
+    yield from rotation_cases(spec, platform, base, plain, {}, suffix)
+    for name, scale in scales.items():
+        yield case(base, f"{name} alone", None, **{name: scale})
+    yield case(base, "tensor scales", dict.fromkeys(scales, layouts.misaligned), **scales, tensor_scales=True)
+    yield case(base, "broadcast", dict.fromkeys((*_PARTS, "positions"), layouts.broadcast))
+    yield case(base, "unlike strides", {"q_nope": layouts.heads_first, "k_rope_out": layouts.strided})
+    yield from outside_the_table(base, plain, platform, suffix)
+    for layout in (layouts.strided,) if platform.is_cpu else layouts.AWKWARD:
+        yield case(base, label(layout), everywhere(layout), **every)
+    sizes = [(5, 5, 32, 96), (3, 2, 6, 7), (1, 1, 2, 1)]
+    if not platform.is_cpu:
+        sizes += [(128, 1, 64, 512), (128, 128, 64, 128), (40, 1, 32, 256), (20, 20, 64, 192), (7, 1, 96, 80)]
+    yield from (case(shape(few, *size), "sizes", is_neox=index % 2 == 0) for index, size in enumerate(sizes))
+    if platform.is_cpu:
+        return
+    yield case(shape(70001, 1, 1, 32, 16), "many tokens")
+    yield from far_cases(base, plain, dict.fromkeys((*_PARTS, *_OUTPUTS), 3), suffix)
+    yield from stream_cases(base, plain | every, suffix)
+    yield from stream_cases(base, plain | scales | {"tensor_scales": True}, f", tensor scales{suffix}")
+
+
+def _traits(signature: FormatSignature, params: Params) -> dict[str, Any]:
+    problem = _problem(params)
+    rotation, tensors = problem.rotation, problem.rotation.common.tensor_scales
+    sizes = rotation.rotary_dim, problem.nope_dim
+    return formats.mla_traits(*sizes, rotation.table_dtype, rotation.is_neox, problem.quantize_dtype, tensors, tensors)
+
+
+def _cost(signature: FormatSignature, params: Params) -> Cost:
+    problem = _problem(params)
+    moved: dict[str, int] = {}
+    rotation = problem.rotation
+    for name, heads in ("q", rotation.q_heads), ("k", rotation.k_heads):
+        elements = rotation.tokens * heads * (rotation.rotary_dim + problem.nope_dim)
+        moved |= {name: elements * main_dtype(signature).itemsize, f"{name}_out": elements}
+    return rotation_cost(rotation, moved)
+
+
+def _into_platform_fp8(shapes: Shapes) -> Shapes:
+    return lambda platform: [s | {"quantize_dtype": dtype_name(platform_fp8(platform))} for s in shapes(platform)]
+
+
+_STANDARD = shapes_of(_KEYS, [(1, 16, 1, 64, 512), (64, 128, 1, 64, 512), (515, 16, 16, 64, 128)], [(2, 4, 1, 64, 512)])
+_TIMING = shapes_of(
+    _KEYS,
+    [(tokens, 16, 1, 64, 512) for tokens in (1, 64, 4096)],
+    [(tokens, 16, 1, 64, 512) for tokens in (1, 64)],
+    [(tokens, 2, 1, 64, 128) for tokens in (1, 4)],
+)
+
+register_definition(
+    OpDefinition(
+        family="embedding",
+        mode="rope_mla",
+        generator=MlaRopeInputGenerator,
+        tolerance=_tolerance,
+        standard_shapes=_into_platform_fp8(_STANDARD),
+        timing_shapes=_into_platform_fp8(_TIMING),
+        hazards=with_features(_edge_cases),
+        formats=lambda platform: {dtype_name(dtype): formats.mla_signature(dtype) for dtype in FLOAT_DTYPES},
+        headline=("bf16",),
+        traits=_traits,
+        keys_for=keys_for,
+        features=pdl_features,
+        cost=_cost,
+        writes=frozenset(f"{name}_out" for name in _PARTS),
+        for_reference=without_hints,
+        evaluate=_evaluate,
+    )
+)
