@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from tokenspeed_kernel.registry import KernelRegistry, _providers
+from tokenspeed_kernel.registry import KernelRegistry, providers
 
 PRELUDE = """\
 from tokenspeed_kernel.registry import register_kernel
@@ -61,7 +61,7 @@ class Site:
 def site(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(_providers, "NAMESPACE", "fake_providers")
+    monkeypatch.setattr(providers, "NAMESPACE", "fake_providers")
     before = set(sys.modules)
     yield Site(tmp_path)
     for name in set(sys.modules) - before:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, Priority, describe_kernel, register_kernel
-from tokenspeed_kernel.registry._cache import MAX_ENTRIES
+from tokenspeed_kernel.registry.kernel_registry import MAX_ENTRIES
 from tokenspeed_kernel.signature import format_signatures
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

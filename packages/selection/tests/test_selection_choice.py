@@ -26,7 +26,6 @@ from tokenspeed_kernel.selection import (
     SelectionPolicy,
     Selector,
     _oracles,
-    _selector,
     explain,
     explain_selection,
     get_selection_policy,
@@ -37,6 +36,7 @@ from tokenspeed_kernel.selection import (
     set_selection_policy,
     warmup_selection,
 )
+from tokenspeed_kernel.selection import selector as selector_module
 
 NVIDIA, AMD = CapabilityRequirement(vendors={"nvidia"}), CapabilityRequirement(vendors={"amd"})
 H100 = builtin_platform("h100")
@@ -186,12 +186,12 @@ def test_caches_stay_bounded(add, select, bf16):
     for size in range(9000):
         select(traits={"size": size})
     assert len(KernelRegistry.get()._selection_cache) < 9000
-    assert len(_selector._selectors) <= _selector._MAX_SELECTORS
+    assert len(selector_module._selectors) <= selector_module._MAX_SELECTORS
     selector = Selector("gemm", "mm", bf16)
     for index in range(100):
         with kernel_override("norm", "rms", f"kernel{index}"):
             selector.get()
-    assert len(selector._answers) <= _selector._MAX_SCOPES
+    assert len(selector._answers) <= selector_module._MAX_SCOPES
 
 
 def test_a_selector_prepares_only_when_it_has_no_answer(add, bf16):

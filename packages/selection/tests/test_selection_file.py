@@ -13,12 +13,12 @@ from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.selection import (
     NoKernelFoundError,
     OverridesFileError,
-    _config,
     _get_config_override,
     clear_config_overrides,
     load_config_overrides,
 )
-from tokenspeed_kernel.selection._slips import is_slip
+from tokenspeed_kernel.selection import overrides as overrides_module
+from tokenspeed_kernel.selection.slips import is_slip
 
 PLAIN = "overrides:\n  gemm.mm:\n    name: low\n"
 
@@ -193,7 +193,7 @@ def test_strict_mode_refuses_exactly_what_otherwise_warns(content, load, warned,
 def home(tmp_path, monkeypatch):
     """A process that has read no file yet. Returns the default path."""
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(_config, "_config", None)
+    monkeypatch.setattr(overrides_module, "_config", None)
     folder = tmp_path / ".config" / "tokenspeed-kernel"
     folder.mkdir(parents=True)
     return folder / "overrides.yaml"
@@ -258,7 +258,7 @@ def test_an_operator_that_is_registered_later_gets_no_warning(load, add, select,
     select()
     add("plugged", op="plugin.op")
     select()
-    _config._report_unmatched_at_exit()
+    overrides_module._report_unmatched_at_exit()
     assert not warned()
 
 

@@ -15,17 +15,17 @@ from tokenspeed_kernel.selection import (
     ShapeClass,
     Trial,
     TuningFile,
-    _environment,
-    _evidence,
-    _measured,
-    _tables,
     autotune_frozen,
+    fingerprint,
     freeze_autotuning,
     load_tuning_file,
     record_measurement,
     set_selection_policy,
     set_tuner,
+    timed_choice,
+    tuning_lookup,
     tuning_request,
+    tuning_store,
     unfreeze_autotuning,
 )
 
@@ -58,7 +58,7 @@ def store(why):
 @pytest.fixture
 def versions(monkeypatch):
     def install(**found):
-        for module in _environment, _evidence:
+        for module in fingerprint, tuning_lookup:
             monkeypatch.setattr(module, "library_versions", lambda: found)
         KernelRegistry.get().clear_cache()
 
@@ -218,8 +218,8 @@ def test_shipped_defaults_serve_an_architecture_and_yield_to_the_user_s(
     add("second", capability=CapabilityRequirement(required_features={"lib:triton"}), launch_configs=lambda *_: [WIDE])
     versions(triton="3.6")
     store(shape(16), first=3.0, second=2.0, wide=1.5)
-    defaults = _tables._index(TuningFile(tuning_file).read().values())
-    monkeypatch.setattr(_evidence, "shipped", lambda: defaults)
+    defaults = tuning_store._index(TuningFile(tuning_file).read().values())
+    monkeypatch.setattr(tuning_lookup, "shipped", lambda: defaults)
     tuning_file.unlink()
     load_tuning_file()
 
@@ -234,7 +234,7 @@ def test_shipped_defaults_serve_an_architecture_and_yield_to_the_user_s(
     # No check before first use sees the launch of a kernel that a plan has chosen.
     plan = {"shape": shape(16), "kernel": "second", "platform": builtin_platform("h200")}
     assert Selector("gemm", "mm", bf16, **plan).get().config is None
-    monkeypatch.setattr(_evidence, "is_verified", lambda *_: True)
+    monkeypatch.setattr(tuning_lookup, "is_verified", lambda *_: True)
     KernelRegistry.get().clear_cache()
     assert Selector("gemm", "mm", bf16, **plan).get().config == WIDE
     store(shape(16), first=1.0, second=2.0)
@@ -270,7 +270,7 @@ def test_nothing_is_timed_or_stored_while_frozen(autotune, select, why, tuning_f
 def test_a_shape_first_seen_during_capture_is_tuned_afterwards(autotune, bf16, tuning_file, monkeypatch):
     selector = Selector("gemm", "mm", bf16, shape=shape(16))
     with monkeypatch.context() as capture:
-        capture.setattr(_measured, "is_capturing", lambda: True)
+        capture.setattr(timed_choice, "is_capturing", lambda: True)
         assert (selector.get().name, autotune, tuning_file.exists()) == ("first", [], False)
     assert selector.get().name == "second"
 
@@ -290,7 +290,7 @@ def test_under_determinism_one_kernel_and_its_own_launch_serve_every_batch(exact
 
 def test_under_determinism_an_answer_given_during_capture_stands(exact, autotune, select, monkeypatch):
     with monkeypatch.context() as capture:
-        capture.setattr(_measured, "is_capturing", lambda: True)
+        capture.setattr(timed_choice, "is_capturing", lambda: True)
         captured = select(shape=shape(8), objective="determinism")
     assert select(shape=shape(512), objective="determinism").name == captured.name == "exact_high"
     assert select(shape=shape(512, N=64), objective="determinism").name == "exact_low"

@@ -16,13 +16,13 @@ from tokenspeed_kernel.selection import (
     SelectionOracle,
     SelectionPolicy,
     Selector,
-    _config,
     _global_overrides,
     kernel_objective,
     kernel_override,
     register_oracle,
     set_selection_policy,
 )
+from tokenspeed_kernel.selection import overrides as overrides_module
 
 VARIABLE = "TOKENSPEED_KERNEL_OVERRIDE_GEMM_MM"
 AMD = CapabilityRequirement(vendors={"amd"})
@@ -248,7 +248,7 @@ def test_a_block_or_variable_for_an_operator_that_never_appears_is_reported_at_e
     monkeypatch.setenv("TOKENSPEED_KERNEL_OVERRIDE_GEMM", "a")
     monkeypatch.setenv("TOKENSPEED_KERNEL_OVERRIDES_FILE", "mine.yaml")
     assert not warned()
-    _config._report_unmatched_at_exit()
+    overrides_module._report_unmatched_at_exit()
     assert [each.partition(":")[0] for each in warned()] == ["TOKENSPEED_KERNEL_OVERRIDE_GEMM", "kernel_override()"]
 
 

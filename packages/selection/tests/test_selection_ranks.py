@@ -14,7 +14,7 @@ import pytest
 
 from tokenspeed_kernel import selection
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels, register_kernel
-from tokenspeed_kernel.selection import ShapeClass, Trial, _ranks
+from tokenspeed_kernel.selection import ShapeClass, Trial, ranks
 from tokenspeed_kernel.signature import dense_tensor_format, format_signature
 
 dist = pytest.importorskip("torch.distributed")
@@ -64,7 +64,7 @@ def test_a_failure_is_offered_to_the_others_though_a_rival_has_changed(add, why,
     def offered_after_changing(name):
         with pytest.warns(UserWarning, match="replaces"):
             registry.register(registry.get_by_name(name), len)
-        return [each.trials for each in _ranks._current_measurements()]
+        return [each.trials for each in ranks._current_measurements()]
 
     assert offered_after_changing("rival") == [(failure,)]
     assert offered_after_changing("wrong") == []

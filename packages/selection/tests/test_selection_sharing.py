@@ -17,9 +17,9 @@ from tokenspeed_kernel.selection import (
     TuningFile,
     TuningFileError,
     Verification,
-    _record,
-    _store,
+    store,
     turn_to_check,
+    verification_record,
 )
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "setresuid") or os.getuid() != 0, reason="only root can play two users")
@@ -58,21 +58,21 @@ def tune(path, user):
 def test_those_who_may_write_the_folder_share_its_files(folder, monkeypatch, mode):
     folder.chmod(mode)
     record = folder / "other" / "verified.json"
-    monkeypatch.setenv(_record.RECORD_FILE_ENV_VAR, str(record))
+    monkeypatch.setenv(verification_record.RECORD_FILE_ENV_VAR, str(record))
     for user in ALICE, BOB, ALICE:
         kernels = tune(folder / "new" / "tuning.json", user)
         with acting_as(user), turn_to_check(KernelSpec("shared", "gemm", "mm")):
             entry = Verification(kernel=str(user), source="", chip="", versions={}, outcome="passed")
-            _record.current_record_file().add([entry])
+            verification_record.current_record_file().add([entry])
         with acting_as(user), turn_to_check(KernelSpec(str(user), "gemm", "mm")):
             pass
-    assert kernels == {ALICE, BOB} and len(_record.RecordFile(record).read()) == 2
+    assert kernels == {ALICE, BOB} and len(verification_record.RecordFile(record).read()) == 2
     assert len(os.listdir(f"{record}.locks")) == 3
 
 
 def test_a_lock_file_that_only_its_maker_may_write_still_locks(folder, monkeypatch):
     tune(path := folder / "tuning.json", ALICE)
-    monkeypatch.setattr(_store, "_LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(store, "_LOCK_SECONDS", 0.1)
     with filelock.FileLock(f"{path}.lock", mode=0o644):
         os.chmod(f"{path}.lock", 0o644)
         with pytest.raises(TuningFileError, match="another process holds"):

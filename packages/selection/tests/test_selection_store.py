@@ -20,7 +20,7 @@ from tokenspeed_kernel.selection import (
     record_measurement,
     tuning_request,
 )
-from tokenspeed_kernel.selection._source import source_digest
+from tokenspeed_kernel.selection.fingerprint import source_digest
 
 # As the first release wrote it. Every later one must read it.
 VERSION_1 = """{"version": 1, "measurements": [

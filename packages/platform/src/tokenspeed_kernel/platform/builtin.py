@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tokenspeed_kernel.platform.arch import ArchVersion, amd_features, nvidia_features
 from tokenspeed_kernel.platform.datasheets import find_datasheet
-from tokenspeed_kernel.platform.info import InterconnectInfo, PlatformInfo
+from tokenspeed_kernel.platform.info import PlatformInfo
 from tokenspeed_kernel.platform.libraries import LIBRARIES
-from tokenspeed_kernel.platform.topology import comms_features
+from tokenspeed_kernel.platform.topology import InterconnectInfo, comms_features
 
 
 def _gpu(

@@ -1,18 +1,24 @@
-"""The process's platforms: one detected per device, unless an override stands in for all of them."""
+"""The process's platforms: one detected per device, unless an override stands in for all of them.
+
+A kernel library is imported on first use, and drops out of every platform if that fails.
+"""
 
 from __future__ import annotations
 
+import importlib
 import re
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import TYPE_CHECKING, ClassVar
 
 import attrs
 
 from tokenspeed_kernel.platform import detection
 from tokenspeed_kernel.platform.info import PlatformInfo
-from tokenspeed_kernel.platform.libraries import failures, feature_failure
+from tokenspeed_kernel.platform.libraries import LIBRARIES, failure_reason, failures, feature_failure
 
 if TYPE_CHECKING:
     import torch
@@ -91,7 +97,7 @@ def _detect(gpu: int | None) -> PlatformInfo:
     key = "cpu" if gpu is None else f"cuda:{gpu}"
     with _lock:
         if key not in _detected:
-            _detected[key] = detection.detect_cpu() if gpu is None else detection.detect_gpu(gpu)
+            _detected[key] = PlatformInfo.detect_cpu() if gpu is None else PlatformInfo.detect(gpu)
         return _detected[key]
 
 
@@ -100,3 +106,41 @@ def _detect_default() -> PlatformInfo:
         if None not in _detected:
             _detected[None] = _detect(detection.current_gpu() if detection.gpu_available() else None)
         return _detected[None]
+
+
+class LibraryUnavailableError(RuntimeError):
+    """A kernel's library would not load. Selecting again gives a kernel that does not need it."""
+
+    def __init__(self, library: str, reason: str) -> None:
+        super().__init__(library, reason)
+        self.library = library
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"The library {self.library!r} failed to load ({self.reason}). Install or repair it to use its kernels."
+
+
+def load_library(name: str) -> ModuleType:
+    """Import the library behind ``lib:<name>``. A failed import is recorded and is not tried again."""
+    name = name.removeprefix("lib:")
+    if (reason := failure_reason(name)) is not None:
+        raise LibraryUnavailableError(name, reason)
+    try:
+        return importlib.import_module(LIBRARIES[name].module if name in LIBRARIES else name)
+    except (Exception, SystemExit) as error:  # Vendor libraries assert, dlopen and even exit while importing.
+        reason = f"{type(error).__name__}: {error}".removesuffix(": ")
+        mark_library_failed(name, reason)
+        raise LibraryUnavailableError(name, reason) from error
+
+
+def mark_library_failed(name: str, reason: str | BaseException) -> None:
+    """Make ``lib:<name>`` count as missing on every platform until ``Platform.reset()``, and warn once."""
+    name = name.removeprefix("lib:")
+    if name in failures:
+        return
+    with changing_platforms():
+        first = name not in failures
+        failures.setdefault(name, str(reason))
+    if first:
+        message = f"The library {name!r} failed to load, so its kernels will not be selected: {reason}"
+        warnings.warn(message, stacklevel=2)

@@ -1,4 +1,4 @@
-"""Describing real devices. The AMD path has only met mocked device properties."""
+"""The fields of a real device's `PlatformInfo`. The AMD path has only met mocked device properties."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from typing import Any
 from tokenspeed_kernel.platform import topology
 from tokenspeed_kernel.platform.arch import ArchVersion, amd_features, block_shared_memory, nvidia_features, parse_gfx
 from tokenspeed_kernel.platform.datasheets import find_datasheet
-from tokenspeed_kernel.platform.info import PlatformInfo
 from tokenspeed_kernel.platform.libraries import env_is_on, failure_reason, is_installed, library_features
 
 _CPUINFO = Path("/proc/cpuinfo")
@@ -34,8 +33,8 @@ def current_gpu() -> int:
     return torch.cuda.current_device()
 
 
-def detect_gpu(index: int | None = None) -> PlatformInfo:
-    """Describe one GPU, by default the current one. Allocates nothing on it and leaves the current device alone."""
+def gpu_fields(index: int | None) -> dict[str, Any]:
+    """Those of one GPU or, with None, the current one. Allocates nothing and leaves the current device alone."""
     _require_gpu()
     import torch
 
@@ -64,40 +63,39 @@ def detect_gpu(index: int | None = None) -> PlatformInfo:
     runtime_features = {"runtime:cuda_graph", *libraries, *topology.comms_features(interconnect)}
     if "lib:triton" in runtime_features and env_is_on("TRITON_INTERPRET"):
         runtime_features.add("runtime:triton_interpreter")
-    return PlatformInfo(
-        vendor=vendor,
-        arch_version=arch,
-        device_name=properties.name,
-        device_count=count,
-        total_memory=properties.total_memory,
-        memory_bandwidth=_memory_bandwidth(vendor, properties),
-        sm_count=properties.multi_processor_count,
-        max_threads_per_sm=properties.max_threads_per_multi_processor,
-        max_shared_memory_per_sm=shared,
-        sm_features=sm_features,
-        runtime_features=runtime_features,
-        interconnect=interconnect,
-        numa_cpu_affinity=topology.local_cpus(addresses[index]),
-        l2_cache_size=getattr(properties, "L2_cache_size", 0),
-    )
+    return {
+        "vendor": vendor,
+        "arch_version": arch,
+        "device_name": properties.name,
+        "device_count": count,
+        "total_memory": properties.total_memory,
+        "memory_bandwidth": _memory_bandwidth(vendor, properties),
+        "sm_count": properties.multi_processor_count,
+        "max_threads_per_sm": properties.max_threads_per_multi_processor,
+        "max_shared_memory_per_sm": shared,
+        "sm_features": sm_features,
+        "runtime_features": runtime_features,
+        "interconnect": interconnect,
+        "numa_cpu_affinity": topology.local_cpus(addresses[index]),
+        "l2_cache_size": getattr(properties, "L2_cache_size", 0),
+    }
 
 
-def detect_cpu() -> PlatformInfo:
-    """Describe the host, without importing torch."""
+def cpu_fields() -> dict[str, Any]:
     interpreted = env_is_on("TRITON_INTERPRET") and failure_reason("triton") is None and is_installed("triton")
-    return PlatformInfo(
-        vendor="cpu",
-        arch_version=ArchVersion(0, 0),
-        device_name=_cpu_name(),
-        device_count=1,
-        total_memory=_host_memory(),
-        memory_bandwidth=None,
-        sm_count=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
-        max_threads_per_sm=1,
-        max_shared_memory_per_sm=0,
-        sm_features={"tensor_core:f16", "tensor_core:f8"} if interpreted else (),
-        runtime_features={"lib:triton", "runtime:triton_interpreter"} if interpreted else (),
-    )
+    return {
+        "vendor": "cpu",
+        "arch_version": ArchVersion(0, 0),
+        "device_name": _cpu_name(),
+        "device_count": 1,
+        "total_memory": _host_memory(),
+        "memory_bandwidth": None,
+        "sm_count": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        "max_threads_per_sm": 1,
+        "max_shared_memory_per_sm": 0,
+        "sm_features": {"tensor_core:f16", "tensor_core:f8"} if interpreted else (),
+        "runtime_features": {"lib:triton", "runtime:triton_interpreter"} if interpreted else (),
+    }
 
 
 def _require_gpu() -> None:

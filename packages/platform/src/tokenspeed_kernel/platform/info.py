@@ -1,4 +1,4 @@
-"""The records that describe one device."""
+"""The record that describes one device."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from tokenspeed_kernel.platform import host_memory
+from tokenspeed_kernel.platform import detection, host_memory
 from tokenspeed_kernel.platform.arch import ArchVersion, block_shared_memory, generation_name, target_name
 from tokenspeed_kernel.platform.datasheets import MATHS, find_datasheet
+from tokenspeed_kernel.platform.topology import InterconnectInfo
 
 if TYPE_CHECKING:
     import torch
-
-_TOPOLOGIES = ("single_gpu", "pcie", "nvlink_pairs", "nvlink_full", "nvswitch", "xgmi_pairs", "xgmi_full")
 
 
 def name_set(names: str | Iterable[str]) -> frozenset[str]:
@@ -43,22 +42,8 @@ def _vendor(name: str) -> str:
     return name.strip().lower()
 
 
-def _matrix(rows: Iterable[Iterable[float]] | None) -> tuple[tuple[float, ...], ...] | None:
-    return None if rows is None else tuple(tuple(row) for row in rows)
-
-
 def _cpus(ids: Iterable[int]) -> tuple[int, ...]:
     return tuple(ids)
-
-
-@attrs.frozen
-class InterconnectInfo:
-    """How the visible GPUs are joined. ``bandwidth_matrix[i][j]`` is GB/s from GPU i to GPU j, where known."""
-
-    topology: str = attrs.field(validator=attrs.validators.in_(_TOPOLOGIES))
-    bandwidth_matrix: tuple[tuple[float, ...], ...] | None = attrs.field(default=None, converter=_matrix)
-    nvlink_version: int | None = None
-    nvswitch_present: bool = False
 
 
 @attrs.frozen
@@ -90,11 +75,14 @@ class PlatformInfo:
     l2_cache_size: int = 0
 
     @classmethod
-    def detect(cls) -> PlatformInfo:
-        """Describe the current GPU afresh. Raises RuntimeError if there is none."""
-        from tokenspeed_kernel.platform.detection import detect_gpu  # It builds this class.
+    def detect(cls, index: int | None = None) -> PlatformInfo:
+        """Describe one GPU afresh, by default the current one. Raises RuntimeError if there is none."""
+        return cls(**detection.gpu_fields(index))
 
-        return detect_gpu()
+    @classmethod
+    def detect_cpu(cls) -> PlatformInfo:
+        """Describe the host, without importing torch."""
+        return cls(**detection.cpu_fields())
 
     @cached_property
     def features(self) -> frozenset[str]:

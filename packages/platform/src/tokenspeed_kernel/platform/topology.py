@@ -7,20 +7,35 @@ from __future__ import annotations
 
 import importlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import permutations
 from pathlib import Path
 from typing import Any
 
-from tokenspeed_kernel.platform.info import InterconnectInfo
+import attrs
 
 logger = logging.getLogger(__name__)
 
+_TOPOLOGIES = ("single_gpu", "pcie", "nvlink_pairs", "nvlink_full", "nvswitch", "xgmi_pairs", "xgmi_full")
 _SYSFS = Path("/sys")
 _KFD_LINK_XGMI = 11
 # NVML numbers the versions 1.0, 2.0, 2.2, 3.0, 3.1, 4.0, 5.0 and 6.0 from one.
 _NVLINK_GENERATIONS = dict(enumerate((1, 2, 2, 3, 3, 4, 5, 6), start=1))
+
+
+def _matrix(rows: Iterable[Iterable[float]] | None) -> tuple[tuple[float, ...], ...] | None:
+    return None if rows is None else tuple(tuple(row) for row in rows)
+
+
+@attrs.frozen
+class InterconnectInfo:
+    """How the visible GPUs are joined. ``bandwidth_matrix[i][j]`` is GB/s from GPU i to GPU j, where known."""
+
+    topology: str = attrs.field(validator=attrs.validators.in_(_TOPOLOGIES))
+    bandwidth_matrix: tuple[tuple[float, ...], ...] | None = attrs.field(default=None, converter=_matrix)
+    nvlink_version: int | None = None
+    nvswitch_present: bool = False
 
 
 def pci_address(properties: Any) -> str | None:

@@ -1,6 +1,6 @@
 """Kernels from outside packages, found through entry points. Nothing is loaded until ``discover_plugins()``."""
 
-from tokenspeed_kernel.plugins._discovery import (
+from tokenspeed_kernel.plugins.discovery import (
     DISABLE_ENV_VAR,
     ENTRY_POINT_GROUP,
     PluginFailure,
@@ -12,7 +12,7 @@ from tokenspeed_kernel.plugins._discovery import (
     list_plugins,
     reset_plugins,
 )
-from tokenspeed_kernel.plugins._discovery import _entry_points as _entry_points
+from tokenspeed_kernel.plugins.discovery import _entry_points as _entry_points
 
 __all__ = [
     "DISABLE_ENV_VAR",

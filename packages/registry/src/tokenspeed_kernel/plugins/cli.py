@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from tokenspeed_kernel.plugins._discovery import (
+from tokenspeed_kernel.plugins.discovery import (
     ENTRY_POINT_GROUP,
     PluginFailure,
     PluginInfo,

@@ -1,20 +1,27 @@
 """The registered kernels, what each accepts, and why one does not fit a request. Works without torch."""
 
-from tokenspeed_kernel.registry._builtins import load_builtin_kernels
-from tokenspeed_kernel.registry._decorator import register_kernel
-from tokenspeed_kernel.registry._describe import describe_kernel
-from tokenspeed_kernel.registry._fit import (
+from tokenspeed_kernel.registry.decorator import register_kernel
+from tokenspeed_kernel.registry.describe import describe_kernel
+from tokenspeed_kernel.registry.fit import (
     Misfit,
     misfits,
     ref_compatible_with_spec,
     spec_matches_shape_traits,
     spec_matches_traits,
 )
-from tokenspeed_kernel.registry._missing import ErrorClass, error_fn
-from tokenspeed_kernel.registry._providers import provided
-from tokenspeed_kernel.registry._registry import KernelRegistry
-from tokenspeed_kernel.registry._shown import DeclaredEvidence, KernelEvidence, Shown
-from tokenspeed_kernel.registry._spec import MAY_HANG, KernelSpec, LaunchConfigs, Priority
+from tokenspeed_kernel.registry.kernel_registry import KernelRegistry
+from tokenspeed_kernel.registry.loading import load_builtin_kernels
+from tokenspeed_kernel.registry.missing import ErrorClass, error_fn
+from tokenspeed_kernel.registry.providers import provided
+from tokenspeed_kernel.registry.spec import (
+    MAY_HANG,
+    DeclaredEvidence,
+    KernelEvidence,
+    KernelSpec,
+    LaunchConfigs,
+    Priority,
+    Shown,
+)
 
 __all__ = [
     "MAY_HANG",

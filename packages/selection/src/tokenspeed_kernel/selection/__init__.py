@@ -1,17 +1,15 @@
 """Chooses the kernel for a request, and says why: ranking, overrides, measurements and explanations."""
 
 from tokenspeed_kernel.registry import ref_compatible_with_spec, spec_matches_shape_traits, spec_matches_traits
-from tokenspeed_kernel.selection._config import OverridesFileError, clear_config_overrides, load_config_overrides
-from tokenspeed_kernel.selection._config import _get_config_override as _get_config_override
-from tokenspeed_kernel.selection._config_parser import _parse_overrides as _parse_overrides
-from tokenspeed_kernel.selection._errors import NoKernelFoundError
-from tokenspeed_kernel.selection._evidence import Evidence, is_tuned, record_measurement, shipped_launches
-from tokenspeed_kernel.selection._explain import explain, explain_selection
-from tokenspeed_kernel.selection._explanation import Candidate, Explanation, Rejection
-from tokenspeed_kernel.selection._first_use import CHECK_ENV_VAR, FirstUseVerdict
-from tokenspeed_kernel.selection._measured import is_capturing, tuning_request
-from tokenspeed_kernel.selection._measurement import Measurement, Trial
-from tokenspeed_kernel.selection._policy import (
+from tokenspeed_kernel.selection.decision import SelectedKernel
+from tokenspeed_kernel.selection.errors import NoKernelFoundError
+from tokenspeed_kernel.selection.explanation import Candidate, Explanation, Rejection
+from tokenspeed_kernel.selection.first_use import CHECK_ENV_VAR, FirstUseVerdict
+from tokenspeed_kernel.selection.measurement import Measurement, Trial
+from tokenspeed_kernel.selection.overrides import OverridesFileError, clear_config_overrides, load_config_overrides
+from tokenspeed_kernel.selection.overrides import _get_config_override as _get_config_override
+from tokenspeed_kernel.selection.overrides_parser import _parse_overrides as _parse_overrides
+from tokenspeed_kernel.selection.policy import (
     AutotuneParams,
     SelectionObjective,
     SelectionPolicy,
@@ -19,16 +17,35 @@ from tokenspeed_kernel.selection._policy import (
     get_selection_policy,
     set_selection_policy,
 )
-from tokenspeed_kernel.selection._ranking import ScoreBreakdown, SelectionOracle, register_oracle
-from tokenspeed_kernel.selection._ranking import _filter_by_traits as _filter_by_traits
-from tokenspeed_kernel.selection._ranking import _oracles as _oracles
-from tokenspeed_kernel.selection._ranking import _rank_by_objective as _rank_by_objective
-from tokenspeed_kernel.selection._ranking import _score as _score
-from tokenspeed_kernel.selection._ranking import _score_objective as _score_objective
-from tokenspeed_kernel.selection._ranking import _score_priority as _score_priority
-from tokenspeed_kernel.selection._ranks import agree_on_tuning
-from tokenspeed_kernel.selection._record import (
+from tokenspeed_kernel.selection.ranking import ScoreBreakdown, SelectionOracle, register_oracle
+from tokenspeed_kernel.selection.ranking import _filter_by_traits as _filter_by_traits
+from tokenspeed_kernel.selection.ranking import _oracles as _oracles
+from tokenspeed_kernel.selection.ranking import _rank_by_objective as _rank_by_objective
+from tokenspeed_kernel.selection.ranking import _score as _score
+from tokenspeed_kernel.selection.ranking import _score_objective as _score_objective
+from tokenspeed_kernel.selection.ranking import _score_priority as _score_priority
+from tokenspeed_kernel.selection.ranks import agree_on_tuning
+from tokenspeed_kernel.selection.request import _make_cache_key as _make_cache_key
+from tokenspeed_kernel.selection.scope import _global_overrides as _global_overrides
+from tokenspeed_kernel.selection.scope import kernel_objective, kernel_override, without_tuning
+from tokenspeed_kernel.selection.selector import Selector, explain, explain_selection, select_kernel, warmup_selection
+from tokenspeed_kernel.selection.shape_class import ShapeClass
+from tokenspeed_kernel.selection.store import TuningFile, TuningFileError
+from tokenspeed_kernel.selection.timed_choice import is_capturing, tuning_request
+from tokenspeed_kernel.selection.tuner import (
+    CannotTune,
+    Tuner,
+    TuningRequest,
+    autotune_frozen,
+    freeze_autotuning,
+    set_tuner,
+    unfreeze_autotuning,
+)
+from tokenspeed_kernel.selection.tuning_lookup import Evidence, is_tuned, record_measurement, shipped_launches
+from tokenspeed_kernel.selection.tuning_store import current_tuning_file, load_tuning_file
+from tokenspeed_kernel.selection.verification_record import (
     RecordFileError,
+    Verification,
     current_record_file,
     evidence_of,
     find_verification,
@@ -41,25 +58,6 @@ from tokenspeed_kernel.selection._record import (
     verification,
     verifications_of,
 )
-from tokenspeed_kernel.selection._request import _make_cache_key as _make_cache_key
-from tokenspeed_kernel.selection._resolve import SelectedKernel
-from tokenspeed_kernel.selection._scope import _global_overrides as _global_overrides
-from tokenspeed_kernel.selection._scope import kernel_objective, kernel_override, without_tuning
-from tokenspeed_kernel.selection._selector import Selector, select_kernel
-from tokenspeed_kernel.selection._shape import ShapeClass
-from tokenspeed_kernel.selection._store import TuningFile, TuningFileError
-from tokenspeed_kernel.selection._tables import current_tuning_file, load_tuning_file
-from tokenspeed_kernel.selection._tuning import (
-    CannotTune,
-    Tuner,
-    TuningRequest,
-    autotune_frozen,
-    freeze_autotuning,
-    set_tuner,
-    unfreeze_autotuning,
-)
-from tokenspeed_kernel.selection._verification import Verification
-from tokenspeed_kernel.selection._warmup import warmup_selection
 
 __all__ = [
     "CHECK_ENV_VAR",

@@ -1,11 +1,17 @@
 """Tensor formats, and the signatures by which kernels say what they accept. Works without torch."""
 
-from tokenspeed_kernel.signature._dtype import DType, DTypeLike
-from tokenspeed_kernel.signature._formats import ScaleFormat, TensorFormat, dense_tensor_format, tensor_format
-from tokenspeed_kernel.signature._nearest import NearestSignature, nearest_signature
-from tokenspeed_kernel.signature._sets import SignatureSet
-from tokenspeed_kernel.signature._signature import FormatSignature, format_signature, format_signatures
-from tokenspeed_kernel.signature._text import parse_signature
+from tokenspeed_kernel.signature.dtype import DType, DTypeLike
+from tokenspeed_kernel.signature.formats import (
+    FormatSignature,
+    ScaleFormat,
+    TensorFormat,
+    dense_tensor_format,
+    format_signature,
+    format_signatures,
+    tensor_format,
+)
+from tokenspeed_kernel.signature.parser import parse_signature
+from tokenspeed_kernel.signature.sets import NearestSignature, SignatureSet, nearest_signature
 
 __all__ = [
     "DType",
