@@ -13,7 +13,7 @@ from tokenspeed_kernel.ops.attention import formats as attention_formats
 from tokenspeed_kernel.ops.attention.gluon_sm90 import decode_kernel, kv_scheduler, mla_kernel, prefill_kernel, softmax
 from tokenspeed_kernel.ops.attention.gluon_sm90.prefill import gluon_mha_prefill
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.gemm.gluon_sm90 import kernel, mainloop, skinny_kernel, stream_tiling, tiling
+from tokenspeed_kernel.ops.gemm.gluon_sm90 import configs, kernel, mainloop, skinny_kernel, stream_tiling
 from tokenspeed_kernel.ops.moe import formats as moe_formats
 from tokenspeed_kernel.ops.moe.gluon_sm90 import grouped_gemm, layer
 from tokenspeed_kernel.ops.sm90 import language, pipeline, work_queue
@@ -113,7 +113,7 @@ def test_they_meet_their_definitions_cases(hopper, name, signature):
 
 
 @pytest.mark.parametrize("form", [formats.per_block, formats.per_channel])
-@pytest.mark.parametrize("t", tiling.TILINGS, ids=str)
+@pytest.mark.parametrize("t", configs.TILINGS, ids=str)
 def test_every_tile_of_the_product_with_every_edge_ragged(hopper, t, form):
     """Four tiles, of which one program gets two. The second starts on an odd step, and takes the ring round."""
     steps = t.stages(SMALL_HOPPER) // 2 + 1 | 1
@@ -123,9 +123,9 @@ def test_every_tile_of_the_product_with_every_edge_ragged(hopper, t, form):
 
 def test_a_product_gets_the_largest_tiles_that_fill_the_gpu():
     h100 = builtin_platform("h100")
-    chosen = [tiling.choose(M, 4096, h100) for M in (16, 128, 512, 4096)]
-    assert chosen == [(1, 1, 32), (1, 1, 64), (2, 1, 128), tiling.LARGEST]
-    assert all(t.stages(h100) >= 4 for t in tiling.TILINGS)
+    chosen = [configs.choose(M, 4096, h100) for M in (16, 128, 512, 4096)]
+    assert chosen == [(1, 1, 32), (1, 1, 64), (2, 1, 128), configs.LARGEST]
+    assert all(t.stages(h100) >= 4 for t in configs.TILINGS)
 
 
 @pytest.mark.parametrize(("M", "N", "fold"), [(3, 150, 1), (11, 70, 2), (16, 40, 4), (37, 70, 2)])
@@ -279,7 +279,7 @@ def test_the_stand_in_finds_a_missing_step(hopper, monkeypatch, owner, faults, f
     for name, fault in faults.items():
         monkeypatch.setattr(owner, name, fault)
     spec, case = spec_of("gluon_mm_fp8"), Case({"M": 16, "N": 256, "K": 768})
-    (result,) = check_launches(spec, formats.per_channel(FP8), case, [tiling.LARGEST._asdict()], device="cpu")
+    (result,) = check_launches(spec, formats.per_channel(FP8), case, [configs.LARGEST._asdict()], device="cpu")
     with pytest.raises(Exception, match=f"Hazard.*({finding})"):
         raise result.exception or AssertionError(result.status)
 

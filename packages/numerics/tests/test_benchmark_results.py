@@ -17,8 +17,8 @@ from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.profiling import ProfilingConfig
 from tokenspeed_kernel.report import write_report
 from tokenspeed_kernel.selection import Trial
-from tokenspeed_kernel.selection._verification import Verification
 from tokenspeed_kernel.selection.files import without_home
+from tokenspeed_kernel.selection.verification_record import Verification
 
 
 def result(name="kernel", us=10.0, **fields):

@@ -24,7 +24,8 @@ from tokenspeed_kernel.platform import TARGETS, Platform, builtin_platform, plat
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.profiling import shape_capture
 from tokenspeed_kernel.registry import KernelRegistry, misfits, register_kernel
-from tokenspeed_kernel.selection import NoKernelFoundError, _first_use, _selector, explain, select_kernel
+from tokenspeed_kernel.selection import NoKernelFoundError, explain, select_kernel, selector
+from tokenspeed_kernel.selection import first_use as gate
 
 BF16, SIZES = dense(torch.bfloat16), (5, 24, 40)
 UNPROVEN = {"evidence": {"gfx950": "compiled"}}
@@ -162,7 +163,7 @@ def test_nothing_is_checked_for_a_simulated_gpu_or_without_numerics(planting, mo
         pytest.fail
     )
     assert select_kernel("gemm", "mm", BF16, platform=builtin_platform("mi355x")).name == "idle"
-    monkeypatch.setattr(_first_use, "_checker", lambda: None)
+    monkeypatch.setattr(gate, "_checker", lambda: None)
     assert select_kernel("gemm", "mm", BF16, solution="planted").name == "idle" and not caplog.text
 
 
@@ -173,7 +174,7 @@ def capturing(device):
             yield
         return
     with pytest.MonkeyPatch.context() as patch:
-        for module in first_use, _selector:
+        for module in first_use, selector:
             patch.setattr(module, "is_capturing", lambda: True)
         yield
 
@@ -255,8 +256,8 @@ def test_what_no_child_can_check_is_not_captured_until_an_eager_call_has_checked
 
 
 def test_without_numerics_a_kernel_with_no_record_gives_way_to_one_that_has_run(bench, monkeypatch):
-    monkeypatch.setattr(_first_use, "_checker", lambda: None)
-    monkeypatch.setattr(_first_use, "_real_targets", lambda: {bench.target})
+    monkeypatch.setattr(gate, "_checker", lambda: None)
+    monkeypatch.setattr(gate, "_real_targets", lambda: {bench.target})
     bench.plant("new", 19)
     assert bench.mm(override="planted") == "new"
     bench.plant("proven", 18, evidence={bench.target: "ran"})
@@ -272,11 +273,11 @@ def test_without_numerics_a_wrapper_gives_way_to_portable_kernels_unless_asked_f
             "gemm", "mm", BF16, traits=mm_traits(64, 256, 256, torch.bfloat16), **options
         ).spec.solution
 
-    monkeypatch.setattr(_first_use, "_checker", lambda: None)
-    monkeypatch.setattr(_first_use, "_real_targets", lambda: {"sm_90"})
+    monkeypatch.setattr(gate, "_checker", lambda: None)
+    monkeypatch.setattr(gate, "_real_targets", lambda: {"sm_90"})
     Platform.override(platform := builtin_platform(chip))
     assert choice() == vendor  # The chip is only simulated.
-    monkeypatch.setattr(_first_use, "_real_targets", lambda: {platform.target})
+    monkeypatch.setattr(gate, "_real_targets", lambda: {platform.target})
     Platform.override(platform)
     for _ in range(2):
         assert choice() == ("torch" if vendor == "aiter" else "triton")

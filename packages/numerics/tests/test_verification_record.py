@@ -20,7 +20,8 @@ from tokenspeed_kernel.ops.gemm.formats import dense
 from tokenspeed_kernel.platform import Platform, builtin_platform, current_platform
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
-from tokenspeed_kernel.selection import _first_use, _record, select_kernel
+from tokenspeed_kernel.selection import first_use as gate
+from tokenspeed_kernel.selection import select_kernel, verification_record
 
 BF16 = dense(torch.bfloat16)
 SHAPES = [{"M": 3, "N": 16, "K": 32}]
@@ -39,7 +40,7 @@ class Machine:
         monkeypatch.syspath_prepend(folder)
         monkeypatch.delitem(sys.modules, "moody_plugin", raising=False)
         self.set("CALLS", str(folder / "calls"))
-        self.set(_record.RECORD_FILE_ENV_VAR, str(self.record))
+        self.set(verification_record.RECORD_FILE_ENV_VAR, str(self.record))
 
     def install(self, version):
         (self.folder / "moody.dist-info" / "METADATA").write_text(f"Name: moody\nVersion: {version}\n")
@@ -47,7 +48,7 @@ class Machine:
     def start(self):
         """Forget all that a new process would not know. Gives the moody kernel."""
         KernelRegistry.reset()
-        _record._record_at.cache_clear()
+        verification_record._record_at.cache_clear()
         (self.folder / "calls").write_text("")
         load_builtin_kernels()
         discover_plugins()
@@ -86,7 +87,7 @@ def test_a_kernel_proves_itself_once_for_its_code_chip_and_versions(machine, mon
         lambda: machine.install("1.1"),
         lambda: machine.set("FEATURES", "bias"),
         lambda: machine.plugin.write_text(machine.plugin.read_text() + "# edited\n"),
-        lambda: monkeypatch.setattr(_record, "library_versions", lambda: {"torch": "99"}),
+        lambda: monkeypatch.setattr(verification_record, "library_versions", lambda: {"torch": "99"}),
         lambda: Platform.override(attrs.evolve(real, arch_version=attrs.evolve(real.arch_version, minor=9))),
     ]
     for change in changes:
@@ -127,8 +128,8 @@ def test_a_kernel_that_may_hang_never_runs_unchecked(machine, monkeypatch, caplo
     with monkeypatch.context() as patch:
         patch.setattr(sys, "executable", str(machine.folder / "absent"))
         assert machine.select() == ("steady", []) and "cannot be checked" in caplog.text
-    monkeypatch.setattr(_first_use, "_checker", lambda: None)
-    monkeypatch.setattr(_first_use, "_real_targets", lambda: {Platform.get().target})
+    monkeypatch.setattr(gate, "_checker", lambda: None)
+    monkeypatch.setattr(gate, "_real_targets", lambda: {Platform.get().target})
     assert machine.select() == ("torch_blas_mm", []) and "tskernel-numerics" in caplog.text
     assert "moody" not in {entry["kernel"] for entry in json.loads(machine.record.read_text())["verifications"]}
 
@@ -175,7 +176,7 @@ def test_the_users_failure_outranks_a_shipped_pass(machine, monkeypatch, capsys)
     _, (entry,) = machine.verify()
     assert (entry.outcome, entry.signature, entry.versions["moody"]) == ("passed", "", "1.0")
     machine.record.unlink()
-    monkeypatch.setattr(_record, "_shipped", lambda: {entry.key: entry})
+    monkeypatch.setattr(verification_record, "_shipped", lambda: {entry.key: entry})
 
     def listed():
         machine.start()
@@ -202,7 +203,7 @@ def test_a_record_that_cannot_be_read_is_left_alone(machine, caplog, text):
 
 
 def test_without_a_place_for_the_record_each_process_checks(machine, caplog):
-    machine.set(_record.RECORD_FILE_ENV_VAR, os.path.join(os.devnull, "verified.json"))
+    machine.set(verification_record.RECORD_FILE_ENV_VAR, os.path.join(os.devnull, "verified.json"))
     assert [machine.select(), machine.select()] == [("moody", ["here"])] * 2
     assert ["cannot be written" in each for each in caplog.messages] == [True] * 2
 

@@ -19,7 +19,7 @@ from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import builtin_platform, platform_for_device
 from tokenspeed_kernel.profiling import read_shapes, shape_capture
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
-from tokenspeed_kernel.selection import SelectionPolicy, _policy, explain, kernel_override, select_kernel
+from tokenspeed_kernel.selection import SelectionPolicy, explain, kernel_override, policy, select_kernel
 from tokenspeed_kernel.signature import format_signature
 from tokenspeed_kernel.workloads import WEIGHT_FORMATS, load_model, model_workloads, warm_up
 from tokenspeed_kernel.workloads.attention import attention_block
@@ -188,7 +188,7 @@ def test_the_sweep_touches_every_count_of_tiles_with_both_kinds_of_stride():
 @pytest.mark.usefixtures("references")
 def test_a_warm_up_tunes_nothing_and_stays_out_of_a_capture(small, tmp_path, monkeypatch):
     model, strategies, state = load_model(small("deepseek_v3")), [], torch.get_rng_state()
-    monkeypatch.setattr(_policy, "_policy", SelectionPolicy("autotune"))
+    monkeypatch.setattr(policy, "_policy", SelectionPolicy("autotune"))
 
     def watch(*_):
         strategies.append(explain("gemm", "mm", format_signature()).strategy.value)

@@ -17,7 +17,7 @@ from tokenspeed_kernel.ops.triton_support.replay import cache, host
 from tokenspeed_kernel.ops.triton_support.watching import watched
 from tokenspeed_kernel.platform import Platform
 from tokenspeed_kernel.registry import KernelRegistry, register_kernel
-from tokenspeed_kernel.selection._source import source_digest
+from tokenspeed_kernel.selection.fingerprint import source_digest
 
 triton = pytest.importorskip("triton")
 nvidia = pytest.importorskip("triton.backends.nvidia.driver")

@@ -16,7 +16,6 @@ from tokenspeed_kernel.compiling.targets import find_target
 from tokenspeed_kernel.numerics.harness.calling import definition_of
 from tokenspeed_kernel.numerics.harness.child import Child, ChildLost, ChildRaised
 from tokenspeed_kernel.platform import TARGETS, PlatformInfo, builtin_platform, installed_libraries
-from tokenspeed_kernel.platform.detection import detect_cpu
 from tokenspeed_kernel.registry import KernelSpec, misfits
 
 _COMPILERS = {"triton", "gluon"}
@@ -55,7 +54,7 @@ def compile_kernels(
     platforms = {target: builtin_platform(target) for target in map(find_target, targets)}
     jobs = [(spec.name, name) for name, each in platforms.items() for spec in specs if is_compilable(spec, each)]
     waiting = {target: deque(kernel for kernel, each in jobs if each == target) for target in platforms}
-    workers = [_Worker() for _ in range(processes or min(detect_cpu().sm_count, _MOST_PROCESSES))]
+    workers = [_Worker() for _ in range(processes or min(PlatformInfo.detect_cpu().sm_count, _MOST_PROCESSES))]
     idle: SimpleQueue[_Worker] = SimpleQueue()
     for worker in workers:
         idle.put(worker)

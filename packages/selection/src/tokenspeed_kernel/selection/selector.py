@@ -89,7 +89,7 @@ class Selector:
                 return kernel
         return self._refresh(value)
 
-    def step_aside(self, name: str, reason: str) -> bool:
+    def fall_back(self, name: str, reason: str) -> bool:
         """The kernel of this name could not be built for this request. Says whether `get()` now gives another.
 
         It stays if an override names it, or if no other fits.
@@ -120,7 +120,7 @@ class Selector:
             # A request without a shape may be a plan, and the weights of earlier plans are prepared for this kernel.
             withdraw(explanation, reason, every_call=bool(explanation.shape), is_unchecked=is_only_unchecked)
             return self._refresh(value)
-        if verdict.unbuildable and self.step_aside(kernel.name, verdict.unbuildable):
+        if verdict.unbuildable and self.fall_back(kernel.name, verdict.unbuildable):
             return self._refresh(value)
         if verdict.postponed and is_capturing():
             return for_graph(explanation, self._device)

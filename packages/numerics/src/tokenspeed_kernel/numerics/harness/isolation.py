@@ -14,12 +14,12 @@ from tokenspeed_kernel.profiling import ShapeCapture
 def real_device(platform: PlatformInfo, named: Device) -> torch.device | None:
     """The device that a platform describes, whatever `Platform.override` says. None if it is simulated."""
     if platform.is_cpu:
-        return torch.device("cpu") if _same_device(platform, detection.detect_cpu()) else None
+        return torch.device("cpu") if _same_device(platform, PlatformInfo.detect_cpu()) else None
     if not detection.gpu_available():
         return None
     index = None if named is None else torch.device(named).index
     index = detection.current_gpu() if index is None else index
-    return torch.device("cuda", index) if _same_device(platform, detection.detect_gpu(index)) else None
+    return torch.device("cuda", index) if _same_device(platform, PlatformInfo.detect(index)) else None
 
 
 def _same_device(platform: PlatformInfo, real: PlatformInfo) -> bool:

@@ -145,7 +145,7 @@ class Dispatcher:
         except Exception as error:
             if self._kernel is not None or not isinstance(choice.selector, Selector) or not is_build_error(error):
                 raise
-            if not choice.selector.step_aside(kernel.name, describe_build_error(error)):
+            if not choice.selector.fall_back(kernel.name, describe_build_error(error)):
                 raise
         return self.run(invoke, args)
 

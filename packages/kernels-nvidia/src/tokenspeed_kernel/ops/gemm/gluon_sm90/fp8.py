@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.gemm.gluon_sm90 import stream_tiling, tiling
+from tokenspeed_kernel.ops.gemm.gluon_sm90 import configs, stream_tiling
 from tokenspeed_kernel.ops.gemm.triton.epilogue import scaling
 from tokenspeed_kernel.ops.gemm.triton.launch import triton_gemm
 from tokenspeed_kernel.ops.gemm.triton.tiling import lines_ahead, split_k
@@ -36,7 +36,7 @@ _declare = partial(
     Priority.SPECIALIZED - 1,  # DeepGEMM is a little faster on large products.
     traits={"n_align_16": {True}, "k_align_16": {True}, "out_dtype": {torch.bfloat16, torch.float16}},
     tags={"throughput"},
-    launch_configs=tiling.launch_configs,
+    launch_configs=configs.launch_configs,
 )
 @replayed()
 def gluon_mm_fp8(
@@ -59,7 +59,7 @@ def gluon_mm_fp8(
 
     require_gluon()
     (M, K), N, platform = A.shape, len(B), platform_for_device(A.device)
-    t = tiling.Tiling(**config) if config else tiling.choose(M, N, platform)
+    t = configs.Tiling(**config) if config else configs.choose(M, N, platform)
     result = out if out is not None and has_aligned_rows(out) else A.new_empty((M, N), dtype=out_dtype)
     blocks, last = scaling(result, A_scales, B_scales, block_size, alpha, bias)
     B, tiles = with_aligned_rows(B), t.tiles(M, N)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import attrs
 import torch
 
+from tokenspeed_kernel.ops.gemm.gluon_sm90.configs import LARGEST
 from tokenspeed_kernel.ops.gemm.gluon_sm90.mainloop import (
     Staged,
     accumulate_tile,
@@ -22,7 +23,6 @@ from tokenspeed_kernel.ops.gemm.gluon_sm90.mainloop import (
     new_staged,
     pass_tile,
 )
-from tokenspeed_kernel.ops.gemm.gluon_sm90.tiling import LARGEST
 from tokenspeed_kernel.ops.moe.gluon_sm90.quantize import block_scale
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.moe.triton.schedule import Schedule, read_tile

@@ -9,12 +9,18 @@ from collections.abc import Callable
 
 import torch
 
+from tokenspeed_kernel.ops.gemm.triton.configs import Operands, Tile
+from tokenspeed_kernel.ops.gemm.triton.dequant import (
+    PackedRows,
+    Prepared,
+    for_wgmma,
+    load_microscaled,
+    load_scales,
+    prepare,
+)
 from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, epilogue, finish, load_terms, sum_splits
-from tokenspeed_kernel.ops.gemm.triton.order import Prepared, for_wgmma, prepare
-from tokenspeed_kernel.ops.gemm.triton.sweep import Activations, sweep_microscaled
-from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import Operands, Tile
+from tokenspeed_kernel.ops.gemm.triton.mainloop import Activations, mainloop_microscaled
 from tokenspeed_kernel.ops.gemm.triton.tiled import banded
-from tokenspeed_kernel.ops.gemm.triton.widen import PackedRows, load_microscaled, load_scales
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import (
@@ -104,7 +110,7 @@ def _microscaled_kernel(
     x = Prepared(a, tile_m * T.tokens) if ORDER == "wgmma" else Activations(address(a, 0, m, 0), a.column_stride, m < M)
     w = _packed_rows(b, scales, SCALE_ROW_STRIDE, SCALE_STRIDE, tl.minimum(n, N - 1), SWIZZLED)
     start = split * k_per_split
-    sums = sweep_microscaled(x, w, start, tl.minimum(K, start + k_per_split), K, FORMAT, T, PTX)
+    sums = mainloop_microscaled(x, w, start, tl.minimum(K, start + k_per_split), K, FORMAT, T, PTX)
     terms = load_terms(None, None, alpha, bias, 0, m[:, None], n[None, :], M, N)
     finish(sums, terms, out, split, m[:, None], n[None, :], M, N)
 

@@ -9,7 +9,7 @@ import torch
 
 from tokenspeed_kernel.ops.evidence import portable_evidence
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.gemm.triton import choices, sweep_tiling, tiling
+from tokenspeed_kernel.ops.gemm.triton import choices, configs, tiling
 from tokenspeed_kernel.ops.gemm.triton.launch import triton_gemm
 from tokenspeed_kernel.ops.gemm.triton.microscaled import triton_microscaled
 from tokenspeed_kernel.ops.triton_support import TRITON
@@ -95,11 +95,11 @@ def register_microscaled(name: str) -> None:
     )
     layouts = {"block_scale_layout": {"linear", "swizzled"}}
     declare(name=f"triton_mm_{name}", traits=layouts, priority=Priority.PORTABLE, tags={"determinism", "portability"})(
-        partial(triton_microscaled, name=name, choose=sweep_tiling.microscaled_whole_k)
+        partial(triton_microscaled, name=name, choose=configs.microscaled_whole_k)
     )
     declare(
         name=f"triton_mm_{name}_splitk",
         traits=layouts | {"m_class": set(_SPLIT_K_CLASSES)},
         priority=Priority.PORTABLE + 2,
         tags={"latency", "portability"},
-    )(partial(triton_microscaled, name=name, choose=sweep_tiling.microscaled_split_k))
+    )(partial(triton_microscaled, name=name, choose=configs.microscaled_split_k))

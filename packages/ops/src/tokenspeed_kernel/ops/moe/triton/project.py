@@ -10,10 +10,14 @@ from __future__ import annotations
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.gemm.triton.order import Prepared, for_wgmma, prepare
-from tokenspeed_kernel.ops.gemm.triton.sweep import Activations, sweep_block_fp8, sweep_dense, sweep_microscaled
-from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import Tile
-from tokenspeed_kernel.ops.gemm.triton.widen import PackedRows
+from tokenspeed_kernel.ops.gemm.triton.configs import Tile
+from tokenspeed_kernel.ops.gemm.triton.dequant import PackedRows, Prepared, for_wgmma, prepare
+from tokenspeed_kernel.ops.gemm.triton.mainloop import (
+    Activations,
+    mainloop_block_fp8,
+    mainloop_dense,
+    mainloop_microscaled,
+)
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.moe.triton.schedule import Schedule, find_tile
 from tokenspeed_kernel.ops.moe.triton.tile import Projection, finish, fp8_block, source_rows, store, weight_rows
@@ -69,17 +73,17 @@ def _project_kernel(
     w_slice = places // ROWS
 
     if scales is None:
-        sums = sweep_dense(a, address(w, expert, w_rows, w_slice * K), K, T.block_k)
+        sums = mainloop_dense(a, address(w, expert, w_rows, w_slice * K), K, T.block_k)
     else:
         scales += expert.to(tl.int64) * SCALE_EXPERT_STRIDE
         if FORMAT == "fp8":
             at_scales = scales + fp8_block(w_rows, half, F).to(tl.int64) * SCALE_ROW_STRIDE + w_slice * (K // 128)
-            sums = sweep_block_fp8(a, address(w, expert, w_rows, w_slice * K), at_scales, K, T.stages, PTX)
+            sums = mainloop_block_fp8(a, address(w, expert, w_rows, w_slice * K), at_scales, K, T.stages, PTX)
         else:
             at_scales = scales + w_rows.to(tl.int64) * SCALE_ROW_STRIDE
             at_scales += w_slice * (K // (16 if FORMAT == "nvfp4" else 32))
             packed = PackedRows(address(w, expert, w_rows, w_slice * (K // 2)), 1, at_scales, 1, 4)
-            sums = sweep_microscaled(a, packed, 0, K, K, FORMAT, T, PTX)
+            sums = mainloop_microscaled(a, packed, 0, K, K, FORMAT, T, PTX)
 
     if SLICES > 1:
         matching = tl.sum(tl.where(slots[:, None] == w_slice[None, :], sums, 0.0), 0)

@@ -8,8 +8,8 @@ from __future__ import annotations
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.gemm.triton.sweep import Activations, load_activations, load_weights
-from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import Tile
+from tokenspeed_kernel.ops.gemm.triton.configs import Tile
+from tokenspeed_kernel.ops.gemm.triton.mainloop import Activations, load_activations, load_weights
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.moe.triton.schedule import Schedule, read_tile
 from tokenspeed_kernel.ops.moe.triton.tile import Projection, finish, fp8_block, source_rows, store, weight_rows

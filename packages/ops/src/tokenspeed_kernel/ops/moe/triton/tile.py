@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokenspeed_kernel.ops.gemm.triton.order import wgmma_source
+from tokenspeed_kernel.ops.gemm.triton.dequant import wgmma_source
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.triton_support import View, address, jit, tl
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokenspeed_kernel.ops.gemm.triton.sweep_tiling import (
+from tokenspeed_kernel.ops.gemm.triton.configs import (
     Operands,
     Tile,
     fit,

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tokenspeed_kernel.ops.gemm.triton.order import reorder
-from tokenspeed_kernel.ops.gemm.triton.widen import PackedRows, load_microscaled, load_scales, widen_e4m3
+from tokenspeed_kernel.ops.gemm.triton.dequant import PackedRows, load_microscaled, load_scales, reorder, widen_e4m3
 from tokenspeed_kernel.ops.triton_support import jit, tl
 
 
@@ -34,7 +33,7 @@ def load_activations(x: Activations, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.
 
 
 @jit()
-def sweep_dense(x: Activations, w: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+def mainloop_dense(x: Activations, w: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
     """From 64 rows on, the activations fill the long side themselves, and the result needs no transposing."""
     SWAP: tl.constexpr = x.rows.shape[0] < 64
     sums = tl.zeros((w.shape[0], x.rows.shape[0]) if SWAP else (x.rows.shape[0], w.shape[0]), tl.float32)
@@ -45,7 +44,7 @@ def sweep_dense(x: Activations, w: tl.tensor, K: tl.constexpr, BLOCK_K: tl.const
 
 
 @jit()
-def sweep_block_fp8(
+def mainloop_block_fp8(
     x: Activations, w: tl.tensor, scales: tl.tensor, K: tl.constexpr, STAGES: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
     """`w` points to FP8 bytes, and `scales` to each row's float32 scales, one for 128 of them."""
@@ -58,7 +57,7 @@ def sweep_block_fp8(
 
 
 @jit()
-def sweep_microscaled(
+def mainloop_microscaled(
     x: tl.tuple,
     w: PackedRows,
     start: tl.tensor,
