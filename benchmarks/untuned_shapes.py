@@ -17,9 +17,8 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.benchmark.console import format_table, progress
 from tokenspeed_kernel.benchmark.measure import Workload
-from tokenspeed_kernel.benchmark.progress import progress
-from tokenspeed_kernel.benchmark.tables import format_table
 from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.numerics.harness.classes import explain_call
 from tokenspeed_kernel.platform import PlatformInfo, current_platform

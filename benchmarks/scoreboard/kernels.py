@@ -26,8 +26,7 @@ from tokenspeed_kernel.selection import (
     register_oracle,
     tuning_request,
 )
-from tokenspeed_kernel.tuning.compiling import is_alias
-from tokenspeed_kernel.tuning.trials import run_trials
+from tokenspeed_kernel.tuning.trials import is_alias, run_trials
 
 OWN_SOLUTIONS = ("triton", "gluon")
 

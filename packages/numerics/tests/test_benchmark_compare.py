@@ -115,7 +115,7 @@ def bench(builtin_kernels, tmp_path, monkeypatch, capfd):
     """Runs the command. Its measurements take the given times in turn, and the last one from then on."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setattr("tokenspeed_kernel.cli._main.load_builtin_kernels", lambda: None)
+    monkeypatch.setattr("tokenspeed_kernel.cli.command.load_builtin_kernels", lambda: None)
 
     def run(arguments, *times, **fields):
         timed = []

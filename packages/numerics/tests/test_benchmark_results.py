@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tokenspeed_kernel.benchmark.config import BenchmarkConfig
+from tokenspeed_kernel.benchmark.console import format_table
 from tokenspeed_kernel.benchmark.report import format_report
 from tokenspeed_kernel.benchmark.result import BenchmarkResult, export_results, import_results
-from tokenspeed_kernel.benchmark.tables import format_table
 from tokenspeed_kernel.benchmark.throughput import ThroughputCalculator, ceiling_share
 from tokenspeed_kernel.numerics.definition import Cost
 from tokenspeed_kernel.ops.gemm import formats

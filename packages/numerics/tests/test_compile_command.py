@@ -11,7 +11,7 @@ import pytest
 
 from tokenspeed_kernel.cli import main
 from tokenspeed_kernel.compiling import compile_kernels, is_compilable
-from tokenspeed_kernel.compiling.targets import find_target
+from tokenspeed_kernel.compiling.pool import find_target
 from tokenspeed_kernel.platform import OTHER_TARGETS, TARGETS, builtin_platform
 from tokenspeed_kernel.registry import KernelRegistry, Shown, load_builtin_kernels
 

@@ -14,7 +14,7 @@ import torch
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics.definition import Case
-from tokenspeed_kernel.numerics.harness import first_use, small_cases
+from tokenspeed_kernel.numerics.harness import first_use
 from tokenspeed_kernel.numerics.harness.check import blank_result, case_misfits, definition_of
 from tokenspeed_kernel.numerics.harness.results import Fault, Status
 from tokenspeed_kernel.numerics.harness.runners import SkipCase
@@ -59,7 +59,7 @@ def bench(planting, device, monkeypatch):
     if device.type == "cpu":
         Platform.override(builtin_platform("mi300x"))
         monkeypatch.setattr(first_use, "real_device", lambda platform, named: device)
-        monkeypatch.setattr(small_cases, "_MOST_BYTES", 1 << 18)
+        monkeypatch.setattr(first_use, "_MOST_BYTES", 1 << 18)
     yield Bench(device)
     Platform.reset()
 
@@ -354,7 +354,7 @@ def test_an_expert_layer_is_checked_when_it_is_planned_and_earlier_plans_stand(b
     op = attrs.evolve(
         definition_of(registry.get_by_name("next")), standard_shapes=lambda _: [small, small | {"tokens": 9}]
     )
-    monkeypatch.setattr(small_cases, "definition_of", lambda _: op)
+    monkeypatch.setattr(first_use, "definition_of", lambda _: op)
     earlier = tk.moe_plan("mxfp4")
     assert earlier["apply_kernel_name"] == "no_bias" and not caplog.text
     assert tk.moe_plan("mxfp4", with_bias=True)["apply_kernel_name"] == "next"
@@ -394,5 +394,5 @@ def test_every_unproven_kernel_has_cases_to_be_checked_on(planting, target):
         signature = min(spec.format_signatures, key=str)
         traits = {name: min(values, key=repr) for name, values in spec.traits.items() if len(values) == 1}
         decision = SimpleNamespace(format_signature=signature, platform=platform, shape=None, traits=traits)
-        cases = list(islice(small_cases.cases_for(spec, decision), 1))
+        cases = list(islice(first_use.cases_for(spec, decision), 1))
         assert cases and not any(case_misfits(spec, signature, case, platform) for case in cases), spec.name

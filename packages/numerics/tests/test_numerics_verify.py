@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 
@@ -119,11 +120,11 @@ def test_an_unknown_op_is_a_key_error(lookup, message):
 
 def test_definitions_load_only_when_asked_for():
     code = (
-        "import sys, torch, tokenspeed_kernel.numerics.cli as cli, tokenspeed_kernel.numerics.definition as d;"
+        "import runpy, sys, torch, tokenspeed_kernel.numerics.cli as cli, tokenspeed_kernel.numerics.definition as d;"
         "loaded = lambda name: 'tokenspeed_kernel.numerics.' + name in sys.modules;"
         "assert not loaded('gemm'); d.get_definition('gemm', 'mm'); assert loaded('gemm') and not loaded('moe');"
         "assert not torch.cuda.is_initialized();"
-        "sys.argv = ['numerics', '--shapes', '{']; cli.run()"
+        "sys.argv = ['numerics', '--shapes', '{']; runpy.run_module('tokenspeed_kernel.numerics', run_name='__main__')"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 2, done.stderr
@@ -237,7 +238,8 @@ def test_a_closed_pipe_ends_the_command_quietly(monkeypatch):
     with open(write_end, "w") as pipe, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", pipe)
         patch.setattr(sys, "argv", ["numerics", "torch_mm", "--shapes", json.dumps(SHAPE)])
-        assert cli.run() == 1
+        with pytest.raises(SystemExit, match="1"):
+            runpy.run_module("tokenspeed_kernel.numerics", run_name="__main__")
 
 
 def test_a_record_is_valid_json_even_for_nan():

@@ -10,8 +10,7 @@ from tokenspeed_kernel.benchmark.result import BenchmarkResult, export_results
 from tokenspeed_kernel.cli import main
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.report import breakdowns, render_report
-from tokenspeed_kernel.report.roofline import roofline
-from tokenspeed_kernel.report.scaling import sweeps
+from tokenspeed_kernel.report.series import roofline, sweeps
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -164,7 +163,7 @@ def test_the_users_matplotlib_settings_are_neither_used_nor_changed():
 @pytest.fixture
 def report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tokenspeed_kernel.cli._main.load_builtin_kernels", lambda: None)
+    monkeypatch.setattr("tokenspeed_kernel.cli.command.load_builtin_kernels", lambda: None)
     export_results([], "empty.json")
     yield lambda arguments: main(["report", *arguments.split()])
     KernelRegistry.reset()

@@ -18,7 +18,7 @@ from tokenspeed_kernel.platform import LibraryUnavailableError, builtin_platform
 from tokenspeed_kernel.profiling import shape_capture
 from tokenspeed_kernel.registry import KernelRegistry, register_kernel
 from tokenspeed_kernel.selection import SelectionPolicy, explain, kernel_objective, set_selection_policy
-from tokenspeed_kernel.tuning import lock, trials, tune
+from tokenspeed_kernel.tuning import trials, tune, tuner
 
 BF16, MM = formats.dense(torch.bfloat16), get_definition("gemm", "mm")
 N, K = 24, 40
@@ -191,7 +191,7 @@ def test_a_kernel_that_waits_for_an_op_in_another_thread_does_not_deadlock(lab, 
             pool.submit(tk.rmsnorm, torch.ones(len(result), 8), torch.ones(8), 1e-6).result(timeout=60)
         return result
 
-    monkeypatch.setattr(lock, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(tuner, "_PATIENCE_SECONDS", 0.01)
     lab.plant("threaded", 1.0, spoil=delegate)
     assert lab.why().selected == "threaded"
     assert [each["op"] for each in json.loads(lab.path.read_text())["measurements"]] == ["gemm.mm"]

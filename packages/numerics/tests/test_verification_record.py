@@ -13,9 +13,8 @@ import pytest
 import torch
 
 from tokenspeed_kernel.cli import main
-from tokenspeed_kernel.numerics.harness import first_use, remote, small_cases
-from tokenspeed_kernel.numerics.harness.record import record_kernel
-from tokenspeed_kernel.numerics.verify import verify_kernels
+from tokenspeed_kernel.numerics.harness import first_use, remote
+from tokenspeed_kernel.numerics.verify import record_kernel, verify_kernels
 from tokenspeed_kernel.ops.gemm.formats import dense
 from tokenspeed_kernel.platform import Platform, builtin_platform, current_platform
 from tokenspeed_kernel.plugins import discover_plugins
@@ -75,7 +74,7 @@ def machine(planting, device, tmp_path, monkeypatch):
     if device.type == "cpu":
         Platform.override(builtin_platform("mi300x"))
         monkeypatch.setattr(first_use, "real_device", lambda platform, named: device)
-        monkeypatch.setattr(small_cases, "_MOST_BYTES", 1 << 18)
+        monkeypatch.setattr(first_use, "_MOST_BYTES", 1 << 18)
     yield machine
     Platform.reset()
 

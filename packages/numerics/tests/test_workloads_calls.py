@@ -13,7 +13,8 @@ import torch
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.benchmark.measure import Usage
 from tokenspeed_kernel.cli import main
-from tokenspeed_kernel.cli._workload import add_workload_options, chosen_workloads
+from tokenspeed_kernel.cli.command import add_workload_options
+from tokenspeed_kernel.cli.workloads import chosen_workloads
 from tokenspeed_kernel.numerics.harness.classes import class_of
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import builtin_platform, platform_for_device
@@ -22,11 +23,9 @@ from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 from tokenspeed_kernel.selection import SelectionPolicy, explain, kernel_override, policy, select_kernel
 from tokenspeed_kernel.signature import format_signature
 from tokenspeed_kernel.workloads import WEIGHT_FORMATS, load_model, model_workloads, warm_up
-from tokenspeed_kernel.workloads.attention import attention_block
-from tokenspeed_kernel.workloads.layers import ExpertBlock, Head, MlpBlock
+from tokenspeed_kernel.workloads.layers import ExpertBlock, Head, Maker, MlpBlock, attention_block
 from tokenspeed_kernel.workloads.model import Cache, Mlp
 from tokenspeed_kernel.workloads.steps import Batch, Step, prefixed_batches, ragged_batches, token_counts
-from tokenspeed_kernel.workloads.weights import Maker
 
 MODELS = Path(__file__).parents[3] / "benchmarks/models"
 LLAMA = str(MODELS / "Llama-3-8B.json")

@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import errors
 
 from tokenspeed_kernel.workloads import load_model
-from tokenspeed_kernel.workloads.architectures import DEFAULTS
+from tokenspeed_kernel.workloads.config import DEFAULTS
 from tokenspeed_kernel.workloads.model import Experts, Linear, Mlp
 
 MODELS = Path(__file__).parents[3] / "benchmarks/models"

@@ -20,11 +20,9 @@ import torch
 
 from tokenspeed_kernel.platform import Platform, builtin_platform
 from tokenspeed_kernel.workloads import load_model, warm_up
-from tokenspeed_kernel.workloads.attention import attention_block
-from tokenspeed_kernel.workloads.layers import ExpertBlock, MlpBlock
+from tokenspeed_kernel.workloads.layers import ExpertBlock, Maker, MlpBlock, attention_block
 from tokenspeed_kernel.workloads.model import Cache, Mlp
 from tokenspeed_kernel.workloads.steps import INDEX_FORMS, Batch, Step
-from tokenspeed_kernel.workloads.weights import Maker
 
 ROOT = Path(__file__).parents[3]
 CPU = torch.device("cpu")

@@ -1,10 +1,5 @@
-import sys
-
 from tokenspeed_kernel.benchmark.cli import main
+from tokenspeed_kernel.cli.output import exit_status
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (ValueError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    raise SystemExit(exit_status("python -m tokenspeed_kernel.benchmark", main))

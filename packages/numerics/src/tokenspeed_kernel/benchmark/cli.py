@@ -9,11 +9,13 @@ from collections.abc import Sequence
 import attrs
 
 from tokenspeed_kernel.benchmark.config import PROTON_CHOICES, BenchmarkConfig
-from tokenspeed_kernel.benchmark.progress import progress
+from tokenspeed_kernel.benchmark.console import progress
 from tokenspeed_kernel.benchmark.report import format_report
 from tokenspeed_kernel.benchmark.result import check_exportable, export_results
 from tokenspeed_kernel.benchmark.runner import BenchmarkRunner
-from tokenspeed_kernel.numerics.cli import DTYPES, parse_scope
+from tokenspeed_kernel.cli.command import module_parser
+from tokenspeed_kernel.cli.options import module_scope
+from tokenspeed_kernel.numerics.definition import dtype_option
 from tokenspeed_kernel.platform import current_platform
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.profiling import ProfilingConfig
@@ -23,12 +25,7 @@ __all__ = ["main"]
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m tokenspeed_kernel.benchmark", description="Time kernels.")
-    parser.add_argument("kernel", nargs="?", help="a kernel's name; with neither this nor --op, everything runs")
-    parser.add_argument("--op", metavar="FAMILY.MODE", help="every kernel of this op")
-    parser.add_argument("--dtype", choices=list(DTYPES), default="bf16", help="storage dtype (default: bf16)")
-    parser.add_argument("--dtype-role", metavar="ROLE", help="the operand that has --dtype (default: any)")
-    parser.add_argument("--shapes", metavar="JSON", help="an object, or an array of objects")
+    parser = module_parser("tokenspeed_kernel.benchmark", "Time kernels.", dtype="bf16")
     verify = parser.add_mutually_exclusive_group()
     verify.add_argument("--verify", action="store_true", default=True, help="check each result (the default)")
     verify.add_argument("--no-verify", action="store_false", dest="verify", help="only time")
@@ -56,7 +53,7 @@ def _proton_config(args: argparse.Namespace) -> ProfilingConfig | None:
 def main(argv: Sequence[str] | None = None) -> int:
     """1 if a kernel raised or was wrong, or if every case was skipped. Bad input raises ValueError."""
     args = _parser().parse_args(argv)
-    op, shapes = parse_scope(args)
+    op, shapes = module_scope(args)
     if args.export:
         check_exportable(args.export)
     proton_config = _proton_config(args)
@@ -75,14 +72,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     skipped: list[str] = []
     runner.on_skip = skipped.append
-    dtype, role = current_platform().fp8e4m3fn.dtype if args.dtype == "fp8" else DTYPES[args.dtype], args.dtype_role
+    dtype = current_platform().fp8e4m3fn.dtype if args.dtype == "fp8" else dtype_option(args.dtype)
     with progress() as runner.on_progress:
         if args.kernel:
-            results = runner.benchmark_kernel(args.kernel, shapes=shapes, dtype=dtype, dtype_role=role)
+            results = runner.benchmark_kernel(args.kernel, shapes=shapes, dtype=dtype, dtype_role=args.dtype_role)
         elif op:
-            results = runner.benchmark_op(*op, shapes=shapes, dtype=dtype, dtype_role=role)
+            results = runner.benchmark_op(*op.split(".", 1), shapes=shapes, dtype=dtype, dtype_role=args.dtype_role)
         else:
-            results = runner.benchmark_all(dtype=dtype, dtype_role=role)
+            results = runner.benchmark_all(dtype=dtype, dtype_role=args.dtype_role)
 
     print(format_report(results))
     if args.kernel or not results:

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from tokenspeed_kernel.benchmark.console import format_table
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
-from tokenspeed_kernel.benchmark.tables import format_table
 from tokenspeed_kernel.numerics.harness.text import plain
 from tokenspeed_kernel.selection.files import printable as printable
 from tokenspeed_kernel.selection.files import printable_lines

@@ -1,5 +1,5 @@
 """The `tskernel` command."""
 
-from tokenspeed_kernel.cli._main import main
+from tokenspeed_kernel.cli.command import main
 
 __all__ = ["main"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,16 +11,23 @@ from contextlib import ExitStack
 from queue import SimpleQueue
 from typing import Any, get_args
 
-from tokenspeed_kernel.compiling.calls import Effort
-from tokenspeed_kernel.compiling.records import Build, Launch
-from tokenspeed_kernel.compiling.targets import find_target
+from tokenspeed_kernel.compiling.records import Build, Effort, Launch
 from tokenspeed_kernel.numerics.harness.calling import definition_of
 from tokenspeed_kernel.numerics.harness.child import Child, ChildLost, ChildRaised
-from tokenspeed_kernel.platform import TARGETS, PlatformInfo, builtin_platform, installed_libraries
+from tokenspeed_kernel.platform import (
+    OTHER_TARGETS,
+    TARGETS,
+    PlatformInfo,
+    builtin_platform,
+    builtin_platform_names,
+    installed_libraries,
+)
 from tokenspeed_kernel.registry import KernelSpec, misfits
 
 _COMPILERS = {"triton", "gluon"}
 _MOST_PROCESSES = 16
+_KNOWN = (*TARGETS, *OTHER_TARGETS)
+_NVIDIA = re.compile(r"sm_?(\d+)[af]?")
 
 
 def is_compilable(spec: KernelSpec, platform: PlatformInfo) -> bool:
@@ -131,3 +139,17 @@ def _work(job: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     from tokenspeed_kernel.compiling.worker import work  # which imports Triton
 
     return work(job)
+
+
+def find_target(name: str) -> str:
+    """Also takes a built-in platform's name, `sm_90a`, `gfx90a:xnack-`, and a family of AMD's such as `gfx110x`."""
+    wanted = name.strip().lower().partition(":")[0]
+    if nvidia := _NVIDIA.fullmatch(wanted):
+        wanted = f"sm_{nvidia[1]}"
+    elif wanted in builtin_platform_names():
+        wanted = builtin_platform(wanted).target
+    for target in _KNOWN:
+        if wanted in (target, builtin_platform(target).target):
+            return target
+    too_old = ". The Triton kernels need sm_80 or newer" if nvidia and int(nvidia[1]) < 80 else ""
+    raise ValueError(f"unknown target {name!r}: choose from {', '.join(_KNOWN)}{too_old}")

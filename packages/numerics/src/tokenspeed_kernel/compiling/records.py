@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import attrs
+
+Effort = Literal["quick", "normal", "exhaustive"]
 
 
 @attrs.frozen

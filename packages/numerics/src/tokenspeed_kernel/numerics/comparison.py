@@ -1,13 +1,12 @@
 """Compare a result with the truth, element by element."""
 
 import math
-from collections.abc import Sequence
+import numbers
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import torch
-
-from tokenspeed_kernel.numerics.tolerance import Tolerance
 
 __all__ = ["ComparisonResult", "compare_outputs", "format_comparison"]
 
@@ -15,6 +14,31 @@ _WORST = 10
 _LARGEST = torch.finfo(torch.float64).max
 
 Outputs = torch.Tensor | Sequence[torch.Tensor]
+
+
+def _finite_and_not_negative(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | torch.Tensor):
+        raise TypeError(f"{field.name} must be a number or a tensor, got {type(value).__name__}")
+    values = torch.as_tensor(value, dtype=torch.float64)
+    if not bool((values.isfinite() & (values >= 0)).all()):
+        raise ValueError(f"{field.name} must be finite and not negative, or anything would pass; got {value}")
+
+
+@attrs.frozen
+class Tolerance:
+    """An element fails if its error exceeds both `atol` and `rtol` times the expected magnitude.
+
+    `atol` may be a tensor that holds a bound for each element. NaN and infinity always fail, unless
+    `match_nonfinite` is set and the same one is expected.
+    """
+
+    atol: float | torch.Tensor = attrs.field(validator=_finite_and_not_negative)
+    rtol: float = attrs.field(validator=_finite_and_not_negative)
+    match_nonfinite: bool = attrs.field(default=False, kw_only=True)
+
+
+ToleranceFn = Callable[..., Tolerance | tuple[Tolerance, ...]]
+"""Called as `(dtype, inputs=..., **shape)`. An op with several outputs may give one tolerance for each."""
 
 
 @attrs.frozen

@@ -85,9 +85,10 @@ def get_input_generator(
     definition = find_definition(op_family, op_mode)
     if definition is None or definition.generator is None:
         raise KeyError(f"No input generator registered for {op_family}.{op_mode}; call set_input_generator")
-    return definition.generator(
+    generator: InputGenerator = definition.generator(
         op_family, op_mode, dtype, traits, format_signature=format_signature, device=device, seed=seed
     )
+    return generator
 
 
 def set_standard_shapes(op_family: str, op_mode: str, shapes: Iterable[Params]) -> None:

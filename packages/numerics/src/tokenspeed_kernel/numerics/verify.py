@@ -11,17 +11,16 @@ import torch
 from tokenspeed_kernel.numerics.comparison import ComparisonResult, format_comparison
 from tokenspeed_kernel.numerics.definition import Case, Params
 from tokenspeed_kernel.numerics.harness.check import as_tolerance_fn as _as_tolerance_fn
-from tokenspeed_kernel.numerics.harness.check import blank_result, check_kernel, definition_of
+from tokenspeed_kernel.numerics.harness.check import blank_result, check_kernel, definition_of, launch_cases
 from tokenspeed_kernel.numerics.harness.check import find_reference as _compatible_reference_for_signature
-from tokenspeed_kernel.numerics.harness.launches import launch_cases
 from tokenspeed_kernel.numerics.harness.options import shape_list
-from tokenspeed_kernel.numerics.harness.parallel import Job, check_in_children
+from tokenspeed_kernel.numerics.harness.remote import Job, check_in_children
 from tokenspeed_kernel.numerics.harness.results import CheckResult, Status
 from tokenspeed_kernel.numerics.inputs import Device, default_device, get_input_generator, get_standard_shapes
 from tokenspeed_kernel.numerics.tolerance import ToleranceOverride, get_family_tolerance
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec, load_builtin_kernels, misfits
-from tokenspeed_kernel.selection import is_installed_kernel
+from tokenspeed_kernel.selection import Verification, is_installed_kernel, replace_verifications, verification
 from tokenspeed_kernel.signature import FormatSignature
 
 __all__ = ["verdict", "verify_kernel", "verify_kernels"]
@@ -239,3 +238,25 @@ def verify_kernel(
     if not comparisons:
         warnings.warn(f"Nothing was checked: no shape fits kernel {kernel_name!r}", stacklevel=2)
     return comparisons
+
+
+def record_kernel(spec: KernelSpec, platform: PlatformInfo, results: Sequence[CheckResult]) -> list[Verification]:
+    """`results` are those of all its cases. Returns what was written.
+
+    A signature has failed if the kernel was wrong, and passed if nothing went amiss. A full disk leaves it open.
+    """
+    if spec.solution == "reference" or not is_installed_kernel(spec):
+        return []
+    entries = []
+    for signature in sorted(spec.format_signatures, key=str):
+        own = [each for each in results if each.signature == signature and each.status is not Status.SKIPPED]
+        if wrong := next((each for each in own if each.fault and each.fault.kind in ("wrong", "hung")), None):
+            entries.append(verification(spec, platform, signature, "failed", reason=wrong.finding, cases=len(own)))
+        elif own and all(each.status is Status.PASSED for each in own):
+            entries.append(verification(spec, platform, signature, "passed", cases=len(own)))
+    if [entry.outcome for entry in entries] == ["passed"] * len(spec.format_signatures):
+        entries = [verification(spec, platform, None, "passed", cases=sum(entry.cases for entry in entries))]
+    if not entries or not all(entries[0].versions.values()):
+        return []
+    replace_verifications(spec, platform, entries)
+    return entries

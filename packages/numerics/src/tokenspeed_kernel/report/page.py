@@ -14,10 +14,8 @@ import attrs
 from tokenspeed_kernel.benchmark import report as text
 from tokenspeed_kernel.benchmark.result import BenchmarkResult, check_output
 from tokenspeed_kernel.report.breakdown import LEFT_OUT, Breakdown, breakdowns
-from tokenspeed_kernel.report.charts import Charts, part_colour
-from tokenspeed_kernel.report.roofline import Roofline, roofline
-from tokenspeed_kernel.report.scaling import Sweep, sweeps
-from tokenspeed_kernel.report.svg import chart_style
+from tokenspeed_kernel.report.charts import Charts, chart_style, part_colour
+from tokenspeed_kernel.report.series import Roofline, Sweep, roofline, sweeps
 from tokenspeed_kernel.selection.files import without_home, write_atomically
 
 __all__ = ["render_report", "write_report"]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import statistics
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import torch
@@ -14,7 +17,7 @@ from tokenspeed_kernel.benchmark.measure import Workload, cold_inputs
 from tokenspeed_kernel.benchmark.timing import GraphTimer, Timer, WallTimer
 from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, Params
 from tokenspeed_kernel.numerics.harness.calling import Config, launcher
-from tokenspeed_kernel.numerics.harness.check import case_misfits, check_launches
+from tokenspeed_kernel.numerics.harness.check import case_misfits, check_launches, make_inputs
 from tokenspeed_kernel.numerics.harness.first_use import proving
 from tokenspeed_kernel.numerics.harness.results import CheckResult, Status
 from tokenspeed_kernel.numerics.harness.runners import tensors
@@ -27,13 +30,16 @@ from tokenspeed_kernel.selection import (
     TuningRequest,
     is_installed_kernel,
     is_verified,
+    without_tuning,
 )
 from tokenspeed_kernel.selection.files import without_home
-from tokenspeed_kernel.tuning.compiling import compile_side_by_side, is_alias
 
 _SAMPLE_BYTES = 1 << 30
 _SECONDS_PER_TRIAL = 0.25
 _REASON_LENGTH = 300
+_MOST_THREADS = 8
+
+Job = tuple[KernelSpec, Workload, Sequence[Config]]
 
 
 def run_trials(request: TuningRequest, op: OpDefinition, calls: Sequence[Params], device: torch.device) -> list[Trial]:
@@ -147,3 +153,42 @@ def _median(timer: Timer, params: AutotuneParams) -> float:
         samples.append(timer.sample())
     median = statistics.median(samples[-params.bench_iters :])
     return max(round(median, 2 - min(math.floor(math.log10(max(median, 1e-3))), 0)), 1e-3)
+
+
+def is_alias(spec: KernelSpec, other: KernelSpec, workload: Workload) -> bool:
+    """A vendor package may register a portable kernel again at another rank."""
+
+    def essence(each: KernelSpec) -> tuple[object, ...]:
+        layouts = [each.traits.get(name) for name in workload.definition.layout_traits]
+        impl = KernelRegistry.get().get_impl(each.name)
+        return impl, each.features, each.launch_configs, each.weight_preprocessor, layouts
+
+    return essence(spec) == essence(other)
+
+
+def compile_side_by_side(jobs: Sequence[Job], device: torch.device) -> None:
+    """For a GPU. Results and errors are dropped: what goes wrong here does so again in the check, which reports it."""
+    stream = torch.cuda.current_stream(device)
+
+    def launch(spec: KernelSpec, config: Config, inputs: Inputs) -> None:
+        with (
+            contextlib.suppress(Exception),
+            torch.cuda.device(device),
+            torch.cuda.stream(stream),
+            torch.no_grad(),
+            without_tuning(),
+        ):
+            stream.synchronize()  # A new thread has no CUDA context until it calls the runtime.
+            launcher(spec, config)(**inputs)
+
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    try:
+        for index, (spec, workload, configs) in enumerate(jobs):
+            if not any(same is workload and is_alias(spec, other, workload) for other, same, _ in jobs[:index]):
+                with contextlib.suppress(Exception):
+                    inputs = make_inputs(spec, workload.signature, workload.case, device=device)
+                    for config in configs:
+                        pool.submit(launch, spec, config, inputs)
+        pool.shutdown()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # so that Ctrl-C does not wait for the queue

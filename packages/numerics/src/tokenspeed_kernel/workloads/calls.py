@@ -9,14 +9,13 @@ from typing import Any
 import attrs
 import torch
 
+from tokenspeed_kernel.benchmark.config import CONTEXT, PAGE_SIZE
 from tokenspeed_kernel.benchmark.measure import Usage, Workload
 from tokenspeed_kernel.numerics.definition import dtype_name, get_definition
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.workloads.model import (
-    CONTEXT,
     FP8_BLOCK,
     MXFP8_OPTIONS,
-    PAGE_SIZE,
     Attention,
     Cache,
     Experts,

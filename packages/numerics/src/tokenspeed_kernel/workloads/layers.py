@@ -1,7 +1,8 @@
-"""A layer's MLP or experts, and a model's head, on the public ops. `calls.py` lists the same calls."""
+"""A model's layers on the public ops, with random weights at a rank's sizes. `calls.py` lists the same calls."""
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,13 +10,299 @@ from torch import Tensor
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.ops.moe.formats import ROUTING_MODES
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, swizzled_shape
+from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry
-from tokenspeed_kernel.workloads.model import Experts, Mlp, Model
-from tokenspeed_kernel.workloads.weights import Maker, Norm, Projection, expert_layer
+from tokenspeed_kernel.workloads.model import (
+    FP8_BLOCK,
+    MXFP8_OPTIONS,
+    Attention,
+    Cache,
+    Experts,
+    LatentAttention,
+    Linear,
+    Mlp,
+    Model,
+)
+from tokenspeed_kernel.workloads.steps import Step
 
-# `sample` compiles for each mix of numbers and tensors among its settings, and not for their values or for None.
-SAMPLING_FORMS = ("numbers", "tensors")
+Rows = tuple[Tensor, Tensor | None]
+"""Activations, with their scales if they are quantized."""
+Scale = Tensor | float | None
+
+EPS = 1e-6
+_SPREAD = 0.02
+# The bytes of one-byte block scales: 2^-7 in UE8M0, and 2^-6 in e4m3.
+_SCALE_BYTES = {"mxfp8": 120, "mxfp4": 120, "nvfp4": 8}
 _FILTERS = {"temperature": 0.8, "top_k": 2, "top_p": 0.9, "min_p": 0.05}
+
+
+class Maker:
+    """Makes the tensors of one model on one device, and leaves torch's own random state alone."""
+
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self.device, self.dtype, self.hidden_size = device, model.dtype, model.hidden_size
+        self.platform = platform_for_device(device)
+        self._generator = torch.Generator(device)
+
+    def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        if values.itemsize > 1:
+            return values.normal_(std=_SPREAD, generator=self._generator)
+        # These bytes are small and finite, in FP8 and as pairs of FP4.
+        values.view(torch.uint8).random_(0, 64, generator=self._generator)
+        return values
+
+    def full(self, value: float, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.full(shape, value, dtype=dtype, device=self.device)
+
+    def block_scales(self, name: str, *shape: int) -> Tensor:
+        return self.full(_SCALE_BYTES[name], *shape, dtype=torch.uint8).view(FORMATS[name].scale_dtype)
+
+
+class Projection:
+    def __init__(self, linear: Linear, make: Maker, out_dtype: torch.dtype | None = None) -> None:
+        N, K, weights = linear.outputs, linear.inputs, linear.weights
+        self.linear, self._fp8, self._takes_fp4 = linear, make.platform.fp8e4m3fn.dtype, linear.takes_fp4(make.platform)
+        self._input_scale = make.full(_SPREAD, 1)
+        self._options: dict[str, Any] = {"out_dtype": out_dtype or make.dtype}
+        if linear.bias:
+            self._options["bias"] = make.normal(N)
+        if weights == "unquant":
+            self._weight = make.normal(N, K)
+        elif weights == "fp8-block":
+            self._weight = make.normal(N, K, dtype=self._fp8)
+            scales = make.full(_SPREAD, ceil_div(N, FP8_BLOCK), ceil_div(K, FP8_BLOCK))
+            self._options |= {"B_scales": scales, "block_size": (FP8_BLOCK, FP8_BLOCK)}
+        elif weights.startswith("mxfp8"):
+            self._weight = make.normal(N, K, dtype=FORMATS["mxfp8"].dtype)
+            self._options["B_scales"] = make.block_scales("mxfp8", N, K // FORMATS["mxfp8"].block)
+            self._options["scale_layout"] = "linear"
+        elif linear.is_fp8:
+            self._weight = make.normal(N, K, dtype=self._fp8).T
+            self._options["B_scales"] = make.full(_SPREAD, N if weights == "fp8-channel" else 1)
+        elif weights == "mxfp4":
+            self._weight = make.normal(N, K // 2, dtype=torch.uint8)
+            self._options["B_scales"] = make.block_scales("mxfp4", N, K // FORMATS["mxfp4"].block)
+            self._options["scale_layout"] = "linear"
+        else:
+            self._weight = make.normal(N, K // 2, dtype=torch.uint8).T
+            scales = make.block_scales("nvfp4", *swizzled_shape(N, K // FORMATS["nvfp4"].block))
+            self._options |= {"B_scales": scales.T, "scale_layout": "swizzled", "alpha": make.full(1, 1)}
+
+    @property
+    def fused(self) -> dict[str, Any]:
+        """The options of an op that quantizes its own result for this FP8 GEMM."""
+        if self.linear.weights == "fp8-block":
+            return {"group_size": FP8_BLOCK}
+        if self.linear.weights == "mxfp8":
+            return {**MXFP8_OPTIONS, "dtype": FORMATS["mxfp8"].dtype}
+        return {"scale": self._input_scale} if self.linear.weights == "fp8-tensor" else {}
+
+    def __call__(self, x: Tensor, scales: Tensor | None = None, *, pdl: bool) -> Tensor:
+        """`mm` itself quantizes x for the other FP8 formats."""
+        if self._takes_fp4:
+            x, scales = tk.quantize_nvfp4(x, self._input_scale, enable_pdl=pdl)
+        elif scales is None and self.linear.weights == "mxfp8":
+            x, scales = tk.quantize_mxfp8(x, enable_pdl=pdl)
+        elif scales is None and self.linear.weights == "fp8-tensor":
+            if self._fp8 == torch.float8_e4m3fn:
+                x, scales = tk.quantize_fp8(x, self._input_scale, enable_pdl=pdl), self._input_scale
+            else:  # `quantize_fp8` has no other type
+                x, scales = tk.quantize_fp8_with_scale(x, "tensor", enable_pdl=pdl)
+        return tk.mm(x, self._weight, A_scales=scales, enable_pdl=pdl, **self._options)
+
+
+class Norm:
+    """An RMS norm whose result is in the form that the GEMM `into` takes."""
+
+    def __init__(self, width: int, make: Maker, into: Projection | None = None) -> None:
+        self._weight = make.full(1, width, dtype=make.dtype)
+        self._fused = into.fused if into is not None and into.linear.is_fp8 else None
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, *, pdl: bool) -> Rows:
+        """With a residual, it overwrites that and x."""
+        if self._fused is not None:
+            result = tk.rmsnorm_quantize_fp8(
+                x, self._weight, EPS, residual, residual_out=residual, enable_pdl=pdl, **self._fused
+            )
+            return result[0], result[1]
+        if residual is None:
+            return tk.rmsnorm(x, self._weight, EPS, enable_pdl=pdl), None
+        return tk.rmsnorm(x, self._weight, EPS, residual, out=x, residual_out=residual, enable_pdl=pdl)[0], None
+
+
+def expert_layer(e: Experts, make: Maker) -> tuple[dict[str, Any], SimpleNamespace]:
+    """The plan and the prepared weights."""
+    plan = tk.moe_plan(
+        e.weight_dtype,
+        make.dtype,
+        "swiglu" if e.swiglu else "silu",
+        ep_size=1,
+        ispp=e.intermediate_size,
+        fp8_scale_block_shape=(FP8_BLOCK, FP8_BLOCK) if e.weight_dtype == "fp8" else None,
+        with_bias=e.bias,
+    )
+    found: dict[str, Any] = {"top_k": e.top_k, "routing_config": {"normalize_topk_weights": e.normalize}}
+    if e.groups:
+        found["routing_config"] |= {
+            "routing_method_type": 2,
+            "routed_scaling_factor": e.routed_scaling_factor,
+            "correction_bias": make.normal(e.count, dtype=torch.float32),
+            "n_group": e.groups[0],
+            "topk_group": e.groups[1],
+        }
+    if e.swiglu:
+        found["swiglu_arg"] = {"alpha": e.swiglu[0], "limit": e.swiglu[1]}
+        found |= {"swiglu_beta": 1.0, "w13_input_layout": "interleaved"}
+    hidden, inner = make.hidden_size, e.intermediate_size
+    for name, sizes in ("w13", (2, inner, hidden)), ("w2", (1, hidden, inner)):
+        found |= {f"{name}_{key}": tensor for key, tensor in _expert_tensors(e, make, *sizes).items()}
+    w = SimpleNamespace(**found)
+    tk.moe_process_weights(plan, w)
+    return plan, w
+
+
+def _expert_tensors(e: Experts, make: Maker, parts: int, rows: int, columns: int) -> dict[str, Tensor]:
+    """Those of `parts` stacked projections."""
+    E, N, packed = e.count, parts * rows, e.weight_dtype in FORMATS
+    dtype = torch.uint8 if packed else torch.float8_e4m3fn if e.weight_dtype == "fp8" else make.dtype
+    # A CPU compiles nothing, so its experts can share their memory.
+    weight = make.normal(1 if make.platform.is_cpu else E, N, columns // 2 if packed else columns, dtype=dtype)
+    tensors = {"weight": weight.expand(E, -1, -1)}
+    if e.weight_dtype == "fp8":
+        blocks = ceil_div(N, FP8_BLOCK) if e.swiglu else parts * ceil_div(rows, FP8_BLOCK)
+        tensors["weight_scale_inv"] = make.full(_SPREAD, E, blocks, ceil_div(columns, FP8_BLOCK))
+    elif packed:
+        is_nvfp4 = e.weight_dtype == "nvfp4"
+        each = (E, parts) if is_nvfp4 and parts > 1 else (E,)
+        tensors["weight_scale"] = make.block_scales(e.weight_dtype, E, N, columns // FORMATS[e.weight_dtype].block)
+        tensors["input_scale"] = make.full(_SPREAD, *each)
+        if is_nvfp4:
+            tensors["weight_scale_2"] = make.full(1, *each)
+    if e.bias:
+        tensors["weight_bias"] = make.normal(E, N)
+    return tensors
+
+
+class AttentionBlock:
+    """For requests of up to `capacity` tokens. `attend` is the part that depends on more than the number of tokens."""
+
+    norm: Norm
+    out: Projection
+
+    def __init__(self, make: Maker, cache: Cache, capacity: int, rotary_dim: int) -> None:
+        self._capacity, self._pages = capacity, (ceil_div(capacity, cache.page_size), cache.page_size)
+        self._cos_sin = make.normal(capacity, rotary_dim, dtype=torch.float32)
+        # Each way to give the cache's scales compiles its own kernels.
+        self.scales: list[Scale] = [1.0, make.full(1, 1), None] if cache.is_fp8 else [None]
+
+    def __call__(self, x: Tensor, residual: Tensor | None, step: Step, pdl: bool) -> Tensor:
+        heads = self.attend(self.project(x, residual, pdl), step, self.scales[0], pdl)
+        return self.out(heads.flatten(1), pdl=pdl)
+
+    def project(self, x: Tensor, residual: Tensor | None, pdl: bool) -> tuple[Tensor, Tensor, Tensor]:
+        raise NotImplementedError
+
+    def attend(self, parts: tuple[Tensor, Tensor, Tensor], step: Step, scale: Scale, pdl: bool) -> Tensor:
+        raise NotImplementedError
+
+
+class MhaBlock(AttentionBlock):
+    def __init__(self, a: Attention, make: Maker, cache: Cache, capacity: int) -> None:
+        super().__init__(make, cache, capacity, a.head_dim)
+        self._a, self._qkv, self.out = a, Projection(a.qkv, make), Projection(a.out, make)
+        self.norm = Norm(make.hidden_size, make, self._qkv)
+        self._head_weight = make.full(1, a.head_dim, dtype=make.dtype)
+        self._caches = make.normal(2, *self._pages, a.kv_heads, a.head_dim, dtype=cache.dtype).unbind()
+        self._options: dict[str, Any] = {"window_left": a.window_left}
+        self._options["sinks"] = make.normal(a.q_heads) if a.sinks else None
+
+    def project(self, x: Tensor, residual: Tensor | None, pdl: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v stay views of the one projection."""
+        a, qkv = self._a, self._qkv(*self.norm(x, residual, pdl=pdl), pdl=pdl)
+        q, k, v = qkv.view(len(qkv), -1, a.head_dim).split_with_sizes([a.q_heads, a.kv_heads, a.kv_heads], dim=1)
+        if a.qk_norm:
+            q, k = tk.qk_rmsnorm(q, k, self._head_weight, self._head_weight, EPS, enable_pdl=pdl)
+        return q, k, v
+
+    def attend(self, parts: tuple[Tensor, Tensor, Tensor], step: Step, scale: Scale, pdl: bool) -> Tensor:
+        (q, k, v), (k_cache, v_cache), batch = parts, self._caches, step.batch
+        store = tk.FusedSetKVBufferArg(v, k_cache, v_cache, k_scale=scale, v_scale=scale, cache_loc=step.slots)
+        tk.apply_rope(step.positions, q, k, q.shape[2], self._cos_sin, fused_set_kv_buffer_arg=store, enable_pdl=pdl)
+        paged = k_cache, v_cache, step.page_table, step.lengths
+        options: dict[str, Any] = {**self._options, "k_scale": scale, "v_scale": scale}
+        if batch.phase == "prefill":
+            out = tk.mha_prefill(q, k, v, step.offsets, step.host_offsets, batch.longest, **self._options)
+        elif batch.phase == "decode":
+            out = tk.mha_decode_with_kvcache(q, *paged, self._capacity, 1, **options)
+        else:
+            hints = batch.longest, self._capacity
+            out = tk.mha_extend_with_kvcache(q, step.offsets, None, *paged, *hints, True, **options)
+        assert isinstance(out, Tensor)  # a pair only with return_lse
+        return out
+
+
+class MlaBlock(AttentionBlock):
+    def __init__(self, a: LatentAttention, make: Maker, cache: Cache, capacity: int) -> None:
+        super().__init__(make, cache, capacity, a.rope_dim)
+        self._a, self._softmax_scale = a, (a.nope_dim + a.rope_dim) ** -0.5
+        self._down, self._q, self._kv_up, self.out = (Projection(p, make) for p in (a.down, a.q, a.kv_up, a.out))
+        self.norm = Norm(make.hidden_size, make, self._down if a.q_lora_rank else None)
+        self._q_norm, self._latent_norm = Norm(a.q_lora_rank, make, self._q), Norm(a.kv_lora_rank, make)
+        self._cache = make.normal(*self._pages, 1, a.kv_lora_rank + a.rope_dim, dtype=cache.dtype)
+        self._prefix = make.normal(capacity, a.kv_lora_rank), make.normal(capacity, 1, a.rope_dim)
+        # The two halves of `kv_up`, which engines dequantize for decoding.
+        self._absorbed_k = make.normal(a.heads, a.kv_lora_rank, a.nope_dim)
+        self._absorbed_v = make.normal(a.heads, a.v_dim, a.kv_lora_rank)
+
+    def project(self, x: Tensor, residual: Tensor | None, pdl: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, the latent and the rotary key."""
+        a, rows = self._a, self.norm(x, residual, pdl=pdl)
+        q, latent, k_rope = self._down(*rows, pdl=pdl).split_with_sizes([a.q_lora_rank, a.kv_lora_rank, a.rope_dim], 1)
+        q = self._q(*(self._q_norm(q, pdl=pdl) if a.q_lora_rank else rows), pdl=pdl)
+        return q.view(len(q), a.heads, -1), self._latent_norm(latent, pdl=pdl)[0], k_rope.unsqueeze(1)
+
+    def attend(self, parts: tuple[Tensor, Tensor, Tensor], step: Step, scale: Scale, pdl: bool) -> Tensor:
+        (q, latent, k_rope), a, batch = parts, self._a, step.batch
+        q_nope, q_rope = q.split_with_sizes([a.nope_dim, a.rope_dim], 2)
+        tk.apply_rope(step.positions, q_rope, k_rope, a.rope_dim, self._cos_sin, a.is_neox, enable_pdl=pdl)
+        stored, to = self._cache.split_with_sizes([a.kv_lora_rank, a.rope_dim], 3), step.slots
+        tk.store_kv_cache(
+            latent[:, None], k_rope, stored[0], stored[1], to, k_scale=scale, v_scale=scale, enable_pdl=pdl
+        )
+        if batch.phase == "decode":
+            return self._decode(q_nope, q_rope, step, scale, pdl)
+        new = (q, *self._expand(latent, k_rope, pdl), step.offsets, step.offsets, batch.longest, batch.longest)
+        own = tk.mla_prefill(*new, self._softmax_scale, return_lse=batch.phase == "extend")
+        if isinstance(own, Tensor):
+            return own
+        # The cached tokens are expanded too, attended to on their own, and merged in.
+        cached = batch.cached * batch.requests
+        k, v = self._expand(self._prefix[0][:cached], self._prefix[1][:cached], pdl)
+        offsets = torch.arange(0, cached + 1, batch.cached, dtype=torch.int32, device=q.device)
+        old = (q, k, v, step.offsets, offsets, batch.longest, batch.cached)
+        out, lse = tk.mla_prefill(*old, self._softmax_scale, is_causal=False, return_lse=True)
+        return tk.attn_merge_state(own[0], own[1], out, lse, enable_pdl=pdl)[0]
+
+    def _expand(self, latent: Tensor, k_rope: Tensor, pdl: bool) -> tuple[Tensor, Tensor]:
+        a = self._a
+        both = self._kv_up(latent, pdl=pdl).view(len(latent), a.heads, -1)
+        k_nope, v = both.split_with_sizes([a.nope_dim, a.v_dim], 2)
+        return torch.cat([k_nope, k_rope.expand(-1, a.heads, -1)], 2), v
+
+    def _decode(self, q_nope: Tensor, q_rope: Tensor, step: Step, scale: Scale, pdl: bool) -> Tensor:
+        a, absorbed = self._a, tk.bmm(q_nope.transpose(0, 1), self._absorbed_k, enable_pdl=pdl)
+        q = torch.cat([absorbed.transpose(0, 1), q_rope], 2).unsqueeze(1)
+        paged, dims = (self._cache, step.page_table, step.lengths), (a.nope_dim, a.kv_lora_rank, a.rope_dim)
+        out = tk.mla_decode_with_kvcache(q, *paged, self._capacity, *dims, self._softmax_scale, k_scale=scale)
+        assert isinstance(out, Tensor)  # a pair only with return_lse
+        return tk.bmm(out.squeeze(1).transpose(0, 1), self._absorbed_v, enable_pdl=pdl).transpose(0, 1)
+
+
+def attention_block(a: Attention | LatentAttention, make: Maker, cache: Cache, capacity: int) -> AttentionBlock:
+    return MhaBlock(a, make, cache, capacity) if isinstance(a, Attention) else MlaBlock(a, make, cache, capacity)
 
 
 class MlpBlock:

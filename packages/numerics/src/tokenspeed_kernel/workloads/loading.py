@@ -11,13 +11,12 @@ from collections.abc import Mapping
 import attrs
 import torch
 
+from tokenspeed_kernel.benchmark.config import WEIGHT_FORMATS
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div
-from tokenspeed_kernel.workloads.architectures import EXPERT_COUNT, identify
-from tokenspeed_kernel.workloads.config import Config, read_config
+from tokenspeed_kernel.workloads.config import EXPERT_COUNT, Config, identify, read_config
 from tokenspeed_kernel.workloads.model import (
     FP8_BLOCK,
-    WEIGHT_FORMATS,
     Attention,
     Experts,
     LatentAttention,

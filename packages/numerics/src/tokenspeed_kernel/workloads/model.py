@@ -9,17 +9,11 @@ import torch
 
 from tokenspeed_kernel.platform import PlatformInfo
 
-__all__ = ["WEIGHT_FORMATS", "Attention", "Experts", "LatentAttention", "Layer", "Linear", "Mlp", "Model"]
+__all__ = ["Attention", "Experts", "LatentAttention", "Layer", "Linear", "Mlp", "Model"]
 
-# "fp8-tensor" and "nvfp4" come with a scale for their activations. "fp8-tensor-dynamic" and "nvfp4-a16" have none.
-WEIGHT_FORMATS = (
-    *("unquant", "fp8-tensor", "fp8-tensor-dynamic", "fp8-channel", "fp8-block"),
-    *("mxfp8", "mxfp8-a16", "mxfp4", "nvfp4", "nvfp4-a16"),
-)
 FP8_BLOCK = 128
 # What makes a fused norm or activation give MXFP8.
 MXFP8_OPTIONS = {"group_size": 32, "scale_encoding": "ue8m0"}
-CONTEXT, PAGE_SIZE = 2048, 64
 
 
 @attrs.frozen

@@ -14,24 +14,14 @@ import attrs
 import torch
 from torch import Tensor
 
+from tokenspeed_kernel.benchmark.config import CONTEXT, PAGE_SIZE, SAMPLING_FORMS
 from tokenspeed_kernel.numerics.harness.isolation import unrecorded
 from tokenspeed_kernel.ops.triton_support.library import triton
 from tokenspeed_kernel.ops.triton_support.runtime import has_pdl
 from tokenspeed_kernel.selection import without_tuning
-from tokenspeed_kernel.workloads.attention import AttentionBlock, attention_block
-from tokenspeed_kernel.workloads.layers import SAMPLING_FORMS, ExpertBlock, Head, MlpBlock
-from tokenspeed_kernel.workloads.model import (
-    CONTEXT,
-    PAGE_SIZE,
-    Cache,
-    LatentAttention,
-    Mlp,
-    Model,
-    check_sizes,
-    step_sizes,
-)
+from tokenspeed_kernel.workloads.layers import AttentionBlock, ExpertBlock, Head, Maker, MlpBlock, attention_block
+from tokenspeed_kernel.workloads.model import Cache, LatentAttention, Mlp, Model, check_sizes, step_sizes
 from tokenspeed_kernel.workloads.steps import INDEX_FORMS, Batch, Step, prefixed_batches, ragged_batches, token_counts
-from tokenspeed_kernel.workloads.weights import Maker
 
 __all__ = ["WarmUp", "warm_up"]
 

@@ -1,4 +1,4 @@
-"""Compile a model's kernels ahead, so that serving it compiles nothing."""
+"""`tskernel warmup`: compile a model's kernels ahead, so that serving it compiles nothing."""
 
 from __future__ import annotations
 
@@ -7,27 +7,15 @@ import argparse
 import attrs
 import torch
 
-from tokenspeed_kernel.benchmark.progress import progress
-from tokenspeed_kernel.benchmark.tables import format_table
-from tokenspeed_kernel.cli._options import chosen_platform, running_device
-from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
-from tokenspeed_kernel.cli._workload import add_workload_options, chosen_model, chosen_sizes
+from tokenspeed_kernel.benchmark.config import SAMPLING_FORMS
+from tokenspeed_kernel.benchmark.console import progress
+from tokenspeed_kernel.cli.options import chosen_platform, running_device
+from tokenspeed_kernel.cli.output import Outcome, counted, fitted_table, wrap
+from tokenspeed_kernel.cli.workloads import chosen_model, chosen_sizes
 from tokenspeed_kernel.workloads import WarmUp, warm_up
-from tokenspeed_kernel.workloads.layers import SAMPLING_FORMS
 
 _PDL = {"both": None, "on": True, "off": False}
 _SAMPLING = {"both": SAMPLING_FORMS, **{form: (form,) for form in SAMPLING_FORMS}, "none": ()}
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_workload_options(parser, shapes_file=False)
-    parser.add_argument("--pdl", choices=_PDL, default="both", help="the engine's enable_pdl (default: both)")
-    parser.add_argument(
-        "--sampling",
-        choices=_SAMPLING,
-        default="both",
-        help="how the engine gives temperature, top_k, top_p and min_p; none for greedy only (default: both)",
-    )
 
 
 def run(args: argparse.Namespace) -> Outcome:
@@ -65,4 +53,4 @@ def run(args: argparse.Namespace) -> Outcome:
 def _table(done: WarmUp) -> str:
     names = sorted(done.compiled | done.loaded)
     rows = [[name, str(done.compiled.get(name, 0)), str(done.loaded.get(name, 0))] for name in names]
-    return format_table(["Triton kernel", "Compiled", "Cached"], rows, right=["Compiled", "Cached"], width=width())
+    return fitted_table(["Triton kernel", "Compiled", "Cached"], rows, right=["Compiled", "Cached"])

@@ -1,4 +1,4 @@
-"""Say which kernel an op would run, and why."""
+"""`tskernel explain`: say which kernel an op would run, and why."""
 
 from __future__ import annotations
 
@@ -7,10 +7,7 @@ import itertools
 from typing import Any
 
 from tokenspeed_kernel.benchmark.report import shape_label
-from tokenspeed_kernel.cli._options import (
-    add_case_options,
-    add_objective,
-    add_target,
+from tokenspeed_kernel.cli.options import (
     by_op,
     chosen_formats,
     chosen_kernels,
@@ -21,7 +18,7 @@ from tokenspeed_kernel.cli._options import (
     op_names,
     platform_label,
 )
-from tokenspeed_kernel.cli._output import Outcome, counted, split_shapes, wrap
+from tokenspeed_kernel.cli.output import Outcome, counted, split_shapes, wrap
 from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.numerics.harness.classes import explain_call
 from tokenspeed_kernel.numerics.harness.text import did_you_mean
@@ -31,16 +28,6 @@ from tokenspeed_kernel.signature import FormatSignature
 Shape = dict[str, Any]
 # A score's parts, most significant first.
 _CRITERIA = {"oracle": "the oracle's score", "objective": "the objective's score", "priority": "priority"}
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser, "an op, such as gemm.mm", metavar="OP")
-    add_case_options(parser)
-    add_objective(parser)
-    parser.add_argument("--solution", metavar="NAME", help="only kernels of this solution, such as triton")
-    parser.add_argument(
-        "--verbose", action="store_true", help="every score, time and rejection, for each format and shape"
-    )
 
 
 def run(args: argparse.Namespace) -> Outcome:

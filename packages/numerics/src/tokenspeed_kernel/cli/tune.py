@@ -1,4 +1,4 @@
-"""Check and time every kernel and launch that fits, and store the fastest right one for each shape class."""
+"""`tskernel tune`: find and store the fastest right kernel and launch for each shape class."""
 
 from __future__ import annotations
 
@@ -9,32 +9,17 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from tokenspeed_kernel.benchmark.progress import progress
+from tokenspeed_kernel.benchmark.console import progress
 from tokenspeed_kernel.benchmark.report import grouped, number, printable
-from tokenspeed_kernel.benchmark.tables import format_table
-from tokenspeed_kernel.cli._bench_cases import engine_workloads, standard_workloads
-from tokenspeed_kernel.cli._options import (
-    add_case_options,
-    add_objective,
-    add_target,
+from tokenspeed_kernel.cli.options import (
     chosen_platform,
     named_kernel,
     running_device,
 )
-from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
-from tokenspeed_kernel.cli._workload import add_workload_options
+from tokenspeed_kernel.cli.output import Outcome, counted, fitted_table, wrap
+from tokenspeed_kernel.cli.workloads import engine_workloads, standard_workloads
 from tokenspeed_kernel.selection import current_tuning_file
 from tokenspeed_kernel.tuning import Tuned, tune
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser, "only this op or family", metavar="OP")
-    add_case_options(parser)
-    add_objective(parser)
-    parser.add_argument("--force", action="store_true", help="measure again what the tuning file has already")
-    parser.add_argument("--eager", action="store_true", help="count the cost of launching, as without CUDA graphs")
-    parser.add_argument("--verbose", action="store_true", help="list the choice for every shape class")
-    add_workload_options(parser)
 
 
 def run(args: argparse.Namespace) -> Outcome:
@@ -92,7 +77,7 @@ def _summary(outcomes: Sequence[Tuned]) -> str:
         figures = (statistics.geometric_mean(gains), max(gains)) if gains else (None, None)
         rows.append([*_op_and_format(group[0]), str(len(group)), *(number(figure, ".2f") for figure in figures)])
     numeric = ["Classes", "Gain", "Most"]
-    return format_table(["Op", "Format", *numeric], rows, right=numeric, width=width())
+    return fitted_table(["Op", "Format", *numeric], rows, right=numeric)
 
 
 def _classes(outcomes: Sequence[Tuned]) -> str:
@@ -108,9 +93,7 @@ def _classes(outcomes: Sequence[Tuned]) -> str:
                 number(each.gain, ".2f"),
             ]
         )
-    table = format_table(
-        ["Shape", "Choice", "us", "Gain"], rows, right=["us", "Gain"], prose=["Shape", "Choice"], width=width()
-    )
+    table = fitted_table(["Shape", "Choice", "us", "Gain"], rows, right=["us", "Gain"], prose=["Shape", "Choice"])
     return f"{', '.join(_op_and_format(outcomes[0]))}\n{table}"
 
 

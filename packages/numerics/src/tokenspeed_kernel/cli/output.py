@@ -9,10 +9,11 @@ import shutil
 import sys
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import attrs
 
+from tokenspeed_kernel.benchmark.console import format_table
 from tokenspeed_kernel.benchmark.report import shape_label
 from tokenspeed_kernel.selection.files import printable_lines
 
@@ -39,6 +40,10 @@ def wrap(text: str, indent: int = 0, hanging: int = 2) -> str:
     return "\n".join(map(wrapper.fill, printable_lines(text).splitlines()))
 
 
+def fitted_table(headers: Sequence[str], rows: Sequence[Sequence[str]], **columns: Collection[str]) -> str:
+    return format_table(headers, rows, **columns, width=width())
+
+
 def split_shapes(shapes: Sequence[Mapping[str, object]]) -> tuple[list[str], str]:
     """The keys in which `shapes` differ, and a label for what they have in common."""
     keys = dict.fromkeys(key for shape in shapes for key in shape)
@@ -53,6 +58,26 @@ def counted(count: int, noun: str) -> str:
 def tell(message: str) -> None:
     """On stderr. A message may quote a file."""
     print(printable_lines(message), file=sys.stderr)
+
+
+def exit_status(program: str, run: Callable[[], int]) -> int:
+    """For a shell, where bad input is one line on stderr rather than a traceback."""
+    try:
+        return run()
+    except BrokenPipeError:
+        discard_stdout()
+        return 1  # The run is unfinished, so it is not a pass.
+    except (ValueError, OSError) as error:
+        tell(f"{program}: error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        tell(f"{program}: interrupted")
+        return 130
+
+
+def discard_stdout() -> None:
+    """For when the reader, say `head`, has seen enough. This keeps the flush at exit quiet."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextlib.contextmanager

@@ -1,30 +1,24 @@
-"""List the kernels, whether each can run on the device, and what has been shown of it there."""
+"""`tskernel list`: list the kernels, whether each can run on the device, and what has been shown of it there."""
 
 from __future__ import annotations
 
 import argparse
 from typing import Any
 
-from tokenspeed_kernel.benchmark.tables import format_table
-from tokenspeed_kernel.cli._options import (
-    add_target,
+from tokenspeed_kernel.cli.options import (
     by_op,
     chosen_kernels,
     chosen_platform,
     named_kernel,
     platform_label,
 )
-from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
+from tokenspeed_kernel.cli.output import Outcome, counted, fitted_table, wrap
 from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, Shown, describe_kernel, misfits
 from tokenspeed_kernel.selection import Verification, evidence_of, find_verification, is_verified, verifications_of
 
 _COLUMNS = "Kernel", "Pri", "Runs", "Evidence", "Formats"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser, "only this op or family; a kernel's name shows all that it declares")
 
 
 def run(args: argparse.Namespace) -> Outcome:
@@ -37,7 +31,7 @@ def run(args: argparse.Namespace) -> Outcome:
             [s.name, str(s.priority), "yes" if r["eligible"] else "no", _shown(s, platform), " ".join(r["formats"])]
             for s, r in zip(kernels, records, strict=True)
         ]
-        table = format_table(_COLUMNS, rows, right=["Pri"], prose=["Evidence", "Formats"], width=width())
+        table = fitted_table(_COLUMNS, rows, right=["Pri"], prose=["Evidence", "Formats"])
         reasons = [wrap(f"{r['name']}: {'; '.join(r['unmet'])}", 2) for r in records if r["unmet"]]
         blocks.append("\n".join([op.name, table, *reasons]))
     if kernel := named_kernel(args):

@@ -1,4 +1,4 @@
-"""Compile the Triton and Gluon kernels for a GPU that need not be here, and report what they use."""
+"""`tskernel compile`: compile the Triton and Gluon kernels for a GPU that need not be here."""
 
 from __future__ import annotations
 
@@ -6,39 +6,16 @@ import argparse
 import re
 from collections.abc import Iterator, Sequence
 
-from tokenspeed_kernel.benchmark.progress import progress
-from tokenspeed_kernel.benchmark.tables import format_table
-from tokenspeed_kernel.cli._options import add_shapes, by_op, chosen_platform, chosen_shapes, kernels_named
-from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
+from tokenspeed_kernel.benchmark.console import progress
+from tokenspeed_kernel.cli.options import by_op, chosen_platform, chosen_shapes, kernels_named
+from tokenspeed_kernel.cli.output import Outcome, counted, fitted_table, wrap
 from tokenspeed_kernel.compiling import Build, Launch, compile_kernels
-from tokenspeed_kernel.platform import OTHER_TARGETS, TARGETS, builtin_platform, installed_libraries
+from tokenspeed_kernel.platform import TARGETS, builtin_platform, installed_libraries
 
 _FAILURES_SHOWN = 3
-_EFFORTS = {
-    "quick": "fewer calls: only the size that a kernel is meant for, and float32 only if it takes nothing else",
-    "exhaustive": "every format, case of verification and launch that tuning may try",
-}
 _NUMBERS = "Shared", "Registers", "Spilled"
 # What every matrix instruction of a family has in its name.
 _BOILERPLATE = re.compile(r"\.mma_async|\.sync|\.aligned|\.row\.col|\.cta_group::1|\.m\d+n\d+k\d+|_\d+x\d+x\d+")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", metavar="OP|KERNEL", help="ops, families or kernels (default: all)")
-    parser.add_argument(
-        "--target",
-        action="append",
-        dest="targets",
-        metavar="T",
-        help=f"{', '.join(TARGETS)}, or all for those; also {', '.join(OTHER_TARGETS)}. "
-        "May be repeated (default: this machine's GPU, or all without one)",
-    )
-    add_shapes(parser)
-    efforts = parser.add_mutually_exclusive_group()
-    for name, text in _EFFORTS.items():
-        efforts.add_argument(f"--{name}", action="store_const", const=name, dest="effort", help=text)
-    parser.add_argument("--jobs", type=int, metavar="N", help="compiling processes (default: one a core, up to 16)")
-    parser.add_argument("--verbose", action="store_true", help="a line for every launch")
 
 
 def run(args: argparse.Namespace) -> Outcome:
@@ -82,12 +59,8 @@ def _targets(args: argparse.Namespace) -> Sequence[str]:
 def _section(target: str, builds: list[Build], verbose: bool) -> str:
     platform = builtin_platform(target)
     rows = [[build.kernel, str(len(build.launches)), *_figures(build.launches)] for build in builds]
-    table = format_table(
-        ["Kernel", "Launches", *_NUMBERS, "Matrix"],
-        rows,
-        right=["Launches", *_NUMBERS],
-        prose=["Matrix"],
-        width=width(),
+    table = fitted_table(
+        ["Kernel", "Launches", *_NUMBERS, "Matrix"], rows, right=["Launches", *_NUMBERS], prose=["Matrix"]
     )
     title = f"{target} ({platform.device_name}, {platform.max_shared_memory_per_block} of shared memory)"
     return "\n".join([title, table, *(wrap(line, 2) for build in builds for line in _details(build, verbose))])

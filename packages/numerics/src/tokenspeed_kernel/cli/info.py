@@ -1,4 +1,4 @@
-"""Show the device, its kernel libraries and the plugins."""
+"""`tskernel info`: show the device, its kernel libraries and the plugins."""
 
 from __future__ import annotations
 
@@ -9,18 +9,14 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.cli._options import chosen_platform, is_simulated, platform_label
-from tokenspeed_kernel.cli._output import Outcome, counted, wrap
+from tokenspeed_kernel.cli.options import chosen_platform, is_simulated, platform_label
+from tokenspeed_kernel.cli.output import Outcome, counted, wrap
 from tokenspeed_kernel.platform import PlatformInfo, installed_libraries, library_failures
 from tokenspeed_kernel.plugins import list_plugin_failures, list_plugins
 from tokenspeed_kernel.registry import KernelRegistry, misfits
 
 _MATHS = "fp32", "bf16", "fp16", "fp8"
 _LABEL_WIDTH = 15
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """This command has only the common options."""
 
 
 def run(args: argparse.Namespace) -> Outcome:

@@ -1,4 +1,4 @@
-"""Write results files as one self-contained HTML page."""
+"""`tskernel report`: write results files as one self-contained HTML page."""
 
 from __future__ import annotations
 
@@ -7,13 +7,8 @@ from pathlib import Path
 
 from tokenspeed_kernel.benchmark.report import printable
 from tokenspeed_kernel.benchmark.result import import_results, same_file
-from tokenspeed_kernel.cli._output import Outcome, counted
+from tokenspeed_kernel.cli.output import Outcome, counted
 from tokenspeed_kernel.report import write_report
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("results", nargs="+", metavar="RESULTS", help="a file from `tskernel bench --export`")
-    parser.add_argument("-o", "--output", metavar="PAGE", help="default: the first file's path, ending in .html")
 
 
 def run(args: argparse.Namespace) -> Outcome:

@@ -10,43 +10,12 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.numerics.cli import parse_shapes
 from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.numerics.harness.check import definition_of
 from tokenspeed_kernel.numerics.harness.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform, current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
-from tokenspeed_kernel.selection import SelectionObjective
 from tokenspeed_kernel.signature import FormatSignature, parse_signature
-
-
-def add_target(parser: argparse.ArgumentParser, help_text: str, metavar: str = "OP|KERNEL") -> None:
-    target = parser.add_mutually_exclusive_group()
-    target.add_argument("target", nargs="?", metavar=metavar, help=help_text)
-    target.add_argument("--op", metavar="OP", help="the same, as a flag")
-
-
-def add_case_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--format", action="append", metavar="NAME", help="such as bf16, fp8-block or mxfp4, or all; may be repeated"
-    )
-    add_shapes(parser)
-
-
-def add_shapes(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--shape",
-        "--shapes",
-        action="append",
-        dest="shapes",
-        metavar="SHAPE",
-        help="M=1,N=4096,K=4096, or JSON: an object or an array of objects; may be repeated",
-    )
-
-
-def add_objective(parser: argparse.ArgumentParser) -> None:
-    objectives = [objective.value for objective in SelectionObjective]
-    parser.add_argument("--objective", type=str.lower, choices=objectives, default="default", help="what to favour")
 
 
 def chosen_platform(args: argparse.Namespace) -> PlatformInfo:
@@ -79,6 +48,11 @@ def op_names() -> list[str]:
     return sorted(".".join(operator) for operator in KernelRegistry.get().list_operators())
 
 
+def op_id(name: str) -> str:
+    """`family.mode` for a public op's Python name. Any other name stays as it is."""
+    return name.strip()
+
+
 def named_kernel(args: argparse.Namespace) -> KernelSpec | None:
     return KernelRegistry.get().get_by_name(args.target.strip()) if args.target else None
 
@@ -94,7 +68,7 @@ def kernels_named(name: str | None, *, ops_only: bool = False) -> list[KernelSpe
     kernels = sorted(KernelRegistry.get().list_kernels(), key=lambda spec: (spec.family, spec.mode, -spec.priority))
     if name is None:
         return kernels
-    if chosen := [spec for spec in kernels if name.strip() in (spec.family, f"{spec.family}.{spec.mode}")]:
+    if chosen := [spec for spec in kernels if op_id(name) in (spec.family, f"{spec.family}.{spec.mode}")]:
         return chosen
     by_mode = [op for op in op_names() if op.partition(".")[2] == name]
     known = by_mode or op_names() + ([] if ops_only else [spec.name for spec in kernels])
@@ -165,9 +139,20 @@ def chosen_shapes(args: argparse.Namespace, ops: list[OpDefinition]) -> list[dic
     return [shape for text in args.shapes for shape in _parse_shapes(text)]
 
 
+def module_scope(args: argparse.Namespace) -> tuple[str | None, list[dict[str, Any]] | None]:
+    """The op's id and the shapes, from the options of `module_parser`."""
+    op = None if args.op is None else op_id(args.op)
+    if op is not None and not all(op.partition(".")):
+        raise ValueError(f"--op must be an op's name or family.mode, such as mm or gemm.mm; got {args.op!r}")
+    shapes = args.shapes and [shape for text in args.shapes for shape in _parse_shapes(text)]
+    if shapes and not (args.kernel or op):
+        raise ValueError("--shapes needs a kernel name or --op, because each op has its own sizes")
+    return op, shapes
+
+
 def _parse_shapes(text: str) -> list[dict[str, Any]]:
     if text.lstrip().startswith(("{", "[")):
-        return parse_shapes(text)
+        return _json_shapes(text)
     shape: dict[str, Any] = {}
     for entry in re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", text).strip(", ")):
         key, _, value = entry.partition("=")
@@ -177,3 +162,15 @@ def _parse_shapes(text: str) -> list[dict[str, Any]]:
         with contextlib.suppress(ValueError):
             shape[key] = json.loads(value)
     return [shape]
+
+
+def _json_shapes(text: str) -> list[dict[str, Any]]:
+    advice = """--shapes must be a JSON object or an array of objects, such as '{"M": 1, "N": 256, "K": 512}'"""
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{advice}: {error}") from None
+    shapes = parsed if isinstance(parsed, list) else [parsed]
+    if not shapes or not all(isinstance(shape, dict) for shape in shapes):
+        raise ValueError(f"{advice}; got {text}")
+    return shapes

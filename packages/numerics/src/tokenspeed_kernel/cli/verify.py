@@ -1,18 +1,20 @@
-"""Check kernels against their op's reference, on ordinary and awkward inputs."""
+"""`tskernel verify`: check kernels against their op's reference, on ordinary and awkward inputs."""
 
 from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
+import platform as host
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import metadata
 from typing import NamedTuple
 
-from tokenspeed_kernel.benchmark.progress import progress
-from tokenspeed_kernel.benchmark.tables import format_table
-from tokenspeed_kernel.cli._options import (
-    add_case_options,
-    add_target,
+import torch
+
+from tokenspeed_kernel.benchmark.console import progress
+from tokenspeed_kernel.cli.options import (
     by_op,
     chosen_formats,
     chosen_kernels,
@@ -23,28 +25,21 @@ from tokenspeed_kernel.cli._options import (
     named_kernel,
     running_device,
 )
-from tokenspeed_kernel.cli._output import Outcome, counted, width, wrap
-from tokenspeed_kernel.cli._summary import summary
-from tokenspeed_kernel.numerics.harness.check import CheckResult, Status
-from tokenspeed_kernel.numerics.harness.record import record_kernel
-from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
-from tokenspeed_kernel.platform import PlatformInfo, installed_libraries
+from tokenspeed_kernel.cli.output import Outcome, counted, fitted_table, wrap
+from tokenspeed_kernel.numerics.harness.results import CheckResult, Status
+from tokenspeed_kernel.numerics.verify import record_kernel, verdict, verify_kernels
+from tokenspeed_kernel.platform import PlatformInfo, installed_libraries, library_failures
+from tokenspeed_kernel.platform.libraries import LIBRARIES
+from tokenspeed_kernel.plugins import list_plugins
 from tokenspeed_kernel.registry import KernelSpec, misfits
 from tokenspeed_kernel.selection import Verification, current_record_file, is_verified
+from tokenspeed_kernel.selection.files import without_home
 from tokenspeed_kernel.signature import FormatSignature
 
 _FAILURES_SHOWN = 5
 _COLUMNS = "Kernel", "Passed", "Failed", "Skipped", "Error/bound"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser, "an op, a family or a kernel (default: every kernel)")
-    add_case_options(parser)
-    parser.add_argument("--verbose", action="store_true", help="a line for every case")
-    parser.add_argument(
-        "--record", action="store_true", help="keep the outcome: what passed needs no check before its first use"
-    )
-    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="processes that share the device (default: 1)")
+_LABEL_WIDTH = 11
+_LONGEST_REASON = 240
 
 
 def run(args: argparse.Namespace) -> Outcome:
@@ -96,7 +91,7 @@ def run(args: argparse.Namespace) -> Outcome:
             f"Recorded {counted(len({each.kernel for each in recorded}), 'kernel')} in {current_record_file().path}"
         )
     blocks = [f"Platform: {platform.device_name}", *_sections(shown, args.verbose), "\n".join(closing)]
-    blocks.append(summary(_command(args), platform, unproven, shown))
+    blocks.append(_summary(_command(args), platform, unproven, shown))
 
     failure = f"{counted(counts.failed, 'case')} failed" if counts.failed else "; ".join(verdict(results)) or None
     return Outcome("\n\n".join(blocks), [result.to_dict() for result in results], failure)
@@ -138,7 +133,7 @@ def _sections(results: list[CheckResult], verbose: bool) -> Iterator[str]:
     for op, by_kernel in grouped.items():
         rows = [[kernel, *map(str, _Tally.of(checks))] for kernel, checks in by_kernel.items()]
         details = [wrap(line, 2) for checks in by_kernel.values() for line in _details(checks, verbose)]
-        yield "\n".join([op, format_table(_COLUMNS, rows, right=_COLUMNS[1:], width=width()), *details])
+        yield "\n".join([op, fitted_table(_COLUMNS, rows, right=_COLUMNS[1:]), *details])
 
 
 def _details(checks: list[CheckResult], verbose: bool) -> list[str]:
@@ -159,3 +154,61 @@ def _details(checks: list[CheckResult], verbose: bool) -> list[str]:
 
 def _line(check: CheckResult) -> str:
     return f"{check.status.upper()} {check.kernel} {check.format} {check.case.label}: {check.reason}".removesuffix(": ")
+
+
+def _summary(
+    command: str, platform: PlatformInfo, unproven: Iterable[KernelSpec], results: Sequence[CheckResult]
+) -> str:
+    """The closing block, to paste into a bug report. It names no host, user or device serial.
+
+    `unproven` are the kernels that had no record here before the run.
+    """
+    checks: dict[str, list[CheckResult]] = {}
+    for result in results:
+        if result.status is not Status.SKIPPED:
+            checks.setdefault(result.kernel, []).append(result)
+    failures = {name: [each for each in found if each.status is not Status.PASSED] for name, found in checks.items()}
+    passed = [name for name, found in failures.items() if not found]
+    first_passes = [spec.name for spec in unproven if spec.name in passed]
+    interpreted = "runtime:triton_interpreter" in platform.features
+    fields = [
+        ("Command", command),
+        ("Device", f"{platform.device_name} ({platform.target}{', Triton interpreted' * interpreted})"),
+        ("Software", ", ".join(_software())),
+        *(("Not loaded", f"{name}: {_brief(reason)}") for name, reason in library_failures().items()),
+        ("Passed", f"{len(passed)} of {counted(len(checks), 'kernel')}, on {counted(_total(checks), 'case')} in all"),
+        *([("First pass", ", ".join(first_passes))] if first_passes and not platform.is_cpu else []),
+        *(("Failed", _failure(found, len(checks[name]))) for name, found in failures.items() if found),
+    ]
+    lines = [wrap(f"{label:<{_LABEL_WIDTH}}{text}", hanging=_LABEL_WIDTH) for label, text in fields]
+    return "\n".join(["Summary for a bug report:", "```", *lines, "```"])
+
+
+def _total(checks: dict[str, list[CheckResult]]) -> int:
+    return sum(map(len, checks.values()))
+
+
+def _failure(failures: list[CheckResult], cases: int) -> str:
+    first, share = failures[0], f"{len(failures)} of {cases}"
+    return f"{first.kernel} on {share}, first {first.format} {first.case.label}: {_brief(first.reason)}"
+
+
+def _brief(text: str) -> str:
+    return " ".join(without_home(text).split())[:_LONGEST_REASON]
+
+
+def _software() -> list[str]:
+    own = []
+    for name in "tskernel", "tskernel-ops":
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            own.append(f"{name} {metadata.version(name)}")
+    toolkits = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip}
+    libraries = {name: version for name, version in installed_libraries().items() if not LIBRARIES[name].part_of}
+    return [
+        *own,
+        f"Python {host.python_version()}",
+        f"torch {torch.__version__}",
+        *(f"{name} {version}" for name, version in toolkits.items() if version),
+        *(f"{name} {version}".strip() for name, version in libraries.items()),
+        *(f"{plugin.name} {plugin.version}" for plugin in list_plugins()),
+    ]
