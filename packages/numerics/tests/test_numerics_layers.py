@@ -6,14 +6,13 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tokenspeed_kernel.numerics.activation.gated import torch_act_and_mul_quantize_fp8, torch_swiglu_oai
 from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.numerics.harness.check import Status, check_kernel
-from tokenspeed_kernel.numerics.reference.activation import torch_act_and_mul_quantize_fp8, torch_swiglu_oai
-from tokenspeed_kernel.numerics.reference.layernorm import torch_qk_rmsnorm, torch_rmsnorm, torch_rmsnorm_quantize_fp8
-from tokenspeed_kernel.numerics.reference.rows import quantize_into
+from tokenspeed_kernel.numerics.layernorm.norm import torch_qk_rmsnorm, torch_rmsnorm, torch_rmsnorm_quantize_fp8
+from tokenspeed_kernel.numerics.quantization import fused
 from tokenspeed_kernel.numerics.reference.transform import torch_hadamard_transform
-from tokenspeed_kernel.numerics.rowwise import fp8
-from tokenspeed_kernel.numerics.rowwise.bound import Exact
+from tokenspeed_kernel.numerics.rowwise import Exact, fp8_tolerances
 from tokenspeed_kernel.platform import builtin_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 
@@ -88,7 +87,7 @@ def quantizing(before=lambda y, x: y, after=lambda out, scales: None):
     def kernel(x, out, scales, scale, group_size, residual_out, **call):
         y = torch.empty(x.shape)
         torch_rmsnorm(x=x, out=y, residual_out=residual_out, **call)
-        quantize_into(before(y, x), out, scales, scale, group_size)
+        fused.quantize_into(before(y, x), out, scales, scale, group_size)
         after(out, scales)
         return out, scales, residual_out
 
@@ -199,8 +198,8 @@ def test_another_order_of_fp32_arithmetic_passes(op, kernel, dtype):
 
 def test_only_a_near_tie_leaves_a_code_or_an_exponent_open():
     value = torch.tensor([[300.0, 17.0, 17.001, 18.0], [448.0, 0, 0, 0]], dtype=torch.float64)
-    inputs = fp8.arguments({"scale_encoding": "ue8m0"}, value, 4)
-    bounds = fp8.tolerances(Exact(value, value * 1e-6), inputs)
+    inputs = fused.arguments({"scale_encoding": "ue8m0"}, value, 4)
+    bounds = fp8_tolerances(Exact(value, value * 1e-6), inputs)
     assert bounds["out"].atol[0].tolist() == [0, 2, 0, 0] and bounds["scales"].atol.tolist() == [[0], [1]]
 
 

@@ -7,14 +7,13 @@ import torch
 
 from tokenspeed_kernel.numerics.harness.results import Status
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8
-from tokenspeed_kernel.numerics.reference.quantization import (
-    torch_quantize_fp8,
-    torch_quantize_fp8_with_scale,
+from tokenspeed_kernel.numerics.quantization.fp8 import torch_quantize_fp8, torch_quantize_fp8_with_scale
+from tokenspeed_kernel.numerics.quantization.quantize_mx import (
     torch_quantize_mxfp4,
     torch_quantize_mxfp8,
     torch_quantize_nvfp4,
 )
-from tokenspeed_kernel.numerics.reference.quantize import torch_fp8_token
+from tokenspeed_kernel.numerics.quantize import torch_fp8_token
 from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX, signature
 from tokenspeed_kernel.ops.quantization.microscaling import pack_e2m1, unpack_e2m1

@@ -3,6 +3,8 @@
 It is for checking other libraries' quantizers, which may multiply by a reciprocal where `quantization` divides.
 """
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 
@@ -18,15 +20,18 @@ from tokenspeed_kernel.numerics.definition import (
     sized,
     sizes,
 )
-from tokenspeed_kernel.numerics.quantization.definitions import cost, formats
 from tokenspeed_kernel.numerics.quantization.exact import fp8_step, round_to_fp8, scaled
-from tokenspeed_kernel.numerics.quantization.generator import QuantizationInputGenerator
+from tokenspeed_kernel.numerics.quantization.fp8 import (
+    QuantizationInputGenerator,
+    cost,
+    float_formats,
+    reference_quantizer,
+    torch_quantize_fp8_with_scale,
+)
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
-
-__all__ = ["QuantizeInputGenerator", "tolerance"]
 
 _MODES = {"fp8_token_group_128": ("token_group", 128), "fp8_token": ("token", None), "fp8_tensor": ("tensor", None)}
 _SHAPES = [(1, 128), (1, 7168), (8, 128), (8, 7168), (32, 1536), (128, 4096), (128, 7168), (512, 4096)]
@@ -40,6 +45,26 @@ class QuantizeInputGenerator(QuantizationInputGenerator):
     def generate(self, **shape: Any) -> Inputs:
         M, K = sizes(shape, "M", "K", options=())
         return {"x": self.matrix(M, K)}
+
+
+def _stored(x: torch.Tensor, granularity: str, group_size: int | None = None) -> torch.Tensor:
+    dtype = platform_for_device(x.device).fp8e4m3fn.dtype
+    return torch_quantize_fp8_with_scale(x, granularity=granularity, group_size=group_size, dtype=dtype)[0].float()
+
+
+@reference_quantizer("quantize.fp8_token_group_128", name="torch_fp8_token_group_128")
+def torch_fp8_token_group_128(x: torch.Tensor) -> torch.Tensor:
+    return _stored(x, "token_group", 128)
+
+
+@reference_quantizer("quantize.fp8_token", name="torch_fp8_token")
+def torch_fp8_token(x: torch.Tensor) -> torch.Tensor:
+    return _stored(x, "token")
+
+
+@reference_quantizer("quantize.fp8_tensor", name="torch_fp8_tensor")
+def torch_fp8_tensor(x: torch.Tensor) -> torch.Tensor:
+    return _stored(x, "tensor")
 
 
 def _quotients(mode: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
@@ -70,7 +95,7 @@ def _cost(signature: FormatSignature, params: Params) -> Cost:
     return Cost(base.flops, {"x": base.operand_bytes["x"], "out": 4 * base.operand_bytes["out"]})
 
 
-def _hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     return [] if platform.is_cpu else [Case({"M": 70001, "K": 128}, name="more rows than a grid axis")]
 
 
@@ -84,8 +109,8 @@ for _mode in _MODES:
             standard_shapes=sized(
                 [{"M": M, "K": K} for M, K in _SHAPES], cpu=[{"M": M, "K": K} for M, K in _SHAPES[:5]]
             ),
-            hazards=_hazards,
-            formats=formats,
+            hazards=_edge_cases,
+            formats=float_formats,
             headline=("bf16",),
             traits=_traits,
             cost=_cost,

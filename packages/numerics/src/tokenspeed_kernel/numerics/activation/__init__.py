@@ -1,6 +1,5 @@
 """The definitions of the `activation` family, registered on import."""
 
-from tokenspeed_kernel.numerics.activation import definitions
-from tokenspeed_kernel.numerics.activation.generator import ActivationInputGenerator
+from tokenspeed_kernel.numerics.activation import gated
 
-__all__ = ["ActivationInputGenerator", "definitions"]
+__all__ = ["gated"]

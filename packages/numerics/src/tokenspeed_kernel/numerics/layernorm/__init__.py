@@ -1,6 +1,5 @@
 """The definitions of the `layernorm` family, registered on import."""
 
-from tokenspeed_kernel.numerics.layernorm import definitions
-from tokenspeed_kernel.numerics.layernorm.generator import NormInputGenerator
+from tokenspeed_kernel.numerics.layernorm import norm
 
-__all__ = ["NormInputGenerator", "definitions"]
+__all__ = ["norm"]

@@ -1,7 +1,5 @@
 """The definitions of the `quantization` family, registered on import."""
 
-from tokenspeed_kernel.numerics.quantization.definitions import tolerance
-from tokenspeed_kernel.numerics.quantization.generator import QuantizationInputGenerator
-from tokenspeed_kernel.numerics.quantization.microscaled import MicroscaledInputGenerator
+from tokenspeed_kernel.numerics.quantization import fp8, quantize_mx
 
-__all__ = ["MicroscaledInputGenerator", "QuantizationInputGenerator", "tolerance"]
+__all__ = ["fp8", "quantize_mx"]

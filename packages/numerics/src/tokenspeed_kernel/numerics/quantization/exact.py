@@ -5,7 +5,6 @@ A float64 quotient of two fp32 numbers, rounded to fp32, is exactly their fp32 q
 
 import torch
 
-from tokenspeed_kernel.numerics.definition import Inputs
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
 
 _EXPONENT_MASK = 0x7FF << 52
@@ -47,15 +46,3 @@ def scaled(
         below = power_of_two_below(scales)
         scales = torch.where(below < scales, 2 * below, below)
     return divide_in_fp32(x, scales[..., group]), scales
-
-
-def evaluate_static(inputs: Inputs) -> torch.Tensor:
-    x, scale = inputs["x"], inputs["scale"]
-    return round_to_fp8(x.double() if scale is None else divide_in_fp32(x, scale), torch.float8_e4m3fn)
-
-
-def evaluate_dynamic(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
-    quotients, scales = scaled(**inputs)
-    if inputs["scale_encoding"] == "ue8m0":
-        scales = scales.log2().round() + 127
-    return round_to_fp8(quotients, inputs["dtype"]), scales

@@ -1,4 +1,6 @@
-"""The quantizing half of an op that stores its result as FP8: options, outputs, truth, bound and cases."""
+"""The quantizing half of a row-wise op that stores its result as FP8: its options, outputs, reference and cases."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,10 +10,8 @@ import torch
 from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option
 from tokenspeed_kernel.numerics.harness.memory import poison
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
-from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8, scaled
-from tokenspeed_kernel.numerics.rowwise.bound import APPROXIMATION, FLUSHED, ROUNDING, Exact
-from tokenspeed_kernel.numerics.rowwise.cases import Plan, Variant
-from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
+from tokenspeed_kernel.numerics.quantization.fp8 import scaling_keys, to_fp8, torch_quantize_fp8_with_scale
+from tokenspeed_kernel.numerics.rowwise import Plan, Variant
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX, SCALE_ENCODINGS
 from tokenspeed_kernel.ops.quantization.fused import GROUP_SIZES, Quantization
 from tokenspeed_kernel.ops.tensors import ceil_div
@@ -19,9 +19,6 @@ from tokenspeed_kernel.ops.tensors import ceil_div
 OPTIONS = ("group_size", "scale", "scale_encoding", "dtype", "column_major_scales")
 # The static scale saturates results above about 3, and its reciprocal is inexact.
 GRANULARITIES: list[dict[str, Any]] = [{}, {"group_size": 128}, {"scale": 7 / 1024}]
-
-# Finding a scale, inverting it, and multiplying by that.
-_SCALING = 2 * APPROXIMATION + 2 * ROUNDING
 
 
 def quantization(params: Params) -> Quantization:
@@ -47,43 +44,35 @@ def arguments(params: Params, x: torch.Tensor, K: int) -> Inputs:
     return given
 
 
+def quantize_into(
+    result: torch.Tensor,
+    out: torch.Tensor,
+    scales: torch.Tensor | None,
+    scale: torch.Tensor | None,
+    group_size: int | None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The last step of a reference."""
+    if scales is None:
+        assert scale is not None
+        return out.copy_(to_fp8(result / scale, out.dtype)), None
+    values, found = torch_quantize_fp8_with_scale(
+        result,
+        granularity="token" if group_size is None else "token_group",
+        group_size=group_size,
+        scale_encoding="ue8m0" if scales.dtype == torch.uint8 else "float32",
+        dtype=out.dtype,
+    )
+    return out.copy_(values), scales.copy_(found)
+
+
+def keys_for(call: Params) -> dict[str, Any]:
+    return scaling_keys(call) | (GRANULARITIES[-1] if call.get("granularity") == "static" else {})
+
+
 def stored_bytes(params: Params, M: int, K: int) -> dict[str, int]:
     options = quantization(params)
     count = 1 if options.static else M * ceil_div(K, options.group_size or K)
     return {"out": M * K, "scales": count * SCALE_ENCODINGS[options.scale_encoding].itemsize}
-
-
-def _scales(values: torch.Tensor, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
-    """The scales that go with these values: as the op stores them, and for each element."""
-    if inputs["scales"] is None:
-        return inputs["scale"].double(), inputs["scale"].double()
-    size, exponents = inputs["group_size"] or values.shape[1], inputs["scales"].dtype == torch.uint8
-    _, scales = scaled(values, "token_group", size, "ue8m0" if exponents else "float32", inputs["out"].dtype)
-    each = scales[:, torch.arange(values.shape[1], device=values.device) // size]
-    return scales.log2().round() + 127 if exponents else scales, each
-
-
-def evaluate(value: torch.Tensor, inputs: Inputs) -> dict[str, torch.Tensor]:
-    stored, each = _scales(value, inputs)
-    return {"out": round_to_fp8(value / each, inputs["out"].dtype), "scales": stored}
-
-
-def tolerances(exact: Exact, inputs: Inputs) -> dict[str, Tolerance]:
-    """The span of the scales and of the codes that results within the bound can give.
-
-    It is zero for a code or an exponent, unless the result is within its bound of a tie.
-    """
-    value, dtype = exact.value, inputs["out"].dtype
-    error = finite_part(exact.error + _SCALING * value.abs()) + FLUSHED
-    (least, small), (most, large) = (_scales((value.abs() + e).clamp_min(0), inputs) for e in (-error, error))
-    low, high = (value - error, value + error)
-    lowest = round_to_fp8(torch.minimum(low / small, low / large), dtype)
-    highest = round_to_fp8(torch.maximum(high / small, high / large), dtype)
-    # The scales' relative term is for groups of zeros, which have a constant scale.
-    return {
-        "out": Tolerance(finite_part(highest - lowest), 0.0),
-        "scales": Tolerance(most - least, APPROXIMATION),
-    }
 
 
 def _encodings(platform_dtype: torch.dtype) -> list[dict[str, Any]]:

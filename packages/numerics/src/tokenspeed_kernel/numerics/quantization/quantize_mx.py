@@ -1,4 +1,9 @@
-"""Registers `quantization.mxfp8`, `quantization.mxfp4` and `quantization.nvfp4`."""
+"""`quantization.mxfp8`, `quantization.mxfp4` and `quantization.nvfp4`.
+
+The references are defined to the bit. The float64 truth that checks them has none of their bit tricks and reshapes.
+"""
+
+from __future__ import annotations
 
 import itertools
 import math
@@ -9,15 +14,28 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, register_definition, sized, sizes
 from tokenspeed_kernel.numerics.harness.options import choice, number_option
-from tokenspeed_kernel.numerics.quantization.definitions import base_definition, cost
-from tokenspeed_kernel.numerics.quantization.exact_microscaled import evaluate
-from tokenspeed_kernel.numerics.quantization.generator import VALUES, QuantizationInputGenerator
-from tokenspeed_kernel.numerics.quantization.hazards import memory_hazards
+from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, power_of_two_below, round_to_fp8
+from tokenspeed_kernel.numerics.quantization.fp8 import (
+    MANTISSA_BITS,
+    VALUES,
+    QuantizationInputGenerator,
+    base_definition,
+    cost,
+    memory_cases,
+    reference_quantizer,
+    to_fp8,
+)
 from tokenspeed_kernel.ops.quantization.formats import SCALE_LAYOUTS, SCALE_SIZES, block_scale_shape, microscaled_traits
-from tokenspeed_kernel.ops.quantization.microscaling import E2M1_VALUES, FORMATS
+from tokenspeed_kernel.ops.quantization.microscaling import (
+    E2M1_VALUES,
+    FORMATS,
+    pack_e2m1,
+    swizzle,
+    tile,
+    ue8m0_to_float,
+)
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits
 from tokenspeed_kernel.signature import FormatSignature
@@ -94,6 +112,102 @@ class MicroscaledInputGenerator(QuantizationInputGenerator):
         ]
 
 
+def _blocks(x: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """x as float32 [M, groups, size], each block's largest magnitude, and whether it is finite, or else zeroed."""
+    blocks = x.float().unflatten(1, (-1, size))
+    finite = blocks.isfinite().all(dim=-1)
+    blocks = blocks.where(finite[..., None], 0)
+    return blocks, blocks.abs().amax(dim=-1), finite
+
+
+def _with_ue8m0(x: torch.Tensor, size: int, top: int, carry: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """x over its scales, and their bytes. They put amax in the octave of 2^top, or below if `carry` carries."""
+    blocks, amax, finite = _blocks(x, size)
+    exponents = (((amax.view(torch.int32) + carry) >> MANTISSA_BITS) - top).clamp_min(0).to(torch.uint8)
+    return (blocks / ue8m0_to_float(exponents)[..., None]).flatten(1), exponents.where(finite, 255).contiguous()
+
+
+@reference_quantizer("quantization.mxfp8", name="torch_quantize_mxfp8")
+def torch_quantize_mxfp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    # A significand above 1.75 carries, since 448 is 1.75 * 2^8.
+    elements, scales = _with_ue8m0(x, 32, top=8, carry=2 ** (MANTISSA_BITS - 2) - 1)
+    return to_fp8(elements, torch.float8_e4m3fn), scales
+
+
+@reference_quantizer("quantization.mxfp4", name="torch_quantize_mxfp4")
+def torch_quantize_mxfp4(
+    x: torch.Tensor, global_scale: torch.Tensor | None = None, *, scale_size: int = 32, scale_layout: str = "128x4"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    x = x if global_scale is None else x.float() / global_scale
+    # A significand of 1.75 or more carries.
+    elements, scales = _with_ue8m0(x, scale_size, top=2, carry=2 ** (MANTISSA_BITS - 2))
+    return pack_e2m1(elements), scales if scale_layout == "linear" else tile(scales, scale_layout)
+
+
+@reference_quantizer("quantization.nvfp4", name="torch_quantize_nvfp4")
+def torch_quantize_nvfp4(
+    x: torch.Tensor, scale: torch.Tensor | None = None, *, scale_layout: str = "swizzled"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    blocks, amax, finite = _blocks(x, 16)
+    scale = amax.new_ones(1) if scale is None else scale
+    wanted = (amax / (6 * scale.abs())).where(amax > 0, 0)
+    scales = to_fp8(wanted.where(finite & (scale >= 0), torch.nan), torch.float8_e4m3fn)
+    steps = (scales.float() * scale)[..., None]
+    elements = (blocks / steps).where(steps > 0, 0).flatten(1)
+    return pack_e2m1(elements), swizzle(scales) if scale_layout == "swizzled" else scales
+
+
+def _packed_e2m1(values: torch.Tensor) -> torch.Tensor:
+    size = values.abs().clamp_max(6)
+    step = power_of_two_below(size).clamp_min(1) / 2
+    # The octaves from 2 and from 4 each start two codes later.
+    codes = ((size / step).round() + 2 * (step >= 1) + 2 * (step >= 2) + 8 * values.signbit()).long().flatten(1)
+    return codes[:, 0::2] + 16 * codes[:, 1::2]
+
+
+def _laid_out(scales: torch.Tensor, layout: str) -> torch.Tensor:
+    if layout == "linear":
+        return scales
+    rows, groups = (torch.arange(size, device=scales.device) for size in scales.shape)
+    height, within = (8, rows % 8 * 4) if layout == "8x4" else (128, rows % 32 * 16 + rows % 128 // 32 * 4)
+    tile = rows[:, None] // height * math.ceil(len(groups) / 4) + groups // 4
+    result = scales.new_zeros(block_scale_shape(len(rows), len(groups), layout))
+    result.view(-1)[tile * height * 4 + within[:, None] + groups % 4] = scales
+    return result
+
+
+def _with_powers_of_two(mode: str, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    amax = blocks.abs().amax(dim=-1, keepdim=True)
+    octave = power_of_two_below(amax)
+    if mode == "mxfp8":
+        scales = torch.where(amax > 448 * octave / 256, octave / 128, octave / 256)
+    else:
+        scales = torch.where(amax >= 1.75 * octave, octave / 2, octave / 4)
+    scales, finite = scales.clamp_min(2.0**-127), amax.isfinite()
+    return torch.where(finite, blocks / scales, 0), torch.where(finite, scales.log2().round() + 127, 255).long()
+
+
+def _with_e4m3(blocks: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    amax = blocks.abs().amax(dim=-1, keepdim=True)
+    wanted = torch.where(amax > 0, divide_in_fp32(amax, (6 * global_scale).float()), 0)
+    scales = torch.where(amax.isfinite() & (global_scale >= 0), round_to_fp8(wanted, torch.float8_e4m3fn), math.nan)
+    steps = (scales * global_scale).float()
+    return torch.where(steps > 0, divide_in_fp32(blocks, steps), 0), scales
+
+
+def _evaluate(mode: str, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
+    """The elements and the scales: as numbers if they are e4m3, else as bytes."""
+    x = inputs["x"].double()
+    blocks = x.reshape(len(x), -1, inputs.get("scale_size", FORMATS[mode].block))
+    if mode == "nvfp4":
+        quotients, scales = _with_e4m3(blocks, x.new_ones(1) if inputs["scale"] is None else inputs["scale"].double())
+    else:
+        divisor = inputs.get("global_scale")
+        quotients, scales = _with_powers_of_two(mode, blocks if divisor is None else divide_in_fp32(blocks, divisor))
+    elements = round_to_fp8(quotients, torch.float8_e4m3fn).flatten(1) if mode == "mxfp8" else _packed_e2m1(quotients)
+    return elements, _laid_out(scales[..., 0], inputs.get("scale_layout", "linear"))
+
+
 def _traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
     call = _read(mode, params)
     return microscaled_traits(mode, call.global_scale is not None, call.block, call.layout)
@@ -110,7 +224,7 @@ def _cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo)
     layouts = [layout for layout in SCALE_LAYOUTS[mode] if layout in spec.traits.get("scale_layout", (layout,))]
     if not layouts:
         return
-    # Linear scales come first where there are any, because the memory hazards cut rows out of the result.
+    # Linear scales come first where there are any, because the memory cases cut rows out of the result.
     base: dict[str, Any] = {"scale_layout": layouts[-1]} if key else {}
     scaled = base | {key: 0.0137} if key else base
     for name, options in {"unscaled": base, "scaled": scaled}.items() if key else [("", base)]:
@@ -131,14 +245,14 @@ def _cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo)
     if mode == "mxfp4":
         yield Case({"M": 9, "K": 304}, base | {"scale_size": 16, "values": "special"}, name="blocks of 16")
     by_row = base.get("scale_layout", "linear") == "linear"
-    yield from memory_hazards(spec, platform, "", usual, by_row=by_row, per_byte=FORMATS[mode].per_byte)
+    yield from memory_cases(spec, platform, "", usual, by_row=by_row, per_byte=FORMATS[mode].per_byte)
 
 
 def _takes(spec: KernelSpec, signature: FormatSignature, case: Case) -> bool:
     return not misfits(spec, traits=_traits(spec.mode, signature, case.params))
 
 
-def _hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     return list(filter(partial(_takes, spec, signature), _cases(spec, signature, platform)))
 
 
@@ -160,11 +274,10 @@ for _mode, _stored in FORMATS.items():
                 cpu=_shapes((1, _stored.block), (19, 1056)),
                 interpreter=_shapes((1, _stored.block)),
             ),
-            hazards=_hazards,
+            hazards=_edge_cases,
             traits=partial(_traits, _mode),
-            keys_for=class_keys.quantization,
             cost=partial(_cost, _mode),
             output_dtypes=partial(_output_dtypes, _mode),
-            evaluate=partial(evaluate, _mode),
+            evaluate=partial(_evaluate, _mode),
         )
     )
