@@ -4,26 +4,18 @@ Also the tuner, and the check before a first use.
 """
 
 KERNEL_MODULES: tuple[str, ...] = (
+    "tokenspeed_kernel.numerics.activation.gated",
     "tokenspeed_kernel.numerics.embedding.rope",
     "tokenspeed_kernel.numerics.embedding.rope_mla",
     "tokenspeed_kernel.numerics.kvcache.store_kv_cache",
-    "tokenspeed_kernel.numerics.reference.activation",
-    "tokenspeed_kernel.numerics.activation.gated",
     "tokenspeed_kernel.numerics.layernorm.norm",
     "tokenspeed_kernel.numerics.quantization.fp8",
     "tokenspeed_kernel.numerics.quantization.quantize_mx",
     "tokenspeed_kernel.numerics.quantize",
     "tokenspeed_kernel.numerics.reference.attention",
     "tokenspeed_kernel.numerics.reference.gemm",
-    "tokenspeed_kernel.numerics.reference.layernorm",
     "tokenspeed_kernel.numerics.reference.moe",
     "tokenspeed_kernel.numerics.reference.moe_routing",
-    "tokenspeed_kernel.numerics.reference.quantization",
-    "tokenspeed_kernel.numerics.reference.quantize",
-    "tokenspeed_kernel.numerics.reference.kvcache",
-    "tokenspeed_kernel.numerics.reference.moe",
-    "tokenspeed_kernel.numerics.reference.moe_routing",
-    "tokenspeed_kernel.numerics.reference.sampling",
     "tokenspeed_kernel.numerics.reference.transform",
     "tokenspeed_kernel.numerics.sampling.sample",
 )
