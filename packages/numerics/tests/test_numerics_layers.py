@@ -11,8 +11,8 @@ from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.numerics.harness.check import Status, check_kernel
 from tokenspeed_kernel.numerics.layernorm.norm import torch_qk_rmsnorm, torch_rmsnorm, torch_rmsnorm_quantize_fp8
 from tokenspeed_kernel.numerics.quantization import fused
-from tokenspeed_kernel.numerics.reference.transform import torch_hadamard_transform
 from tokenspeed_kernel.numerics.rowwise import Exact, fp8_tolerances
+from tokenspeed_kernel.numerics.transform import torch_hadamard_transform
 from tokenspeed_kernel.platform import builtin_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tokenspeed_kernel.numerics.inputs import InputGenerator
     from tokenspeed_kernel.numerics.layouts import Layout
     from tokenspeed_kernel.numerics.tolerance import ToleranceFn
+    from tokenspeed_kernel.ops.core.arguments import Problem
     from tokenspeed_kernel.registry import KernelSpec
     from tokenspeed_kernel.signature import FormatSignature
 
@@ -32,6 +33,7 @@ __all__ = [
     "find_definition",
     "get_definition",
     "list_definitions",
+    "meta",
     "register_definition",
     "sized",
     "sizes",
@@ -111,6 +113,11 @@ def sizes(params: Params, *keys: str, options: Collection[str] | None = None) ->
     return tuple(params[key] for key in keys)
 
 
+def meta(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor without memory, for `Op.problem`."""
+    return torch.empty(tuple(shape), dtype=dtype, device="meta")
+
+
 _DTYPES = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
@@ -158,7 +165,9 @@ class OpDefinition:
     variant_trait: str = ""
     variants: tuple[str, ...] = ()
     """Formats that are no part of a signature, but values of `variant_trait`, which is then a shape key too."""
-    traits: Callable[[FormatSignature, Params], dict[str, Any]] = lambda signature, params: {}
+    problem: Callable[[FormatSignature, Params], Problem] | None = None
+    """For a built-in op: its `Op.problem` for such a call. `traits` and the tuning key follow from it."""
+    traits: Callable[[FormatSignature, Params], dict[str, Any]] = attrs.field()
     """What the op requests from selection for such a call. Raises ValueError for a bad size or option."""
     features: Callable[[Params], frozenset[str]] = lambda params: frozenset()
     """What a kernel must declare to be given such a call's options."""
@@ -190,6 +199,11 @@ class OpDefinition:
     """Needed when `for_reference` widens the result. The default is the reference's dtypes."""
     evaluate: Callable[[Inputs], Any] | None = None
     """The op in float64, sharing no code with the reference kernels. It is what checks them."""
+
+    @traits.default
+    def _traits_of_problem(self) -> Callable[[FormatSignature, Params], dict[str, Any]]:
+        problem = self.problem
+        return lambda signature, params: problem(signature, params).traits if problem else {}
 
     @property
     def name(self) -> str:

@@ -18,6 +18,8 @@ KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.reference.moe_routing",
     "tokenspeed_kernel.numerics.reference.transform",
     "tokenspeed_kernel.numerics.sampling.sample",
+    "tokenspeed_kernel.numerics.reference.sampling",
+    "tokenspeed_kernel.numerics.transform",
 )
 TUNERS: tuple[str, ...] = ("tokenspeed_kernel.tuning",)
 CHECKERS: tuple[str, ...] = ("tokenspeed_kernel.numerics.harness.first_use",)

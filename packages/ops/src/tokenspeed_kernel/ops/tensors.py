@@ -92,11 +92,15 @@ def with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether the address ranges of two non-empty tensors meet."""
     distance = b.data_ptr() - a.data_ptr()
-    low = a if distance >= 0 else b
-    if low.is_contiguous():
-        return abs(distance) < low.nbytes
-    span = 1 + sum((size - 1) * stride for size, stride in zip(low.shape, low.stride(), strict=True))
-    return abs(distance) < span * low.itemsize
+    return abs(distance) < span(a if distance >= 0 else b)
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first to its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (1 + steps) * tensor.itemsize
 
 
 def add_bias(result: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -37,10 +37,17 @@ def _is_size(value: object) -> bool:
 
 def shape_class(mode: str, shape: Mapping[str, int], traits: Mapping[str, object]) -> ShapeClass:
     """The class of a call with these sizes, as a shape capture names them, and these traits."""
+    from tokenspeed_kernel.ops.core.op import declared_ops  # It imports torch.
+
     sizes = {name: size for name, size in shape.items() if _is_size(size)}
+    options = {name: value for name, value in traits.items() if not _NO_OPTION.fullmatch(name)}
+    for op in declared_ops().values():
+        if op.mode == mode:
+            return op.shape_class(sizes, options)
+    # A plugin's op has no declaration, so its sizes are told apart by their names.
     if "page_size" in sizes:
         # A paged cache's lengths are on the device. The host has only a bound, often the model's context limit.
         sizes.pop("kv_len", None)
     varying = _BATCH_SIZES - {"q_len"} if "decode" in mode else _BATCH_SIZES
     batch = {name: sizes.pop(name) for name in list(sizes) if name in varying}
-    return ShapeClass(batch, sizes, {name: value for name, value in traits.items() if not _NO_OPTION.fullmatch(name)})
+    return ShapeClass(batch, sizes, options)

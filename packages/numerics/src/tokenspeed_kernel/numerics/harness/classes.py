@@ -16,6 +16,9 @@ __all__ = ["call_of", "class_of", "explain_call"]
 
 def class_of(op: OpDefinition, signature: FormatSignature, params: Params) -> ShapeClass:
     """The class in which the public op puts such a call."""
+    if op.problem is not None:
+        problem = op.problem(signature, params)
+        return shape_class(op.mode, problem.shape, problem.options)
     return shape_class(op.mode, _sizes(op, params), op.traits(signature, params))
 
 

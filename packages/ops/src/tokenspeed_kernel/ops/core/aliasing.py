@@ -13,10 +13,12 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.core.dispatch import PlanCache
 from tokenspeed_kernel.ops.core.mutation import composite
 from tokenspeed_kernel.ops.internals import example
-from tokenspeed_kernel.ops.tensors import ceil_div, check_writable, may_overlap
+from tokenspeed_kernel.ops.tensors import ceil_div, check_writable, may_overlap, span
 
 Outputs = Mapping[str, int]
 """An op's outputs under the caller's names, as indices into a sequence of tensors."""
+
+_MOST_ADDRESSES = 1024
 
 _verdicts: PlanCache[bool] = PlanCache()
 _known_apart: PlanCache[None] = PlanCache()
@@ -36,6 +38,58 @@ def _width(tensor: torch.Tensor, period: int) -> int:
     """The bytes that a tensor spans if steps of whole periods count for nothing."""
     steps = ((size - 1, stride * tensor.itemsize) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.itemsize + sum(count * step for count, step in steps if step % period)
+
+
+class Overlaps:
+    """Which inputs of a plan's calls lie under what the call writes. The layouts are fixed, so addresses decide."""
+
+    def __init__(
+        self,
+        op: str,
+        names: list[str],
+        written: Mapping[str, str],
+        outputs: Mapping[str, Any],
+        values: Mapping[str, Any],
+    ) -> None:
+        self._op, self._names, self._shown = op, names, dict[int, str]()
+        self._replaceable: set[tuple[int, int]] = set()
+        for name, shown in written.items():
+            twins = [twin for twin in getattr(outputs.get(name), "may_be", ()) if values[twin] is not None]
+            place = names.index(name if name in names else next(x for x in twins if values[x] is values[name]))
+            if place in self._shown:
+                _check_apart(op, [self._shown[place], shown], [values[name]] * 2)
+            self._shown[place] = shown
+            self._replaceable |= {(place, names.index(twin)) for twin in twins}
+        self.written = list(self._shown)
+        self._spans = [span(values[name]) for name in names]
+        self._pairs = [(i, j) for i in self.written for j in range(len(names)) if j not in self._shown or i < j]
+        self._verdicts: PlanCache[bool] = PlanCache()
+        self.apart: set[tuple[int, ...]] = set()
+        """The addresses of earlier calls that had no overlap. An allocator soon repeats them."""
+
+    def among(self, tensors: Sequence[torch.Tensor]) -> list[str]:
+        """The inputs that must be copied first. Raises if two outputs share a byte."""
+        addresses, spans, found = tuple([x.data_ptr() for x in tensors]), self._spans, []
+        for i, j in self._pairs:
+            if -spans[j] < (distance := addresses[j] - addresses[i]) < spans[i]:
+                if (verdict := self._verdicts.get((i, j, distance))) is None:
+                    verdict = self._verdicts.keep((i, j, distance), self._clash(i, j, tensors[i], tensors[j]))
+                if verdict:
+                    found.append(self._names[j])
+        if not found and all(addresses):
+            if len(self.apart) >= _MOST_ADDRESSES:
+                self.apart.clear()
+            self.apart.add(addresses)
+        return found
+
+    def _clash(self, i: int, j: int, out: torch.Tensor, other: torch.Tensor) -> bool:
+        if j in self._shown:
+            _check_apart(self._op, [self._shown[i], self._shown[j]], [out, other])
+            return False
+        is_same = (out.data_ptr(), out.shape, out.stride()) == (other.data_ptr(), other.shape, other.stride())
+        if out.is_meta or not other.numel() or (is_same and (i, j) in self._replaceable):
+            return False
+        return may_share_elements(out, other)
 
 
 def collide(

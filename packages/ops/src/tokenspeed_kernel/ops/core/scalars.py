@@ -68,3 +68,9 @@ def check_range(op: str, name: str, value: Any, *, divides: bool = False) -> Non
         raise ValueError(f"{op}: {name} overflows float32; pass a magnitude of at most 3.4e38, got {value}")
     if divides and 0 < size < SMALLEST_NORMAL:
         raise ValueError(f"{op}: {name} underflows float32; pass a magnitude of at least 1.2e-38, got {value}")
+
+
+def non_negative(op: str, name: str, value: Any) -> float:
+    if (number := float32(op, name, value)) < 0:
+        raise ValueError(f"{op}: {name} must not be negative, got {value}")
+    return number

@@ -1,4 +1,4 @@
-"""The inputs, truth, bound and cases of `transform.hadamard_transform`."""
+"""The inputs, reference, truth, bound and cases of `transform.hadamard_transform`."""
 
 import math
 from collections.abc import Iterator
@@ -7,13 +7,17 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, register_definition, sized, sizes
+from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, register_definition, sized, sizes
 from tokenspeed_kernel.numerics.harness.options import choice, number_option
+from tokenspeed_kernel.numerics.reference.rows import widened
 from tokenspeed_kernel.numerics.rowwise.bound import ROUNDING, Exact
 from tokenspeed_kernel.numerics.rowwise.cases import Operands, Plan, in_a_projection, memory_cases
 from tokenspeed_kernel.numerics.rowwise.definition import Results, row_definition, row_shapes, stored_dtype
 from tokenspeed_kernel.numerics.rowwise.generator import RowInputGenerator
-from tokenspeed_kernel.ops.transform import formats
+from tokenspeed_kernel.ops.core.kernel import reference_kernel
+from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES
+from tokenspeed_kernel.ops.quantization.formats import signature as signature_of
+from tokenspeed_kernel.ops.transform.hadamard import HADAMARD
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
@@ -47,6 +51,17 @@ class HadamardInputGenerator(RowInputGenerator):
             x[1::3, K // 2] = math.nan
         scale = float(shape.get("scale", 1.0))
         return {"x": x.to(self.dtype), "scale": scale, "out": self.unwritten(M, K)} | self.hints(shape)
+
+
+@reference_kernel(HADAMARD.id, name="torch_hadamard_transform", formats=map(signature_of, FLOAT_DTYPES))
+def torch_hadamard_transform(x: torch.Tensor, *, scale: float, out: torch.Tensor) -> torch.Tensor:
+    """One level of butterflies for each bit of the column's index."""
+    values = widened(x, out)
+    for bit in range(x.shape[1].bit_length() - 1):
+        low, high = values.unflatten(1, (-1, 2, 1 << bit)).unbind(2)
+        values = torch.stack((low + high, low - high), dim=2).flatten(1)
+    out.detach().copy_(values * scale)
+    return out
 
 
 def _matrix(bits: int, device: torch.device) -> torch.Tensor:
@@ -90,7 +105,7 @@ def _cases(plan: Plan) -> Iterator[Case]:
         yield plan.case("more rows than a grid axis", shape={"M": 70001})
 
 
-def _hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     K = min(spec.traits.get("last_dim", [128]), key=lambda size: abs(math.log2(size / 128)))
     plan = Plan(spec, signature, platform, {"M": 5 if platform.is_cpu else 67, "K": K})
     return list(filter(plan.takes, _cases(plan)))
@@ -116,8 +131,8 @@ register_definition(
             cpu=row_shapes([{}], (1, 128), (1024, 128)),
             interpreter=row_shapes([{}], (1, 128), (16, 128)),
         ),
-        hazards=_hazards,
-        traits=lambda signature, params: formats.traits(_dimensions(params)[1]),
+        hazards=_edge_cases,
+        problem=lambda signature, params: HADAMARD.problem(x=meta(_dimensions(params), stored_dtype(signature))),
         cost=_cost,
     )
 )

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import torch
 
+from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, signature
 from tokenspeed_kernel.ops.tensors import ceil_div
-from tokenspeed_kernel.ops.triton_support import Chain, View, address, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support import (
+    Chain,
+    View,
+    address,
+    jit,
+    launching,
+    pdl_start,
+    tl,
+    triton_kernel,
+    view,
+)
 from tokenspeed_kernel.platform import platform_for_device
 
 _TILE = 1024
 _LONGEST = 4096
-SIZES = frozenset(1 << bits for bits in range(25))  # up to two passes
+_SIZES = frozenset(1 << bits for bits in range(25))  # up to two passes
 
 
 @jit(varying=("lines",))
@@ -46,6 +57,13 @@ def _transform(x: torch.Tensor, out: torch.Tensor, scale: float, chain: Chain) -
     )
 
 
+@triton_kernel(
+    "transform.hadamard_transform",
+    formats=map(signature, FLOAT_DTYPES),
+    traits={"last_dim": _SIZES},
+    features={"pdl"},
+    tags={"determinism", "portability"},
+)
 def hadamard_transform(x: torch.Tensor, *, scale: float, out: torch.Tensor, enable_pdl: bool = False) -> torch.Tensor:
     chain = Chain(platform_for_device(x.device), enable_pdl)
     with launching(x):
