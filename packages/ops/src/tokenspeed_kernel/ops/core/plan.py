@@ -112,7 +112,7 @@ class Plan:
             return False
         if isinstance(error, LibraryUnavailableError):  # That has taken the library's kernels out of the running.
             return bool(self.select().name != kernel.name)
-        return is_build_error(error) and self.selector.step_aside(kernel.name, describe_build_error(error))
+        return is_build_error(error) and self.selector.fall_back(kernel.name, describe_build_error(error))
 
     def deliver(self, result: Any, out: torch.Tensor | None, target: torch.Tensor | None) -> Any:
         """What a kernel returned, in the op's shapes and in `out`, which the kernel was offered as `target`."""

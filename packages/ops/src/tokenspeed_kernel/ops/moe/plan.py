@@ -137,7 +137,7 @@ def kernel_on(op: str, plan: Plan, device: torch.device) -> tuple[SelectedKernel
 def step_aside(plan: Plan, device: torch.device, name: str, reason: str) -> bool:
     """The kernel of this name could not be built. Says whether the plan now stands for another."""
     signature = formats.signature(plan["input_dtype"])
-    return Selector("moe", "apply", signature, device=device, traits=traits_of(plan)).step_aside(name, reason)
+    return Selector("moe", "apply", signature, device=device, traits=traits_of(plan)).fall_back(name, reason)
 
 
 def registered(op: str, name: str) -> SelectedKernel:
