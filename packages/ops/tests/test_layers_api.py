@@ -120,22 +120,22 @@ def test_the_sum_is_normalised_before_it_is_rounded(device):
     assert (normed == 1).all() and total.isinf().all()
 
 
-# Where x, residual, out and residual_out lie in one buffer of [4, 3, 64], and which outputs the kernel itself writes.
+# Where x, residual, out and residual_out lie in one buffer of [4, 3, 64], and of which the kernel gets a copy.
 PLACES = {
-    "in place": (lambda b: (b[0], b[1], b[0], b[1]), (True, True)),
-    "in place, in column slices": (lambda b: (b[..., :16], b[..., 16:32]) * 2, (True, True)),
-    "the sum over x": (lambda b: (b[0], b[1], b[2], b[0]), (True, True)),
-    "swapped": (lambda b: (b[0], b[1], b[1], b[0]), (False, True)),
-    "x is its own residual": (lambda b: (b[0], b[0], b[0], b[1]), (False, True)),
-    "one row later": (lambda b: (b[0, :2], b[1, :2], b[0, 1:], b[1, 1:]), (False, False)),
-    "transposed over the inputs": (lambda b: (b[0, :, :3], b[1, :, :3], b[0, :, :3].T, b[1, :, :3].T), (False, False)),
-    "rows with no one stride": (lambda b: tuple(b[:, :2].split(16, -1)), (False, False)),
+    "in place": (lambda b: (b[0], b[1], b[0], b[1]), ""),
+    "in place, in column slices": (lambda b: (b[..., :16], b[..., 16:32]) * 2, ""),
+    "the sum over x": (lambda b: (b[0], b[1], b[2], b[0]), ""),
+    "swapped": (lambda b: (b[0], b[1], b[1], b[0]), "residual"),
+    "x is its own residual": (lambda b: (b[0], b[0], b[0], b[1]), "residual"),
+    "one row later": (lambda b: (b[0, :2], b[1, :2], b[0, 1:], b[1, 1:]), "x residual"),
+    "transposed over the inputs": (lambda b: (b[0, :, :3], b[1, :, :3], b[0, :, :3].T, b[1, :, :3].T), "x residual"),
+    "rows with no one stride": (lambda b: tuple(b[:, :2].split(16, -1)), "x residual out residual_out"),
 }
 
 
 @pytest.mark.parametrize("place", PLACES)
 def test_rmsnorm_outputs_may_lie_anywhere(normal, spy, place):
-    views, direct = PLACES[place]
+    views, copies = PLACES[place]
     buffer, calls = normal(4, 3, 64), spy("layernorm", "rmsnorm")
     x, residual, out, residual_out = views(buffer)
     weight, expected = normal(x.shape[-1]), buffer.clone()
@@ -144,10 +144,8 @@ def test_rmsnorm_outputs_may_lie_anywhere(normal, spy, place):
     results = tk.rmsnorm(x, weight, EPS, residual, out, residual_out=residual_out)
     assert results[0] is out and results[1] is residual_out
     torch.testing.assert_close(buffer, expected)
-    assert (
-        calls[0]["out"].data_ptr() == out.data_ptr(),
-        calls[0]["residual_out"].data_ptr() == residual_out.data_ptr(),
-    ) == direct
+    given = {"x": x, "residual": residual, "out": out, "residual_out": residual_out}
+    assert [name for name in given if calls[0][name].data_ptr() != given[name].data_ptr()] == copies.split()
 
 
 def test_an_activation_may_overwrite_its_gate(normal, spy):
