@@ -20,7 +20,7 @@ from scoreboard.kernels import choose
 from scoreboard.row import Call, Row
 from scoreboard.suites.attention import decode_row
 from scoreboard.suites.gemm import mm_row
-from tokenspeed_kernel.benchmark.tables import format_table
+from tokenspeed_kernel.benchmark.console import format_table
 from tokenspeed_kernel.platform import current_platform
 from tokenspeed_kernel.registry import load_builtin_kernels
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import attrs
 
+from tokenspeed_kernel.benchmark.console import progress
 from tokenspeed_kernel.benchmark.measure import Workload
-from tokenspeed_kernel.benchmark.progress import progress
 from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.platform import PlatformInfo, current_platform, library_failures
 from tokenspeed_kernel.selection import Measurement, TuningFile, current_tuning_file

@@ -13,9 +13,7 @@ from tokenspeed_kernel.numerics.harness.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform
 
 if TYPE_CHECKING:
-    from tokenspeed_kernel.numerics.inputs import InputGenerator
-    from tokenspeed_kernel.numerics.layouts import Layout
-    from tokenspeed_kernel.numerics.tolerance import ToleranceFn
+    from tokenspeed_kernel.numerics.comparison import ToleranceFn
     from tokenspeed_kernel.ops.core.arguments import Problem
     from tokenspeed_kernel.registry import KernelSpec
     from tokenspeed_kernel.signature import FormatSignature
@@ -58,7 +56,7 @@ class Case:
     name: str = attrs.field(default="", kw_only=True)
     match_nonfinite: bool = attrs.field(default=False, kw_only=True)
     """The right answer holds NaN or infinity on purpose, so the same value passes there under any tolerance."""
-    layouts: Mapping[str, Layout] = attrs.field(factory=dict, kw_only=True)
+    layouts: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = attrs.field(factory=dict, kw_only=True)
     """A tensor's name, as `runners.tensors` gives it, to its place in memory. Absent tensors are ignored."""
     run: Runner | None = attrs.field(default=None, kw_only=True)
     """How to call the kernel, if not plainly."""
@@ -147,8 +145,8 @@ class OpDefinition:
     family: str
     mode: str
 
-    generator: Callable[..., InputGenerator] | None = None
-    """Takes the arguments of `InputGenerator`."""
+    generator: Callable[..., Any] | None = None
+    """Takes the arguments of `InputGenerator`, and gives one."""
     tolerance: ToleranceFn | None = None
     """The error bound of one call, given its inputs in the op's own layout."""
     standard_shapes: Shapes = lambda platform: []

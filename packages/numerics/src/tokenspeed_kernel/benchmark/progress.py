@@ -1,1 +1,0 @@
-from tokenspeed_kernel.benchmark.console import progress as progress

@@ -1,1 +1,0 @@
-from tokenspeed_kernel.benchmark.console import format_table as format_table
