@@ -16,9 +16,6 @@ KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.reference.gemm",
     "tokenspeed_kernel.numerics.reference.moe",
     "tokenspeed_kernel.numerics.reference.moe_routing",
-    "tokenspeed_kernel.numerics.reference.transform",
-    "tokenspeed_kernel.numerics.reference.quantization",
-    "tokenspeed_kernel.numerics.reference.quantize",
     "tokenspeed_kernel.numerics.sampling.sample",
     "tokenspeed_kernel.numerics.transform",
 )
