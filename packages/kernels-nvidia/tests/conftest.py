@@ -15,7 +15,8 @@ import attrs
 import pytest
 import torch
 
-from tokenspeed_kernel.ops.attention.flashinfer import library, plans, prefill
+from tokenspeed_kernel.ops.attention.flashinfer import kernels, plans
+from tokenspeed_kernel.ops.core.vendor import first_devices
 from tokenspeed_kernel.ops.moe.flashinfer import deepep
 from tokenspeed_kernel.platform import ArchVersion, Platform, builtin_platform, installed_libraries
 from tokenspeed_kernel.registry import load_builtin_kernels
@@ -136,13 +137,13 @@ def flashinfer(monkeypatch, h100_without_gluon):
     """The stand-in on a simulated H100, with nothing planned or loaded yet."""
     module = stand_in()
     monkeypatch.setitem(sys.modules, "flashinfer", module)
-    monkeypatch.setattr(prefill, "_plans", plans.PlanStore())
-    library.first_devices.clear()
+    monkeypatch.setattr(kernels, "_plans", plans.PlanStore())
+    first_devices.clear()
     load_builtin_kernels()
     Platform.override(h100_without_gluon)
     yield module
     Platform.reset()
-    library.first_devices.clear()
+    first_devices.clear()
 
 
 @pytest.fixture
@@ -162,7 +163,7 @@ def simulate(monkeypatch):
         for name, module in (double.modules() | {"deep_ep": deepep_double}).items():
             monkeypatch.setitem(sys.modules, name, module)
         monkeypatch.setattr(deepep, "_buffers", {})
-        library.first_devices.clear()
+        first_devices.clear()
         load_builtin_kernels()
         nearest = builtin_platform("h100" if arch < 100 else "b200")
         Platform.override(attrs.evolve(nearest, arch_version=ArchVersion(*divmod(arch, 10))))
@@ -170,7 +171,7 @@ def simulate(monkeypatch):
 
     yield start
     Platform.reset()
-    library.first_devices.clear()
+    first_devices.clear()
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.numerics.harness.check import Status, check_kernel
 from tokenspeed_kernel.ops.attention import formats, traits
-from tokenspeed_kernel.ops.attention.flashinfer import decode, prefill
+from tokenspeed_kernel.ops.attention.flashinfer import kernels, plans
 from tokenspeed_kernel.platform import builtin_platform, library_failures
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 from tokenspeed_kernel.selection import select_kernel
@@ -183,7 +183,7 @@ def test_layers_share_a_plan_unless_their_options_differ(flashinfer, device):
 
 
 def test_only_a_captured_plan_outlives_later_ones():
-    store = prefill.PlanStore()
+    store = plans.PlanStore()
     captured, eager = store.get("captured", object), store.get("eager", object)
     assert store.for_graph("captured") is captured and store.for_graph("new") is None
     for key in range(100):
@@ -192,8 +192,7 @@ def test_only_a_captured_plan_outlives_later_ones():
 
 
 def test_nothing_is_planned_or_loaded_during_capture(flashinfer, device, monkeypatch):
-    for module in prefill, decode:
-        monkeypatch.setattr(module, "is_capturing", lambda tensor: True)
+    monkeypatch.setattr(kernels, "is_capturing", lambda tensor: True)
     qkv = operands(device)
     assert_right(run(qkv, [0, 5, 12]), qkv, [0, 5, 12])
     verify("flashinfer_mha_decode", "LSE base", device)

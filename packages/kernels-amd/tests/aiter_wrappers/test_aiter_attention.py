@@ -7,8 +7,8 @@ import torch
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics.definition import Case
+from tokenspeed_kernel.ops.attention import aiter as wrappers
 from tokenspeed_kernel.ops.attention import formats
-from tokenspeed_kernel.ops.attention.aiter import decode, latent_decode
 
 from .checks import assert_meets_definition, assert_passes, spec_of
 
@@ -54,7 +54,7 @@ def test_prefill_avoids_an_aiter_without_composable_kernel(simulate):
 
 def test_decode_in_parts_over_several_partitions(simulate, monkeypatch):
     aiter = simulate("mi355x")
-    monkeypatch.setattr(decode, "_SCRATCH_BYTES", 50_000)
+    monkeypatch.setattr(wrappers, "_SCRATCH_BYTES", 50_000)
     verify("mha_decode", HEADS | {"page_size": 64}, kv_lens=[4200, 0, 257], wild_pages=True)
     assert [len(call["out"]) for call in aiter.calls_of("paged_attention_v1")] == [1, 1, 1]
 
@@ -92,6 +92,6 @@ def test_a_latent_request_that_aiter_spoils_is_computed_again(simulate):
 
 def test_a_latent_cache_past_32_bit_offsets_goes_to_the_portable_kernel(simulate, monkeypatch):
     aiter = simulate("mi300x")
-    monkeypatch.setattr(latent_decode, "_MAX_CACHE_BYTES", 64 * 576 * 2)
+    monkeypatch.setattr(wrappers, "_MAX_CACHE_BYTES", 64 * 576 * 2)
     verify("mla_decode", LATENT, kv_lens=[70])
     assert not aiter.calls

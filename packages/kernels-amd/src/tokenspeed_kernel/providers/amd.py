@@ -2,9 +2,7 @@
 
 KERNEL_MODULES = (
     "tokenspeed_kernel.ops.activation.aiter",
-    "tokenspeed_kernel.ops.attention.aiter.decode",
-    "tokenspeed_kernel.ops.attention.aiter.latent_decode",
-    "tokenspeed_kernel.ops.attention.aiter.prefill",
+    "tokenspeed_kernel.ops.attention.aiter",
     "tokenspeed_kernel.ops.attention.gfx942",
     "tokenspeed_kernel.ops.gemm.aiter",
     "tokenspeed_kernel.ops.gemm.gfx942",

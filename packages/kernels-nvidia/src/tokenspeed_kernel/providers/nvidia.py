@@ -7,11 +7,8 @@ RECORDS = (Path(__file__).with_name("nvidia_verified.json"),)
 
 KERNEL_MODULES = (
     "tokenspeed_kernel.ops.activation.flashinfer.kernels",
-    "tokenspeed_kernel.ops.attention.flashinfer.decode",
-    "tokenspeed_kernel.ops.attention.flashinfer.extend",
-    "tokenspeed_kernel.ops.attention.flashinfer.prefill",
+    "tokenspeed_kernel.ops.attention.flashinfer.kernels",
     "tokenspeed_kernel.ops.attention.gluon_sm90.decode",
-    "tokenspeed_kernel.ops.attention.gluon_sm90.mla",
     "tokenspeed_kernel.ops.attention.gluon_sm90.prefill",
     "tokenspeed_kernel.ops.embedding.flashinfer",
     "tokenspeed_kernel.ops.gemm.deep_gemm",

@@ -3,6 +3,10 @@
 KERNEL_MODULES = (
     "tokenspeed_kernel.ops.activation.triton.kernels",
     "tokenspeed_kernel.ops.attention.triton",
+    "tokenspeed_kernel.ops.activation.triton",
+    "tokenspeed_kernel.ops.attention.triton.balanced",
+    "tokenspeed_kernel.ops.attention.triton.merge",
+    "tokenspeed_kernel.ops.attention.triton.tiled",
     "tokenspeed_kernel.ops.embedding.triton",
     "tokenspeed_kernel.ops.gemm.torch_blas",
     "tokenspeed_kernel.ops.gemm.torch_scaled",

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.attention.formats import FP8_DTYPES, HALF_DTYPES, PLAIN_DTYPES, ROLES
+from tokenspeed_kernel.ops.attention.formats import FP8_DTYPES, HALF_DTYPES, PLAIN_DTYPES, ROLES, offsets_fault
 from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 Call = dict[str, Any]
@@ -77,19 +76,8 @@ def check_index(op: str, name: str, tensor: torch.Tensor | None) -> None:
 
 
 def check_offsets(op: str, name: str, offsets: Sequence[int], tensor: str, rows: int) -> None:
-    """Offsets that are on the host lie in order within the rows of `tensor`."""
-    if offsets[0] != 0:
-        raise ValueError(f"{op}: {name} must start at 0, got {offsets[0]}")
-    for request, (start, end) in enumerate(pairwise(offsets)):
-        if end < start:
-            raise ValueError(f"{op}: {name} falls from {start} to {end} at request {request}")
-    if offsets[-1] > rows:
-        raise ValueError(f"{op}: {name} ends at {offsets[-1]}, but {tensor} has {rows} rows")
-
-
-def are_in_order(offsets: Sequence[int], rows: int) -> bool:
-    """Whether `check_offsets` would pass them."""
-    return offsets[0] == 0 and all(start <= end for start, end in pairwise([*offsets, rows]))
+    if fault := offsets_fault(offsets, rows, tensor):
+        raise ValueError(f"{op}: {name} {fault}")
 
 
 def check_heads(op: str, q_heads: int, kv_heads: int) -> None:

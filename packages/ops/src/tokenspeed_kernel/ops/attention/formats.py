@@ -1,13 +1,19 @@
-"""The signatures of the attention ops."""
+"""The signatures of the attention ops, and the forms of the other arguments that their kernels take."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any
 
 import torch
 
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
 from tokenspeed_kernel.signature import FormatSignature, dense_tensor_format, format_signature
+
+Scale = torch.Tensor | float | None
+Result = Any
+"""`out`, or `(out, lse)` with `return_lse`."""
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 PLAIN_DTYPES = (*HALF_DTYPES, torch.float32)
@@ -42,3 +48,13 @@ def fp8_signatures(mode: str, fp8: torch.dtype) -> list[FormatSignature]:
 
 def output_dtype(q_dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if q_dtype in FP8_DTYPES else q_dtype
+
+
+def offsets_fault(offsets: Sequence[int], rows: int, tensor: str = "its tensor") -> str | None:
+    """What is wrong with offsets on the host, unless they lie in order within a tensor's rows."""
+    if offsets[0] != 0:
+        return f"must start at 0, got {offsets[0]}"
+    for request, (start, end) in enumerate(pairwise(offsets)):
+        if end < start:
+            return f"falls from {start} to {end} at request {request}"
+    return f"ends at {offsets[-1]}, but {tensor} has {rows} rows" if offsets[-1] > rows else None

@@ -1,1 +1,1 @@
-"""Attention through FlashInfer, on Hopper. `mend` turns what FlashInfer returns into the op's answer."""
+"""Attention through FlashInfer, on Hopper."""

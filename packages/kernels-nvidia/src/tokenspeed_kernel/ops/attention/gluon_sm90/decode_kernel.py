@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from tokenspeed_kernel.ops.attention.gluon_sm90.kv_scheduler import (
     announce,
-    find_stretch,
+    find_range,
     locate,
     owner_of,
     page_of,
     prefetch_pages,
 )
 from tokenspeed_kernel.ops.attention.triton.bounds import in_cache
-from tokenspeed_kernel.ops.attention.triton.operands import Heads
-from tokenspeed_kernel.ops.attention.triton.rows import with_sinks
+from tokenspeed_kernel.ops.attention.triton.mainloop import with_sinks
+from tokenspeed_kernel.ops.attention.triton.problem import Heads
 from tokenspeed_kernel.ops.sm90.language import (
     column_numbers,
     hopper,
@@ -53,7 +53,7 @@ def _copy(staged: Staged, sources: gl.tuple, paging: gl.tuple, slots: gl.tensor,
     SIZE: gl.constexpr = sources[0].block_shape[3]
     PIECES: gl.constexpr = 2 if F.latent else 1
     item, step, head = 0, 0, gl.program_id(0)
-    begin, end, request, at = find_stretch(paging)
+    begin, end, request, at = find_range(paging)
     while at < end:
         low, high, length, at = announce(staged.queue, item, slots, paging, (begin, end, request, at))
         for key in range(low, high, 64):
@@ -88,14 +88,14 @@ def _queries(
 
 
 @jit()
-def _zero_sums(CHANNELS: gl.constexpr, like: gl.tensor) -> gl.tensor:
+def _zero_acc(CHANNELS: gl.constexpr, like: gl.tensor) -> gl.tensor:
     return gl.full([CHANNELS, like.shape[1]], 0.0, gl.float32, like.type.layout)
 
 
 @jit()
-def _store(first: gl.tensor, sums: gl.tensor, inside: gl.tensor) -> None:
+def _store(first: gl.tensor, acc: gl.tensor, inside: gl.tensor) -> None:
     """`first` is each row's address."""
-    gl.store(first[None, :] + row_numbers(sums)[:, None], sums.to(first.dtype.element_ty), mask=inside[None, :])
+    gl.store(first[None, :] + row_numbers(acc)[:, None], acc.to(first.dtype.element_ty), mask=inside[None, :])
 
 
 @jit()
@@ -144,7 +144,7 @@ def _attend(
             rotary.store(rest)
         queries.index(0).store(main)
         hopper.fence_async_shared()
-        lower, upper, totals = _zero_sums(SIZE, zeros), _zero_sums(SIZE, zeros), zeros
+        lower, upper, totals = _zero_acc(SIZE, zeros), _zero_acc(SIZE, zeros), zeros
         peak = (token * 0).to(gl.float32) - 3e38  # finite, so that a row without keys never meets inf - inf
         for key in range(number(posted, 2), number(posted, 3), 64):
             page = page_of(paging, request, key, F.page_size)
@@ -190,7 +190,7 @@ def _attend(
 
 
 @jit(varying=("table_stride", "batch", "capacity", "q_len", "heads"))
-def narrow_decode_kernel(
+def decode_kernel(
     q: Heads,
     keys: tma.tensor_descriptor,
     others: tma.tensor_descriptor,

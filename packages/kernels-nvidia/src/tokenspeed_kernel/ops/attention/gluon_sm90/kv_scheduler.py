@@ -1,7 +1,7 @@
 """One warp finding its program's share of a batch's keys.
 
 The requests lie end to end on a line, each with one place for its start and one for each step of 64 keys. The second
-axis of the grid numbers the workers, which get equal stretches of the line. `paging` is the lengths, the page table and
+axis of the grid numbers the workers, which get equal ranges of the line. `paging` is the lengths, the page table and
 its stride, the batch size, the most keys that a row of the table has room for, and the cache's number of pages.
 
 Slots after a request's last key may hold NaN. So a short last step starts that many rows earlier: TMA reads the page's
@@ -63,10 +63,10 @@ def _search(paging: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
 
 
 @jit()
-def find_stretch(paging: gl.tuple) -> gl.tuple:
-    """Where this worker's stretch begins and ends, the request in which it begins, and where that request starts.
+def find_range(paging: gl.tuple) -> gl.tuple:
+    """Where this worker's range begins and ends, the request in which it begins, and where that request starts.
 
-    A worker that the line is too short for gets a stretch that ends at 0. No key is on its way yet, so a small batch
+    A worker that the line is too short for gets a range that ends at 0. No key is on its way yet, so a small batch
     has a shorter search.
     """
     if paging[3] <= 32:
@@ -77,13 +77,13 @@ def find_stretch(paging: gl.tuple) -> gl.tuple:
 
 
 @jit()
-def announce(queue: WorkQueue, item: gl.tensor, slots: gl.tensor, paging: gl.tuple, stretch: gl.tuple) -> gl.tuple:
+def announce(queue: WorkQueue, item: gl.tensor, slots: gl.tensor, paging: gl.tuple, span: gl.tuple) -> gl.tuple:
     """This worker's keys of a request, its length, and where the next one starts.
 
-    The board gets 1, the request, the first key, the end of the keys, the length, and whether that is all of them.
+    The work queue gets 1, the request, the first key, the end of the keys, the length, and whether that is all of them.
     `slots` is as the portable `combine_kernel` reads it.
     """
-    begin, end, request, at = stretch
+    begin, end, request, at = span
     length, keys = load_lengths(paging[0], request, paging[3], paging[4])
     after = at + cost_of(keys)
     low, high = gl.maximum(begin - at - 1, 0) * 64, gl.minimum((end - at - 1) * 64, keys)

@@ -1,18 +1,18 @@
 """Decode over a latent cache of 512 + 64 channels, with the keys shared out as in the portable balanced kernel.
 
-A program has 64 rows, each a query token and head. Their 512 sums are too many for one warp group, so the first group
+A program has 64 rows, each a query token and head. Its accumulator is too wide for one warp group, so the first group
 computes the weights and the lower 256 channels, and hands the weights to a second for the upper 256. One warp finds the
-program's stretch and copies by TMA. The queries and two steps of 64 keys fill shared memory.
+program's range and copies by TMA. The queries and two steps of 64 keys fill shared memory.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tokenspeed_kernel.ops.attention.gluon_sm90.kv_scheduler import announce, find_stretch, locate, owner_of, page_of
+from tokenspeed_kernel.ops.attention.gluon_sm90.kv_scheduler import announce, find_range, locate, owner_of, page_of
 from tokenspeed_kernel.ops.attention.gluon_sm90.softmax import advance, as_operand, hide, start, times_rows
 from tokenspeed_kernel.ops.attention.triton.bounds import in_cache
-from tokenspeed_kernel.ops.attention.triton.rows import with_sinks
+from tokenspeed_kernel.ops.attention.triton.mainloop import with_sinks
 from tokenspeed_kernel.ops.sm90.language import hopper, row_numbers, store_rows, tma, tma_load, zero_sums
 from tokenspeed_kernel.ops.sm90.pipeline import (
     Pipeline,
@@ -37,7 +37,7 @@ class Rows(NamedTuple):
 
 
 class Handed(NamedTuple):
-    """A step's weights and the factor for the sums before it. After the last step, the one that finishes the sums."""
+    """A step's weights and the factor for the accumulator. After the last step, the one that normalises it."""
 
     pipeline: Pipeline
     weights: Any
@@ -76,7 +76,7 @@ def _half(rows: Rows, slot: gl.tensor, HALF: gl.constexpr) -> gl.shared_memory_d
 @jit()
 def _copy(staged: Staged, q: gl.tuple, cache: gl.tuple, paging: gl.tuple, slots: gl.tensor, F: gl.constexpr) -> None:
     item, step = 0, 0
-    begin, end, request, at = find_stretch(paging)
+    begin, end, request, at = find_range(paging)
     while at < end:
         low, high, length, at = announce(staged.queue, item, slots, paging, (begin, end, request, at))
         _copy_rows(staged.q, item, q, request, 64 * gl.program_id(0))
@@ -135,7 +135,7 @@ def _weigh(
     item, step, turn = 0, 0, 0
     posted = read(staged.queue, item)
     while number(posted, 0) > 0:
-        length, sums = number(posted, 4), zero_sums(256, 16)
+        length, acc = number(posted, 4), zero_sums(256, 16)
         peak, total = start(zero_sums(64, 16))
         consumer_wait(staged.q.pipeline, item)
         for key in range(number(posted, 2), number(posted, 3), 64):
@@ -149,15 +149,15 @@ def _weigh(
                 missing = gl.where(stored, gl.maximum(key + 64 - length, 0), 64)
                 scores = hide(scores, own * 0 + missing, length - q_len + 1 + row // heads - key + missing)
             weights, kept, peak, total = advance(scores, scale if F.late_scale else 1.0, peak, total)
-            operand = as_operand(weights, sums, handed.weights.dtype)
-            # This product goes first, so that the hand-over and the other group's scaling hide behind it.
-            pending = hopper.warpgroup_mma(operand, _half(staged.k, slot, 0), times_rows(sums, kept), is_async=True)
+            operand = as_operand(weights, acc, handed.weights.dtype)
+            # This GEMM goes first, so that the hand-over and the other group's scaling hide behind it.
+            pending = hopper.warpgroup_mma(operand, _half(staged.k, slot, 0), times_rows(acc, kept), is_async=True)
             producer_acquire(handed.pipeline, turn)
             handed.weights.store(operand)
             handed.factors.store(kept)
             hopper.fence_async_shared()
             producer_commit(handed.pipeline, turn)
-            sums, _operand = hopper.warpgroup_mma_wait(0, deps=[pending, operand])
+            acc, _operand = hopper.warpgroup_mma_wait(0, deps=[pending, operand])
             consumer_release(staged.k.pipeline, step)
             step, turn = step + 1, turn + 1
         consumer_release(staged.q.pipeline, item)
@@ -173,7 +173,7 @@ def _weigh(
         producer_acquire(handed.pipeline, turn)
         handed.factors.store(factor)
         producer_commit(handed.pipeline, turn)
-        _store_half(times_rows(sums, factor), posted, out, parts, q_len * heads, 0)
+        _store_half(times_rows(acc, factor), posted, out, parts, q_len * heads, 0)
         item, turn = item + 1, turn + 1
         posted = read(staged.queue, item)
 
@@ -184,27 +184,27 @@ def _follow(staged: Staged, out: gl.tensor, parts: gl.tensor, rows: gl.tensor) -
     item, step, turn = 0, 0, 0
     posted = read(staged.queue, item)
     while number(posted, 0) > 0:
-        sums = zero_sums(256, 16)
-        by_row: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
+        acc = zero_sums(256, 16)
+        by_row: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
         for _key in range(number(posted, 2), number(posted, 3), 64):
             values = _half(staged.k, consumer_wait(staged.k.pipeline, step), 1)
             consumer_wait(handed.pipeline, turn)
-            sums = times_rows(sums, handed.factors.load(by_row))
-            pending = hopper.warpgroup_mma(handed.weights, values, sums, is_async=True)
-            sums = hopper.warpgroup_mma_wait(0, deps=[pending])
+            acc = times_rows(acc, handed.factors.load(by_row))
+            pending = hopper.warpgroup_mma(handed.weights, values, acc, is_async=True)
+            acc = hopper.warpgroup_mma_wait(0, deps=[pending])
             consumer_release(staged.k.pipeline, step)
             consumer_release(handed.pipeline, turn)
             step, turn = step + 1, turn + 1
         consumer_wait(handed.pipeline, turn)
-        sums = times_rows(sums, handed.factors.load(by_row))
+        acc = times_rows(acc, handed.factors.load(by_row))
         consumer_release(handed.pipeline, turn)
-        _store_half(sums, posted, out, parts, rows, 1)
+        _store_half(acc, posted, out, parts, rows, 1)
         item, turn = item + 1, turn + 1
         posted = read(staged.queue, item)
 
 
 @jit(varying=("table_stride", "batch", "capacity", "q_len", "heads"))
-def latent_decode_kernel(
+def mla_decode_kernel(
     q_half: tma.tensor_descriptor,
     q_rotary: tma.tensor_descriptor,
     cache_half: tma.tensor_descriptor,

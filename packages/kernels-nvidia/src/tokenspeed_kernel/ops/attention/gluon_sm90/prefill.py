@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokenspeed_kernel.ops.attention.formats import plain_signatures
-from tokenspeed_kernel.ops.attention.triton import kernels
-from tokenspeed_kernel.ops.attention.triton.operands import UNLIMITED
-from tokenspeed_kernel.ops.attention.triton.problem import Problem
-from tokenspeed_kernel.ops.sm90.declare import declare
+from tokenspeed_kernel.ops.attention.formats import Result, plain_signatures
+from tokenspeed_kernel.ops.attention.triton.bounds import UNLIMITED
+from tokenspeed_kernel.ops.attention.triton.problem import Problem, mha_prefill
+from tokenspeed_kernel.ops.sm90 import sm90_kernel
 from tokenspeed_kernel.ops.sm90.layouts import for_tma, strides_of
 from tokenspeed_kernel.ops.triton_support import launching
 from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.registry import MAY_HANG
 from tokenspeed_kernel.signature import FormatSignature
 
 _TILE = 128
@@ -58,15 +58,15 @@ def _run(p: Problem, platform: PlatformInfo, take_turns: bool) -> None:
         )
 
 
-@declare(
+@sm90_kernel(
     "attention.mha_prefill",
-    "gluon_mha_prefill",
-    signatures=plain_signatures("mha_prefill"),
+    name="gluon_mha_prefill",
+    formats=plain_signatures("mha_prefill"),
     traits={"head_dim": {64, 128}, "support_logit_cap": {False}, "support_scales": {False}},
-    tags={"throughput"},
+    tags={"throughput", MAY_HANG},
     launch_configs=_launch_configs,
 )
-def gluon_mha_prefill(*operands: Any, config: Mapping[str, int] | None = None, **call: Any) -> kernels.Result:
+def gluon_mha_prefill(*operands: Any, config: Mapping[str, int] | None = None, **call: Any) -> Result:
     """It reads the lengths on the device alone, so one captured graph serves any."""
     take_turns = bool(config["take_turns"]) if config else True
-    return kernels.mha_prefill(partial(_run, take_turns=take_turns), *operands, **call)
+    return mha_prefill(partial(_run, take_turns=take_turns), *operands, **call)

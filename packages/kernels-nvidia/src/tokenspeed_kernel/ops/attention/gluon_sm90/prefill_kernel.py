@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tokenspeed_kernel.ops.attention.gluon_sm90.softmax import advance, as_operand, hide, rescaled, start, times_rows
 from tokenspeed_kernel.ops.attention.triton.bounds import ragged_tile
-from tokenspeed_kernel.ops.attention.triton.rows import with_sinks
+from tokenspeed_kernel.ops.attention.triton.mainloop import with_sinks
 from tokenspeed_kernel.ops.sm90.language import (
     for_storing,
     hopper,
@@ -135,8 +135,8 @@ def _attend(
         scores = hide(scores, gl.maximum(rows - behind, 0) + missing, rows + 1 + missing)
         peak, total = start(scores)
         weights, _, peak, total = advance(scores, scale if F.late_scale else 1.0, peak, total)
-        sums = zero_sums(SIZE, 16)
-        operand = as_operand(weights, sums, queries.dtype)
+        acc = zero_sums(SIZE, 16)
+        operand = as_operand(weights, acc, queries.dtype)
 
         for back in range(128, 128 * steps, 128):
             keys = _keys(staged.k, step + 1).permute((1, 0))
@@ -146,7 +146,7 @@ def _attend(
                 else:
                     consumer_wait(staged.turns, turn)
             pending = hopper.warpgroup_mma(queries, keys, zeros, use_acc=False, is_async=True)
-            summing = hopper.warpgroup_mma(operand, _keys(staged.v, step), sums, is_async=True)
+            summing = hopper.warpgroup_mma(operand, _keys(staged.v, step), acc, is_async=True)
             if F.take_turns:
                 if GROUP == 0:
                     producer_commit(staged.turns, turn)
@@ -161,20 +161,20 @@ def _attend(
             weights, kept, peak, total = advance(scores, scale if F.late_scale else 1.0, peak, total, SLACK=4)
             weights = pinned(weights)
             hold(staged.v.pipeline, step)
-            sums, _operand = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
+            acc, _operand = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
             consumer_release(staged.v.pipeline, step)
-            operand, sums = as_operand(weights, sums, queries.dtype), rescaled(sums, kept)
+            operand, acc = as_operand(weights, acc, queries.dtype), rescaled(acc, kept)
             step, turn = step + 1, turn + 1
 
         consumer_release(staged.q.pipeline, item)
-        summing = hopper.warpgroup_mma(operand, _keys(staged.v, step), sums, is_async=True)
-        sums, _operand = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
+        summing = hopper.warpgroup_mma(operand, _keys(staged.v, step), acc, is_async=True)
+        acc, _operand = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
         consumer_release(staged.v.pipeline, step)
 
         token, count, head = number(posted, 1) + 64 * GROUP, number(posted, 2) - 64 * GROUP, number(posted, 4)
         factor, log_total = with_sinks(peak, total, sinks, head)
         first = token.to(gl.int64) * heads + head
-        result = for_storing(times_rows(sums, factor).to(queries.dtype))
+        result = for_storing(times_rows(acc, factor).to(queries.dtype))
         store_rows(out + first * SIZE, heads * SIZE, result, count)
         if lse is not None:
             own = row_numbers(zeros)

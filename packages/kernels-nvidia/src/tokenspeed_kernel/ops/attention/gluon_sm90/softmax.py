@@ -26,7 +26,7 @@ def hide(scores: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.tensor:
 def advance(
     scores: gl.tensor, scale: gl.tensor, peak: gl.tensor, total: gl.tensor, SLACK: gl.constexpr = 0
 ) -> gl.tuple:
-    """The weights of these scores, the factor for the earlier sums, and the new peak and total. `scale` is positive.
+    """The weights of these scores, the factor for the accumulator, and the new peak and total. `scale` is positive.
 
     A peak moves only for a score more than SLACK above it, so weights reach 2^SLACK and most factors are exactly 1.
     """
@@ -37,24 +37,24 @@ def advance(
 
 
 @jit()
-def as_operand(weights: gl.tensor, sums: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+def as_operand(weights: gl.tensor, acc: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """The weights as wgmma takes them from registers. Each stays in its thread."""
-    return gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, sums.type.layout, 2), assert_trivial=True)
+    return gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
 
 
 @jit()
-def _by_row(factors: gl.tensor, sums: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(factors, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+def _by_row(factors: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
 
 
 @jit()
-def times_rows(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    return sums * _by_row(factors, sums)
+def times_rows(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return acc * _by_row(factors, acc)
 
 
 @constexpr_function
 def _rescaling(count: int) -> str:
-    """PTX for a thread's `count` sums and as many factors. wgmma gives it two rows, which alternate in pairs."""
+    """PTX for `count` accumulators and as many factors. wgmma gives a thread two rows, which alternate in pairs."""
     products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
     return (
         f"{{ .reg .pred p; setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p; "
@@ -68,8 +68,8 @@ def _in_place(count: int) -> str:
 
 
 @jit()
-def rescaled(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
+def rescaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
     """`times_rows`, which a warp skips if all its factors are 1. A branch in Gluon would need all four to agree."""
-    COUNT: gl.constexpr = sums.shape[1] // 2
-    operands = [sums, _by_row(factors, sums)]
+    COUNT: gl.constexpr = acc.shape[1] // 2
+    operands = [acc, _by_row(factors, acc)]
     return gl.inline_asm_elementwise(_rescaling(COUNT), _in_place(COUNT), operands, gl.float32, False, COUNT)

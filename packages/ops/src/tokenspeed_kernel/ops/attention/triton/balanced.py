@@ -1,18 +1,29 @@
 """Decode with the work shared out on the device.
 
-Lay the key tiles of all requests end to end, and give each worker an equal stretch. Every worker reads the lengths and
-finds its own stretch, so the grid depends on neither the lengths nor the context limit. A request that lies within one
-stretch is finished at once. The others leave one part per worker for `combine`, in slot `request + worker`: along the
+Lay the key tiles of all requests end to end, and give each worker an equal range. Every worker reads the lengths and
+finds its own range, so the grid depends on neither the lengths nor the context limit. A request that lies within one
+range is finished at once. The others leave one part per worker for `combine`, in slot `request + worker`: along the
 line one of the two always rises, so no slot is used twice.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from tokenspeed_kernel.ops.attention.triton import configs, problem
 from tokenspeed_kernel.ops.attention.triton.bounds import load_lengths
-from tokenspeed_kernel.ops.attention.triton.operands import VARYING, Heads
-from tokenspeed_kernel.ops.attention.triton.rows import store_final, store_part, times, visible
-from tokenspeed_kernel.ops.attention.triton.sweep import sweep
-from tokenspeed_kernel.ops.triton_support import jit, tl
+from tokenspeed_kernel.ops.attention.triton.combine import combine, new_parts
+from tokenspeed_kernel.ops.attention.triton.mainloop import mainloop, store_final, store_part, times, visible
+from tokenspeed_kernel.ops.attention.triton.problem import VARYING, Heads, Problem
+from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.ops.triton_support import TRITON, has_pdl, jit, launching, tl, triton_kernel
+from tokenspeed_kernel.platform import CapabilityRequirement, PlatformInfo
+from tokenspeed_kernel.registry import Priority
+from tokenspeed_kernel.signature import FormatSignature
 
 
 @jit()
@@ -82,7 +93,7 @@ def balanced_attention_kernel(
     begin = worker * share + worker * spare // workers
     end = (worker + 1) * share + (worker + 1) * spare // workers
 
-    # Find the request in which this stretch begins, and where that request starts on the line.
+    # Find the request in which this range begins, and where that request starts on the line.
     passed = tl.cumsum(first_costs, 0) <= begin
     request, at = tl.sum(passed.to(tl.int32)), tl.sum(tl.where(passed, first_costs, 0))
     searched = 256
@@ -109,7 +120,7 @@ def balanced_attention_kernel(
         own = visible(length - q_len + token, high, behind, ahead)
         origin = table + request.to(tl.int64) * table_stride
         rows = request, token, head, inside
-        state = sweep(q, k, v, rows, kv_head, origin, pages, span, shared, own, scale, cap, F, T)
+        state = mainloop(q, k, v, rows, kv_head, origin, pages, span, shared, own, scale, cap, F, T)
 
         if at >= begin and at + cost <= end:
             row = (request.to(tl.int64) * q_len + token) * q_heads + head
@@ -121,3 +132,53 @@ def balanced_attention_kernel(
         tl.store(slots + 2 * request + 1, request + worker, mask=(at + cost <= end) & (tl.program_id(0) == 0))
         at += cost
         request += 1
+
+
+def balanced(p: Problem, platform: PlatformInfo, programs_per_sm: int | None = None) -> None:
+    """Equal shares of the batch's keys, found on the device."""
+    t = configs.choose(p.form, p.q_len * p.form.group, platform)
+    programs = p.kv_heads * ceil_div(p.q_len * p.form.group, t.rows)
+    workers = max(platform.sm_count * min(programs_per_sm or t.per_sm, t.per_sm) // programs, 2)
+    if t.wide:
+        workers = evened(workers, p.batch)
+    slot_rows = p.q_len * p.q_heads
+    parts = new_parts(p, (p.batch + workers) * slot_rows)
+    slots = p.q.new_empty((p.batch, 2), dtype=torch.int32)
+    with launching(p.q):
+        balanced_attention_kernel[programs, workers](
+            *(*p.views, slots, p.kv_lengths, p.table, p.out, p.lse, *parts, p.sinks, *p.scalars),
+            *(p.form, t, has_pdl(platform)),
+            **configs.launch_options(t, platform),
+        )
+        combine(p, parts, slots, slot_rows, workers, platform)
+
+
+def evened(workers: int, batch: int) -> int:
+    """For parts so large that one costs more than a few idle SMs. Equal requests then have no more than needed."""
+    spare = workers % batch
+    return workers - spare if spare <= workers // 16 else workers
+
+
+def _launch_configs(
+    signature: FormatSignature, call: Mapping[str, Any], platform: PlatformInfo
+) -> list[dict[str, int]]:
+    """Fewer programs leave fewer parts to merge. Only the grid changes, so these need no compile of their own."""
+    return [{"programs_per_sm": count} for count in (1, 2)]
+
+
+def register(fp8: torch.dtype | None = None, suffix: str = "", on: CapabilityRequirement = TRITON) -> None:
+    """A vendor package calls this for its own FP8 type."""
+    for mode, call in ("mha_decode_with_kvcache", problem.mha_decode), ("mla_decode_with_kvcache", problem.mla_decode):
+        triton_kernel(
+            f"attention.{mode}",
+            name=f"triton_{call.__name__}_balanced{suffix}",
+            on=on,
+            priority=Priority.PORTABLE + 2,
+            tags={"latency", "portability"},
+            launch_configs=_launch_configs,
+            **configs.accepted(mode, fp8),
+        )(partial(call, balanced))
+
+
+register()
+register(torch.float8_e4m3fn, "_fp8")

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from tokenspeed_kernel.ops.attention.triton.rows import with_sinks
-from tokenspeed_kernel.ops.triton_support import jit, pdl_start, tl
+import math
+
+import torch
+
+from tokenspeed_kernel.ops.attention.triton.mainloop import with_sinks
+from tokenspeed_kernel.ops.attention.triton.problem import Problem
+from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
+from tokenspeed_kernel.ops.triton_support import has_pdl, jit, pdl_start, tl, waves
+from tokenspeed_kernel.platform import PlatformInfo
+
+_MOST_JOINING = 2048
+# Up to so many parts for a row, a program reads so many of them at once, over so many channels.
+_JOINING_BLOCKS = ((16, 8, 256), (48, 32, 32), (128, 128, 32), (math.inf, 256, 16))
 
 
 @jit()
 def _split_request(slots: tl.tensor, batch: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's request, its first slot and its count of them.
 
-    With fewer programs than requests, each stands for a worker, in whose stretch at most one split request ends.
+    With fewer programs than requests, each stands for a worker, in whose range at most one split request ends.
     """
     owner = tl.program_id(0)
     if tl.num_programs(0) == batch:
@@ -63,7 +74,7 @@ def combine_kernel(
     channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
     for own in range(tl.program_id(1), slot_rows, tl.num_programs(1)):
         # Each of the PARTS lanes keeps a running softmax of its own, so the loop needs no reduction.
-        sums = tl.zeros((PARTS, CHANNELS), tl.float32)
+        acc = tl.zeros((PARTS, CHANNELS), tl.float32)
         peaks, totals = tl.full((PARTS,), -3e38, tl.float32), tl.zeros((PARTS,), tl.float32)
         for start in range(0, count, PARTS):
             part = start + tl.arange(0, PARTS)
@@ -75,13 +86,46 @@ def combine_kernel(
             values = tl.load(parts + source[:, None] * SIZE + channel[None, :], mask=mask, other=0.0)
             higher = tl.maximum(peaks, logs)
             kept, weights = tl.exp2(peaks - higher), tl.exp2(logs - higher)
-            sums = tl.fma(sums, kept[:, None], values * weights[:, None])
+            acc = tl.fma(acc, kept[:, None], values * weights[:, None])
             peaks, totals = higher, totals * kept + weights
 
         row, peak = owner.to(tl.int64) * slot_rows + own, tl.max(peaks)
         shares = tl.exp2(peaks - peak)
         factor, log_total = with_sinks(peak, tl.sum(totals * shares), sinks, own % q_heads)
-        result = tl.sum(sums * shares[:, None], 0) * factor
+        result = tl.sum(acc * shares[:, None], 0) * factor
         tl.store(out + row * SIZE + channel, result.to(out.dtype.element_ty), mask=channel < SIZE)
         if lse is not None:
             tl.store(lse + row, log_total * 0.6931471805599453, mask=tl.program_id(2) == 0)
+
+
+def new_parts(p: Problem, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Scratch comes from PyTorch's allocator at each call, so a graph owns its own and streams share none."""
+    return p.q.new_empty((rows, p.form.v_size), dtype=torch.float32), p.q.new_empty(rows, dtype=torch.float32)
+
+
+def combine(
+    p: Problem,
+    parts: tuple[torch.Tensor, torch.Tensor],
+    slots: torch.Tensor | None,
+    slot_rows: int,
+    splits: int,
+    platform: PlatformInfo,
+) -> None:
+    """With `slots`, `splits` counts the workers, which all the requests share."""
+    size, pdl, owners = p.form.v_size, has_pdl(platform), p.tokens * p.q_heads // slot_rows
+    usual = splits if slots is None else splits // owners
+    at_once, channels = next(block for most, *block in _JOINING_BLOCKS if usual <= most)
+    if usual <= 2 and size > channels:  # Half as many programs then do.
+        at_once, channels = at_once // 2, 2 * channels
+    channels = min(channels, next_power_of_2(size))
+    grid = [owners, slot_rows, ceil_div(size, channels)]
+    if slots is not None:  # Many programs may find nothing to do, and starting each still takes a nanosecond.
+        grid[0] = min(owners, splits)
+        grid[1] = min(slot_rows, ceil_div(_MOST_JOINING, grid[0] * grid[2]))
+    combine_kernel[tuple(grid)](
+        *(*parts, slots, p.sinks, p.out, p.lse, owners, slot_rows, p.q_heads, splits, size, at_once, channels, pdl),
+        num_warps=waves(ceil_div(at_once * channels, 1024), platform),
+        # Fused into a sum across lanes, a product leaves each lane its own last bit, and they race to store a result.
+        enable_fp_fusion=False,
+        **({"launch_pdl": True} if pdl else {}),
+    )

@@ -4,8 +4,19 @@ from __future__ import annotations
 
 import torch
 
+from tokenspeed_kernel.ops.attention.formats import PLAIN_DTYPES, plain_signatures
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
-from tokenspeed_kernel.ops.triton_support import View, address, has_pdl, jit, launching, pdl_start, tl, view
+from tokenspeed_kernel.ops.triton_support import (
+    View,
+    address,
+    has_pdl,
+    jit,
+    launching,
+    pdl_start,
+    tl,
+    triton_kernel,
+    view,
+)
 from tokenspeed_kernel.platform import platform_for_device
 
 _TILE_ELEMENTS = 2048
@@ -50,6 +61,11 @@ def merge_kernel(
     tl.store(address(lse, 0, token, head), peak + tl.log2(total) / to_base_2, mask=inside)
 
 
+@triton_kernel(
+    "attention.attn_merge_state",
+    formats=plain_signatures("attn_merge_state", PLAIN_DTYPES),
+    tags={"determinism", "portability"},
+)
 def triton_attn_merge_state(
     out_a: torch.Tensor,
     lse_a: torch.Tensor,

@@ -1,19 +1,48 @@
-"""One description for every attention call, whichever op it came from."""
+"""One description for every attention call, and each op's arguments as such a `Problem`."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from tokenspeed_kernel.ops.attention.formats import output_dtype
-from tokenspeed_kernel.ops.attention.options import Scale
-from tokenspeed_kernel.ops.attention.triton.operands import UNLIMITED, Form, alignment, heads
+from tokenspeed_kernel.ops.attention.formats import Result, Scale, output_dtype
+from tokenspeed_kernel.ops.attention.triton.bounds import UNLIMITED
+from tokenspeed_kernel.ops.attention.triton.configs import Form
 from tokenspeed_kernel.ops.tensors import next_power_of_2
+from tokenspeed_kernel.ops.triton_support import replayed
 from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
+from tokenspeed_kernel.platform import platform_for_device
 
+Run = Callable[..., None]
+"""A launcher. It takes the problem, the platform and the entries of a tuned launch configuration."""
+
+# The arguments of the tiled and the balanced kernel that change from call to call.
+VARYING = ("batch", "q_len", "table_stride", "capacity", "pages", "behind", "ahead", "q_heads")
 _LOG2_E = math.log2(math.e)
+
+
+class Heads(NamedTuple):
+    """A tensor of [pages, tokens, heads, channels]. For queries, a page is a request of a uniform batch."""
+
+    data: Any
+    page_stride: int
+    token_stride: int
+    head_stride: int
+    channel_stride: int
+
+
+def heads(tensor: torch.Tensor) -> Heads:
+    """The view of a paged tensor, or of [tokens, heads, channels] as one page."""
+    strides = (0, *tensor.stride())
+    return Heads(tensor, strides[-4], strides[-3], strides[-2], strides[-1])
+
+
+def _alignment(*views: Heads) -> int:
+    """How many elements every head's start is a multiple of. Triton itself only tells 16 from 1."""
+    return math.gcd(16, *(stride for view in views for stride in view[1:4]))
 
 
 class Options(NamedTuple):
@@ -73,7 +102,7 @@ class Problem:
             *(self.batch, self.q_len, table_stride, self.capacity, stored, self.behind, ahead, self.q_heads),
         )
 
-        main, aligned = value if latent else _main_piece(size), alignment(*self.views)
+        main, aligned = value if latent else _main_piece(size), _alignment(*self.views)
         in_words = math.gcd(aligned, size, main, value) * k.itemsize % 4 == 0
         self.form = Form(
             group=self.q_heads // self.kv_heads,
@@ -102,3 +131,87 @@ def _main_piece(size: int) -> int:
     """The whole head, unless two padded pieces are narrower than one."""
     half = next_power_of_2(size) // 2
     return half if half >= 64 and size - half <= half // 2 else size
+
+
+def _solve(run: Run, p: Problem, config: Mapping[str, int] | None = None) -> Result:
+    run(p, platform_for_device(p.q.device), **config or {})
+    return p.out if p.lse is None else (p.out, p.lse)
+
+
+def mha_prefill(
+    run: Run,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    cu_seqlens_cpu: Sequence[int],
+    max_seqlen: int,
+    **options: Any,
+) -> Result:
+    return _solve(run, Problem(q, cu_seqlens, k, v, cu_seqlens, None, Options(**options)))
+
+
+def mha_extend(
+    run: Run,
+    q: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    page_table: torch.Tensor,
+    cache_seqlens: torch.Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    **options: Any,
+) -> Result:
+    return _solve(run, Problem(q, cu_seqlens_q, k_cache, v_cache, cache_seqlens, page_table, Options(**options)))
+
+
+@replayed(unused=("max_seqlen_k",))
+def mha_decode(
+    run: Run,
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    page_table: torch.Tensor,
+    cache_seqlens: torch.Tensor,
+    max_seqlen_k: int,
+    max_seqlen_q: int,
+    config: Mapping[str, int] | None = None,
+    **options: Any,
+) -> Result:
+    requests = q.unflatten(0, (-1, max_seqlen_q))
+    p = Problem(requests, None, k_cache, v_cache, cache_seqlens, page_table, Options(**options))
+    run(p, platform_for_device(q.device), **config or {})
+    return p.out.flatten(0, 1) if p.lse is None else (p.out.flatten(0, 1), p.lse.flatten(0, 1))
+
+
+def mla_prefill(
+    run: Run,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_kv: torch.Tensor,
+    max_seqlen_q: int,
+    max_seqlen_kv: int,
+    **options: Any,
+) -> Result:
+    return _solve(run, Problem(q, cu_seqlens_q, k, v, cu_seqlens_kv, None, Options(**options)))
+
+
+@replayed(unused=("max_seqlen_k",))
+def mla_decode(
+    run: Run,
+    q: torch.Tensor,
+    kv_cache: torch.Tensor,
+    page_table: torch.Tensor,
+    cache_seqlens: torch.Tensor,
+    max_seqlen_k: int,
+    kv_lora_rank: int,
+    k_scale: Scale = None,
+    config: Mapping[str, int] | None = None,
+    **options: Any,
+) -> Result:
+    settings = Options(k_scale=k_scale, v_scale=k_scale, **options)
+    values = kv_cache[..., :kv_lora_rank]
+    return _solve(run, Problem(q, None, kv_cache, values, cache_seqlens, page_table, settings, latent=True), config)

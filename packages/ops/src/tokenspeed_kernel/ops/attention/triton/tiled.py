@@ -6,14 +6,26 @@ number of splits, a request's bits do not depend on the rest of the batch.
 
 from __future__ import annotations
 
-from tokenspeed_kernel.ops.attention.triton.bounds import load_lengths, ragged_keys, ragged_tile
-from tokenspeed_kernel.ops.attention.triton.operands import VARYING, Heads
-from tokenspeed_kernel.ops.attention.triton.rows import store_final, store_part, times, visible
-from tokenspeed_kernel.ops.attention.triton.sweep import sweep
-from tokenspeed_kernel.ops.triton_support import jit, tl
+from functools import partial
 
+import torch
+
+from tokenspeed_kernel.ops.attention.triton import configs, problem
+from tokenspeed_kernel.ops.attention.triton.bounds import load_lengths, ragged_keys, ragged_tile
+from tokenspeed_kernel.ops.attention.triton.combine import combine, new_parts
+from tokenspeed_kernel.ops.attention.triton.mainloop import mainloop, store_final, store_part, times, visible
+from tokenspeed_kernel.ops.attention.triton.problem import VARYING, Heads, Problem
+from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.ops.triton_support import TRITON, has_pdl, jit, launching, tl, triton_kernel
+from tokenspeed_kernel.platform import CapabilityRequirement, PlatformInfo
+from tokenspeed_kernel.registry import Priority
+
+_MOST_FIXED_SPLITS = 16
+_FIXED_PART_BYTES = 1 << 20  # for each request
+_MOST_SPLITS = 64
+_MOST_HEADS_ABREAST = 8
 # Fewer keys would cost more to combine than to read.
-LEAST_SPLIT_KEYS = 256
+_LEAST_SPLIT_KEYS = 256
 
 
 @jit(varying=(*VARYING, "tokens", "abreast"))
@@ -48,7 +60,7 @@ def tiled_attention_kernel(
     F: tl.constexpr,
     T: tl.constexpr,
     PDL: tl.constexpr,
-    LEAST_KEYS: tl.constexpr = LEAST_SPLIT_KEYS,
+    LEAST_KEYS: tl.constexpr = _LEAST_SPLIT_KEYS,
 ) -> None:
     """Without `q_offsets` every request has `q_len` tokens. Without `table`, `kv_lengths` holds offsets.
 
@@ -93,7 +105,7 @@ def tiled_attention_kernel(
         low, high = tl.maximum(low, aligned + split * share), tl.minimum(high, aligned + (split + 1) * share)
     own = visible(cached + token, end, behind, ahead)
     shared = shared_low, shared_high
-    state = sweep(q, k, v, rows, kv_head, origin, pages, (low, high), shared, own, scale, cap, F, T)
+    state = mainloop(q, k, v, rows, kv_head, origin, pages, (low, high), shared, own, scale, cap, F, T)
 
     token = (first_token + token).to(tl.int64)
     v_scale = times(v_scale, v_factor, None)
@@ -103,3 +115,62 @@ def tiled_attention_kernel(
         store_part(state, parts, part_lse, v_scale, (token * splits + split) * q_heads + head, inside, F, T)
     else:
         tl.store(part_lse + (token * splits + split) * q_heads + head, float("-inf"), mask=inside)
+
+
+def _launch(p: Problem, t: configs.Tiling, splits: int, platform: PlatformInfo) -> None:
+    if p.q_offsets is None:
+        tiles = p.batch * ceil_div(p.q_len * p.form.group, t.rows)
+    else:
+        tiles = p.tokens * p.form.group // t.rows + p.batch + 2
+    abreast = max(n for n in range(1, _MOST_HEADS_ABREAST + 1) if p.kv_heads % n == 0)
+    parts = new_parts(p, p.tokens * splits * p.q_heads) if splits > 1 else None
+    with launching(p.q):
+        tiled_attention_kernel[tiles * abreast, p.kv_heads // abreast, splits](
+            *(*p.views, p.q_offsets, p.kv_lengths, p.table, p.out, p.lse, *(parts or (None, None)), p.sinks),
+            *(*p.scalars, p.tokens, abreast, p.form, t, has_pdl(platform) and splits > 1),
+            **configs.launch_options(t, platform),
+        )
+        if parts is not None:
+            combine(p, parts, None, p.q_heads, splits, platform)
+
+
+def invariant(p: Problem, platform: PlatformInfo) -> None:
+    """Nothing that decides the order of a sum depends on the batch."""
+    if p.q_offsets is not None:
+        _launch(p, configs.choose(p.form, configs.MOST_ROWS, platform), 1, platform)
+        return
+    most = min(_MOST_FIXED_SPLITS, platform.sm_count)
+    splits = min(max(_FIXED_PART_BYTES // (4 * p.q_len * p.q_heads * p.form.v_size), 2), most)
+    _launch(p, configs.choose(p.form, p.q_len * p.form.group, platform), splits, platform)
+
+
+def split_kv(p: Problem, platform: PlatformInfo) -> None:
+    """Tiles sized for the batch, with their keys split when there are too few tiles to fill the GPU."""
+    average = ceil_div(p.tokens * p.form.group, p.batch)
+    # One long chunk may hide among many single tokens. 64 rows serve both.
+    longest = max((p.tokens - p.batch + 1) * p.form.group, average)
+    t = configs.choose(p.form, 16 if longest <= 16 else max(average, 64), platform)
+    splits = platform.sm_count * t.per_sm // (p.batch * ceil_div(average, t.rows) * p.kv_heads)
+    if p.table is None:
+        splits = min(splits, ceil_div(p.capacity, _LEAST_SPLIT_KEYS))
+    _launch(p, t, min(max(splits, 1), _MOST_SPLITS), platform)
+
+
+def register(fp8: torch.dtype | None = None, suffix: str = "", on: CapabilityRequirement = TRITON) -> None:
+    """A vendor package calls this for its own FP8 type."""
+    for mode, call, has_split_kv in (
+        ("mha_prefill", problem.mha_prefill, False),
+        ("mha_extend_with_kvcache", problem.mha_extend, True),
+        ("mha_decode_with_kvcache", problem.mha_decode, False),
+        ("mla_prefill", problem.mla_prefill, True),
+        ("mla_decode_with_kvcache", problem.mla_decode, False),
+    ):
+        kernel = partial(triton_kernel, f"attention.{mode}", on=on, **configs.accepted(mode, fp8))
+        kernel(name=f"triton_{call.__name__}{suffix}", tags={"determinism", "portability"})(partial(call, invariant))
+        if has_split_kv:
+            name = f"triton_{call.__name__}_splitkv{suffix}"
+            kernel(name=name, priority=Priority.PORTABLE + 2, tags={"latency", "portability"})(partial(call, split_kv))
+
+
+register()
+register(torch.float8_e4m3fn, "_fp8")

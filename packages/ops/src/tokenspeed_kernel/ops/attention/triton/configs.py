@@ -7,14 +7,70 @@ timed. Nor have CDNA's, which were chosen by the registers and instructions of t
 from __future__ import annotations
 
 import functools
+from typing import Any, NamedTuple
 
-from tokenspeed_kernel.ops.attention.triton.operands import Form, Tiling
+import torch
+
+from tokenspeed_kernel.ops.attention.formats import PLAIN_DTYPES, fp8_signatures, plain_signatures
 from tokenspeed_kernel.ops.tensors import next_power_of_2
+from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 from tokenspeed_kernel.platform import PlatformInfo
 
 MOST_ROWS = 128
 _SM_REGISTERS = 65536
 _SCRATCH_BYTES = 2048  # of shared memory, for reductions and barriers
+
+_HEAD_SIZES = frozenset(range(1, 257))
+_MLA_SIZES = {
+    "mla_prefill": {"qk_head_dim": _HEAD_SIZES, "v_head_dim": _HEAD_SIZES},
+    "mla_decode_with_kvcache": {"kv_lora_rank": frozenset(range(1, 513)), "qk_rope_head_dim": frozenset(range(129))},
+}
+
+
+def accepted(mode: str, fp8: torch.dtype | None) -> dict[str, Any]:
+    """What a kernel declares of the calls that there are tiles for: those in one FP8 type, or those without any."""
+    return {
+        "formats": fp8_signatures(mode, fp8) if fp8 else plain_signatures(mode, PLAIN_DTYPES),
+        "traits": _MLA_SIZES.get(mode, {"head_dim": _HEAD_SIZES}),
+        "features": {"out"} if mode in _MLA_SIZES else set(),
+    }
+
+
+class Form(NamedTuple):
+    """What a kernel is compiled for, apart from its tiles. Nothing here depends on the batch or the lengths.
+
+    Tiles have power-of-two sides, so a key is read as a `main` piece and an optional `rest`: 192 channels are 128 and
+    64, and 96 are 64 and 32. In a `latent` cache the main piece is the value too.
+    """
+
+    group: int  # query heads for each KV head
+    main: int
+    rest: int
+    v_size: int
+    latent: bool
+    page_size: int  # 0 for keys that are not paged
+    k_token_stride: int
+    v_token_stride: int
+    itemsize: int  # of keys and values
+    alignment: int
+    contiguous: bool  # they can be copied 4 or more bytes at a time
+    capped: bool
+    late_scale: bool  # the scale is known to be positive, so it can wait until after the row maximum
+
+
+class Tiling(NamedTuple):
+    """A tile is `rows` pairs of query token and head by `keys` keys. The widths are `Form`'s, padded."""
+
+    rows: int
+    keys: int
+    main: int
+    rest: int
+    v_size: int
+    warps: int = 4
+    stages: int = 3
+    per_sm: int = 1  # programs that share an SM
+    pairs: bool = False  # FP8 values are read two at a time
+    wide: bool = False  # two of Hopper's warp groups share the rows, and each takes half of the channels
 
 
 def choose(form: Form, rows: int, platform: PlatformInfo) -> Tiling:
@@ -25,10 +81,13 @@ def choose(form: Form, rows: int, platform: PlatformInfo) -> Tiling:
     return _choose(form, rows, platform.is_hopper, platform.is_amd, platform.max_shared_memory_per_block)
 
 
-def register_limit(t: Tiling) -> int | None:
-    """The registers that a thread may use, if `per_sm` programs only fit with a limit."""
-    limit = _SM_REGISTERS // (t.per_sm * t.warps * 32) // 8 * 8
-    return limit if limit < 256 else None
+def launch_options(t: Tiling, platform: PlatformInfo) -> dict[str, Any]:
+    """The launch is never a programmatic one: started beside an earlier kernel, the programs fill the SMs unevenly."""
+    options = matrix_options(t.warps, t.stages, platform)
+    if platform.is_cdna3_plus and t.per_sm > 1:  # A CU has four SIMDs. The limit also spares copies through AGPRs.
+        return options | {"waves_per_eu": t.per_sm * t.warps // 4}
+    registers = _SM_REGISTERS // (t.per_sm * t.warps * 32) // 8 * 8  # for each thread, if `per_sm` programs are to fit
+    return options | {"maxnreg": registers} if platform.is_nvidia and registers < 256 else options
 
 
 def _padded(form: Form, rows: int) -> Tiling:
@@ -38,7 +97,7 @@ def _padded(form: Form, rows: int) -> Tiling:
 
 @functools.lru_cache(maxsize=1024)
 def _cdna(form: Form, rows: int, lds: int) -> Tiling:
-    """Each wave takes 16 rows, or a share of the keys if there are few. Keys and values pass through LDS, widened."""
+    """Each wave takes 16 rows, or a share of the keys if there are few. Keys and values pass through LDS in 16 bits."""
     t = _padded(form, rows)
     if form.itemsize == 4:
         return _float32(t)
@@ -80,7 +139,7 @@ def _choose(form: Form, rows: int, hopper: bool, amd: bool, shared_memory: int) 
 
 
 def _float32(t: Tiling) -> Tiling:
-    """Full float32 products. NVIDIA's tensor cores have none, and each thread then holds whole rows of both sides."""
+    """Full float32 GEMMs. NVIDIA's tensor cores have none, and each thread then holds whole rows of both sides."""
     return t._replace(rows=16, keys=16 if t.main + t.rest > 64 else 32, stages=1)
 
 
@@ -95,7 +154,7 @@ def _few_rows(form: Form, t: Tiling) -> Tiling:
 
 
 def _many_rows(form: Form, t: Tiling) -> Tiling:
-    """Time goes into the products. Two programs on an SM hide each other's softmax, if their registers allow it."""
+    """Time goes into the GEMMs. Two programs on an SM hide each other's softmax, if their registers allow it."""
     channels = t.main + t.rest + t.v_size
     if t.rows == 64 or (form.itemsize == 1 and channels <= 256):
         return t._replace(rows=64, per_sm=2)
@@ -107,7 +166,7 @@ def _many_rows(form: Form, t: Tiling) -> Tiling:
 
 
 def _latent(form: Form, t: Tiling, hopper: bool) -> Tiling:
-    """The sums of 64 rows of 512 channels take half of an SM's registers."""
+    """The accumulator of 64 rows of 512 channels takes half of an SM's registers."""
     if t.rows >= 64 and hopper:
         return t._replace(rows=64, warps=8, stages=2, wide=True)
     if form.itemsize == 1 and t.rows <= 16:
@@ -147,6 +206,6 @@ def _shared_bytes(form: Form, t: Tiling, amd: bool) -> int:
     # The matrix instructions for 64 rows or more read shared memory while the next tile arrives.
     in_place = t.rows >= 64 and not amd
     buffers = t.stages if in_place and form.itemsize == 2 else t.stages - 1
-    widened = 2 * t.keys * channels if form.itemsize == 1 and not t.pairs else 0
+    dequantized = 2 * t.keys * channels if form.itemsize == 1 and not t.pairs else 0
     weights = 2 * t.rows * t.keys if t.rows < 16 * t.warps else 0
-    return buffers * t.keys * channels * form.itemsize + widened + 2 * t.rows * k_channels + weights
+    return buffers * t.keys * channels * form.itemsize + dequantized + 2 * t.rows * k_channels + weights

@@ -18,8 +18,7 @@ from typing import NamedTuple
 
 import torch
 
-from tokenspeed_kernel.ops.attention.triton.bounds import in_cache, load_lengths, ragged_keys, ragged_tile
-from tokenspeed_kernel.ops.attention.triton.operands import UNLIMITED
+from tokenspeed_kernel.ops.attention.triton.bounds import UNLIMITED, in_cache, load_lengths, ragged_keys, ragged_tile
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import View, address, jit, launching, tl, view
 
@@ -56,7 +55,7 @@ class _Paging(NamedTuple):
     pages: int = 1
 
 
-def mend(
+def fix_up(
     problem: Problem, out: torch.Tensor, lse: torch.Tensor, *, written: bool, planned: torch.Tensor | None = None
 ) -> None:
     """Correct `out` and `lse` in place, or fill them if FlashInfer has not `written` them.
@@ -72,7 +71,7 @@ def mend(
     if planned is None:
         planned = problem.q_offsets if table is None else problem.kv_bounds
     with launching(q):
-        _mend[tokens // _ROWS + batch + 2, ceil_div(heads, _HEADS)](
+        _fixup_kernel[tokens // _ROWS + batch + 2, ceil_div(heads, _HEADS)](
             view(q),
             view(k),
             view(v),
@@ -104,7 +103,7 @@ def mend(
 
 
 @jit(varying=("table_stride", "capacity", "batch", "tokens", "group", "window"))
-def _mend(
+def _fixup_kernel(
     q: View,
     k: View,
     v: View,
