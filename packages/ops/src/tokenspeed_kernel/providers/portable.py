@@ -2,8 +2,6 @@
 
 KERNEL_MODULES = (
     "tokenspeed_kernel.ops.activation.triton.kernels",
-    "tokenspeed_kernel.ops.attention.triton",
-    "tokenspeed_kernel.ops.activation.triton",
     "tokenspeed_kernel.ops.attention.triton.balanced",
     "tokenspeed_kernel.ops.attention.triton.merge",
     "tokenspeed_kernel.ops.attention.triton.tiled",
