@@ -6,7 +6,7 @@ import torch
 from tokenspeed_kernel.numerics.definition import Case, get_definition
 from tokenspeed_kernel.numerics.gemm import tolerance
 from tokenspeed_kernel.numerics.harness.check import Status, case_misfits, check_kernel, make_inputs
-from tokenspeed_kernel.numerics.reference.gemm import torch_mm_microscaled
+from tokenspeed_kernel.numerics.reference.gemm import torch_mm
 from tokenspeed_kernel.ops.gemm.formats import MICROSCALED
 from tokenspeed_kernel.ops.quantization.microscaling import dequantize, unswizzle
 from tokenspeed_kernel.platform import builtin_platform
@@ -154,4 +154,4 @@ def test_cost_counts_the_bytes_of_the_generated_operands(register, format):
     shape = {"M": 3, "N": 130, "K": 96}
     call = make_inputs(register(right, format, {}), FORMATS[format], Case(shape), device="cpu")
     operands = {name: call[name].nbytes for name in ("A", "B", "A_scales", "B_scales") if call[name] is not None}
-    assert MM.cost(FORMATS[format], shape).operand_bytes == operands | {"out": torch_mm_microscaled(**call).nbytes}
+    assert MM.cost(FORMATS[format], shape).operand_bytes == operands | {"out": torch_mm(**call).nbytes}

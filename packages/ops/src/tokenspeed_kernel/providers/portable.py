@@ -7,7 +7,6 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.attention.triton.tiled",
     "tokenspeed_kernel.ops.embedding.triton",
     "tokenspeed_kernel.ops.gemm.torch_blas",
-    "tokenspeed_kernel.ops.gemm.torch_scaled",
     "tokenspeed_kernel.ops.gemm.triton",
     "tokenspeed_kernel.ops.kvcache.triton.store",
     "tokenspeed_kernel.ops.layernorm.triton.kernels",

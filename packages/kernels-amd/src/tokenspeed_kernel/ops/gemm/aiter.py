@@ -1,4 +1,4 @@
-"""Dense, FP8 and MXFP4 products through aiter.
+"""Dense, FP8 and MXFP4 GEMMs through aiter.
 
 `mm` has no prepared weights, so these use the entry points that read B as a checkpoint holds it.
 """
@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from tokenspeed_kernel.ops.aiter_library import FP8_FORMS, GFX950, MAX_BYTES, call, constant, register
+from tokenspeed_kernel.ops.aiter_library import FP8_FORMS, GFX950, MAX_BYTES, aiter_kernel, call, constant, requiring
 from tokenspeed_kernel.ops.core.vendor import dense
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.tensors import add_bias, ceil_div
@@ -38,14 +38,14 @@ def _with_bias(
     bias: torch.Tensor | None,
     out_dtype: torch.dtype,
 ) -> torch.Tensor:
-    """`_in_parts` for a product that adds a bias, which it takes in the result's dtype only."""
+    """`_in_parts` for a GEMM that adds a bias, which it takes in the result's dtype only."""
     if bias is None or bias.dtype != out_dtype:
         return add_bias(_in_parts(functools.partial(multiply, bias=None), A, B), bias)
     return _in_parts(lambda m, n: multiply(m, n, bias=dense(bias[None, n])[0]), A, B)
 
 
-def _sums_in_float32(A: torch.Tensor, B: torch.Tensor, has_bias: bool) -> bool:
-    """Whether the backend that aiter's tables name for this product does."""
+def _accumulates_in_float32(A: torch.Tensor, B: torch.Tensor, has_bias: bool) -> bool:
+    """Whether the backend that aiter's tables name for this GEMM does."""
     sizes, dtype = {"M": len(A), "N": len(B), "K": A.shape[1]}, str(A.dtype)
     tuned = call("tuned_gemm.get_GEMM_A16W16_config", (), A, **sizes, bias=has_bias, dtype=dtype, otype=dtype)
     if tuned["libtype"] in ("asm", "flydsl"):  # They add their splits of K into the result.
@@ -67,7 +67,7 @@ def aiter_mm_dense(
 ) -> torch.Tensor:
     def multiply(m: slice, n: slice, bias: torch.Tensor | None) -> torch.Tensor:
         a, b = dense(A[m]), dense(B[n])
-        if not _sums_in_float32(a, b, bias is not None):
+        if not _accumulates_in_float32(a, b, bias is not None):
             return torch.nn.functional.linear(a, b, bias)
         operands = {"A": a, "B": b, "bias": bias}
         # aiter's tables name a backend for each weight, and each backend is a module of its own.
@@ -144,12 +144,11 @@ def aiter_mm_fp8_blockscale(
     return _in_parts(multiply, A, B)
 
 
-@register(
+@aiter_kernel(
     "gemm.mm",
-    "mm_mxfp4",
-    GFX950,
-    with_triton=True,
-    signatures=[formats.microscaled("mxfp4")],
+    name="aiter_mm_mxfp4",
+    on=requiring(GFX950, with_triton=True),
+    formats=[formats.microscaled("mxfp4")],
     # At a smaller step, aiter may split K into parts that its tiles overrun.
     traits={"n_align_16": {True}, "k_align_128": {True}, "out_dtype": _HALF, "has_alpha": {False}},
 )
@@ -181,27 +180,27 @@ def aiter_mm_mxfp4(
 
 # Several of the dense backends round to the operands' dtype, whatever the result's.
 for _name, _dtype in ("bf16", torch.bfloat16), ("fp16", torch.float16):
-    register(
+    aiter_kernel(
         "gemm.mm",
-        f"mm_{_name}",
+        name=f"aiter_mm_{_name}",
         features={"bias"},
-        signatures=[formats.dense(_dtype)],
+        formats=[formats.dense(_dtype)],
         traits={"n_align_16": {True}, "k_align_16": {True}, "out_dtype": {_dtype}, "has_alpha": {False}},
     )(aiter_mm_dense)
 
 for _chips, _dtype, _suffix in FP8_FORMS:
-    register(
+    aiter_kernel(
         "gemm.mm",
-        f"mm_fp8_scaled{_suffix}",
-        _chips,
+        name=f"aiter_mm_fp8_scaled{_suffix}",
+        on=requiring(_chips),
         features={"bias"},
-        signatures=[formats.per_tensor(_dtype), formats.per_channel(_dtype)],
+        formats=[formats.per_tensor(_dtype), formats.per_channel(_dtype)],
         traits={"n_align_16": {True}, "k_align_16": {True}, "out_dtype": _HALF},
     )(aiter_mm_fp8_scaled)
-    register(
+    aiter_kernel(
         "gemm.mm",
-        f"mm_fp8_blockscale{_suffix}",
-        _chips,
-        signatures=[formats.per_block(_dtype)],
+        name=f"aiter_mm_fp8_blockscale{_suffix}",
+        on=requiring(_chips),
+        formats=[formats.per_block(_dtype)],
         traits={"n_align_16": {True}, "k_align_128": {True}, "out_dtype": _HALF},
     )(aiter_mm_fp8_blockscale)

@@ -1,4 +1,4 @@
-"""Block FP8 products through DeepGEMM, which compiles a kernel with nvcc for each new N, K and size of M."""
+"""Block FP8 GEMMs through DeepGEMM, which compiles a kernel with nvcc for each new N, K and size of M."""
 
 from __future__ import annotations
 
@@ -8,16 +8,13 @@ from types import ModuleType
 
 import torch
 
+from tokenspeed_kernel.ops.core.kernel import WRAPPED, kernel
 from tokenspeed_kernel.ops.core.vendor import calling
-from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.nvidia_libraries import requiring
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
 from tokenspeed_kernel.ops.tensors import fresh_copy, has_aligned_rows, with_aligned_rows
-from tokenspeed_kernel.registry import Priority, register_kernel
-
-# On Blackwell DeepGEMM needs scales that are powers of two, so it would give another answer for these.
-_CAPABILITY = requiring((9, 0), (9, 0), "deep_gemm")
+from tokenspeed_kernel.registry import Priority
 
 
 @contextmanager
@@ -33,15 +30,15 @@ def _starting_early(deep_gemm: ModuleType, enable_pdl: bool) -> Iterator[None]:
             deep_gemm.set_pdl(False)
 
 
-@register_kernel(
-    "gemm",
-    "mm",
+@kernel(
+    "gemm.mm",
     name="deep_gemm_mm_fp8_blockscale",
     solution="deep_gemm",
     features={"column_major_scales", "out", "pdl"},
-    capability=_CAPABILITY,
-    evidence=wrapper_evidence(_CAPABILITY),
-    signatures=[formats.per_block(torch.float8_e4m3fn)],
+    # On Blackwell DeepGEMM needs scales that are powers of two, so it would give another answer for these.
+    on=requiring((9, 0), (9, 0), "deep_gemm"),
+    shown=WRAPPED,
+    formats=formats.per_block(torch.float8_e4m3fn),
     traits={"n_align_16": {True}, "k_align_128": {True}, "out_dtype": {torch.bfloat16}},
     priority=Priority.SPECIALIZED,
     tags={"throughput"},

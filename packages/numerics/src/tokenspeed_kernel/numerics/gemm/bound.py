@@ -1,4 +1,4 @@
-"""A GEMM in float64, and how far a right kernel can be from it. docs/verification.md derives each term."""
+"""A GEMM in float64, and how far a right kernel can be from it. The manual derives each term."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs
-from tokenspeed_kernel.numerics.gemm.microscaled import is_microscaled
+from tokenspeed_kernel.numerics.gemm.inputs import is_microscaled
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, FP8_DTYPES
 

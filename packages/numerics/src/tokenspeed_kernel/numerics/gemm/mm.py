@@ -1,5 +1,6 @@
-"""Registers `gemm.mm` and `gemm.bmm`."""
+"""The definitions of `gemm.mm` and `gemm.bmm`: their formats, shapes and cost."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -7,22 +8,33 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics import class_keys
 from tokenspeed_kernel.numerics.definition import (
     Case,
+    Cost,
     Inputs,
     OpDefinition,
     Params,
     Shapes,
     dtype_name,
+    dtype_option,
     register_definition,
     sized,
 )
-from tokenspeed_kernel.numerics.gemm import problem
 from tokenspeed_kernel.numerics.gemm.bound import evaluate, tolerance
-from tokenspeed_kernel.numerics.gemm.generator import GemmInputGenerator
-from tokenspeed_kernel.numerics.gemm.hazards import hazards, is_interpreted
-from tokenspeed_kernel.numerics.gemm.microscaled import is_microscaled, with_linear_scales, with_scales_for
+from tokenspeed_kernel.numerics.gemm.edge_cases import edge_cases, is_interpreted
+from tokenspeed_kernel.numerics.gemm.inputs import (
+    GemmInputGenerator,
+    dimensions,
+    features,
+    is_microscaled,
+    microscale_block,
+    operand_formats,
+    output_dtype,
+    scale_shape,
+    traits,
+    with_linear_scales,
+    with_scales_for,
+)
 from tokenspeed_kernel.ops.gemm.formats import (
     FLOAT_DTYPES,
     MICROSCALED,
@@ -38,9 +50,11 @@ from tokenspeed_kernel.ops.quantization.formats import to_column_major
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
-from tokenspeed_kernel.signature import FormatSignature
+from tokenspeed_kernel.signature import DType, FormatSignature
 
 _FN, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+# The datasheets have no FP4 rate.
+_MATH = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.uint8: None}
 _SCALED: dict[str, Callable[..., FormatSignature]] = {
     "fp8-tensor": per_tensor,
     "fp8-channel": per_channel,
@@ -68,7 +82,7 @@ class _GemmDefinition(OpDefinition):
         self, spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo, shapes: Iterable[Params] = ()
     ) -> list[Case]:
         """The standard shapes of a microscaled format have K rounded up to whole blocks."""
-        given, block = list(shapes), problem.microscale_block(signature)
+        given, block = list(shapes), microscale_block(signature)
         if given or block is None:
             return super().cases(spec, signature, platform, given)
         whole = [shape | {"K": ceil_div(shape["K"], block) * block} for shape in self.standard_shapes(platform)]
@@ -92,6 +106,28 @@ def _formats(mode: str, platform: PlatformInfo) -> dict[str, FormatSignature]:
         scaled[name] = microscaled(name)
         scaled |= {f"{dtype_name(dtype)}-{name}": microscaled(name, dtype) for dtype in (torch.bfloat16, torch.float16)}
     return {dtype_name(dtype): dense(dtype) for dtype in FLOAT_DTYPES} | scaled
+
+
+def _cost(mode: str, signature: FormatSignature, params: Params) -> Cost:
+    batch, M, N, K = dimensions(mode, params)
+    a, b = operand_formats(signature)
+    count, moved = math.prod(batch), {}
+    for role, operand, shape in (("a", a, (*batch, M, K)), ("b", b, (*batch, N, K))):
+        moved[role.upper()] = math.prod(operand.packed_shape(shape)) * operand.storage_dtype.itemsize
+        if operand.scale and (scales := scale_shape(role, operand, shape)):
+            moved[f"{role.upper()}_scales"] = math.prod(scales) * operand.scale.storage_dtype.itemsize
+    if params.get("bias"):
+        moved["bias"] = count * N * dtype_option(params["bias"]).itemsize
+    moved["out"] = count * M * N * output_dtype(a, params).itemsize
+    return Cost(2 * count * M * N * K, moved, _MATH.get(a.storage_dtype, "fp8"))
+
+
+def _keys_for(call: Params, platform: PlatformInfo) -> dict[str, Any]:
+    """A class from an older shape capture has no options, so none is taken for granted."""
+    keys: dict[str, Any] = {}
+    if dtype := call.get("out_dtype"):
+        keys["out_dtype"] = dtype_name(DType(dtype).resolve()) if str(dtype).startswith("torch.") else dtype
+    return keys | ({"alpha": 0.75} if call.get("has_alpha") else {})
 
 
 def _swap(inputs: Inputs, names: set[str]) -> Inputs:
@@ -134,14 +170,14 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             tolerance=tolerance,
             standard_shapes=standard_shapes,
             timing_shapes=timing_shapes,
-            hazards=hazards,
+            hazards=edge_cases,
             formats=partial(_formats, mode),
             headline=("bf16", "fp8-channel", "fp8-block"),
-            traits=partial(problem.traits, mode),
-            keys_for=class_keys.gemm,
-            features=problem.features,
+            traits=partial(traits, mode),
+            keys_for=_keys_for,
+            features=features,
             feature_keys={"bias": {"bias": "bf16"}, "out": {"out": True}},
-            cost=partial(problem.cost, mode),
+            cost=partial(_cost, mode),
             writes=frozenset({"out"}),
             layout_traits=frozenset({"a_layout", "b_layout", "block_scale_layout"}),
             adapt=_adapt,

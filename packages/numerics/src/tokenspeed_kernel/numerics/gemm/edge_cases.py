@@ -1,4 +1,4 @@
-"""The options and hazards that every GEMM kernel meets, at the nearest sizes that it accepts."""
+"""The options and edge cases that every GEMM kernel meets, at the nearest sizes that it accepts."""
 
 import itertools
 import math
@@ -10,8 +10,17 @@ import torch
 
 from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.definition import Case, Inputs, Runner, dtype_name
-from tokenspeed_kernel.numerics.gemm.microscaled import SWIZZLED, swizzled_for, with_linear_scales, with_scales_for
-from tokenspeed_kernel.numerics.gemm.problem import features, microscale_block, operand_formats, output_dtype, traits
+from tokenspeed_kernel.numerics.gemm.inputs import (
+    SWIZZLED,
+    features,
+    microscale_block,
+    operand_formats,
+    output_dtype,
+    swizzled_for,
+    traits,
+    with_linear_scales,
+    with_scales_for,
+)
 from tokenspeed_kernel.numerics.harness.runners import batch_invariant, in_cuda_graph, on_side_stream
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, M_CLASSES, scale_layouts, swapped_operands
 from tokenspeed_kernel.platform import PlatformInfo
@@ -248,7 +257,7 @@ def _cases(kernel: _Kernel) -> Iterator[Case]:
         yield attrs.evolve(bases[-1], name="CUDA graph", run=in_cuda_graph)
 
 
-def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     kernel = _Kernel(spec, signature, platform)
     cases = [kernel.within_stride_traits(case) for case in _cases(kernel) if kernel.takes(case)]
     return _few(kernel, cases) if is_interpreted(platform) and microscale_block(signature) else cases
