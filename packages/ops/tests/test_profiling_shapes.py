@@ -209,8 +209,8 @@ def test_the_reader_accepts_files_without_counts_and_with_later_fields():
         ("{}", "expected a JSON array"),
         ("[1]", "record 1: expected an object"),
         (json.dumps([RECORD, {"family": "f"}]), "record 2: 'mode' is missing"),
-        (json.dumps([{**RECORD, "shape_params": [1]}]), "'shape_params' must be of type dict"),
-        (json.dumps([{**RECORD, "count": 0}]), "'count' must be at least 1"),
+        (json.dumps([{**RECORD, "shape_params": [1]}]), "'shape_params' must be <class 'dict'>"),
+        (json.dumps([{**RECORD, "count": 0}]), "'count' must be >= 1"),
     ],
 )
 def test_the_reader_says_what_is_wrong_and_where(text, message):

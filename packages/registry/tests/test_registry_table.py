@@ -118,4 +118,4 @@ def test_describe_any_priority(registry, priority, text):
     registry.register(spec, abs)
     assert f"Priority: {text}" in describe_kernel("fast_mm")
     assert "Weight preprocessor: sorted" in describe_kernel("fast_mm")
-    assert "not found; did you mean fast_mm?" in describe_kernel("fastmm")
+    assert "not found. Did you mean 'fast_mm'?" in describe_kernel("fastmm")

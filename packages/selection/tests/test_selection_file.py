@@ -18,7 +18,6 @@ from tokenspeed_kernel.selection import (
     load_config_overrides,
 )
 from tokenspeed_kernel.selection import overrides as overrides_module
-from tokenspeed_kernel.selection.slips import is_slip
 
 PLAIN = "overrides:\n  gemm.mm:\n    name: low\n"
 
@@ -31,25 +30,17 @@ def kernels(reset_selection, add):
 
 ACCEPTED = {
     "plain": PLAIN,
-    **{codec: PLAIN.encode(codec) for codec in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
-    "windows code page": "# d\u00e9ploiement\ngemm.mm: \u201clow\u201d".encode("cp1252"),
+    **{codec: f"\ufeff{PLAIN}".encode(codec) for codec in ("utf-8", "utf-16-le", "utf-16-be")},
+    "accents in a comment": "gemm.mm: low  # d\u00e9ploiement \u2014 \u201cpinned\u201d",
     "crlf": PLAIN.replace("\n", "\r\n"),
     "cr": PLAIN.replace("\n", "\r"),
-    "tabs": "overrides:\n\tgemm.mm:\n\t\tname:\tlow\t# pinned\n",
-    "tab as two spaces": "overrides:\n  a.b: x\n\tgemm.mm:\n    name: low\n",
-    "tab as eight spaces": "overrides:\n    gemm.mm:\n\tname: low\n",
     "case": "Overrides:\n  GEMM.MM:\n    Name: Low\n",
     "objective case": "gemm.mm: {objective: LATENCY}",
-    "smart quotes": "\u2018gemm.mm\u2019: \u201clow\u201d",
-    "no-break spaces": PLAIN.replace(" ", "\u00a0"),
-    "zero-width space": "gemm.mm: low\u200b",
-    "full width": "gemm.mm\uff1a\uff4c\uff4f\uff57",
-    "code fence": f"```yaml\n{PLAIN}```\n",
     "punctuation": "gemm.mm:\n  solution: low,\n  objective: latency.",
     "no section": "gemm.mm: low",
     "not indented": "overrides:\ngemm.mm: low",
     "kernel key": "gemm.mm: {kernel: low}",
-    "json": '{\n\t"overrides": {"gemm.mm": {"solution":"low"}}\n}',
+    "json": '{\n  "overrides": {"gemm.mm": {"solution":"low"}}\n}',
     "list": "overrides:\n  - norm.rms: x\n  - gemm.mm: low",
     "list with op": "overrides:\n  - op: gemm.mm\n    name: low",
     "list with family": "- family: gemm\n  mode: mm\n  solution: low",
@@ -121,6 +112,31 @@ def test_strict_mode_raises_and_changes_nothing(content, line, load, select):
     assert select() is before
 
 
+NOT_YAML = {
+    **{codec: (PLAIN.encode(codec), 1, "save it as UTF-8") for codec in ("utf-16-le", "utf-16-be", "utf-32")},
+    "windows code page": ("gemm.mm: low\n# d\u00e9ploiement".encode("cp1252"), 2, "not valid UTF-8"),
+    "tabs": ("overrides:\n\tgemm.mm:\n\t\tname:\tlow\t# pinned\n", 2, "tabs with spaces"),
+    "a tab among spaces": ("overrides:\n    gemm.mm:\n\tname: low\n", 3, "tabs with spaces"),
+    "json with tabs": ('{\n\t"overrides": {"gemm.mm": "low"}\n}', 2, "tabs with spaces"),
+    "smart quotes": ("\ngemm.mm: \u201clow\u201d", 2, "U+201C (left double quotation mark)"),
+    "smart quotes on a key": ("\u2018gemm.mm\u2019: low", 1, "U+2018"),
+    "no-break spaces": (PLAIN.replace(" ", "\u00a0"), 3, "no-break space"),
+    "zero-width space": ("gemm.mm: low\u200b", 1, "zero width space"),
+    "full width": ("gemm.mm\uff1a\uff4c\uff4f\uff57", 1, "fullwidth colon"),
+    "full-width name": ("gemm.mm: \uff4c\uff4f\uff57", 1, "fullwidth latin"),
+    "code fence": (f"```yaml\n{PLAIN}```\n", 1, "'`'"),
+}
+
+
+@pytest.mark.parametrize(("content", "line", "cause"), NOT_YAML.values(), ids=NOT_YAML)
+def test_other_encodings_and_lookalikes_are_refused_with_line_and_cause(content, line, cause, load, select, warned):
+    load(PLAIN)
+    path = load(content)
+    assert select().name == "low"
+    (warning,) = warned()
+    assert warning.startswith(f"{path}:{line}: ") and cause in warning and "stay in force" in warning
+
+
 def _doubling(opening, closing):
     lines = [f"a{i}: &a{i} {opening}*a{i - 1}, *a{i - 1}{closing}" for i in range(1, 60)]
     return "\n".join(["a0: &a0 {x: y}", *lines])
@@ -128,7 +144,7 @@ def _doubling(opening, closing):
 
 REFUSED = {
     "large": (PLAIN + "#" * 1_000_000, "1 MB"),
-    "tabs": ("\t" * 900_000, "1 MB"),
+    "tabs": ("\t" * 900_000, "tabs with spaces"),
     "runaway aliases": (_doubling("[", "]"), "aliases"),
     "runaway merges": (_doubling("{<<: [", "]}"), "aliases|nested"),
     "alias chain": ("a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(2000)), "nested"),
@@ -290,6 +306,6 @@ def test_an_operator_that_never_appears_is_reported_at_exit(tmp_path):
         ("attention.encode", "attention.decode", False, False),
     ],
 )
-def test_slips_are_told_from_siblings(typed, known, before_builtins, after_builtins):
-    assert is_slip(typed, known, builtins_loaded=False) == before_builtins
-    assert is_slip(typed, known, builtins_loaded=True) == after_builtins
+def test_typos_are_told_from_siblings(typed, known, before_builtins, after_builtins):
+    assert overrides_module.is_typo(typed, known, builtins_loaded=False) == before_builtins
+    assert overrides_module.is_typo(typed, known, builtins_loaded=True) == after_builtins

@@ -56,7 +56,7 @@ def test_dtype_spellings_are_one_format(spelling):
         (lambda: tensor_format("fp8", FP8), ValueError, "ambiguous"),
         (lambda: tensor_format("scaled-fp8", FP8), ValueError, "requires scale"),
         (lambda: tensor_format("mxfp8", FP8, scale="block"), TypeError, "ScaleFormat"),
-        (lambda: dense_tensor_format("bfloat61"), ValueError, "did you mean 'bfloat16'"),
+        (lambda: dense_tensor_format("bfloat61"), ValueError, "Did you mean 'bfloat16'"),
         (lambda: dense_tensor_format("fp8"), ValueError, "ambiguous"),
         (lambda: dense_tensor_format(float), TypeError, "torch dtype or its name"),
         (lambda: ScaleFormat(torch.float32, "chanel"), ValueError, "tensor, channel, block"),

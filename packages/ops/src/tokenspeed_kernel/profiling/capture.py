@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
+from attrs.validators import ge, instance_of
 
 from tokenspeed_kernel.profiling import outputs
 from tokenspeed_kernel.profiling.switch import instrumentation
-from tokenspeed_kernel.selection.files import read_json
+from tokenspeed_kernel.selection.files import load_record, read_json
 
 if TYPE_CHECKING:
     from tokenspeed_kernel.selection import ShapeClass
@@ -27,6 +28,7 @@ MAX_DISTINCT_SHAPES = 100_000
 # Room for calls beyond those, which are kept with their batch sizes rounded up.
 MAX_SHAPE_CLASSES = 20_000
 
+_TEXT = instance_of(str)
 _Key = tuple[str, str, str, str, Hashable, str, "ShapeClass | None"]
 
 
@@ -62,8 +64,18 @@ class _Tally:
     def shapes(self) -> list[CapturedShape]:
         with instrumentation.lock:
             return [
-                CapturedShape(*key[:4], _thaw(key[4]), first, count, key[5], dict(key[6].options) if key[6] else {})
-                for key, (first, count) in self.seen.items()
+                CapturedShape(
+                    str(family),
+                    str(mode),
+                    str(kernel),
+                    dtype,
+                    _thaw(params),
+                    first,
+                    count,
+                    signature,
+                    dict(shape_class.options) if shape_class else {},
+                )
+                for (family, mode, kernel, dtype, params, signature, shape_class), (first, count) in self.seen.items()
             ]
 
     def write(self, path: Path) -> None:
@@ -71,7 +83,7 @@ class _Tally:
         if self.dropped:
             warnings.warn(
                 f"{path} holds the first {MAX_DISTINCT_SHAPES} distinct shapes; {self.dropped} calls with other "
-                "shapes were left out. Capture a shorter stretch to see them.",
+                "shapes were left out. Capture a shorter run to see them.",
                 stacklevel=2,
             )
 
@@ -241,28 +253,15 @@ class CapturedShape:
     ``signature`` and ``options`` tell apart the calls that have the same sizes. A capture may lack them.
     """
 
-    family: str
-    mode: str
-    kernel_name: str
-    dtype: str
-    shape_params: dict[str, Any]
-    timestamp_ns: int
-    count: int = 1
-    signature: str = ""
-    options: dict[str, Any] = attrs.Factory(dict)
-
-
-_FIELD_TYPES = {
-    "family": str,
-    "mode": str,
-    "kernel_name": str,
-    "dtype": str,
-    "shape_params": dict,
-    "timestamp_ns": int,
-    "count": int,
-    "signature": str,
-    "options": dict,
-}
+    family: str = attrs.field(validator=_TEXT)
+    mode: str = attrs.field(validator=_TEXT)
+    kernel_name: str = attrs.field(validator=_TEXT)
+    dtype: str = attrs.field(validator=_TEXT)
+    shape_params: dict[str, Any] = attrs.field(validator=instance_of(dict))
+    timestamp_ns: int = attrs.field(validator=instance_of(int))
+    count: int = attrs.field(default=1, validator=[instance_of(int), ge(1)])
+    signature: str = attrs.field(default="", validator=_TEXT)
+    options: dict[str, Any] = attrs.field(factory=dict, validator=instance_of(dict))
 
 
 def _is_written(field: attrs.Attribute[Any], value: object) -> bool:
@@ -290,18 +289,10 @@ def read_shapes(path: str | os.PathLike[str]) -> list[CapturedShape]:
     records = read_json(path, "a shapes file, which is a JSON array of records")
     if not isinstance(records, list):
         raise ValueError(f"{path} is not a shapes file: expected a JSON array, found {type(records).__name__}")
-    return [_parse(record, f"{path}, record {number}") for number, record in enumerate(records, 1)]
-
-
-def _parse(record: object, where: str) -> CapturedShape:
-    if not isinstance(record, dict):
-        raise ValueError(f"{where}: expected an object with {', '.join(_FIELD_TYPES)}")
-    fields: dict[str, Any] = {"count": 1, "signature": "", "options": {}, **record}
-    for name, kind in _FIELD_TYPES.items():
-        if name not in fields:
-            raise ValueError(f"{where}: {name!r} is missing")
-        if type(fields[name]) is not kind:
-            raise ValueError(f"{where}: {name!r} must be of type {kind.__name__}, found {fields[name]!r:.60}")
-    if fields["count"] < 1:
-        raise ValueError(f"{where}: 'count' must be at least 1, found {fields['count']}")
-    return CapturedShape(**{name: fields[name] for name in _FIELD_TYPES})
+    shapes = []
+    for number, record in enumerate(records, 1):
+        try:
+            shapes.append(load_record(CapturedShape, record, ignore_unknown=True))
+        except ValueError as error:
+            raise ValueError(f"{path}, record {number}: {error}") from None
+    return shapes

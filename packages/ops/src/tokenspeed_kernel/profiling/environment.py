@@ -6,6 +6,7 @@ import atexit
 import os
 import warnings
 
+from tokenspeed_kernel.platform import env_flag
 from tokenspeed_kernel.profiling.capture import finish_capture, start_shape_capture
 from tokenspeed_kernel.profiling.session import ProfilingConfig, defer_profiling, stop_profiling
 from tokenspeed_kernel.profiling.switch import instrumentation
@@ -21,9 +22,9 @@ def bootstrap_profiling_from_env() -> None:
     _bootstrapped = True
     atexit.register(stop_profiling)
     atexit.register(_write_shapes)
-    if is_switched_on("PROFILE"):
+    if env_flag("TOKENSPEED_KERNEL_PROFILE"):
         defer_profiling(_config())
-    if is_switched_on("CAPTURE_SHAPES"):
+    if env_flag("TOKENSPEED_KERNEL_CAPTURE_SHAPES"):
         start_shape_capture()
     if instrumentation.active:
         _write_at_worker_exit()
@@ -35,11 +36,7 @@ def _setting(name: str) -> str:
 
 def is_switched_on(name: str) -> bool:
     """Whether `TOKENSPEED_KERNEL_<name>` is set to a yes. Anything but a yes or a no is off, with a warning."""
-    value = _setting(name).lower()
-    on = value in ("1", "true", "yes", "on")
-    if not on and value not in ("", "0", "false", "no", "off"):
-        warnings.warn(f"TOKENSPEED_KERNEL_{name}={_setting(name)!r} is taken as off: set it to 1", stacklevel=2)
-    return on
+    return env_flag(f"TOKENSPEED_KERNEL_{name}")
 
 
 def _config() -> ProfilingConfig:

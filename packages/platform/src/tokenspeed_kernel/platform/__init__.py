@@ -11,6 +11,7 @@ from tokenspeed_kernel.platform.current import (
     mark_library_failed,
     platform_for_device,
 )
+from tokenspeed_kernel.platform.environment import env_flag
 from tokenspeed_kernel.platform.info import Fp8E4M3FnDType, PlatformInfo
 from tokenspeed_kernel.platform.libraries import installed_libraries, library_failures
 from tokenspeed_kernel.platform.topology import InterconnectInfo
@@ -28,6 +29,7 @@ __all__ = [
     "builtin_platform",
     "builtin_platform_names",
     "current_platform",
+    "env_flag",
     "installed_libraries",
     "library_failures",
     "load_library",

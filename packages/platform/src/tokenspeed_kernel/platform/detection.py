@@ -11,7 +11,8 @@ from typing import Any
 from tokenspeed_kernel.platform import topology
 from tokenspeed_kernel.platform.arch import ArchVersion, amd_features, block_shared_memory, nvidia_features, parse_gfx
 from tokenspeed_kernel.platform.datasheets import find_datasheet
-from tokenspeed_kernel.platform.libraries import env_is_on, failure_reason, is_installed, library_features
+from tokenspeed_kernel.platform.environment import env_flag
+from tokenspeed_kernel.platform.libraries import failure_reason, is_installed, library_features
 
 _CPUINFO = Path("/proc/cpuinfo")
 
@@ -61,7 +62,7 @@ def gpu_fields(index: int | None) -> dict[str, Any]:
     interconnect = topology.probe_interconnect(vendor, addresses)
     libraries = library_features(vendor, arch, properties.name, properties.multi_processor_count)
     runtime_features = {"runtime:cuda_graph", *libraries, *topology.comms_features(interconnect)}
-    if "lib:triton" in runtime_features and env_is_on("TRITON_INTERPRET"):
+    if "lib:triton" in runtime_features and env_flag("TRITON_INTERPRET"):
         runtime_features.add("runtime:triton_interpreter")
     return {
         "vendor": vendor,
@@ -82,7 +83,7 @@ def gpu_fields(index: int | None) -> dict[str, Any]:
 
 
 def cpu_fields() -> dict[str, Any]:
-    interpreted = env_is_on("TRITON_INTERPRET") and failure_reason("triton") is None and is_installed("triton")
+    interpreted = env_flag("TRITON_INTERPRET") and failure_reason("triton") is None and is_installed("triton")
     return {
         "vendor": "cpu",
         "arch_version": ArchVersion(0, 0),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenspeed_kernel.platform.arch import ArchVersion
-from tokenspeed_kernel.platform.packages import package_folders, version_of
+from tokenspeed_kernel.platform.environment import package_folders, version_of
 
 _PROVIDERS = "flashinfer.jit_cache.providers"
 _BINARY_TARGET = re.compile(r"(?:sm_?)?(\d+)(\d)([af]?)")

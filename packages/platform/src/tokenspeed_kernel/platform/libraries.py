@@ -9,7 +9,7 @@ import attrs
 
 from tokenspeed_kernel.platform import flashinfer_modules
 from tokenspeed_kernel.platform.arch import ArchVersion
-from tokenspeed_kernel.platform.packages import package_folders, version_of
+from tokenspeed_kernel.platform.environment import env_flag, package_folders, version_of
 
 BUILD_FLASHINFER_MOE_ENV_VAR = "TOKENSPEED_KERNEL_BUILD_FLASHINFER_MOE"
 BUILD_FLASHINFER_FP4_ENV_VAR = "TOKENSPEED_KERNEL_BUILD_FLASHINFER_FP4"
@@ -105,9 +105,9 @@ def is_installed(name: str, arch: ArchVersion | None = None, device_name: str = 
     if library.oldest and _release(version_of(*library.distributions)) < _release(library.oldest):
         return False
     if name == "flashinfer_moe":
-        return env_is_on(BUILD_FLASHINFER_MOE_ENV_VAR) or flashinfer_modules.moe_is_built(arch, device_name, sm_count)
+        return env_flag(BUILD_FLASHINFER_MOE_ENV_VAR) or flashinfer_modules.moe_is_built(arch, device_name, sm_count)
     if name == "flashinfer_fp4":
-        return env_is_on(BUILD_FLASHINFER_FP4_ENV_VAR) or flashinfer_modules.fp4_is_built(arch)
+        return env_flag(BUILD_FLASHINFER_FP4_ENV_VAR) or flashinfer_modules.fp4_is_built(arch)
     return True
 
 
@@ -126,7 +126,3 @@ def library_features(vendor: str, arch: ArchVersion, device_name: str = "", sm_c
         and failure_reason(name) is None
         and is_installed(name, arch, device_name, sm_count)
     )
-
-
-def env_is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "y", "on")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
-
 from tokenspeed_kernel.registry.fit import show_values
 from tokenspeed_kernel.registry.kernel_registry import KernelRegistry
 from tokenspeed_kernel.registry.registration import callable_name
 from tokenspeed_kernel.registry.spec import PRIORITIES, Priority
-from tokenspeed_kernel.signature import SignatureSet
+from tokenspeed_kernel.signature import SignatureSet, did_you_mean
 
 
 def describe_kernel(name: str) -> str:
@@ -16,8 +14,7 @@ def describe_kernel(name: str) -> str:
     registry = KernelRegistry.get()
     spec = registry.get_by_name(name)
     if spec is None:
-        near = difflib.get_close_matches(str(name), [known.name for known in registry.list_kernels()])
-        return f"Kernel {name!r} not found" + (f"; did you mean {' or '.join(near)}?" if near else "")
+        return f"Kernel {name!r} not found.{did_you_mean(str(name), (each.name for each in registry.list_kernels()))}"
     fields = {
         "Operator": f"{spec.family}.{spec.mode}",
         "Solution": spec.solution,

@@ -8,10 +8,10 @@ from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 from tokenspeed_kernel.selection.explanation import Rejection, format_traits
 from tokenspeed_kernel.selection.files import printable
-from tokenspeed_kernel.selection.names import did_you_mean
 from tokenspeed_kernel.selection.policy import SelectionObjective
 from tokenspeed_kernel.selection.request import Override, Request
 from tokenspeed_kernel.selection.tuning_store import current_store
+from tokenspeed_kernel.signature import did_you_mean
 
 
 class NoKernelFoundError(RuntimeError):

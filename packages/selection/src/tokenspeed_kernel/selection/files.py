@@ -12,22 +12,13 @@ import re
 import stat
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-__all__ = [
-    "LimitError",
-    "check_limits",
-    "is_stream",
-    "parse_json",
-    "printable",
-    "printable_lines",
-    "read_json",
-    "read_limited",
-    "without_home",
-    "write_atomically",
-]
+import attrs
+
+Record = TypeVar("Record", bound=attrs.AttrsInstance)
 
 MOST_BYTES = 128_000_000
 MOST_VALUES = 10_000_000  # Each takes far more memory than its text.
@@ -82,6 +73,28 @@ def read_json(path: str | os.PathLike[str], kind: str) -> Any:
         raise ValueError(f"{path} is refused: {error}") from None
     except ValueError as error:
         raise ValueError(f"{path} is not {kind}: {error}") from None
+
+
+def load_record(
+    record: type[Record], data: Any, /, *, ignore_unknown: bool = False, **nested: Callable[[Any], Any]
+) -> Record:
+    """An attrs record from a JSON object, checked by its validators. `nested` loads the fields that hold records.
+
+    Raises a ValueError that says what is wrong.
+    """
+    if not isinstance(data, Mapping):
+        raise ValueError(f"expected an object, found {data!r:.60}")
+    known = attrs.fields_dict(record)
+    if missing := [name for name, field in known.items() if field.default is attrs.NOTHING and name not in data]:
+        raise ValueError(f"{missing[0]!r} is missing")
+    if not ignore_unknown and (unknown := data.keys() - known.keys()):
+        raise ValueError(f"{min(unknown)!r:.60} is not one of {', '.join(known)}")
+    try:
+        return record(
+            **{name: nested[name](data[name]) if name in nested else data[name] for name in known if name in data}
+        )
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{error.args[0]:.200}") from None
 
 
 def is_stream(path: Path) -> bool:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 import attrs
 
-from tokenspeed_kernel.platform import PlatformInfo, detection
+from tokenspeed_kernel.platform import PlatformInfo, detection, env_flag
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec, misfits, provided
 from tokenspeed_kernel.selection.decision import SelectedKernel, giving_way
 from tokenspeed_kernel.selection.errors import NoKernelFoundError
@@ -46,10 +45,6 @@ def _checker() -> FirstUseChecker | None:
     return None
 
 
-def _is_off() -> bool:
-    return os.environ.get(CHECK_ENV_VAR, "").strip().lower() in ("0", "false", "no", "n", "off")
-
-
 def _is_the_programs_own(spec: KernelSpec) -> bool:
     """Registered by hand and without evidence, as a stub or an experiment is. Its author is at the machine."""
     return not spec.evidence and not is_installed_kernel(spec)
@@ -64,7 +59,7 @@ def verdict_on(decision: Explanation, device: Any) -> FirstUseVerdict:
     here = spec, platform, decision.format_signature
     if recorded := find_failure(*here) or find_verification(*here):
         return FirstUseVerdict(wrong=None if recorded.outcome == "passed" else recorded.reason or "it is in the record")
-    if spec.has_run_on(platform) or _is_off():
+    if spec.has_run_on(platform) or not env_flag(CHECK_ENV_VAR, default=True):
         return FirstUseVerdict()
     try:
         with without_tuning():

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import attrs
 from attrs.validators import deep_iterable, deep_mapping, in_, instance_of, optional
 
-from tokenspeed_kernel.selection.files import without_home
+from tokenspeed_kernel.selection.files import load_record, without_home
 from tokenspeed_kernel.selection.shape_class import ShapeClass
 
 _TEXT = instance_of(str)
@@ -108,24 +108,10 @@ class Measurement:
     @classmethod
     def from_dict(cls, data: Any) -> Measurement:
         """Raises a ValueError that says what is wrong."""
-        fields = fields_of(cls, data)
-        if not isinstance(fields["trials"], list):
-            raise ValueError("'trials' must be an array")
-        try:
-            fields["shape"] = ShapeClass(**fields_of(ShapeClass, fields["shape"]))
-            fields["trials"] = tuple(Trial(**fields_of(Trial, trial)) for trial in fields["trials"])
-            return cls(**fields)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{error.args[0]:.200}") from None
+        return load_record(cls, data, shape=lambda shape: load_record(ShapeClass, shape), trials=_load_trials)
 
 
-def fields_of(record: type[attrs.AttrsInstance], data: Any) -> dict[str, Any]:
-    """A JSON object, if it has each field that the class needs and no other."""
-    if not isinstance(data, dict):
-        raise ValueError(f"expected an object, found {data!r:.60}")
-    known = attrs.fields_dict(record)
-    if missing := [name for name, field in known.items() if field.default is attrs.NOTHING and name not in data]:
-        raise ValueError(f"{missing[0]!r} is missing")
-    if unknown := data.keys() - known.keys():
-        raise ValueError(f"{min(unknown)!r:.60} is not one of {', '.join(known)}")
-    return dict(data)
+def _load_trials(trials: Any) -> tuple[Trial, ...]:
+    if not isinstance(trials, list):
+        raise ValueError("'trials' must be an array")
+    return tuple(load_record(Trial, trial) for trial in trials)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import difflib
+import itertools
 import os
 import re
 import threading
@@ -11,12 +13,12 @@ from pathlib import Path
 
 import attrs
 
+from tokenspeed_kernel.platform import env_flag
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.selection.log import warn
-from tokenspeed_kernel.selection.names import did_you_mean, near_names
 from tokenspeed_kernel.selection.overrides_parser import ConfigEntry, parse_file
 from tokenspeed_kernel.selection.scope import current_scope
-from tokenspeed_kernel.selection.slips import is_slip
+from tokenspeed_kernel.signature import did_you_mean, near_names
 
 Operator = tuple[str, str]
 
@@ -94,7 +96,7 @@ def load_config_overrides(path: str | os.PathLike[str] | None = None, *, strict:
     and nothing changes.
     """
     if strict is None:
-        strict = os.environ.get("TOKENSPEED_KERNEL_OVERRIDES_STRICT", "").strip().lower() in ("1", "true", "yes", "on")
+        strict = env_flag("TOKENSPEED_KERNEL_OVERRIDES_STRICT")
     named = os.environ.get("TOKENSPEED_KERNEL_OVERRIDES_FILE", "").strip() if path is None else os.fsdecode(path)
     with _lock:
         entries, problems = _read(named)
@@ -156,7 +158,7 @@ def _abridged(problems: list[str]) -> list[str]:
 
 
 # An override for an operator that has no kernel is either misspelt or early, and only the end of the process tells for
-# certain. So one that looks like a slip for a registered operator is reported at once, and the others at exit.
+# certain. So one that looks like a typo for a registered operator is reported at once, and the others at exit.
 
 
 def report_misspelt_operators() -> None:
@@ -206,8 +208,25 @@ def _misspelt(config: _Config, mentions: Iterable[Mention]) -> dict[Mention, str
         each: each.problem(known)
         for each in unsettled
         if not config.settled[each]
-        and any(is_slip(each.operator, ".".join(other), builtins_loaded=loaded) for other in known)
+        and any(is_typo(each.operator, ".".join(other), builtins_loaded=loaded) for other in known)
     }
+
+
+def is_typo(typed: str, known: str, *, builtins_loaded: bool) -> bool:
+    """Tells a mistyped operator (gemm.mmm, atention.decode) from a sibling of `known` (gemm.bmm, quantization.fp4)."""
+    typed_words, known_words = re.findall(r"[^\W_]+", typed), re.findall(r"[^\W_]+", known)
+    if len({re.sub(r"([a-z])\1+", r"\1", "".join(words)) for words in (typed_words, known_words)}) == 1:
+        return True  # They differ only in separators and doubled letters.
+    pairs = [pair for pair in itertools.zip_longest(typed_words, known_words, fillvalue="") if pair[0] != pair[1]]
+    if len(pairs) > 1 or re.findall(r"\d", typed) != re.findall(r"\d", known):
+        return False
+    wrong, right = pairs[0]
+    opcodes = difflib.SequenceMatcher(None, wrong, right).get_opcodes()
+    edits = sum(max(i2 - i1, j2 - j1) for tag, i1, i2, j1, j2 in opcodes if tag != "equal")
+    # Siblings differ by one letter only in the short words of a mode: mm and bmm, mha and mla, topk and topp.
+    # Those are judged once the built-in kernels, which bring such siblings with them, are all there.
+    shortest = 2 if builtins_loaded else 4 if typed_words[:1] != known_words[:1] else 5
+    return len(right) >= shortest and (edits == 1 or sorted(wrong) == sorted(right))
 
 
 def _registered_operators() -> set[tuple[str, str]]:

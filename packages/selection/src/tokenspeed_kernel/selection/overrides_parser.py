@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import stat
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,24 +14,12 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from tokenspeed_kernel.selection.log import warn
-from tokenspeed_kernel.selection.names import did_you_mean, near_names
 from tokenspeed_kernel.selection.policy import to_objective
+from tokenspeed_kernel.signature import did_you_mean, near_names
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
 MAX_NODES = 5000
-
-# What word processors, chat programs and input methods put in place of ASCII.
-_LOOKALIKES = str.maketrans(
-    dict.fromkeys("\u201c\u201d\u201e\u00ab\u00bb", '"')
-    | dict.fromkeys("\u2018\u2019\u201a", "'")
-    | dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000", " ")
-    | dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-")
-    | dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff\x1a", "")
-    | {chr(code + 0xFEE0): chr(code) for code in range(ord("!"), ord("~") + 1)}  # Full-width forms.
-    | {"\uff1a": ": "}
-)
-_CODE_FENCE = re.compile(r"^[ \t]*```\w*[ \t]*$", re.MULTILINE)
 
 
 class UnreadableError(Exception):
@@ -42,40 +30,40 @@ class UnreadableError(Exception):
         self.line = line
 
 
-class LimitError(UnreadableError):
-    """The file is too much work to read."""
-
-
-def read_text(path: Path) -> str:
-    """The file's text without what editors and copying add to it. Every line keeps its number."""
-    text = _decode(_read(path)).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return _CODE_FENCE.sub("", text.translate(_LOOKALIKES))
-
-
-def tab_widths(text: str) -> tuple[int, ...]:
-    """YAML forbids indenting with tabs. Their width matters only beside lines that are indented with spaces."""
-    return (4, 8, 2) if "\t" in text and "\n " in text else (4,)
-
-
-def compose_documents(text: str) -> list[yaml.Node]:
-    if len(text) > MAX_BYTES:
-        raise LimitError("is larger than the limit of 1 MB once its tabs are expanded")
+def _compose_documents(data: bytes) -> list[Node]:
+    """Nodes keep their line numbers and construct no objects. PyYAML reads UTF-8, and UTF-16 with a byte order mark."""
     try:
-        return list(yaml.compose_all(text, Loader=_BoundedLoader))
+        return list(yaml.compose_all(data, Loader=_BoundedLoader))
     except yaml.MarkedYAMLError as error:
         # An unclosed quote or bracket is noticed far from where it opens.
         opened = error.context_mark if re.search("quoted|flow|simple key", error.context or "") else None
         mark = opened or error.problem_mark
         problem = ", ".join(part for part in (error.context, error.problem) if part)
-        line = mark.line + 1 if mark else None
-        raise UnreadableError(
-            f"is not valid YAML ({problem}); check the indentation, colons and quotes", line
-        ) from None
+        fix = _stray_character(mark) or "check the indentation, colons and quotes"
+        raise UnreadableError(f"is not valid YAML ({problem}); {fix}", mark.line + 1 if mark else None) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise UnreadableError(f"holds the control character {error.character:#04x}; save it as text", line) from None
+        line = data.count(b"\n", 0, error.position) + 1
+        raise UnreadableError(f"is not valid {error.encoding.upper()} text; save it as UTF-8", line) from None
     except (ValueError, OverflowError) as error:  # PyYAML lets these out for an escape such as "\UFFFFFFFF".
         raise UnreadableError(f"is not valid YAML ({error})") from None
+
+
+def _first_stray(text: str) -> str | None:
+    """A tab, or what a word processor or an input method puts in the place of ASCII. Accented letters pass."""
+    foreign = (char for char in text if char == "\t" or not char.isascii())
+    return next((char for char in foreign if not char.isalnum() or unicodedata.normalize("NFKC", char) != char), None)
+
+
+def _stray_character(mark: yaml.Mark | None) -> str | None:
+    """Advice about such a character on the marked line, where it is hard to see."""
+    if mark is None or not mark.buffer:
+        return None
+    line = re.split(r"[#\r\n]", mark.buffer[mark.pointer - min(mark.column, 200) : mark.pointer + 200])[0]
+    if (char := _first_stray(line)) is None:
+        return None
+    if char == "\t":
+        return "replace the tabs with spaces"
+    return f"replace U+{ord(char):04X} ({unicodedata.name(char, 'unnamed').lower()}) with plain ASCII"
 
 
 def _read(path: Path) -> bytes:
@@ -92,38 +80,24 @@ def _read(path: Path) -> bytes:
     except (OSError, ValueError) as error:
         raise UnreadableError(f"cannot be read ({getattr(error, 'strerror', None) or error})") from None
     if len(data) > MAX_BYTES:
-        raise LimitError("is larger than the limit of 1 MB")
+        raise UnreadableError("is larger than the limit of 1 MB")
     return data
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        try:
-            return data.decode("utf-8")
-        except UnicodeDecodeError:
-            # Names are ASCII, so a wrong guess at the legacy code page can only garble comments.
-            return data.decode("cp1252", errors="replace")
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        raise UnreadableError(f"is not valid {encoding.upper()} text; save it as UTF-8") from None
 
 
 class _BoundedLoader(yaml.SafeLoader):
     """Stops as soon as the document, with its aliases expanded, is too deep or too large to be an overrides file."""
 
-    def __init__(self, stream: str) -> None:
+    def __init__(self, stream: bytes) -> None:
         super().__init__(stream)
         self._depth = 0
         self._deepest = 0
         self._count = 0
         self._extents: dict[yaml.Node, tuple[int, int]] = {}  # Nodes and levels of each finished node.
+
+    def check_printable(self, data: str) -> None:
+        if found := self.NON_PRINTABLE.search(data):
+            line = data.count("\n", 0, found.start()) + 1
+            raise UnreadableError(f"holds the control character {ord(found[0]):#04x}; save it as UTF-8 text", line)
 
     def fetch_flow_collection_start(self, token_class: Any) -> None:
         # The scanner runs ahead of the composer, and is quadratic in the number of open brackets.
@@ -154,9 +128,9 @@ class _BoundedLoader(yaml.SafeLoader):
 
     def _check(self, depth: int, line: int) -> None:
         if depth > MAX_DEPTH:
-            raise LimitError(f"is nested more than {MAX_DEPTH} levels deep", line)
+            raise UnreadableError(f"is nested more than {MAX_DEPTH} levels deep", line)
         if self._count > MAX_NODES:
-            raise LimitError(f"holds more than {MAX_NODES} values once its aliases are expanded", line)
+            raise UnreadableError(f"holds more than {MAX_NODES} values once its aliases are expanded", line)
 
 
 _FIELDS = {"name": "name", "kernel": "name", "kernel_name": "name", "solution": "solution", "objective": "objective"}
@@ -245,7 +219,7 @@ class ConfigParser:
 
     def _add_entry(self, operator: str, where: Node, value: Node) -> None:
         family, _, mode = (part.strip() for part in operator.partition("."))
-        if not family or not mode:
+        if not family or not mode or _first_stray(operator):
             self._report(where, f"{_show(operator)} is not an operator and is ignored; {_EXAMPLE}.")
             return
         problems_before = len(self.problems)
@@ -287,7 +261,7 @@ class ConfigParser:
         if _is_blank(node):
             return None
         word: str = node.value.strip().rstrip(",;.").strip("`")
-        if not 0 < len(word) <= 200 or re.search(r"[\s=]|^\w+:\w", word):
+        if not 0 < len(word) <= 200 or re.search(r"[\s=]|^\w+:\w", word) or _first_stray(word):
             # Typically `solution:triton`, or a line that continues the one above because it is indented too far.
             self._report(
                 node, f"{_show(word)} is not a name and is ignored; write 'key: value', with a one-word value."
@@ -325,7 +299,8 @@ class ConfigParser:
         return f"{self._source}:{node.start_mark.line + 1}" if node.start_mark else self._source
 
     def _report(self, node: Node, message: str) -> None:
-        self.problems.append(f"{self._location(node)}: {message}")
+        fix = _stray_character(node.start_mark)
+        self.problems.append(f"{self._location(node)}: {message}{f' On this line, {fix}.' if fix else ''}")
 
 
 def _is_blank(node: Node) -> bool:
@@ -345,28 +320,15 @@ def _show(text: str) -> str:
 
 
 def parse_file(path: Path) -> tuple[dict[tuple[str, str], ConfigEntry], list[str]]:
-    """The file's entries and problems, at the tab width that makes the most sense of it."""
-    readings = []
+    """The file's entries and problems."""
+    parser = ConfigParser(str(path))
     try:
-        text = read_text(path)
-        for width in tab_widths(text):
-            parser = ConfigParser(str(path))
-            try:
-                parser.add_documents(compose_documents(text.expandtabs(width)))
-            except LimitError:
-                raise
-            except UnreadableError as error:
-                parser.problems.append(_refusal(path, error))
-            readings.append((parser.entries, list(dict.fromkeys(parser.problems))))
-            if not parser.problems:
-                break
+        parser.add_documents(_compose_documents(_read(path)))
     except UnreadableError as error:
-        return {}, [_refusal(path, error)]
-    return min(readings, key=lambda reading: (bool(reading[1]), -len(reading[0]), len(reading[1])))
-
-
-def _refusal(path: Path, error: UnreadableError) -> str:
-    return f"{path}{f':{error.line}' if error.line else ''}: the overrides file is ignored because it {error}."
+        return {}, [
+            f"{path}{f':{error.line}' if error.line else ''}: the overrides file is ignored because it {error}."
+        ]
+    return parser.entries, list(dict.fromkeys(parser.problems))
 
 
 def _parse_overrides(raw: object) -> dict[tuple[str, str], ConfigEntry]:

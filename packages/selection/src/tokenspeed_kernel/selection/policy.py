@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from enum import Enum
+from typing import TypeVar
 
 import attrs
 
 from tokenspeed_kernel.registry import KernelRegistry
-from tokenspeed_kernel.selection.names import to_member
+from tokenspeed_kernel.signature import did_you_mean
+
+E = TypeVar("E", bound=Enum)
 
 
 class SelectionObjective(Enum):
@@ -32,8 +35,28 @@ class SelectionStrategy(Enum):
     AUTOTUNE = "autotune"
 
 
+def _to_member(enum: type[E], value: object, noun: str) -> E:
+    """A member of `enum`, from itself or from its value in any case."""
+    if isinstance(value, enum):
+        return value
+    choices = [member.value for member in enum]
+    if not isinstance(value, str):
+        raise TypeError(f"{noun} must be a {enum.__name__} or one of {', '.join(choices)}; got {value!r}")
+    if value.strip().lower() not in choices:
+        raise ValueError(f"Unknown {noun} {value!r}; use one of {', '.join(choices)}.{did_you_mean(value, choices)}")
+    return enum(value.strip().lower())
+
+
+def require_name(value: object, noun: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{noun} must be a string; got {value!r}")
+    if not value.strip():
+        raise ValueError(f"{noun} must not be empty")
+    return value
+
+
 def to_objective(value: SelectionObjective | str) -> SelectionObjective:
-    return to_member(SelectionObjective, value, "objective")
+    return _to_member(SelectionObjective, value, "objective")
 
 
 def objective_tag(objective: SelectionObjective) -> str | None:
@@ -44,7 +67,7 @@ def objective_tag(objective: SelectionObjective) -> str | None:
 
 
 def _to_strategy(value: SelectionStrategy | str) -> SelectionStrategy:
-    return to_member(SelectionStrategy, value, "strategy")
+    return _to_member(SelectionStrategy, value, "strategy")
 
 
 def _to_op_strategies(

@@ -10,8 +10,7 @@ import attrs
 
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, spec_matches_traits
-from tokenspeed_kernel.selection.names import require_name
-from tokenspeed_kernel.selection.policy import SelectionObjective, objective_tag, to_objective
+from tokenspeed_kernel.selection.policy import SelectionObjective, objective_tag, require_name, to_objective
 
 _MAX_SCORE = 19
 _NEUTRAL_ORACLE_SCORE = 10

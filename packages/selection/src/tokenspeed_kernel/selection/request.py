@@ -7,9 +7,14 @@ from typing import Any
 
 import attrs
 
-from tokenspeed_kernel.selection.names import require_name
 from tokenspeed_kernel.selection.overrides import _get_config_override, override_variable
-from tokenspeed_kernel.selection.policy import SelectionObjective, SelectionStrategy, active_policy, to_objective
+from tokenspeed_kernel.selection.policy import (
+    SelectionObjective,
+    SelectionStrategy,
+    active_policy,
+    require_name,
+    to_objective,
+)
 from tokenspeed_kernel.selection.scope import Scope
 from tokenspeed_kernel.selection.shape_class import ShapeClass
 from tokenspeed_kernel.signature import FormatSignature

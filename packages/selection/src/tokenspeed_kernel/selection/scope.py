@@ -9,8 +9,7 @@ from contextvars import ContextVar
 
 import attrs
 
-from tokenspeed_kernel.selection.names import require_name
-from tokenspeed_kernel.selection.policy import SelectionObjective, to_objective
+from tokenspeed_kernel.selection.policy import SelectionObjective, require_name, to_objective
 
 
 @attrs.frozen(eq=False)

@@ -24,10 +24,9 @@ from attrs.validators import deep_mapping, in_, instance_of
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.plugins import list_plugins
 from tokenspeed_kernel.registry import KernelEvidence, KernelRegistry, KernelSpec, Shown, provided
-from tokenspeed_kernel.selection.files import locked, without_home
+from tokenspeed_kernel.selection.files import load_record, locked, without_home
 from tokenspeed_kernel.selection.fingerprint import libraries_of, library_versions, source_digest
 from tokenspeed_kernel.selection.log import warn_once
-from tokenspeed_kernel.selection.measurement import fields_of
 from tokenspeed_kernel.selection.store import StoredFile, stored_path
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -75,10 +74,7 @@ class Verification:
     @classmethod
     def from_dict(cls, data: Any) -> Verification:
         """Raises a ValueError that says what is wrong."""
-        try:
-            return cls(**fields_of(cls, data))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{error.args[0]:.200}") from None
+        return load_record(cls, data)
 
 
 RECORD_FILE_ENV_VAR = "TOKENSPEED_KERNEL_RECORD_FILE"

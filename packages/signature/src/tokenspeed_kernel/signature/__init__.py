@@ -10,6 +10,7 @@ from tokenspeed_kernel.signature.formats import (
     format_signatures,
     tensor_format,
 )
+from tokenspeed_kernel.signature.names import did_you_mean, near_names
 from tokenspeed_kernel.signature.parser import parse_signature
 from tokenspeed_kernel.signature.sets import NearestSignature, SignatureSet, nearest_signature
 
@@ -22,8 +23,10 @@ __all__ = [
     "SignatureSet",
     "TensorFormat",
     "dense_tensor_format",
+    "did_you_mean",
     "format_signature",
     "format_signatures",
+    "near_names",
     "nearest_signature",
     "parse_signature",
     "tensor_format",

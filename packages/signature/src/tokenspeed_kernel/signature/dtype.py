@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import sys
 from typing import TYPE_CHECKING, TypeAlias
 
 import attrs
+
+from tokenspeed_kernel.signature.names import did_you_mean
 
 if TYPE_CHECKING:
     import torch
@@ -63,9 +64,8 @@ def _canonical_name(value: object) -> str:
         raise ValueError(f"dtype {value!r} is ambiguous; use 'float8_e4m3fn', 'float8_e4m3fnuz' or 'float8_e5m2'")
     if "torch" in sys.modules and (newer := _torch_dtype(name)) is not None:
         return str(newer).removeprefix("torch.")
-    near = difflib.get_close_matches(name, _ITEMSIZES, n=1)
-    hint = f"did you mean {near[0]!r}?" if near else "use a torch dtype or its name, such as 'bfloat16'"
-    raise ValueError(f"unknown storage dtype {value!r}; {hint}")
+    hint = did_you_mean(name, _ITEMSIZES) or " Use a torch dtype or its name, such as 'bfloat16'."
+    raise ValueError(f"unknown storage dtype {value!r}.{hint}")
 
 
 @attrs.frozen(init=False, repr=False)

@@ -1,9 +1,23 @@
-"""Looking at installed packages without importing them."""
+"""The process's environment: its on/off variables, and its installed packages, which are not imported."""
 
 from __future__ import annotations
 
 import importlib.util
+import os
+import warnings
 from pathlib import Path
+
+
+def env_flag(variable: str, *, default: bool = False) -> bool:
+    """A yes or a no, in any case. Blank is the default, and so is anything else, with a warning."""
+    value = os.environ.get(variable, "").strip()
+    if value.lower() in ("1", "true", "yes", "y", "on"):
+        return True
+    if value.lower() in ("0", "false", "no", "n", "off"):
+        return False
+    if value:
+        warnings.warn(f"{variable}={value!r} is taken as {'on' if default else 'off'}: set it to 1 or 0", stacklevel=2)
+    return default
 
 
 def package_folders(module: str) -> list[Path]:
