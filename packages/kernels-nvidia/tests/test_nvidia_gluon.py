@@ -13,7 +13,7 @@ from tokenspeed_kernel.ops.attention import formats as attention_formats
 from tokenspeed_kernel.ops.attention.gluon_sm90 import decode_kernel, kv_scheduler, mla_kernel, prefill_kernel, softmax
 from tokenspeed_kernel.ops.attention.gluon_sm90.prefill import gluon_mha_prefill
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.gemm.gluon_sm90 import configs, kernel, mainloop, skinny_kernel, stream_tiling
+from tokenspeed_kernel.ops.gemm.gluon_sm90 import configs, kernel, mainloop, skinny_kernel
 from tokenspeed_kernel.ops.moe import formats as moe_formats
 from tokenspeed_kernel.ops.moe.gluon_sm90 import grouped_gemm, layer
 from tokenspeed_kernel.ops.sm90 import language, pipeline, work_queue
@@ -114,14 +114,14 @@ def test_they_meet_their_definitions_cases(hopper, name, signature):
 
 @pytest.mark.parametrize("form", [formats.per_block, formats.per_channel])
 @pytest.mark.parametrize("t", configs.TILINGS, ids=str)
-def test_every_tile_of_the_product_with_every_edge_ragged(hopper, t, form):
+def test_every_tile_of_the_gemm_with_every_edge_ragged(hopper, t, form):
     """Four tiles, of which one program gets two. The second starts on an odd step, and takes the ring round."""
     steps = t.stages(SMALL_HOPPER) // 2 + 1 | 1
     shape = {"M": 64 * t.groups + 3, "N": t.pieces * t.width + 16, "K": 128 * steps - 48}
     assert_passes("gluon_mm_fp8", Case(shape, {"alpha": True, "bias": "bf16"}), t._asdict(), form(FP8))
 
 
-def test_a_product_gets_the_largest_tiles_that_fill_the_gpu():
+def test_a_gemm_gets_the_largest_tiles_that_fill_the_gpu():
     h100 = builtin_platform("h100")
     chosen = [configs.choose(M, 4096, h100) for M in (16, 128, 512, 4096)]
     assert chosen == [(1, 1, 32), (1, 1, 64), (2, 1, 128), configs.LARGEST]
@@ -136,9 +136,9 @@ def test_the_stream_goes_round_its_stages_with_every_edge_ragged(hopper, M, N, f
 
 def test_the_stream_folds_until_the_gpu_is_full_and_fits_shared_memory():
     h100 = builtin_platform("h100")
-    assert [stream_tiling.choose(16, N, 4096, h100).fold for N in (28672, 6144, 4096, 1024)] == [1, 1, 2, 4]
+    assert [configs.choose_skinny(16, N, 4096, h100).fold for N in (28672, 6144, 4096, 1024)] == [1, 1, 2, 4]
     for M, N, K, fold in itertools.product((1, 16, 64), (512, 4096, 28672), (256, 14336), (1, 2, 4)):
-        t = stream_tiling.choose(M, N, K, h100, fold)
+        t = configs.choose_skinny(M, N, K, h100, fold)
         assert t.stages * t.depth * (128 * 64 + 136 * t.fold * t.rows) <= h100.max_shared_memory_per_block
 
 
@@ -233,7 +233,7 @@ def test_decode_splits_requests_and_reads_no_unwritten_slot(hopper, size, kv_hea
     ],
     ids=["two tiles", "ragged, with options", "portable path"],
 )
-def test_the_expert_layer(hopper, monkeypatch, weights, tokens, sizes, options):
+def test_the_fused_moe(hopper, monkeypatch, weights, tokens, sizes, options):
     """150 rows leave the second tile none for its second group, and 384 columns leave down a piece past the end."""
     launches, real = itertools.count(), grouped_gemm.project
     monkeypatch.setattr(grouped_gemm, "project", lambda *arguments: (next(launches), real(*arguments))[1])

@@ -1,10 +1,10 @@
-"""Every way of tiling a product gives the same answer, whichever of them this machine would choose."""
+"""Every way of tiling a GEMM gives the same answer, whichever of them this machine would choose."""
 
 import pytest
 import torch
 
-from tokenspeed_kernel.ops.gemm.triton.launch import triton_gemm
-from tokenspeed_kernel.ops.gemm.triton.tiling import Tiling, Workload, split_k, whole_k
+from tokenspeed_kernel.ops.gemm.triton.configs import Tiling, Workload, split_k, whole_k
+from tokenspeed_kernel.ops.gemm.triton.matmul import triton_gemm
 from tokenspeed_kernel.platform import builtin_platform, builtin_platform_names
 
 

@@ -1,4 +1,4 @@
-"""The portable FP8 products, and the quantizer that feeds them, in gfx942's own FP8 type (e4m3fnuz).
+"""The portable FP8 GEMMs, and the quantizer that feeds them, in gfx942's own FP8 type (e4m3fnuz).
 
 One operand may be e4m3fn, as a checkpoint's weights are.
 
@@ -8,7 +8,7 @@ They compile for gfx942 and their logic is checked in the interpreter. They have
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.gemm.triton.registration import register_fp8
+from tokenspeed_kernel.ops.gemm.triton.matmul import register_fp8
 from tokenspeed_kernel.ops.quantization.triton.registration import register_with_scale
 from tokenspeed_kernel.ops.triton_support import FP8_TRITON
 from tokenspeed_kernel.platform import ArchVersion

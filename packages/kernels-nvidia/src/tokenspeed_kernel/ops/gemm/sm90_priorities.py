@@ -1,4 +1,4 @@
-"""The portable split-K products, ranked above the vendor libraries for the sizes where they are faster on Hopper.
+"""The portable split-K GEMMs, ranked above the vendor libraries for the sizes where they are faster on Hopper.
 
 On other chips they have not been timed, and keep their portable rank.
 """
@@ -7,7 +7,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.gemm.triton.registration import register_split_k
+from tokenspeed_kernel.ops.gemm.triton.matmul import split_k_gemm, split_k_kernel
 from tokenspeed_kernel.ops.triton_support import FP8_TRITON
 from tokenspeed_kernel.platform import ArchVersion
 from tokenspeed_kernel.registry import Priority
@@ -17,10 +17,13 @@ HOPPER = attrs.evolve(
 )
 _FP8 = torch.float8_e4m3fn
 
-for _name, _signatures, _m_classes in (
+for _name, _formats, _m_classes in (
     ("hopper_mm_splitk", [formats.dense(torch.bfloat16), formats.dense(torch.float16)], ["tiny"]),
     ("hopper_mm_fp8_tensor_splitk", [formats.per_tensor(_FP8)], ["tiny"]),
     ("hopper_mm_fp8_channel_splitk", [formats.per_channel(_FP8)], ["tiny", "small"]),
     ("hopper_mm_fp8_blockscale_splitk", [formats.per_block(_FP8)], ["tiny"]),
 ):
-    register_split_k(_name, _signatures, HOPPER, _m_classes, Priority.SPECIALIZED + 1)
+    _traits = {"m_class": set(_m_classes)}
+    split_k_kernel(name=_name, on=HOPPER, formats=_formats, traits=_traits, priority=Priority.SPECIALIZED + 1)(
+        split_k_gemm
+    )

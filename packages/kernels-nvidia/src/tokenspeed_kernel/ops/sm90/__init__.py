@@ -1,4 +1,4 @@
-"""What the Gluon kernels for Hopper share. Of these modules, only `declare` and `layouts` do not load Gluon."""
+"""What the Gluon kernels for Hopper share. Of these modules, only `layouts` does not load Gluon."""
 
 from functools import partial
 

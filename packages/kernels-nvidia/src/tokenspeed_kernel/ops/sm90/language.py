@@ -37,7 +37,7 @@ def tiles_of(tensor: torch.Tensor, *tile: int) -> Any:
 
 @jit()
 def zero_sums(COLUMNS: gl.constexpr, STEP: gl.constexpr) -> gl.tensor:
-    """A warp group's 64 rows of sums, as wgmma holds them. An instruction takes 32 bytes of K: STEP values."""
+    """A warp group's accumulator of 64 rows, as wgmma holds it. An instruction takes 32 bytes of K: STEP values."""
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, STEP])
     return gl.full([64, COLUMNS], 0.0, gl.float32, layout)
 

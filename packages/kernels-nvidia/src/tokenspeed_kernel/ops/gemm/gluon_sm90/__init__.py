@@ -1,1 +1,1 @@
-"""FP8 products for Hopper in Gluon."""
+"""FP8 GEMMs for Hopper in Gluon."""

@@ -12,30 +12,30 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.gemm.gluon_sm90 import configs, stream_tiling
+from tokenspeed_kernel.ops.gemm.gluon_sm90 import configs
+from tokenspeed_kernel.ops.gemm.triton.configs import lines_ahead
 from tokenspeed_kernel.ops.gemm.triton.epilogue import scaling
-from tokenspeed_kernel.ops.gemm.triton.launch import triton_gemm
-from tokenspeed_kernel.ops.gemm.triton.tiling import lines_ahead, split_k
-from tokenspeed_kernel.ops.sm90.declare import declare
+from tokenspeed_kernel.ops.gemm.triton.matmul import split_k_gemm
+from tokenspeed_kernel.ops.sm90 import sm90_kernel
 from tokenspeed_kernel.ops.tensors import has_aligned_rows, with_aligned_rows
 from tokenspeed_kernel.ops.triton_support import Chain, launching, replayed, view
 from tokenspeed_kernel.platform import platform_for_device
-from tokenspeed_kernel.registry import Priority
+from tokenspeed_kernel.registry import MAY_HANG, Priority
 
 _LINES_AHEAD = 4  # of each row of B. They are on their way while a program sets itself up.
-_declare = partial(
-    declare,
+_fp8_kernel = partial(
+    sm90_kernel,
     "gemm.mm",
     features={"bias", "out", "pdl"},
-    signatures=[form(torch.float8_e4m3fn) for form in (formats.per_tensor, formats.per_channel, formats.per_block)],
+    formats=[form(torch.float8_e4m3fn) for form in (formats.per_tensor, formats.per_channel, formats.per_block)],
 )
 
 
-@_declare(
-    "gluon_mm_fp8",
-    Priority.SPECIALIZED - 1,  # DeepGEMM is a little faster on large products.
+@_fp8_kernel(
+    name="gluon_mm_fp8",
+    priority=Priority.SPECIALIZED - 1,  # DeepGEMM is a little faster on large GEMMs.
     traits={"n_align_16": {True}, "k_align_16": {True}, "out_dtype": {torch.bfloat16, torch.float16}},
-    tags={"throughput"},
+    tags={"throughput", MAY_HANG},
     launch_configs=configs.launch_configs,
 )
 @replayed()
@@ -53,7 +53,7 @@ def gluon_mm_fp8(
     enable_pdl: bool = False,
     config: Mapping[str, int] | None = None,
 ) -> torch.Tensor:
-    from tokenspeed_kernel.ops.gemm.gluon_sm90.kernel import fp8_product_kernel
+    from tokenspeed_kernel.ops.gemm.gluon_sm90.kernel import fp8_gemm_kernel
     from tokenspeed_kernel.ops.sm90.language import GROUP_ROWS, tiles_of
     from tokenspeed_kernel.ops.triton_support.gluon import require_gluon
 
@@ -64,7 +64,7 @@ def gluon_mm_fp8(
     blocks, last = scaling(result, A_scales, B_scales, block_size, alpha, bias)
     B, tiles = with_aligned_rows(B), t.tiles(M, N)
     with launching(A):
-        fp8_product_kernel[(min(tiles, platform.sm_count),)](
+        fp8_gemm_kernel[(min(tiles, platform.sm_count),)](
             tiles_of(with_aligned_rows(A), GROUP_ROWS, 128),
             tiles_of(B[None], 1, t.width, 128),
             tiles_of(result, GROUP_ROWS, t.width) if t.pieces == 2 else view(result),
@@ -75,11 +75,11 @@ def gluon_mm_fp8(
     return result if out is None or out is result else out.copy_(result)
 
 
-@_declare(
-    "gluon_mm_fp8_stream",
+@_fp8_kernel(
+    name="gluon_mm_fp8_stream",
     traits={"m_class": {"tiny", "small"}, "k_align_16": {True}},
-    tags={"latency"},
-    launch_configs=stream_tiling.launch_configs,
+    tags={"latency", MAY_HANG},
+    launch_configs=configs.skinny_configs,
 )
 @replayed()
 def gluon_mm_fp8_stream(
@@ -97,21 +97,21 @@ def gluon_mm_fp8_stream(
     config: Mapping[str, int] | None = None,
 ) -> torch.Tensor:
     """Weights are too large to copy at this size, so those without aligned rows go to the portable kernel."""
-    from tokenspeed_kernel.ops.gemm.gluon_sm90.skinny_kernel import fp8_stream_kernel
+    from tokenspeed_kernel.ops.gemm.gluon_sm90.skinny_kernel import fp8_skinny_kernel
     from tokenspeed_kernel.ops.triton_support.gluon import require_gluon
 
     if not has_aligned_rows(B):
         options: dict[str, Any] = {"alpha": alpha, "block_size": block_size, "bias": bias, "out": out}
-        return triton_gemm(A, B, A_scales, B_scales, out_dtype, choose=split_k, enable_pdl=enable_pdl, **options)
+        return split_k_gemm(A, B, A_scales, B_scales, out_dtype, enable_pdl=enable_pdl, **options)
     require_gluon()
     (M, K), N, platform = A.shape, len(B), platform_for_device(A.device)
-    t = stream_tiling.choose(M, N, K, platform, **config or {})
+    t = configs.choose_skinny(M, N, K, platform, **config or {})
     if out is None:
         out = A.new_empty((M, N), dtype=out_dtype)
     blocks, last = scaling(out, A_scales, B_scales, block_size, alpha, bias)
     ahead = max(lines_ahead(N, K) if enable_pdl else 0, _LINES_AHEAD)
     with launching(A):
-        fp8_stream_kernel[t.grid(M, N)](
+        fp8_skinny_kernel[t.grid(M, N)](
             *(view(with_aligned_rows(A)), view(B), *blocks, *last, M, N, K, t, t.stages, ahead),
             num_warps=4,
             **Chain(platform, enable_pdl).next(),

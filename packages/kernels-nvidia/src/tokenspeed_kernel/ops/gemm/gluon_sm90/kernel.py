@@ -1,4 +1,4 @@
-"""The FP8 product, with one program for each SM. The next tile is copied in while this one is stored."""
+"""The FP8 GEMM, with one program for each SM. The next tile is copied in while this one is stored."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tokenspeed_kernel.ops.gemm.gluon_sm90.mainloop import (
     new_staged,
 )
 from tokenspeed_kernel.ops.gemm.triton.epilogue import load_terms
-from tokenspeed_kernel.ops.gemm.triton.tiled import banded
+from tokenspeed_kernel.ops.gemm.triton.matmul import banded
 from tokenspeed_kernel.ops.sm90.language import (
     column_numbers,
     for_storing,
@@ -42,7 +42,7 @@ def _corner(tile: gl.tensor, M: gl.tensor, N: gl.tensor, T: gl.constexpr) -> tup
     """TMA is slow to fill in rows that do not exist, so the last tile overlaps the one before it instead."""
     ROWS: gl.constexpr = 64 * T.groups
     tiles_m = gl.cdiv(M, ROWS)
-    if tiles_m <= 8:  # This is one band. A short product feels the divisions that it saves.
+    if tiles_m <= 8:  # This is one band. A short GEMM feels the divisions that it saves.
         tile_m, tile_n = tile % tiles_m, tile // tiles_m
     else:
         tile_m, tile_n = banded(tile, tiles_m, gl.cdiv(N, T.pieces * T.width))
@@ -96,14 +96,14 @@ def _terms(
 
 
 @jit()
-def _finished(sums: gl.tensor, terms: gl.tuple) -> gl.tensor:
+def _finished(acc: gl.tensor, terms: gl.tuple) -> gl.tensor:
     by_m, by_n, factor, offset = terms
-    return sums * by_m * by_n * factor + gl.cast(offset, gl.float32)
+    return acc * by_m * by_n * factor + gl.cast(offset, gl.float32)
 
 
 @jit()
 def _store(values: gl.tensor, out: View, m: gl.tensor, n: gl.tensor, sizes: gl.tuple) -> None:
-    """For a short product, which would feel the wait for one more descriptor."""
+    """For a short GEMM, which would feel the wait for one more descriptor."""
     result = for_storing(values.to(out.data.dtype.element_ty))
     store_rows(address(out, 0, m, n), out.row_stride, result, sizes[0] - m, sizes[1] - n)
 
@@ -145,24 +145,24 @@ def _multiply(
             right = _finished(right, _terms(m_scales, n_scales, alpha, bias, (m, n + T.width), sizes, T))
             _store_by_tma(right, out, buffers.index(GROUP), m, n + T.width)
         else:
-            terms = _terms(m_scales, n_scales, alpha, bias, (m, n), sizes, T)  # These loads hide behind the products.
-            sums, step = multiply_piece(staged, step, K, T, GROUP, SCALED)
+            terms = _terms(m_scales, n_scales, alpha, bias, (m, n), sizes, T)  # These loads hide behind the mainloop.
+            acc, step = multiply_piece(staged, step, K, T, GROUP, SCALED)
             if T.groups == 2:
-                _store(_finished(sums, terms), out, m, n, sizes)
+                _store(_finished(acc, terms), out, m, n, sizes)
             elif GROUP == 1:
-                handed.tiles.index(producer_acquire(handed.pipeline, done)).store(sums)
+                handed.tiles.index(producer_acquire(handed.pipeline, done)).store(acc)
                 producer_commit(handed.pipeline, done)
             else:
-                sums += handed.tiles.index(consumer_wait(handed.pipeline, done)).load(sums.type.layout)
+                acc += handed.tiles.index(consumer_wait(handed.pipeline, done)).load(acc.type.layout)
                 consumer_release(handed.pipeline, done)
-                _store(_finished(sums, terms), out, m, n, sizes)
+                _store(_finished(acc, terms), out, m, n, sizes)
             done += 1
     if T.pieces == 2:
         tma.store_wait(0)
 
 
 @jit(varying=("M", "tiles"))
-def fp8_product_kernel(
+def fp8_gemm_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
@@ -184,14 +184,14 @@ def fp8_product_kernel(
 ) -> None:
     """`weights` is B again, to prefetch `AHEAD` cache lines of each row. For tiles of one piece, `out` is a `View`.
 
-    The other operands are as in the portable product.
+    The other operands are as in the portable GEMM.
     """
     SCALED: gl.constexpr = a_blocks is not None
     prefetch_rows(weights, _corner(gl.program_id(0), M, N, T)[1], N, K, T.pieces * T.width, AHEAD)
     staged = new_staged(b, T, STAGES, 32 if SCALED else 0)
     if T.groups == 1:
-        sums = gl.allocate_shared_memory(gl.float32, [1, 64, T.width], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
-        handed = Stream(new_pipeline(1, 1), sums)
+        acc = gl.allocate_shared_memory(gl.float32, [1, 64, T.width], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
+        handed = Stream(new_pipeline(1, 1), acc)
     else:
         handed = Stream(staged.pipeline, staged.a)  # It is not used, and the memory of an unused barrier is given away.
     buffers = gl.allocate_shared_memory(out.dtype, [2, 64, T.width], out.layout) if T.pieces == 2 else staged.a

@@ -1,8 +1,8 @@
-"""The inner loop of the large products: operands are copied ahead by TMA, and two warp groups multiply them.
+"""The mainloop of the large GEMMs: operands are copied ahead by TMA, and two warp groups multiply them.
 
-Hopper's FP8 instruction keeps about 14 bits of its running sum, so each 128 values of K are added to float32 sums in
-registers. While one group does that, the other has the tensor cores. Block scales come through the same ring: read
-from L2 by the groups, they would stall every step.
+Hopper's FP8 instruction keeps about 14 bits of its running sum, so each 128 values of K are added to a float32
+accumulator in registers. While one group does that, the other has the tensor cores. Block scales come through the same
+pipeline: read from L2 by the groups, they would stall every step.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 
 class Staged(NamedTuple):
-    """Shared memory. A slot of the ring has a tile of `a` for each 64 rows, one of `b` for each piece, and scales."""
+    """Shared memory. A pipeline slot has a tile of `a` for each 64 rows, one of `b` for each piece, and scales."""
 
     pipeline: Pipeline
     a: Any
@@ -102,8 +102,8 @@ def _columns(staged: Staged, tile: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @jit()
-def _factors(staged: Staged, slot: gl.tensor, rows: gl.tensor, sums: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    by_row = staged.row_scales.index(rows).load(gl.SliceLayout(1, sums.type.layout))
+def _factors(staged: Staged, slot: gl.tensor, rows: gl.tensor, acc: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    by_row = staged.row_scales.index(rows).load(gl.SliceLayout(1, acc.type.layout))
     both: gl.constexpr = gl.BlockedLayout([2], [32], [4], [0])
     by_piece, piece = staged.piece_scales.index(slot).load(both), gl.arange(0, 2, both)
     left, right = gl.sum(gl.where(piece == 0, by_piece, -0.0), 0), gl.sum(gl.where(piece == 1, by_piece, -0.0), 0)
@@ -111,7 +111,7 @@ def _factors(staged: Staged, slot: gl.tensor, rows: gl.tensor, sums: gl.tensor) 
 
 
 @jit()
-def _product(staged: Staged, rows: gl.tensor, piece: gl.tensor, zeros: gl.tensor) -> gl.tensor:
+def _mma(staged: Staged, rows: gl.tensor, piece: gl.tensor, zeros: gl.tensor) -> gl.tensor:
     return hopper.warpgroup_mma(staged.a.index(rows), _columns(staged, piece), zeros, use_acc=False, is_async=True)
 
 
@@ -119,32 +119,32 @@ def _product(staged: Staged, rows: gl.tensor, piece: gl.tensor, zeros: gl.tensor
 def multiply_piece(
     staged: Staged, step: gl.tensor, K: gl.tensor, T: gl.constexpr, GROUP: gl.constexpr, SCALED: gl.constexpr
 ) -> gl.tuple:
-    """A group's sums for a tile of one piece, and the next step.
+    """A group's accumulator for a tile of one piece, and the next step.
 
     In a tile of 64 rows the groups take the steps in turn, and the result is the sum of theirs.
     """
     zeros, end = zero_sums(T.width, 32), step + gl.cdiv(K, 128)
-    sums = zeros
+    acc = zeros
     if T.groups == 1:
         step += (step + GROUP) % 2
     # The step is not the loop's counter. Triton 3.6 forgets to carry a value that only an inner loop's bounds use.
     for _step in range(step, end, 2 // T.groups):
         slot = consumer_wait(staged.pipeline, step)
         rows = slot * T.groups + GROUP % T.groups
-        pending = _product(staged, rows, slot, zeros)
+        pending = _mma(staged, rows, slot, zeros)
         factors = _factors(staged, slot, rows, zeros)[0] if SCALED else 1.0
-        product = hopper.warpgroup_mma_wait(0, deps=[pending])
+        partial = hopper.warpgroup_mma_wait(0, deps=[pending])
         consumer_release(staged.pipeline, step)
-        sums += product * factors
+        acc += partial * factors
         step += 2 // T.groups
-    return sums, end
+    return acc, end
 
 
 @jit()
 def multiply_tile(
     staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr, SCALED: gl.constexpr, EARLY: gl.constexpr
 ) -> gl.tuple:
-    """A group's sums for both pieces of the largest tile, and the next step.
+    """A group's accumulator for both pieces of the largest tile, and the next step.
 
     With `EARLY` it waits for each step while the one before is multiplied, which takes more registers.
     """
@@ -155,34 +155,34 @@ def multiply_tile(
     for _step in range(step, end):
         if not EARLY:
             slot = consumer_wait(staged.pipeline, step)
-        pending = _product(staged, 2 * slot + GROUP, 2 * slot + 1, zeros)
+        pending = _mma(staged, 2 * slot + GROUP, 2 * slot + 1, zeros)
         by_left, by_right = 1.0, 1.0
         if SCALED:
             hold(staged.pipeline, step)  # Otherwise the wait for the scales lands among the wgmmas, and delays them.
             by_left, by_right = _factors(staged, slot, 2 * slot + GROUP, zeros)
         right = pinned(right + hopper.warpgroup_mma_wait(0, deps=[pending]) * by_right)
-        hold(staged.pipeline, step)  # There are no registers for the next product until this one is added.
-        pending = _product(staged, 2 * slot + GROUP, 2 * slot, zeros)
+        hold(staged.pipeline, step)  # There are no registers for the next partial result until this one is added.
+        pending = _mma(staged, 2 * slot + GROUP, 2 * slot, zeros)
         if EARLY:
             slot = consumer_wait(staged.pipeline, gl.minimum(step + 1, end - 1))
-        product = hopper.warpgroup_mma_wait(0, deps=[pending])
+        partial = hopper.warpgroup_mma_wait(0, deps=[pending])
         consumer_release(staged.pipeline, step)
-        left += product * by_left
+        left += partial * by_left
         step += 1
     return left, right, end
 
 
 @jit()
 def accumulate_tile(staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
-    """`multiply_tile` for the largest tile of 16-bit operands, whose sums stay in the tensor cores' hands."""
-    sums = zero_sums(256, 16)
+    """`multiply_tile` for the largest tile of 16-bit operands, whose accumulator stays with the tensor cores."""
+    acc = zero_sums(256, 16)
     for _k in range(0, K, 64):
         slot = consumer_wait(staged.pipeline, step)
-        pending = hopper.warpgroup_mma(staged.a.index(2 * slot + GROUP), _columns(staged, slot), sums, is_async=True)
-        sums = hopper.warpgroup_mma_wait(0, deps=[pending])
+        pending = hopper.warpgroup_mma(staged.a.index(2 * slot + GROUP), _columns(staged, slot), acc, is_async=True)
+        acc = hopper.warpgroup_mma_wait(0, deps=[pending])
         consumer_release(staged.pipeline, step)
         step += 1
-    left, right = sums.reshape([64, 2, 128]).permute(0, 2, 1).split()
+    left, right = acc.reshape([64, 2, 128]).permute(0, 2, 1).split()
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])
     left = gl.convert_layout(left, layout, assert_trivial=True)
     return left, gl.convert_layout(right, layout, assert_trivial=True), step

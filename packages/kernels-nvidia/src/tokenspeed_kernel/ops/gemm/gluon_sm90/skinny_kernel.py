@@ -1,4 +1,4 @@
-"""The FP8 product for a few rows of A, in one launch whose time goes into streaming B from memory.
+"""The FP8 GEMM for a few rows of A, in one launch whose time goes into streaming B from memory.
 
 Like the portable skinny kernel, it computes the transpose, and folds slices of K into further rows so that a narrow B
 still covers every SM. Block scales travel with their operands, and a step has several tiles under way at once, so one
@@ -46,15 +46,15 @@ def _copy_step(
 
 
 @jit()
-def _factors(scales: gl.shared_memory_descriptor, sums: gl.tensor) -> gl.tensor:
+def _factors(scales: gl.shared_memory_descriptor, acc: gl.tensor) -> gl.tensor:
     """A's scales for the columns lie before B's."""
-    COLUMNS: gl.constexpr = sums.shape[1]
-    layout: gl.constexpr = gl.SliceLayout(0, sums.type.layout)
+    COLUMNS: gl.constexpr = acc.shape[1]
+    layout: gl.constexpr = gl.SliceLayout(0, acc.type.layout)
     return (scales.slice(0, COLUMNS).load(layout) * scales.slice(COLUMNS, COLUMNS).load(layout))[None, :]
 
 
 @jit(varying=("M",))
-def fp8_stream_kernel(
+def fp8_skinny_kernel(
     a: View,
     b: View,
     a_blocks: View | None,
@@ -72,7 +72,7 @@ def fp8_stream_kernel(
     AHEAD: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """The operands are as in the portable product. `AHEAD` cache lines of each row of B are prefetched."""
+    """The operands are as in the portable GEMM. `AHEAD` cache lines of each row of B are prefetched."""
     WIDTH: gl.constexpr = 64 // T.fold
     COLUMNS: gl.constexpr = T.fold * T.rows
     SCALED: gl.constexpr = a_blocks is not None
@@ -112,7 +112,7 @@ def fp8_stream_kernel(
     out_n, out_m = first_n + row_numbers(like)[:, None], first_m + column_numbers(like)[None, :]
     by_m, by_n, factor, offset = load_terms(m_scales, n_scales, alpha, bias, 0, out_m, out_n, M, N)
 
-    sums = zeros
+    acc = zeros
     for step in range(gl.cdiv(K, 128 * T.fold * T.depth)):
         async_copy.wait_group(STAGES - 2)
         first = step % STAGES * T.depth
@@ -123,14 +123,14 @@ def fp8_stream_kernel(
         _copy_step(tiles, sources, step + STAGES - 1, K, T, STAGES, SCALED)
         for tile in gl.static_range(gl.constexpr(T.depth)):
             by_column = _factors(tiles[2].index(first + tile), zeros) if SCALED else 1.0
-            sums += hopper.warpgroup_mma_wait(T.depth - 1 - tile, deps=[pending[tile]]) * by_column
+            acc += hopper.warpgroup_mma_wait(T.depth - 1 - tile, deps=[pending[tile]]) * by_column
 
-    result = _unfolded(gl.where(on_diagonal, sums, 0.0), T) * by_m * by_n * factor + gl.cast(offset, gl.float32)
+    result = _unfolded(gl.where(on_diagonal, acc, 0.0), T) * by_m * by_n * factor + gl.cast(offset, gl.float32)
     gl.store(address(out, 0, out_m, out_n), result, mask=(out_m < M) & (out_n < N))
 
 
 @jit()
-def _unfolded(sums: gl.tensor, T: gl.constexpr) -> gl.tensor:
+def _unfolded(acc: gl.tensor, T: gl.constexpr) -> gl.tensor:
     if T.fold > 1:
-        sums = gl.sum(gl.sum(sums.reshape([64 // T.fold, T.fold, T.fold, T.rows]), 2), 1)
-    return sums
+        acc = gl.sum(gl.sum(acc.reshape([64 // T.fold, T.fold, T.fold, T.rows]), 2), 1)
+    return acc

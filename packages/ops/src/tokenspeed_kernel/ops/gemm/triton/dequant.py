@@ -1,8 +1,13 @@
-"""Reading 4-bit and 8-bit weights as bfloat16, in registers and exactly.
+"""Dequantizing 4-bit and 8-bit weights to bfloat16, in registers and exactly.
 
 A code's exponent and mantissa bits go to the low end of a 16-bit float's exponent and the top of its mantissa. That
 reads as the right value times a fixed power of two, subnormals included, which one multiplication then removes. It
 needs no table and no narrow type, so every GPU can do it.
+
+K is then reordered, so that 4-bit weights reach the matrix instruction without moving between threads. A sum does not
+care about the order of its terms if both operands agree. NVIDIA's instructions deal each row to four threads. In the
+orders here, a thread's share of 128 columns is 32 neighbours: one 16-byte load, under one scale. The two values in each
+of its registers are codes 16 bits apart, which are dequantized together.
 """
 
 from __future__ import annotations
@@ -32,7 +37,7 @@ def _from_float16(bits: tl.tensor) -> tl.tensor:
 
 
 @jit()
-def widen_e4m3(codes: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+def dequantize_e4m3(codes: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """Bytes of float8_e4m3fn as a wider type. `PTX` is the NVIDIA architecture, such as 90, or else 0."""
     if PTX >= 89:
         halves = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
@@ -43,14 +48,14 @@ def widen_e4m3(codes: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.t
 
 
 @jit()
-def _widen_ue8m0(codes: tl.tensor) -> tl.tensor:
+def _dequantize_ue8m0(codes: tl.tensor) -> tl.tensor:
     """A byte is bfloat16's exponent field, except that 0 is a subnormal and 255 is NaN: both set one more bit."""
     bits = codes.to(tl.int32)
     return (bits << 7 | tl.where(((bits + 1) & 0xFE) == 0, 0x40, 0)).to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
 
 @jit()
-def _widen_e2m1(fours: tl.tensor, scales: tl.tensor, PLACE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+def _dequantize_e2m1(fours: tl.tensor, scales: tl.tensor, PLACE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """Code number `PLACE` of the four in each uint16, times its scale."""
     if PTX:
         # Two values to a register, straight to bfloat16. The product copies a code to bits 6 and 12, and the mask keeps
@@ -110,18 +115,18 @@ def load_microscaled(
     inside = columns < K // PACK - step * (BLOCK_K // PACK)
     codes = tl.load(at) if K % BLOCK_K == 0 else tl.load(at, mask=inside, other=0)
 
-    scales = widen_e4m3(scale_bytes, tl.bfloat16, PTX) if FORMAT == "nvfp4" else _widen_ue8m0(scale_bytes)
+    scales = dequantize_e4m3(scale_bytes, tl.bfloat16, PTX) if FORMAT == "nvfp4" else _dequantize_ue8m0(scale_bytes)
     ROWS: tl.constexpr = codes.shape[0]
     GROUPS: tl.constexpr = scales.shape[1]
     PER_SCALE: tl.constexpr = BLOCK_K // GROUPS // (1 if FORMAT == "mxfp8" else 4)
     scales = scales[:, :, None].broadcast_to(ROWS, GROUPS, PER_SCALE).reshape(ROWS, GROUPS * PER_SCALE)
     if FORMAT == "mxfp8":
-        return widen_e4m3(codes, tl.bfloat16, PTX) * scales
+        return dequantize_e4m3(codes, tl.bfloat16, PTX) * scales
     else:
         low, high = codes.to(tl.uint16).reshape(ROWS, BLOCK_K // 4, 2).split()
         fours = low | high << 8
-        even = tl.join(_widen_e2m1(fours, scales, 0, PTX), _widen_e2m1(fours, scales, 2, PTX))
-        odd = tl.join(_widen_e2m1(fours, scales, 1, PTX), _widen_e2m1(fours, scales, 3, PTX))
+        even = tl.join(_dequantize_e2m1(fours, scales, 0, PTX), _dequantize_e2m1(fours, scales, 2, PTX))
+        odd = tl.join(_dequantize_e2m1(fours, scales, 1, PTX), _dequantize_e2m1(fours, scales, 3, PTX))
         return tl.join(even, odd).reshape(ROWS, BLOCK_K)
 
 

@@ -1,4 +1,4 @@
-"""The last step of every Triton product: scale the float32 sums, add the bias, round once and store."""
+"""The last step of every Triton GEMM: scale the float32 accumulator, add the bias, round once and store."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def load_terms(
 
 @jit()
 def finish(
-    sums: tl.tensor,
+    acc: tl.tensor,
     terms: tl.tuple,
     out: View,
     batch: tl.tensor,
@@ -88,9 +88,9 @@ def finish(
     M: tl.tensor,
     N: tl.tensor,
 ) -> None:
-    """`m` and `n` broadcast to the shape of `sums`, so a tile can lie either way."""
+    """`m` and `n` broadcast to the shape of `acc`, so a tile can lie either way."""
     by_m, by_n, factor, offset = terms
-    result = sums * by_m * by_n * factor + tl.cast(offset, tl.float32)
+    result = acc * by_m * by_n * factor + tl.cast(offset, tl.float32)
     tl.store(address(out, batch, m, n), result, mask=(m < M) & (n < N))
 
 
@@ -112,14 +112,14 @@ def _sum_splits(
         pdl_start()
     m, n = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     terms = load_terms(m_scales, n_scales, alpha, bias, 0, m, n, M, N)
-    sums = tl.zeros((BLOCK,), tl.float32)
+    acc = tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(SPLITS):
-        sums += tl.load(address(parts, split, m, n), mask=n < N)
-    finish(sums, terms, out, 0, m, n, M, N)
+        acc += tl.load(address(parts, split, m, n), mask=n < N)
+    finish(acc, terms, out, 0, m, n, M, N)
 
 
 def sum_splits(parts: torch.Tensor, last: Epilogue, pdl: bool) -> None:
-    """Add partial products of [splits, M, N] in a fixed order, and finish them.
+    """Add partial results of [splits, M, N] in a fixed order, and finish them.
 
     A second launch needs no counters shared between calls, so graphs and streams cannot disturb each other.
     With `pdl` its start-up overlaps the first kernel.

@@ -1,14 +1,20 @@
 """Loops over K that multiply a tile of activations by a tile of weights, given pointers to the starts of their rows.
 
 Each returns float32 [activation rows, weight rows], but puts the weights on the long side of the matrix instruction. A
-few activations then waste little of it, and weights that were widened in registers can stay there.
+few activations then waste little of it, and weights that were dequantized in registers can stay there.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tokenspeed_kernel.ops.gemm.triton.dequant import PackedRows, load_microscaled, load_scales, reorder, widen_e4m3
+from tokenspeed_kernel.ops.gemm.triton.dequant import (
+    PackedRows,
+    dequantize_e4m3,
+    load_microscaled,
+    load_scales,
+    reorder,
+)
 from tokenspeed_kernel.ops.triton_support import jit, tl
 
 
@@ -36,11 +42,11 @@ def load_activations(x: Activations, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.
 def mainloop_dense(x: Activations, w: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
     """From 64 rows on, the activations fill the long side themselves, and the result needs no transposing."""
     SWAP: tl.constexpr = x.rows.shape[0] < 64
-    sums = tl.zeros((w.shape[0], x.rows.shape[0]) if SWAP else (x.rows.shape[0], w.shape[0]), tl.float32)
+    acc = tl.zeros((w.shape[0], x.rows.shape[0]) if SWAP else (x.rows.shape[0], w.shape[0]), tl.float32)
     for k in range(0, K, BLOCK_K):
         a, b = load_activations(x, k, K, BLOCK_K), load_weights(w, k, K, BLOCK_K)
-        sums = tl.dot(b, a.T, sums, input_precision="ieee") if SWAP else tl.dot(a, b.T, sums, input_precision="ieee")
-    return sums.T if SWAP else sums
+        acc = tl.dot(b, a.T, acc, input_precision="ieee") if SWAP else tl.dot(a, b.T, acc, input_precision="ieee")
+    return acc.T if SWAP else acc
 
 
 @jit()
@@ -48,12 +54,12 @@ def mainloop_block_fp8(
     x: Activations, w: tl.tensor, scales: tl.tensor, K: tl.constexpr, STAGES: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
     """`w` points to FP8 bytes, and `scales` to each row's float32 scales, one for 128 of them."""
-    sums = tl.zeros((w.shape[0], x.rows.shape[0]), tl.float32)
+    acc = tl.zeros((w.shape[0], x.rows.shape[0]), tl.float32)
     for k in tl.range(0, K, 128, num_stages=STAGES):
         a = load_activations(x, k, K, 128)
-        b = widen_e4m3(load_weights(w, k, K, 128), a.dtype, PTX)
-        sums += tl.dot(b, a.T, input_precision="ieee") * tl.load(scales + k // 128)[:, None]
-    return sums.T
+        b = dequantize_e4m3(load_weights(w, k, K, 128), a.dtype, PTX)
+        acc += tl.dot(b, a.T, input_precision="ieee") * tl.load(scales + k // 128)[:, None]
+    return acc.T
 
 
 @jit()
@@ -67,14 +73,14 @@ def mainloop_microscaled(
     T: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """The part of the product from `start` to `end`, each a multiple of the step or else `K`.
+    """The part of the GEMM from `start` to `end`, each a multiple of the step or else `K`.
 
     x is `Prepared` in the order for wgmma, and `Activations` in any other.
     """
     ORDER: tl.constexpr = T.order
     BLOCK_K: tl.constexpr = T.block_k
     TOKENS: tl.constexpr = T.tokens
-    sums = tl.zeros((w.codes.shape[0], TOKENS), tl.float32)
+    acc = tl.zeros((w.codes.shape[0], TOKENS), tl.float32)
     # Triton loads scales ahead only from rows aligned to 4 bytes, and for wgmma it is faster to do that here anyway.
     AHEAD: tl.constexpr = ORDER != "mma" or K % 128 != 0
     if AHEAD:
@@ -86,13 +92,13 @@ def mainloop_microscaled(
         a = x.tiles.load([x.first_row, k]) if ORDER == "wgmma" else reorder(load_activations(x, k, K, BLOCK_K), ORDER)
         b = reorder(load_microscaled(w, scales, k, K, BLOCK_K, FORMAT, PTX), ORDER)
         if a.dtype == tl.bfloat16:
-            sums = tl.dot(b, a.T, sums)
+            acc = tl.dot(b, a.T, acc)
         elif a.dtype == tl.float32:
-            sums = tl.dot(b.to(tl.float32), a.T, sums, input_precision="ieee")
+            acc = tl.dot(b.to(tl.float32), a.T, acc, input_precision="ieee")
         elif FORMAT == "nvfp4":
-            sums = tl.dot(b.to(tl.float32).to(tl.float16), a.T, sums)
+            acc = tl.dot(b.to(tl.float32).to(tl.float16), a.T, acc)
         else:  # float16 lacks the range of a UE8M0 scale, and bfloat16 the digits of float16. TF32 has both.
-            sums = tl.dot(b.to(tl.float32), a.to(tl.float32).T, sums)
-        if T.drain:  # Any other use of the sums makes Triton wait for the product. The move itself costs nothing.
-            sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, False, 1)
-    return sums.T
+            acc = tl.dot(b.to(tl.float32), a.to(tl.float32).T, acc)
+        if T.drain:  # Any other use of the accumulator makes Triton wait for the dot. The move itself costs nothing.
+            acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, False, 1)
+    return acc.T

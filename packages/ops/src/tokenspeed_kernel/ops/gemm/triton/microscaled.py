@@ -1,15 +1,17 @@
-"""The product with MXFP8, MXFP4 or NVFP4 weights, which stay packed in memory and are widened in registers.
+"""GEMM with MXFP8, MXFP4 or NVFP4 weights, which stay packed in memory and are dequantized in registers.
 
-A quantized A is widened first, in a launch of its own: every tile of B would otherwise repeat that work.
+A quantized A is dequantized first, in a launch of its own: every tile of B would otherwise repeat that work.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
-from tokenspeed_kernel.ops.gemm.triton.configs import Operands, Tile
+from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel.ops.gemm.triton.configs import Operands, Tile, microscaled_split_k, microscaled_whole_k
 from tokenspeed_kernel.ops.gemm.triton.dequant import (
     PackedRows,
     Prepared,
@@ -20,7 +22,7 @@ from tokenspeed_kernel.ops.gemm.triton.dequant import (
 )
 from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, epilogue, finish, load_terms, sum_splits
 from tokenspeed_kernel.ops.gemm.triton.mainloop import Activations, mainloop_microscaled
-from tokenspeed_kernel.ops.gemm.triton.tiled import banded
+from tokenspeed_kernel.ops.gemm.triton.matmul import SMALL_M, banded, split_k_kernel, whole_k_kernel
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import (
@@ -39,7 +41,7 @@ from tokenspeed_kernel.ops.triton_support import (
 from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 
-_WIDEN_ROWS, _WIDEN_COLUMNS = 16, 256
+_DEQUANT_ROWS, _DEQUANT_COLUMNS = 16, 256
 
 
 @jit()
@@ -57,7 +59,7 @@ def _packed_rows(
 
 
 @jit(varying=("M",))
-def _widen_kernel(
+def _dequantize_kernel(
     a: View,
     scales: View,
     out: View,
@@ -110,16 +112,16 @@ def _microscaled_kernel(
     x = Prepared(a, tile_m * T.tokens) if ORDER == "wgmma" else Activations(address(a, 0, m, 0), a.column_stride, m < M)
     w = _packed_rows(b, scales, SCALE_ROW_STRIDE, SCALE_STRIDE, tl.minimum(n, N - 1), SWIZZLED)
     start = split * k_per_split
-    sums = mainloop_microscaled(x, w, start, tl.minimum(K, start + k_per_split), K, FORMAT, T, PTX)
+    acc = mainloop_microscaled(x, w, start, tl.minimum(K, start + k_per_split), K, FORMAT, T, PTX)
     terms = load_terms(None, None, alpha, bias, 0, m[:, None], n[None, :], M, N)
-    finish(sums, terms, out, split, m[:, None], n[None, :], M, N)
+    finish(acc, terms, out, split, m[:, None], n[None, :], M, N)
 
 
-def _widen(A: torch.Tensor, scales: torch.Tensor, swizzled: bool, K: int, name: str, chain: Chain) -> torch.Tensor:
+def _dequantize(A: torch.Tensor, scales: torch.Tensor, swizzled: bool, K: int, name: str, chain: Chain) -> torch.Tensor:
     out = A.new_empty((len(A), K), dtype=torch.bfloat16)
-    _widen_kernel[(ceil_div(len(A), _WIDEN_ROWS) * ceil_div(K, _WIDEN_COLUMNS),)](
+    _dequantize_kernel[(ceil_div(len(A), _DEQUANT_ROWS) * ceil_div(K, _DEQUANT_COLUMNS),)](
         *(view(A.view(torch.uint8)), view(scales.view(torch.uint8)), view(out), len(A)),
-        *(K, swizzled, _WIDEN_ROWS, _WIDEN_COLUMNS, name, ptx_version(chain.platform)),
+        *(K, swizzled, _DEQUANT_ROWS, _DEQUANT_COLUMNS, name, ptx_version(chain.platform)),
         **chain.next(),
     )
     return out
@@ -153,7 +155,7 @@ def triton_microscaled(
     first = last if parts is None else Epilogue(view(parts))
     with launching(A):
         if A_scales is not None:
-            A = _widen(A, A_scales, swizzled[0], K, name, chain)
+            A = _dequantize(A, A_scales, swizzled[0], K, name, chain)
         a = for_wgmma(prepare(A, chain), t.tokens, t.block_k) if t.order == "wgmma" else view(A)
         _microscaled_kernel[ceil_div(M, t.tokens) * ceil_div(N, t.rows), t.slices](
             *(a, view(B.view(torch.uint8)), B_scales.view(torch.uint8), first.out, first.alpha, first.bias),
@@ -165,3 +167,15 @@ def triton_microscaled(
         if parts is not None:
             sum_splits(parts, last, has_pdl(chain.platform))
     return out
+
+
+# They use no narrow instruction, so any GPU runs them.
+for _name in formats.MICROSCALED:
+    _formats = [formats.microscaled(_name, dtype) for dtype in (None, torch.bfloat16, torch.float16)]
+    _layouts = {"block_scale_layout": {"linear", "swizzled"}}
+    whole_k_kernel("gemm.mm", name=f"triton_mm_{_name}", formats=_formats, traits=_layouts, launch_configs=None)(
+        partial(triton_microscaled, name=_name, choose=microscaled_whole_k)
+    )
+    split_k_kernel(name=f"triton_mm_{_name}_splitk", formats=_formats, traits=_layouts | SMALL_M, launch_configs=None)(
+        partial(triton_microscaled, name=_name, choose=microscaled_split_k)
+    )
