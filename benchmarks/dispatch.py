@@ -8,8 +8,9 @@ from __future__ import annotations
 import argparse
 import math
 import sys
+import time
 import timeit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -17,9 +18,10 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from op_calls import CALLS, host_cost, print_costs
 from tokenspeed_kernel import mm
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.registry import Priority, load_builtin_kernels, register_kernel
+from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, register_kernel
 from tokenspeed_kernel.selection import Selector, clear_config_overrides, select_kernel
 
 CALLS_PER_ROUND = 1000
@@ -105,22 +107,48 @@ def measure(names: dict[str, Any], rounds: int) -> dict[Row, float]:
     return best
 
 
+def every_op(bursts: int) -> dict[str, tuple[float, float]]:
+    """`host_cost` on a CPU, less the time inside the reference kernels."""
+    load_builtin_kernels()
+    registry, inside = KernelRegistry.get(), 0.0
+
+    def timed(kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **keywords: Any) -> Any:
+            nonlocal inside
+            start = time.perf_counter()
+            result = kernel(*args, **keywords)
+            inside += time.perf_counter() - start
+            return result
+
+        return run
+
+    for spec in registry.list_kernels():
+        if spec.solution == "reference" and (kernel := registry.get_impl(spec.name)):
+            registry.register(attrs.evolve(spec, name=f"timed_{spec.name}", priority=Priority.PLUGIN), timed(kernel))
+    cpu = torch.device("cpu")
+    return {name: host_cost(name, cpu, bursts, lambda: time.perf_counter() - inside) for name in CALLS}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=200, help=f"rounds of {CALLS_PER_ROUND} calls (default: 200)")
+    parser.add_argument("--every-op", action="store_true", help="time each op instead, repeated and at a new length")
     args = parser.parse_args(argv)
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if args.every_op:
+        print_costs(every_op(args.rounds))
+        return 0
 
     names = prepare()
     times = measure(names, args.rounds)
     table = Table("Call", "us", "Ratio", "Target", "Result", caption=f"mm requests {len(names['traits'])} traits")
     missed = False
-    for row, time in times.items():
-        ratio = time / times[BASELINE]
+    for row, micros in times.items():
+        ratio = micros / times[BASELINE]
         verdict = ["-", "-"] if row.target is None else [f"{row.target:.1f}", "ok" if ratio <= row.target else "MISS"]
         missed |= "MISS" in verdict
-        table.add_row(row.label, f"{time:.2f}", f"{ratio:.2f}", *verdict)
+        table.add_row(row.label, f"{micros:.2f}", f"{ratio:.2f}", *verdict)
     Console().print(table)
     return int(missed)
 

@@ -15,6 +15,7 @@ from functools import partial
 import attrs
 import torch
 
+from op_calls import CALLS, host_cost, print_costs
 from scoreboard.contest import time_side_by_side
 from scoreboard.kernels import choose
 from scoreboard.row import Call, Row
@@ -82,12 +83,16 @@ def measure(calls: Mapping[str, Call], samples: int) -> tuple[dict[str, float], 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=200, help=f"bursts of {CALLS_PER_BURST} calls (default: 200)")
+    parser.add_argument("--every-op", action="store_true", help="time each op instead, repeated and at a new length")
     args = parser.parse_args(argv)
     if args.samples < 1:
         parser.error("--samples must be at least 1")
     if (platform := current_platform()).is_cpu:
         parser.error("this needs a GPU; benchmarks/dispatch.py times the dispatch alone")
     load_builtin_kernels()
+    if args.every_op:
+        print_costs({name: host_cost(name, torch.device("cuda", 0), args.samples) for name in CALLS})
+        return 0
 
     cases = rows()
     operands = [row.operands() for row, _ in cases]

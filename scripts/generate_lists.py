@@ -17,6 +17,8 @@ from tokenspeed_kernel.registry import KernelRegistry
 
 PACKAGES = Path(__file__).resolve().parents[1] / "packages"
 MODULE_LIST = re.compile(r"^(KERNEL_MODULES.* = \(\n)(.*\n)*?\)$", re.MULTILINE)
+EXPORTS = re.compile(r"^if TYPE_CHECKING:\n(.*\n)*?}$", re.MULTILINE)
+FAMILY_ONLY = {"kernel_scope", "debug_attention"}
 
 
 def kernel_modules(source: Path) -> list[str]:
@@ -36,11 +38,30 @@ def providers() -> Iterator[tuple[Path, str]]:
             yield path, text.replace(found[0], "".join([found[1], *listed, *kept, ")"]))
 
 
+def root_exports() -> tuple[Path, str]:
+    path = PACKAGES / "ops/src/tokenspeed_kernel/__init__.py"
+    homes = {"NoKernelFoundError": "selection"}
+    for file in sorted(path.parent.glob("ops/*/__init__.py")):
+        exported = getattr(importlib.import_module(f"tokenspeed_kernel.ops.{file.parent.name}"), "__all__", ())
+        if "kernel_scope" in exported:  # which marks an op family
+            homes |= {name: f"ops.{file.parent.name}" for name in exported if name not in FAMILY_ONLY}
+    lines = ["if TYPE_CHECKING:"]
+    for home in sorted(set(homes.values())):
+        names = sorted(name for name in homes if homes[name] == home)
+        line = f"    from tokenspeed_kernel.{home} import "
+        is_short = len(line + ", ".join(names)) <= 120
+        lines += [line + ", ".join(names)] if is_short else [line + "(", *(f"        {x}," for x in names), "    )"]
+    lines += ["", "__all__ = [", *(f'    "{name}",' for name in sorted(homes)), "]", ""]
+    lines += ["# Exports load on first use, so that importing a low layer does not import torch.", "_HOMES = {"]
+    lines += [*(f'    "{name}": "{home}",' for name, home in sorted(homes.items())), "}"]
+    return path, EXPORTS.sub("\n".join(lines), path.read_text(), count=1)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     only_check = parser.parse_args().check
-    stale = [(path, text) for path, text in providers() if path.read_text() != text]
+    stale = [(path, text) for path, text in (*providers(), root_exports()) if path.read_text() != text]
     for path, text in stale:
         print(f"{path.relative_to(PACKAGES.parent)} {'is stale' if only_check else 'was rewritten'}")
         if not only_check:

@@ -83,3 +83,9 @@ def test_without_a_c_compiler_triton_steps_aside(tmp_path):
     child = run(CHECK_MM, "check_mm(DEVICE); check_mm(DEVICE)", CC="/bin/false", TRITON_CACHE_DIR=str(tmp_path))
     assert child.stderr.count("will not be selected: its driver did not start") == 1
     assert child.stderr.count("Other ops that need the same") == 1  # the warning that a reference runs
+
+
+def test_the_generated_lists_are_current():
+    script = PACKAGES.parent / "scripts" / "generate_lists.py"
+    child = subprocess.run([sys.executable, script, "--check"], capture_output=True, text=True)
+    assert (child.returncode, child.stdout) == (0, ""), child.stderr
