@@ -1,4 +1,4 @@
-"""What holds for every public op: under `torch.compile`, in a CUDA graph, with outputs, empty batches and bad arguments.
+"""What holds for every op: under `torch.compile`, in a CUDA graph, with outputs, empty batches and bad arguments.
 
 A GPU runs the kernels that selection chooses, under Inductor. A CPU runs the references, and generates no code.
 """
