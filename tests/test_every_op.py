@@ -3,7 +3,6 @@
 A GPU runs the kernels that selection chooses, under Inductor. A CPU runs the references, and generates no code.
 """
 
-
 import pytest
 import torch
 from torch._dynamo.backends.registry import lookup_backend
