@@ -3,6 +3,6 @@
 import sys
 
 if __name__ == "__main__":
-    from scoreboard.command import main
+    from scoreboard.__main__ import main
 
     sys.exit(main())

@@ -6,11 +6,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from scoreboard.chart import draw
-from scoreboard.results import Run
-from scoreboard.results_file import read_run
-from scoreboard.text import comparison, markdown
-from scoreboard.two_runs import changes, with_best_peers
+from scoreboard.report import comparison, draw, markdown
+from scoreboard.results import Run, changes, read_run, with_best_peers
 
 
 def _read(path: Path) -> Run:

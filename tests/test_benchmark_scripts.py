@@ -23,7 +23,7 @@ def script(monkeypatch):
 @pytest.fixture
 def saved(script, tmp_path):
     """Writes a run of the rows "near", "fast" and "doubtful", with these fields changed."""
-    s, files = script("scoreboard.results"), script("scoreboard.results_file")
+    s = script("scoreboard.results")
     core = ["near", "doubtful"]
 
     def save(name, near=10.0, peer=9.69, **fields):
@@ -35,8 +35,8 @@ def saved(script, tmp_path):
         ]
         how = {"device": "A card", "card": "one", "samples": 36, "verified": True, "other_shapes": False} | fields
         run = s.Run(versions={"torch": "2"}, command="the command", started="", mean_rows=core, rows=rows, **how)
-        files.write_run(run, path := tmp_path / name)
-        assert files.read_run(path) == run
+        s.write_run(run, path := tmp_path / name)
+        assert s.read_run(path) == run
         return path
 
     return save
@@ -83,19 +83,24 @@ def test_two_runs_on_one_card_are_compared_or_share_their_peers(report, saved, r
         assert "two cards of the model A card" in capsys.readouterr().err
 
 
-def test_a_file_of_version_1_keeps_its_figures(report, tmp_path):
-    row = {"row": "mm", "family": "gemm", "targets": {"selected": 0.97, "own": 1.1}, "best_peer": "cuBLAS"}
+def test_a_released_file_keeps_its_figures_and_its_fields(script, report, tmp_path):
+    row = {"row": "mm", "family": "gemm", "targets": {}, "best_peer": "cuBLAS", "notes": ["a note"]}
     row |= {"kernels": {"selected": "a", "own": "b"}, "us": {"selected": 2.0, "own": 4.0, "cuBLAS": 3.0}}
-    row |= {"own_us": {"b": 4.0}, "problems": [], "void": [], "in_mean": True, "counts_as": 1.0, "sweep": []}
-    run = {"format": "tskernel-scoreboard", "format_version": 1, "device": "H100", "versions": {}, "command": ""}
+    row |= {"own_us": {"b": 4.0}, "problems": [], "void": [], "in_mean": True, "counts_as": None, "sweep": []}
+    run = {"format": "tskernel-scoreboard", "format_version": 2, "device": "H100", "versions": {}, "command": ""}
     run |= {"started": "", "samples": 36, "verified": True, "other_shapes": True, "mean_rows": ["mm"], "finished": True}
-    (path := tmp_path / "old.json").write_text(json.dumps(run | {"rows": [row | {"notes": ["a note"]}]}))
+    run |= {"card": "", "plain_install": True, "with_peers": True}
+    run |= {"rows": [row | {"missing_peers": [], "failed_peers": {}}]}
+    (path := tmp_path / "old.json").write_text(json.dumps(run))
     assert {
         "- Geometric mean of the 1 rows at other shapes, selected: 1.500",
-        "- Geometric mean of the 1 rows at other shapes, own: 1.000",
-        "| mm | cuBLAS | 3.0 | `a` | 2.0 | 1.50 | `b` | 4.0 | **0.75** | 1.1 |",
+        "- Geometric mean of the 1 rows at other shapes, own: 0.750",
+        "| mm | cuBLAS | 3.0 | `a` | 2.0 | 1.50 | `b` | 4.0 | **0.75** |",
         "- mm: a note",
     } <= report(path)
+    files = script("scoreboard.results")
+    files.write_run(files.read_run(path), path)
+    assert json.loads(path.read_text()) == run
 
 
 @pytest.mark.parametrize(
@@ -104,6 +109,8 @@ def test_a_file_of_version_1_keeps_its_figures(report, tmp_path):
         (lambda text: text[:99], "is not JSON"),
         (lambda text: "[]", "is not a results file"),
         (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "has format version 3"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 1'), "has format version 1"),
+        (lambda text: '{"device": "H100", "versions": {}, "rows": []}', "is not a results file"),
         (lambda text: text.replace("9.69", "NaN"), "in rows[0], 'us' must be a positive, finite number"),
         (lambda text: text.replace('"void"', '"other"'), "in rows[0], 'void' is missing"),
         (lambda text: text.replace('"A card"', "3"), "'device' must be"),
@@ -192,19 +199,9 @@ def test_the_first_token_comes_from_a_cold_process(
     assert message in "".join(capsys.readouterr())
 
 
-def test_an_export_without_a_version_opens_with_its_figures(script, tmp_path, capsys):
-    row = {"row": "mm bf16 1x64x64", "kernels": {"own": "triton_mm"}, "us": {"own": 2.0, "cuBLAS": 3.0}}
-    row |= {"best_peer": "cuBLAS", "problems": [], "in_mean": True}
-    rows = [row, row | {"row": "mm bf16 2x64x64", "problems": ["own is wrong"]}]
-    (path := tmp_path / "old.json").write_text(json.dumps({"device": "H100", "versions": {}, "rows": rows}))
-    script("scoreboard_report").main([str(path)])
-    text = capsys.readouterr().out
-    assert "| `triton_mm` | 2.0 | 1.50 |" in text and "1.50 (void)" in text and "Geometric" not in text
-
-
 def test_a_pipe_gets_the_finished_run_once(script):
-    files, (reader, writer) = script("scoreboard.results_file"), os.pipe()
-    run = script("scoreboard.results").Run("H100", {}, "", "", 1, True, True, ["a row"])
+    files, (reader, writer) = script("scoreboard.results"), os.pipe()
+    run = files.Run("H100", {}, "", "", 1, True, True, ["a row"])
     for finished in False, True:
         run.finished = finished
         files.write_run(run, Path(f"/dev/fd/{writer}"))

@@ -1,16 +1,25 @@
-"""The results of a scoreboard run, and what they add up to. This needs neither torch nor a GPU."""
+"""A scoreboard run's results, its file, and two runs side by side. This needs neither torch nor a GPU."""
 
 from __future__ import annotations
 
+import copy
+import json
 import statistics
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import attrs
 from attrs.validators import deep_iterable, deep_mapping, in_, instance_of, optional
 
+from tokenspeed_kernel.benchmark.result import check_output
+from tokenspeed_kernel.selection.files import read_json, without_home, write_atomically
+
 SIDES = ("selected", "own")
 BEHIND = 0.97  # Under this ratio, a row is slower by more than two timers of one kernel differ.
 _MISS = ", under its target of "
+FORMAT, FORMAT_VERSION = "tskernel-scoreboard", 2
+
+Record = TypeVar("Record", "Launch", "Score", "Run")
 
 
 def _positive(_: object, attribute: attrs.Attribute[Any], value: object) -> None:
@@ -51,7 +60,7 @@ class Score:
     problems: list[str] = attrs.field(factory=list, validator=_list_of(_TEXT))
     void: list[str] = attrs.field(factory=list, validator=_list_of(in_(SIDES)))  # sides whose ratio proves nothing
     in_mean: bool = attrs.field(default=True, validator=_FLAG)
-    counts_as: float | None = attrs.field(default=None, validator=optional(_positive))  # only in files of version 1
+    counts_as: None = None  # Released readers require this field and `Run.plain_install`.
     notes: list[str] = attrs.field(factory=list, validator=_list_of(_TEXT))  # figures that have no column
     sweep: list[Launch] = attrs.field(factory=list, validator=_list_of(instance_of(Launch)))
     missing_peers: list[str] = attrs.field(factory=list, validator=_list_of(_TEXT))  # not installed
@@ -69,16 +78,12 @@ class Score:
             return None
         return self.us[self.best_peer] / self.us[side]
 
-    def sound_ratio(self, side: str) -> float | None:
-        return None if side in self.void else self.ratio(side)
-
     def counted(self, side: str) -> float | None:
         """What the row gives to a mean."""
-        ratio = self.sound_ratio(side)
-        return self.counts_as if ratio is not None and side == "own" and self.counts_as is not None else ratio
+        return None if side in self.void else self.ratio(side)
 
     def falls_short(self, side: str) -> bool:
-        return (ratio := self.sound_ratio(side)) is not None and ratio < self.targets.get(side, BEHIND)
+        return (ratio := self.counted(side)) is not None and ratio < self.targets.get(side, BEHIND)
 
     def fault(self, problem: str, *sides: str) -> None:
         """Note a problem that voids these sides."""
@@ -103,14 +108,14 @@ class Run:
     versions: dict[str, str] = attrs.field(validator=_dict_of(_TEXT))
     command: str = attrs.field(validator=_TEXT)
     started: str = attrs.field(validator=_TEXT)
-    samples: int | None = attrs.field(validator=optional([instance_of(int), _positive]))
+    samples: int = attrs.field(validator=[instance_of(int), _positive])
     verified: bool = attrs.field(validator=_FLAG)
     other_shapes: bool = attrs.field(validator=_FLAG)
     mean_rows: list[str] = attrs.field(validator=_list_of(_TEXT))  # all that the mean needs, whether run or not
     finished: bool = attrs.field(default=False, validator=_FLAG)
     rows: list[Score] = attrs.field(factory=list, validator=_list_of(instance_of(Score)))
     card: str = attrs.field(default="", validator=_TEXT)  # tells two cards of one model apart, if it is known
-    plain_install: bool = attrs.field(default=True, validator=_FLAG)  # whether "selected" had no vendor library
+    plain_install: bool = attrs.field(default=True, validator=_FLAG)  # "selected" had no vendor library
     with_peers: bool = attrs.field(default=True, validator=_FLAG)
 
     def __attrs_post_init__(self) -> None:
@@ -131,3 +136,122 @@ class Run:
         """None unless every one of `mean_rows` counts."""
         ratios = self.counted(side)
         return statistics.geometric_mean(ratios) if ratios and len(ratios) == len(self.mean_rows) else None
+
+
+class ResultsFileError(ValueError):
+    """The message names the file, and says what is wrong with it."""
+
+
+def check_writable(path: Path) -> None:
+    """Raises ValueError where a run would replace a file of another kind."""
+    check_output(path, "a results file of the scoreboard", read_run)
+
+
+def write_run(run: Run, path: Path) -> None:
+    """Swaps in a whole new file, so that a run that is killed leaves its finished rows readable."""
+    fields = attrs.asdict(run, value_serializer=lambda record, field, value: without_home(value))
+    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **fields}
+    text = json.dumps(content, indent=2, allow_nan=False) + "\n"
+    try:
+        if run.finished or path.is_file() or not path.exists():  # A pipe or a terminal gets the whole run, once.
+            write_atomically(text, path)
+    except OSError as error:
+        raise ResultsFileError(f"cannot write {path}: {error.strerror}") from None
+
+
+def read_run(path: Path) -> Run:
+    try:
+        content = read_json(path, "JSON")
+    except OSError as error:
+        raise ResultsFileError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ResultsFileError(str(error)) from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ResultsFileError(f"{path} is not a results file of `benchmarks/scoreboard.py --json`")
+    if (version := content.get("format_version")) != FORMAT_VERSION:
+        raise ResultsFileError(f"{path} has format version {version!r}, and this script reads {FORMAT_VERSION}")
+    try:
+        return _record(Run, content)
+    except ValueError as error:
+        raise ResultsFileError(f"{path} is damaged: {error}") from None
+
+
+def _record(kind: type[Record], content: object) -> Record:
+    """Every field must be there, since a default could turn a void row into a sound one. Unknown ones are ignored."""
+    if not isinstance(content, dict):
+        raise ValueError("it is not an object")
+    names = list(attrs.fields_dict(kind))
+    if missing := [name for name in names if name not in content]:
+        raise ValueError(f"'{missing[0]}' is missing")
+    fields: dict[str, Any] = {name: content[name] for name in names}
+    if kind is Run:
+        fields["rows"] = _records(Score, fields["rows"], "rows")
+    elif kind is Score:
+        fields["sweep"] = _records(Launch, fields["sweep"], "sweep")
+    try:
+        return kind(**fields)
+    except (TypeError, ValueError) as error:
+        raise ValueError(error.args[0]) from None  # attrs adds its own objects as further arguments
+
+
+def _records(kind: type[Record], content: object, name: str) -> list[Record]:
+    if not isinstance(content, list):
+        raise ValueError(f"'{name}' must be an array")
+    records = []
+    for index, each in enumerate(content):
+        try:
+            records.append(_record(kind, each))
+        except ValueError as error:
+            raise ValueError(f"in {name}[{index}], {error}") from None
+    return records
+
+
+@attrs.frozen
+class Change:
+    """One row in both runs."""
+
+    old: Score
+    new: Score
+
+    @property
+    def speed(self) -> float:
+        """The old time of the selected kernel over the new one."""
+        return self.old.us["selected"] / self.new.us["selected"]
+
+
+def _require_one_card(run: Run, other: Run) -> None:
+    if run.device != other.device:
+        raise ValueError(f"the runs are from different devices: {run.device} and {other.device}")
+    if run.card and other.card and run.card != other.card:
+        raise ValueError(f"the runs are from different devices: two cards of the model {run.device}")
+
+
+def changes(old: Run, new: Run) -> list[Change]:
+    """The rows in which our side has a time that counts in both. Raises ValueError if there is none."""
+    _require_one_card(old, new)
+    before = {s.row: s for s in old.rows if s.sound_time("selected")}
+    if not (found := [Change(before[s.row], s) for s in new.rows if s.row in before and s.sound_time("selected")]):
+        raise ValueError("no row has a time of ours in both runs")
+    return found
+
+
+def _with_best_peers(score: Score, other: Score | None) -> Score:
+    score = copy.deepcopy(score)
+    if other is None or "selected" in other.void:  # Its peers had no right answer to be checked against.
+        return score
+    for peer, us in other.peer_times().items():
+        score.us[peer] = min(us, score.us.get(peer, us))
+    failed, missing = other.failed_peers | score.failed_peers, dict.fromkeys(score.missing_peers + other.missing_peers)
+    score.failed_peers = {peer: reason for peer, reason in failed.items() if peer not in score.us}
+    score.missing_peers = [peer for peer in missing if peer not in score.us and peer not in failed]
+    score.judge()
+    return score
+
+
+def with_best_peers(run: Run, other: Run) -> Run:
+    """Our times in `run`, against each peer's better time of the two runs. Raises ValueError if they do not match."""
+    _require_one_card(run, other)
+    if not other.with_peers:
+        raise ValueError("the run that should give the peers was made with --no-peers")
+    others = {s.row: s for s in other.rows}
+    return attrs.evolve(run, rows=[_with_best_peers(s, others.get(s.row)) for s in run.rows], with_peers=True)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import torch
 
+from scoreboard.contest import Contest
 from scoreboard.results import Score
 from tokenspeed_kernel.signature import FormatSignature
-
-if TYPE_CHECKING:
-    from scoreboard.contest import Contest
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # only the tests make operands on a CPU
 

@@ -55,7 +55,6 @@ from tokenspeed_kernel.cli.options import (
 from tokenspeed_kernel.cli.output import Outcome, counted, fitted_table, split_shapes, tell, wrap
 from tokenspeed_kernel.cli.workloads import engine_workloads, standard_workloads
 from tokenspeed_kernel.numerics.definition import find_definition
-from tokenspeed_kernel.numerics.harness.check import main_dtype
 from tokenspeed_kernel.numerics.harness.text import plain
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits
@@ -223,18 +222,10 @@ def _recorded_workload(result: BenchmarkResult) -> Workload:
     op = find_definition(result.op_family, result.op_mode)
     if op is None or op.generator is None:
         raise ValueError("no such op is defined")
-    if result.signature:
-        signatures = [parse_signature(result.signature)]
-    else:  # From a release that recorded only a dtype.
-        spec = KernelRegistry.get().get_by_name(result.kernel_name)
-        offered = spec.format_signatures if spec else ()
-        signatures = [signature for signature in offered if str(main_dtype(signature)) == result.dtype]
-        plain = [s for s in signatures if all(str(tensor.storage_dtype) == result.dtype for _, tensor in s.roles)]
-        signatures = plain or signatures
-    if len(signatures) != 1:
+    if not result.signature:
         raise ValueError("its format is not recorded")
-    op.traits(signatures[0], result.shape_params)
-    workload = Workload(op, signatures[0], result.shape_params, usage=_usage(result))
+    workload = Workload(op, parse_signature(result.signature), result.shape_params, usage=_usage(result))
+    op.traits(workload.signature, result.shape_params)
     stored = {str(tensor.storage_dtype): tensor.storage_dtype for _, tensor in workload.signature.roles}
     return attrs.evolve(workload, dtype=stored.get(result.dtype, workload.dtype))
 

@@ -22,13 +22,12 @@ import torch
 from scoreboard.contest import Options
 from scoreboard.kernels import OWN_SOLUTIONS
 from scoreboard.peers import loader, wheels
-from scoreboard.results import Run
-from scoreboard.results_file import ResultsFileError, check_writable, write_run
+from scoreboard.report import markdown, mean_line, row_line, sweep_table
+from scoreboard.results import ResultsFileError, Run, check_writable, write_run
 from scoreboard.row import CustomRow, Row
 from scoreboard.runner import Runner
 from scoreboard.shapes import parse_row, read_rows
 from scoreboard.suites import FAMILIES, ROWS
-from scoreboard.text import markdown, mean_line, row_line, sweep_table
 from tokenspeed_kernel.platform import current_platform, installed_libraries
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 
@@ -163,3 +162,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for problem in problems:
         print(problem, file=sys.stderr)
     return int(bool(problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
