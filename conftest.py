@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import tempfile
 
 import pytest
@@ -30,7 +31,60 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# Ids of the tests that .ci/run has no time for, and .ci/full runs. `_is_slow` adds the installs and the fp16 twins.
+_SLOW = re.compile(
+    "|".join(
+        [
+            # These download a model.
+            r"test_real_layer\.py",
+            r"test_example_command\.py::test_(smollm2|the_command_answers)",
+            # These sweep every kernel's launches in processes of their own.
+            r"test_(cache_keys|launch_variants|workloads_variants)\.py",
+            r"test_launch_grids\.py::test_our_kernels",
+            # These compile for other targets than sm_90 and gfx942.
+            r"test_compile_command\.py::test_(\w+_each_chips_own|a_chip_|float32_experts|one_amd_chips)",
+        ]
+    )
+)
+_INTERPRETED = re.compile(r"test_(numerics_kernels|\w+_gluon\w*)\.py")
+
+
+def _is_slow(item, ids):
+    if "wheels" in item.fixturenames or _SLOW.search(item.nodeid):
+        return True
+    # An interpreted fp16 case differs from its bf16 twin only in its loads and its last rounding.
+    test, _, case = item.nodeid.partition("[")
+    twin = re.sub(r"\bfloat16\b", "bfloat16", re.sub(r"\bfp16\b", "bf16", case))
+    return bool(_INTERPRETED.search(test)) and twin != case and f"{test}[{twin}" in ids
+
+
+def _leaves_out_slow(config):
+    """Only a plain run on a CPU does. Tests that are picked by path, `-k` or `-m` all run."""
+    chosen = map(config.getoption, ("slow", "file_or_dir", "keyword", "markexpr"))
+    return not any(chosen) and not torch.cuda.is_available()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow, as a machine with a GPU does")
+
+
+def pytest_report_header(config):
+    return ["The tests marked slow are left out; --slow runs them too."] if _leaves_out_slow(config) else []
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m looks at the markers
+def pytest_collection_modifyitems(config, items):
+    ids = {item.nodeid for item in items}
+    for item in items:
+        if _is_slow(item, ids):
+            item.add_marker("slow")
+    if _leaves_out_slow(config):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of a plain run on a CPU")
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
 
 
