@@ -44,7 +44,7 @@ def groups(platform: PlatformInfo) -> Iterator[tuple[str, list[Workload]]]:
     calls = model_workloads(model, platform, batches=BATCHES, prefills=PREFILLS)
     distinct = list({workload.label: workload for workload in calls}.values())
     op = get_definition("gemm", "mm")
-    yield "Llama-3-8B, other batch sizes: products", [each for each in distinct if each.definition is op]
+    yield "Llama-3-8B, other batch sizes: GEMMs", [each for each in distinct if each.definition is op]
     yield "Llama-3-8B, other batch sizes: other ops", [each for each in distinct if each.definition is not op]
     for turn, name in enumerate(FORMATS):
         # Each weight meets half of the row counts, and another half in the next format.

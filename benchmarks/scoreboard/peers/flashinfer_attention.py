@@ -47,7 +47,7 @@ def decode_planned(x: Operands) -> Call:
 
 
 def decode_xqa(x: Operands) -> Call:
-    """It takes an FP8 cache, but no FP8 queries. Widening them is not timed."""
+    """It takes an FP8 cache, but no FP8 queries. Dequantizing them is not timed."""
     return partial(plan_xqa(x), x["q"].bfloat16(), (x["k_cache"], x["v_cache"]))
 
 

@@ -1,4 +1,4 @@
-"""Whole expert layers as vLLM launches them, from the router's logits to the combined output."""
+"""Whole fused MoE layers as vLLM launches them, from the router's logits to the combined output."""
 
 from __future__ import annotations
 

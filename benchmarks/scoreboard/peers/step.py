@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from decoder import Decode, Decoder, Linear
 
 Run = Callable[[], tuple[torch.Tensor, torch.Tensor]]  # gives the logits and the tokens
-Product = Callable[[torch.Tensor, "Linear"], torch.Tensor]
+Gemm = Callable[[torch.Tensor, "Linear"], torch.Tensor]
 
 
 def cublas(x: torch.Tensor, linear: Linear) -> torch.Tensor:
@@ -43,7 +43,7 @@ def block_fp8(x: torch.Tensor, linear: Linear, compiled_dims: str, pdl: bool) ->
         library.set_pdl(before)
 
 
-def _prepare(model: Decoder, step: Decode, cache: torch.Tensor, product: Product, xqa: bool) -> Run:
+def _prepare(model: Decoder, step: Decode, cache: torch.Tensor, gemm: Gemm, xqa: bool) -> Run:
     """Plans once, which is not timed, for all the layers."""
     flashinfer = package("flashinfer")
     batch, dim, eps = len(step.tokens), model.head_dim, model.eps
@@ -63,7 +63,7 @@ def _prepare(model: Decoder, step: Decode, cache: torch.Tensor, product: Product
         x = flashinfer.rmsnorm(residual, model.layers[0].attention_norm, eps, enable_pdl=True)
         next_norms = [*(layer.attention_norm for layer in model.layers[1:]), model.final_norm]
         for layer, next_norm, (k_cache, v_cache) in zip(model.layers, next_norms, cache, strict=True):
-            q, k, v = product(x, layer.qkv).split_with_sizes(widths, dim=1)
+            q, k, v = gemm(x, layer.qkv).split_with_sizes(widths, dim=1)
             if xqa:  # It ignores q's strides. The same RoPE kernel writes a contiguous q, so that costs no copy.
                 q, k = flashinfer.apply_rope_with_cos_sin_cache(step.positions, q, k, dim, model.cos_sin)
             else:
@@ -71,9 +71,9 @@ def _prepare(model: Decoder, step: Decode, cache: torch.Tensor, product: Product
             q, k, v = (each.view(batch, -1, dim) for each in (q, k, v))
             caches = k_cache, v_cache
             flashinfer.append_paged_kv_cache(k, v, requests, step.positions, caches, page_ids, offsets, last_page_fill)
-            x = product(attend(q, caches).view(batch, -1), layer.out)
+            x = gemm(attend(q, caches).view(batch, -1), layer.out)
             flashinfer.fused_add_rmsnorm(x, residual, layer.mlp_norm, eps, enable_pdl=True)
-            x = product(flashinfer.silu_and_mul(product(x, layer.gate_up), enable_pdl=True), layer.down)
+            x = gemm(flashinfer.silu_and_mul(gemm(x, layer.gate_up), enable_pdl=True), layer.down)
             flashinfer.fused_add_rmsnorm(x, residual, next_norm, eps, enable_pdl=True)
         logits = F.linear(x, model.head)
         return logits, torch.argmax(logits, dim=-1)
@@ -82,16 +82,16 @@ def _prepare(model: Decoder, step: Decode, cache: torch.Tensor, product: Product
 
 
 def peers(model: Decoder, step: Decode, cache: torch.Tensor) -> dict[str, Callable[[], Run]]:
-    """Each way to run the products, with each decode kernel. The fastest counts."""
-    products: dict[str, Product] = {"cuBLAS": cublas}
+    """Each way to run the GEMMs, with each decode kernel. The fastest counts."""
+    gemms: dict[str, Gemm] = {"cuBLAS": cublas}
     if model.layers[0].qkv.scales is not None:
-        products = {
+        gemms = {
             f"DeepGEMM{'' if dims else '-dyn'}{'-PDL' if pdl else ''}": partial(block_fp8, compiled_dims=dims, pdl=pdl)
             for dims in ("nk", "")
             for pdl in (False, True)
         }
     return {
-        f"{name} + FlashInfer{'-XQA' if xqa else ''}": partial(_prepare, model, step, cache, product, xqa)
-        for name, product in products.items()
+        f"{name} + FlashInfer{'-XQA' if xqa else ''}": partial(_prepare, model, step, cache, gemm, xqa)
+        for name, gemm in gemms.items()
         for xqa in (False, True)
     }

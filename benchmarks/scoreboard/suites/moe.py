@@ -1,4 +1,4 @@
-"""The scoreboard's rows for the expert layers of Qwen3-30B-A3B and gpt-oss-20b.
+"""The scoreboard's rows for the MoE layers of Qwen3-30B-A3B and gpt-oss-20b.
 
 Every contender runs the whole layer on the same weights, from the router's logits to the combined output.
 """

@@ -39,7 +39,7 @@ def result(us=100.0, kernel="a", spread=0.0, M=1, **fields):
         (result(error="raised"), result(error="raised"), "incomparable"),
         (result(0), result(), "incomparable"),
         (result(timing="wall_clock"), result(900), "incomparable"),
-        (result(signature="", device_name="", timing="", selected=None), result(200), "slower"),
+        (result(timing="", selected=None), result(200), "slower"),
         (result(), result(200, shape_params={"K": 8, "M": 1}), "slower"),
     ],
 )
@@ -157,11 +157,11 @@ def test_without_a_target_the_old_files_cases_run_and_the_json_is_a_results_file
     assert [new.kernel_name for new in import_results("new.json")] == [before.kernel_name for before in old]
 
 
-def test_a_file_without_formats_or_device_names_is_run_again(bench):
+def test_a_result_without_its_format_is_not_run_again(bench):
     bench(f"{CASE} --export old.json", 100)
-    blank = {"signature": "", "format_name": "", "device_name": "", "timing": "", "selected": None}
-    export_results([attrs.evolve(import_results("old.json")[0], **blank)], "old.json")
-    assert "1 case compared: 1 slower" in bench("--compare old.json", 200).out
+    export_results([attrs.evolve(import_results("old.json")[0], signature="")], "old.json")
+    run = bench("--compare old.json", 200)
+    assert run.status == 1 and "its format is not recorded" in run.err
 
 
 @pytest.mark.parametrize(

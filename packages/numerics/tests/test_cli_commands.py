@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import torch
 
 from tokenspeed_kernel.benchmark.result import import_results
 from tokenspeed_kernel.cli import main
+from tokenspeed_kernel.cli.command import COMMANDS
 from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.numerics.harness.classes import class_of
 from tokenspeed_kernel.ops.gemm import formats
@@ -315,3 +317,17 @@ def test_a_misspelt_command_gets_a_suggestion(tskernel, capfd):
     with pytest.raises(SystemExit, match="2"):
         tskernel("explian")
     assert "did you mean explain" in capfd.readouterr().err
+
+
+def test_help_and_version_do_not_import_torch():
+    code = """if True:
+        import contextlib, sys
+        from tokenspeed_kernel.cli.command import COMMANDS, main
+        for arguments in ["--version"], ["--help"], *([name, "--help"] for name in COMMANDS), ["explian"], []:
+            with contextlib.suppress(SystemExit):
+                main(arguments)
+        assert not {"torch", "triton"} & sys.modules.keys()
+    """
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert re.match(r"tskernel \d+\.\d+", printed)
+    assert all(f"usage: tskernel {name} " in printed for name in COMMANDS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import attrs
@@ -120,22 +121,22 @@ def compare_results(
     """
     if not 0 <= threshold < math.inf:
         raise ValueError(f"threshold must be a share of the old time such as 0.05, got {threshold!r}")
-    before, after = _Index(_distinct(old)), _Index(_distinct(new))
+    before = _distinct(old)
+    cases = _by_case(before)
     changes, only_new = [], []
-    for result in after.results:
-        # A result from before formats were recorded has only a dtype, which several formats may share.
-        candidates = [other for other in before.same_case(result) if other.signature or _is_clear(other, before, after)]
+    for result in _distinct(new):
+        candidates = cases[_case(result)]
         selected = [other for other in candidates if other.selected and result.selected]
         if matches := selected or [other for other in candidates if other.kernel_name == result.kernel_name]:
             changes.append(Change(max(matches, key=lambda other: other.timestamp), result, threshold))
         else:
             only_new.append(result)
     paired = {id(change.old) for change in changes}
-    renewed = _Index([change.new for change in changes])
+    renewed = _by_case(change.new for change in changes)
     only_old = [
         result
-        for result in before.results
-        if id(result) not in paired and not any(_succeeds(other, result) for other in renewed.same_case(result))
+        for result in before
+        if id(result) not in paired and not any(_succeeds(other, result) for other in renewed[_case(result)])
     ]
     return Comparison(changes, only_old, only_new)
 
@@ -168,22 +169,17 @@ def confirm_slowdowns(
 
 def updated_baseline(old: Iterable[BenchmarkResult], new: Sequence[BenchmarkResult]) -> list[BenchmarkResult]:
     """`new`, after the results of `old` that it did not measure again."""
-    after = _Index(new)
+    after = _by_case(new)
     kept = [
         result
         for result in old
-        if not any(_succeeds(other, result) and _usage(other) == _usage(result) for other in after.same_case(result))
+        if not any(_succeeds(other, result) and _usage(other) == _usage(result) for other in after[_case(result)])
     ]
     return [*kept, *new]
 
 
 def ran_on(result: BenchmarkResult, platform: PlatformInfo) -> bool:
-    return _is_from(result, platform.device_name, f"{platform.vendor}:{platform.arch}")
-
-
-def _is_from(result: BenchmarkResult, name: str, arch: str) -> bool:
-    """By the device's name, or by its architecture where a release recorded no name."""
-    return result.device_name == name if result.device_name and name else result.platform_arch == arch
+    return result.device == platform.device_name
 
 
 def call_key(result: BenchmarkResult) -> tuple[str, str, str]:
@@ -191,33 +187,12 @@ def call_key(result: BenchmarkResult) -> tuple[str, str, str]:
     return result.op, result.signature or result.dtype, shape_key(result)
 
 
-class _Index:
-    def __init__(self, results: Sequence[BenchmarkResult]) -> None:
-        self.results = results
-        self._buckets = {self._key(bucket[0]): bucket for bucket in grouped(results, self._key)}
-
-    @staticmethod
-    def _key(result: BenchmarkResult) -> tuple[str, str]:
-        return result.op, shape_key(result)
-
-    def same_case(self, result: BenchmarkResult) -> list[BenchmarkResult]:
-        return [
-            other
-            for other in self._buckets.get(self._key(result), [])
-            if _is_from(other, result.device_name, result.platform_arch) and _same_format(other, result)
-        ]
+def _case(result: BenchmarkResult) -> tuple[str, ...]:
+    return result.device, *call_key(result)
 
 
-def _same_format(one: BenchmarkResult, other: BenchmarkResult) -> bool:
-    return one.signature == other.signature if one.signature and other.signature else one.dtype == other.dtype
-
-
-def _is_clear(result: BenchmarkResult, *runs: _Index) -> bool:
-    """Whether the result's kernel ran in only one format of its dtype, in each run."""
-    return all(
-        len({other.signature for other in run.same_case(result) if other.kernel_name == result.kernel_name}) <= 1
-        for run in runs
-    )
+def _by_case(results: Iterable[BenchmarkResult]) -> defaultdict[tuple[str, ...], list[BenchmarkResult]]:
+    return defaultdict(list, {_case(group[0]): group for group in grouped(results, _case)})
 
 
 def _succeeds(new: BenchmarkResult, old: BenchmarkResult) -> bool:
@@ -229,5 +204,5 @@ def _usage(result: BenchmarkResult) -> tuple[str, str, str, int]:
 
 
 def _distinct(results: Iterable[BenchmarkResult]) -> list[BenchmarkResult]:
-    repeats = grouped(results, lambda result: (result.device, call_key(result), result.kernel_name, result.selected))
+    repeats = grouped(results, lambda result: (_case(result), result.kernel_name, result.selected))
     return [max(group, key=lambda result: result.timestamp) for group in repeats]

@@ -15,9 +15,9 @@ from tokenspeed_kernel.compiling.records import Launch
 _MATRIX = re.compile(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma)[\w.:]*")
 _NARROW = re.compile(r"e4m3|e5m2|e2m1|f8f6f4|mxf[48]|fp8|bf8")
 _REDUCED_FP32 = re.compile(r"[tx]f32")
-# The element types of a product's two operands in Triton's IR, and the product's place in the source.
+# The element types of a dot's two operands in Triton's IR, and its place in the source.
 _DOT = re.compile(r"tt\.dot(_scaled)? .*?: tensor<[\dx]+([^,>]+).*? \* tensor<[\dx]+([^,>]+).* loc\((\S+)\)")
-_WIDENING = re.compile(r"tt\.fp_to_fp .*: tensor<[\dx]+f8.* loc\((\S+)\)")
+_UPCAST = re.compile(r"tt\.fp_to_fp .*: tensor<[\dx]+f8.* loc\((\S+)\)")
 
 
 def inspect_launch(call: str, metadata: Any, files: Mapping[str, str], *, float32: bool) -> Launch:
@@ -47,15 +47,15 @@ def inspect_launch(call: str, metadata: Any, files: Mapping[str, str], *, float3
 
 def upcasts(ir: str, matrix: list[str]) -> Iterator[str]:
     """A conversion that the kernel spells out is its own choice. These are the ones that the compiler makes unasked."""
-    dots, widened = _DOT.findall(ir), set(_WIDENING.findall(ir))
-    # Where Triton's front end widens, the conversion has the place of the `tl.dot` itself.
-    narrow = [(_is_narrow(a, scaled) and _is_narrow(b, scaled)) or place in widened for scaled, a, b, place in dots]
+    dots, converted = _DOT.findall(ir), set(_UPCAST.findall(ir))
+    # Where Triton's front end upcasts, the conversion has the place of the `tl.dot` itself.
+    narrow = [(_is_narrow(a, scaled) and _is_narrow(b, scaled)) or place in converted for scaled, a, b, place in dots]
     wide = [name for name in matrix if not _NARROW.search(name)]
     used = ", ".join(wide) or "scalar instructions"
     if any(narrow) and (wide == matrix or (wide and all(narrow))):
-        yield f"is silently upcast: its FP8 or FP4 product runs on {used}"
+        yield f"is silently upcast: its FP8 or FP4 dot runs on {used}"
     elif not matrix and any(a in ("f16", "bf16") for _, a, _, _ in dots):
-        yield f"is silently upcast: its 16-bit product runs on {used}"
+        yield f"is silently upcast: its 16-bit dot runs on {used}"
 
 
 def _is_narrow(element: str, scaled: str) -> bool:

@@ -117,7 +117,7 @@ class _Step:
         self.calls[part, op, form or self.dtype, tuple(item for item in shape.items() if item[1] is not None)] += 1
 
     def fused(self, into: Linear) -> dict[str, Any]:
-        """The options of an op that quantizes its own result for this FP8 product."""
+        """The options of an op that quantizes its own result for this FP8 GEMM."""
         if into.weights == "mxfp8":  # which is e4m3fn on every platform
             return dict(MXFP8_OPTIONS)
         options: dict[str, dict[str, Any]] = {"fp8-block": {"group_size": FP8_BLOCK}, "fp8-tensor": {"scale": _SCALE}}

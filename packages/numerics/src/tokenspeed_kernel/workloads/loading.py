@@ -35,7 +35,7 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 _BLOCKS = {name: FORMATS[base].block for name in WEIGHT_FORMATS if (base := name.removesuffix("-a16")) in FORMATS}
 _VOCABULARY_MULTIPLE = 64
 _MOST_LAYERS = 4096
-_MOST_WEIGHTS = 2**38  # in one product, or in one layer's experts
+_MOST_WEIGHTS = 2**38  # in one GEMM, or in one layer's experts
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
@@ -142,7 +142,7 @@ class _Rank:
         return Layer(attention, self.mlp(f"{at}.mlp", "intermediate_size", c.size("intermediate_size"), bias))
 
     def format_of(self, *modules: str) -> str:
-        """The format of modules that run as one product."""
+        """The format of modules that run as one GEMM."""
         if len(found := {self.formats[name] for name in modules}) > 1:
             listed = ", ".join(f"{name} is {self.formats[name]}" for name in modules)
             raise ValueError(f"projections that are fused need one format, but {listed}")
