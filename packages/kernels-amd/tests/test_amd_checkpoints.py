@@ -8,7 +8,7 @@ import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics.definition import Case, get_definition
 from tokenspeed_kernel.numerics.harness.check import Status, check_kernel
 from tokenspeed_kernel.ops.gemm.fp8_utils import per_block_quant_fp8, to_platform_fp8
-from tokenspeed_kernel.ops.moe.triton import launch
+from tokenspeed_kernel.ops.moe.triton import fused_moe
 from tokenspeed_kernel.platform import Platform, builtin_platform
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 
@@ -82,7 +82,7 @@ def test_converting_a_weight_keeps_every_value(simulate):
 )
 def test_the_expert_layer_multiplies_in_the_native_type(simulate, monkeypatch, name, hidden, native):
     simulate(name)
-    seen, project = set(), launch.project_fp8
+    seen, project = set(), fused_moe.project_fp8
 
     def watched(x, scales, p, *rest):
         seen.add((x.dtype, p.weight.dtype, bool((p.weight.view(torch.uint8) == 0x80).any())))
@@ -97,7 +97,7 @@ def test_the_expert_layer_multiplies_in_the_native_type(simulate, monkeypatch, n
             weight.view(torch.uint8)[..., 3::7] = 0x80
         return inputs
 
-    monkeypatch.setattr(launch, "project_fp8", watched)
+    monkeypatch.setattr(fused_moe, "project_fp8", watched)
     monkeypatch.setattr(op.generator, "generate", with_negative_zeros)
     shape = {"tokens": 24, "num_experts": 2, "top_k": 2, "hidden_size": hidden, "intermediate_size": 128}
     spec = KernelRegistry.get().get_by_name("triton_fp8_moe_apply")

@@ -1,4 +1,4 @@
-"""The Gluon expert layer: where it is chosen, how it steps aside, and its logic under a stand-in for Gluon."""
+"""The Gluon fused MoE: where it is chosen, how it falls back, and its logic under a stand-in for Gluon."""
 
 import pytest
 import torch
@@ -8,9 +8,9 @@ from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.numerics.harness.check import check_kernel, check_launches, definition_of, make_inputs
 from tokenspeed_kernel.numerics.harness.results import Status
-from tokenspeed_kernel.numerics.moe import exact
+from tokenspeed_kernel.numerics.moe import apply as exact
 from tokenspeed_kernel.ops.moe import formats
-from tokenspeed_kernel.ops.moe.gluon import mxfp4, project, sweep, tiling
+from tokenspeed_kernel.ops.moe.gluon import configs, grouped_gemm, mxfp4
 from tokenspeed_kernel.ops.moe.layer import layer_of
 from tokenspeed_kernel.ops.triton_support import gluon as library
 from tokenspeed_kernel.platform import Platform, builtin_platform, builtin_platform_names, platform_for_device
@@ -36,7 +36,7 @@ def spec():
 @pytest.fixture
 def stand_in(monkeypatch):
     monkeypatch.setattr(library, "INTERPRETED", False)
-    interpret(monkeypatch, project, sweep)
+    interpret(monkeypatch, grouped_gemm)
 
 
 def layer(spec, *sizes, **options):
@@ -88,15 +88,15 @@ def test_it_meets_the_definitions_cases(spec, stand_in, signature):
         result = check_kernel(spec, signature, case, device="cpu")
         assert result.status is Status.PASSED, (case.label, result.reason)
         if case.params["tokens"] == 2:  # With so few experts, only a lone token would skip the sort.
-            (result,) = check_launches(spec, signature, case, [{"token_rows": tiling.UNSORTED}], device="cpu")
+            (result,) = check_launches(spec, signature, case, [{"token_rows": configs.UNSORTED}], device="cpu")
             assert result.status is Status.PASSED, (case.label, result.reason)
 
 
 @interpreted
-@pytest.mark.parametrize("token_rows", tiling._TILES)
+@pytest.mark.parametrize("token_rows", configs._TILES)
 def test_every_tile_with_every_edge_ragged(spec, stand_in, token_rows):
     """Gate and up take two steps and a part of a third. Sorted rows spill into a second tile."""
-    step = tiling._TILES[token_rows].block_k
+    step = configs._TILES[token_rows].block_k
     options = GPT_OSS if token_rows in (16, 128) else {"bias": "fp32"}
     inputs = layer(spec, token_rows + 1, 2, 1, 2 * step + 32, 160, topk_ids="one", **options)
     assert_rounds_as_described(inputs, token_rows)
@@ -115,14 +115,14 @@ def test_weights_past_2_gib(spec, stand_in, name, axis):
 @pytest.mark.parametrize("layout", [layouts.padded, layouts.misaligned, layouts.odd_pitch])
 def test_only_misaligned_weights_are_copied(layout):
     weight = layout(torch.arange(128, dtype=torch.uint8).view(2, 4, 16))
-    aligned = project._aligned(weight)
+    aligned = grouped_gemm._aligned(weight)
     assert torch.equal(aligned, weight) and (aligned is weight) == (layout is layouts.padded)
 
 
 def test_a_batch_gets_the_smallest_tile_with_room_and_tunes_its_neighbours():
-    assert [tiling.token_rows_for(tokens, 4, 128) for tokens in (1, 8, 9, 400, 1000, 9999)] == [0, 0, 16, 32, 64, 128]
+    assert [configs.token_rows_for(tokens, 4, 128) for tokens in (1, 8, 9, 400, 1000, 9999)] == [0, 0, 16, 32, 64, 128]
     call = {"tokens": 64, "top_k": 4, "num_experts": 128}
-    assert tiling.launch_configs(BF16, call, builtin_platform("mi355x")) == [{"token_rows": 0}, {"token_rows": 32}]
+    assert configs.launch_configs(BF16, call, builtin_platform("mi355x")) == [{"token_rows": 0}, {"token_rows": 32}]
 
 
 @interpreted

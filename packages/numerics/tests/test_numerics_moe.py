@@ -17,9 +17,8 @@ from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.definition import Case, get_definition
 from tokenspeed_kernel.numerics.harness.check import Status, case_misfits, check_kernel, make_inputs
 from tokenspeed_kernel.numerics.harness.runners import map_tensors, tensors
-from tokenspeed_kernel.numerics.moe.routing import rankings
-from tokenspeed_kernel.numerics.reference import moe as reference
-from tokenspeed_kernel.numerics.reference import moe_routing
+from tokenspeed_kernel.numerics.moe import apply as reference
+from tokenspeed_kernel.numerics.moe import routers
 from tokenspeed_kernel.ops.moe.formats import WEIGHT_DTYPES, router_signature, signature
 from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, Routing, correction_bias_of, layer_of
 from tokenspeed_kernel.ops.quantization.microscaling import pack_e2m1, unpack_e2m1
@@ -89,7 +88,7 @@ def model(*, x, w, router_logits, topk_weights, topk_ids, do_finalize, quantize=
     """A kernel that makes every rounding that the bound allows."""
     layer, activation = layer_of(w), layer_of(w).activation
     if topk_ids is None:
-        topk_weights, topk_ids = moe_routing.route(router_logits, layer.routing, correction_bias_of(w))
+        topk_weights, topk_ids = routers.reference_routes(router_logits, layer.routing, correction_bias_of(w))
 
     def project(rows, name, expert):
         matrix, bias = reference._matrix(w, layer, name, expert), getattr(w, f"{name}_weight_bias", None)
@@ -162,7 +161,7 @@ def swapped_halves(call):
 def dropped_route(call):
     if call["topk_ids"] is None:
         layer = layer_of(call["w"])
-        routes = moe_routing.route(call["router_logits"], layer.routing, correction_bias_of(call["w"]))
+        routes = routers.reference_routes(call["router_logits"], layer.routing, correction_bias_of(call["w"]))
         call["topk_weights"], call["topk_ids"] = routes
     call["topk_ids"] = call["topk_ids"].clone()
     call["topk_ids"][-1, -1] = -1
@@ -389,8 +388,8 @@ def test_a_bad_shape_is_the_users_error(capsys, change, message):
 
 
 ROUTERS = {
-    "softmax_topk": moe_routing.torch_moe_softmax_topk,
-    "sigmoid_bias_topk": moe_routing.torch_moe_sigmoid_bias_topk,
+    "softmax_topk": routers.torch_moe_softmax_topk,
+    "sigmoid_bias_topk": routers.torch_moe_sigmoid_bias_topk,
 }
 
 
@@ -463,7 +462,7 @@ def test_generated_logits_leave_a_margin_between_winners_and_losers():
     spec = KernelRegistry.get().get_by_name("torch_moe_sigmoid_bias_topk")
     shape = {"tokens": 500, "num_experts": 256, "top_k": 8, "n_group": 8, "topk_group": 4}
     inputs = make_inputs(spec, router_signature(BF16), Case(shape), device="cpu")
-    ranks = rankings(inputs["router_logits"], inputs["correction_bias"], Routing(8, "sigmoid", True, 1.0, 8, 4))
+    ranks = routers.rankings(inputs["router_logits"], inputs["correction_bias"], Routing(8, "sigmoid", True, 1.0, 8, 4))
     for values, count in zip(ranks, (8, 4), strict=True):
         best = values.topk(count + 1).values
         assert (best[:, -2] - best[:, -1]).min() > 1e-4

@@ -9,8 +9,8 @@ import torch
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics.definition import Case
+from tokenspeed_kernel.ops.moe import aiter as wrapper
 from tokenspeed_kernel.ops.moe import formats
-from tokenspeed_kernel.ops.moe.aiter import layer as wrapper
 from tokenspeed_kernel.selection import kernel_override
 
 from .checks import assert_meets_definition, assert_passes, spec_of

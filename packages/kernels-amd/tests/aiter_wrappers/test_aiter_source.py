@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tokenspeed_kernel.ops.moe.aiter.layer import LEAST_MASKED_TOKENS
+from tokenspeed_kernel.ops.moe.aiter import LEAST_MASKED_TOKENS
 from tokenspeed_kernel.platform import installed_libraries
 from tokenspeed_kernel.registry import load_builtin_kernels
 

@@ -7,9 +7,7 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.gemm.aiter",
     "tokenspeed_kernel.ops.gemm.gfx942",
     "tokenspeed_kernel.ops.layernorm.aiter",
-    "tokenspeed_kernel.ops.moe.aiter.fp8",
-    "tokenspeed_kernel.ops.moe.aiter.mxfp4",
-    "tokenspeed_kernel.ops.moe.aiter.unquant",
+    "tokenspeed_kernel.ops.moe.aiter",
     "tokenspeed_kernel.ops.moe.gluon.mxfp4",
     "tokenspeed_kernel.ops.quantization.gfx942",
 )

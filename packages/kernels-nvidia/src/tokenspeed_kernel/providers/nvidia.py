@@ -23,6 +23,5 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.moe.flashinfer.trtllm_mxfp4",
     "tokenspeed_kernel.ops.moe.flashinfer.trtllm_nvfp4",
     "tokenspeed_kernel.ops.moe.flashinfer.trtllm_unquant",
-    "tokenspeed_kernel.ops.moe.gluon_sm90.fp8",
-    "tokenspeed_kernel.ops.moe.gluon_sm90.unquant",
+    "tokenspeed_kernel.ops.moe.gluon_sm90.layer",
 )

@@ -1,12 +1,28 @@
-"""The inputs, truth, bound and cases of `moe.softmax_topk` and `moe.sigmoid_bias_topk`."""
+"""`moe.softmax_topk` and `moe.sigmoid_bias_topk`, and the routing that `moe.apply` shares with them."""
 
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
+import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.definition import Case, Inputs
+from tokenspeed_kernel.numerics.definition import (
+    Case,
+    Cost,
+    Inputs,
+    OpDefinition,
+    Params,
+    dtype_name,
+    dtype_option,
+    register_definition,
+    sized,
+    sizes,
+)
+from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option, number_option, pdl_features
 from tokenspeed_kernel.numerics.harness.runners import (
     KernelFault,
     batch_invariant,
@@ -15,38 +31,137 @@ from tokenspeed_kernel.numerics.harness.runners import (
     outputs_of,
 )
 from tokenspeed_kernel.numerics.inputs import InputGenerator
-from tokenspeed_kernel.numerics.moe.logits import router_inputs
-from tokenspeed_kernel.numerics.moe.problem import LOGITS, router_features, router_problem
-from tokenspeed_kernel.numerics.moe.routing import Routes, route
 from tokenspeed_kernel.numerics.tolerance import Tolerance
-from tokenspeed_kernel.ops.moe.formats import router_signature
+from tokenspeed_kernel.ops.core.kernel import reference_kernel
+from tokenspeed_kernel.ops.moe.formats import LOGIT_DTYPES, ROUTER_SIGNATURES, TopK, router_signature
 from tokenspeed_kernel.ops.moe.layer import Routing
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
 SCORING = {"softmax_topk": "softmax", "sigmoid_bias_topk": "sigmoid"}
+LOGITS = ("normal", "skewed", "ties", "extreme", "nonfinite")
+ROUTER_KEYS = ("tokens", "num_experts", "top_k")
+_SOFTMAX_OPTIONS = ("normalize", "routed_scaling_factor", "logits", "enable_pdl")
+SIGMOID_OPTIONS = (*_SOFTMAX_OPTIONS, "correction_bias", "n_group", "topk_group")
+
+# The reference kernels. Scores are computed in fp32; winners come best first, and a tie goes to the lowest id.
 
 
-class RouterInputGenerator(InputGenerator):
-    def generate(self, **shape: Any) -> Inputs:
-        problem = router_problem(SCORING[self.op_mode], shape)
-        routing, (logits, bias) = problem.routing, router_inputs(self, problem, self.dtype)
-        inputs = {"router_logits": logits, "topk": routing.top_k, "routed_scaling_factor": routing.scale}
-        inputs |= {"enable_pdl": True} if problem.enable_pdl else {}
-        if routing.scoring == "softmax":
-            return inputs | {"renormalize": routing.normalize}
-        groups = {"n_group": routing.groups, "topk_group": routing.chosen_groups}
-        return inputs | groups | {"correction_bias": bias, "normalize_topk_weights": routing.normalize}
+def _nan_last(values: torch.Tensor) -> torch.Tensor:
+    return values.masked_fill(values.isnan(), -math.inf)
+
+
+def _best(values: torch.Tensor, count: int) -> torch.Tensor:
+    """Positions along the last axis. `torch.topk` would break ties in any order."""
+    return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+@reference_kernel("moe.softmax_topk", name="torch_moe_softmax_topk", formats=ROUTER_SIGNATURES)
+@torch.no_grad()
+def torch_moe_softmax_topk(
+    router_logits: torch.Tensor, topk: int, renormalize: bool, routed_scaling_factor: float
+) -> TopK:
+    logits = _nan_last(router_logits.float())
+    ids = _best(logits, topk).contiguous()
+    weights = logits.gather(1, ids).softmax(1) if renormalize else logits.softmax(1).gather(1, ids)
+    return weights * routed_scaling_factor, ids
+
+
+@reference_kernel("moe.sigmoid_bias_topk", name="torch_moe_sigmoid_bias_topk", formats=ROUTER_SIGNATURES)
+@torch.no_grad()
+def torch_moe_sigmoid_bias_topk(
+    router_logits: torch.Tensor,
+    correction_bias: torch.Tensor | None,
+    topk: int,
+    n_group: int,
+    topk_group: int,
+    normalize_topk_weights: bool,
+    routed_scaling_factor: float,
+) -> TopK:
+    scores = router_logits.float().sigmoid()
+    ranks = _nan_last(scores if correction_bias is None else scores + correction_bias.float())
+    size = scores.shape[1] // n_group
+    group_ranks = ranks.unflatten(1, (n_group, size)).topk(min(2, size)).values.sum(-1)
+    groups = _best(_nan_last(group_ranks), topk_group).sort().values
+    eligible = (groups[..., None] * size + torch.arange(size, device=scores.device)).flatten(1)
+    ids = eligible.gather(1, _best(ranks.gather(1, eligible), topk))
+    weights = scores.gather(1, ids).nan_to_num(0.0)
+    if normalize_topk_weights:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return weights * routed_scaling_factor, ids.int()
+
+
+def reference_routes(logits: torch.Tensor, routing: Routing, correction_bias: torch.Tensor | None) -> TopK:
+    """The weights and ids that a layer's settings ask for."""
+    if routing.scoring == "softmax":
+        return torch_moe_softmax_topk(logits, routing.top_k, routing.normalize, routing.scale)
+    return torch_moe_sigmoid_bias_topk(
+        logits, correction_bias, routing.top_k, routing.groups, routing.chosen_groups, routing.normalize, routing.scale
+    )
+
+
+# The truth in float64, and how far a right router's weights can be from it.
+
+# Stands in for a rank of -inf or NaN, which leaves -inf itself to the experts that must not win.
+_LAST = -1e300
+# Per unit of its argument, and twice more: a change of base, the approximate exp2, and a division.
+EXP_STEP = 2.0**-21
+
+
+class Routes(NamedTuple):
+    weights: torch.Tensor
+    ids: torch.Tensor
+    error: torch.Tensor  # the bound on each weight
+
+
+def _winners(ranks: torch.Tensor, count: int) -> torch.Tensor:
+    """`argmax` gives the first of equals."""
+    remaining, found = ranks.clone(), []
+    for _ in range(count):
+        found.append(remaining.argmax(1, keepdim=True))
+        remaining.scatter_(1, found[-1], -math.inf)
+    return torch.cat(found, 1)
+
+
+def rankings(logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
+    """What the experts are ranked by, which is -inf outside the chosen groups, and what the groups are ranked by."""
+    ranks = logits.double()
+    if routing.scoring == "sigmoid":
+        ranks = 1 / (1 + (-ranks).exp()) + (0.0 if bias is None else bias.double())
+    grouped = ranks.nan_to_num(nan=_LAST, neginf=_LAST).reshape(len(ranks), routing.groups, -1)
+    groups = grouped.sort(descending=True).values[..., :2].sum(-1).clamp_min(_LAST)
+    chosen = torch.zeros_like(groups, dtype=torch.bool).scatter_(1, _winners(groups, routing.chosen_groups), True)
+    return grouped.where(chosen[..., None], -math.inf).flatten(1), groups
+
+
+def exact_routes(logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing) -> Routes:
+    ids = _winners(rankings(logits, bias, routing)[0], routing.top_k)
+    logits = logits.double().nan_to_num(nan=-math.inf, neginf=-math.inf)
+    arguments = logits.gather(1, ids).abs().nan_to_num(posinf=0.0)
+    if routing.scoring == "softmax":
+        scores = (logits - logits.amax(1, keepdim=True)).exp()
+        weights = scores.gather(1, ids)
+        weights = weights / (weights if routing.normalize else scores).sum(1, keepdim=True)
+    else:
+        weights = 1 / (1 + (-logits.gather(1, ids)).exp())
+        if routing.normalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    # A score errs by its own argument, and its divisor by the mean of its terms' errors and by their fp32 sum.
+    mean_argument = (arguments * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp_min(1e-300)
+    share = EXP_STEP * (4 + arguments + 3 * mean_argument) + (logits.shape[1] + 16) * FP32_STEP
+    # A score below fp32's normal range may be flushed to zero, before it is divided by as little as 1e-20.
+    flushed = torch.finfo(torch.float32).tiny * 1e20
+    return Routes(weights * routing.scale, ids, (weights * share + flushed) * abs(routing.scale))
 
 
 def _routes(inputs: Inputs) -> Routes:
     top_k, scale = inputs["topk"], inputs["routed_scaling_factor"]
     if "renormalize" in inputs:
-        return route(inputs["router_logits"], None, Routing(top_k, "softmax", inputs["renormalize"], scale))
+        return exact_routes(inputs["router_logits"], None, Routing(top_k, "softmax", inputs["renormalize"], scale))
     groups = inputs["n_group"], inputs["topk_group"]
     routing = Routing(top_k, "sigmoid", inputs["normalize_topk_weights"], scale, *groups)
-    return route(inputs["router_logits"], inputs["correction_bias"], routing)
+    return exact_routes(inputs["router_logits"], inputs["correction_bias"], routing)
 
 
 def evaluate(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
@@ -69,8 +184,129 @@ def canonical(result: Any, inputs: Inputs) -> Any:
     return [output.masked_fill(~logits.isfinite().any(1, keepdim=True), 0) for output in outputs]
 
 
-def _shape(tokens: int, num_experts: int, top_k: int) -> dict[str, int]:
-    return {"tokens": tokens, "num_experts": num_experts, "top_k": top_k}
+# The inputs: logits whose winners do not depend on how a router rounds.
+
+# The least distances between a winner and a loser, and between two winners. An fp32 sigmoid is within 2^-20.
+_MARGIN, _ORDER_MARGIN = 2.0**-12, 2.0**-16
+_DRAWS = 200
+
+
+@attrs.frozen(kw_only=True)
+class RouterProblem:
+    tokens: int
+    experts: int
+    routing: Routing
+    logits: str  # one of LOGITS
+    correction_bias: torch.dtype | None
+    enable_pdl: bool
+
+
+def float_dtype(params: Params, key: str, default: str | None = None) -> torch.dtype | None:
+    value = params.get(key, default)
+    dtype: torch.dtype | None = choice(key, dtype_option(value), LOGIT_DTYPES) if value else None
+    return dtype
+
+
+def number(params: Params, key: str, default: float) -> float:
+    value = number_option(params, key)
+    return default if value is None else float(value)
+
+
+def parse_router(scoring: str, params: Params, tokens: int, experts: int, top_k: int) -> RouterProblem:
+    groups, chosen = (integer_option(params, key, least=1) for key in ("n_group", "topk_group"))
+    if scoring == "softmax" and (groups > 1 or params.get("correction_bias")):
+        raise ValueError("groups and a correction bias need scoring=sigmoid")
+    if experts % groups or chosen > groups:
+        raise ValueError(f"n_group ({groups}) must divide num_experts ({experts}) and reach topk_group ({chosen})")
+    if top_k > (eligible := experts // groups * chosen):
+        raise ValueError(f"top_k ({top_k}) cannot exceed the {eligible} experts that a token chooses from")
+    normalize = flag_option({"normalize": True, **params}, "normalize")
+    return RouterProblem(
+        tokens=tokens,
+        experts=experts,
+        routing=Routing(top_k, scoring, normalize, number(params, "routed_scaling_factor", 1.0), groups, chosen),
+        logits=choice("logits", params.get("logits", "normal"), LOGITS),
+        correction_bias=float_dtype(params, "correction_bias", "fp32" if scoring == "sigmoid" else None),
+        enable_pdl=flag_option(params, "enable_pdl"),
+    )
+
+
+def router_problem(scoring: str, params: Params) -> RouterProblem:
+    options = _SOFTMAX_OPTIONS if scoring == "softmax" else SIGMOID_OPTIONS
+    return parse_router(scoring, params, *sizes(params, *ROUTER_KEYS, options=options))
+
+
+def _unclear(ranks: torch.Tensor, count: int, *, ties: bool) -> torch.Tensor:
+    """The rows whose best `count` rounding could change or reorder. Equal inputs round alike, so theirs is no risk."""
+    gaps = -ranks.topk(min(count + 1, ranks.shape[1])).values.diff()
+    order, boundary = gaps[:, : count - 1], gaps[:, count - 1 :]
+    close = boundary < _MARGIN
+    return ((order > 0) & (order < _ORDER_MARGIN)).any(1) | (close & (boundary > 0) if ties else close).any(1)
+
+
+def _draw(source: InputGenerator, problem: RouterProblem, rows: torch.Tensor) -> torch.Tensor:
+    """Fresh logits for the tokens `rows`."""
+    logits = source.normal(len(rows), problem.experts)
+    if problem.logits == "ties":
+        # No negative ones: their sigmoids would give groups sums that are equal only before rounding.
+        return logits.round().clamp_min(0)
+    if problem.logits == "extreme":
+        return (logits * 10000).clamp(-60000, 60000)
+    if problem.logits == "nonfinite":
+        luck, kind = source.uniform(*logits.shape), (rows % 5)[:, None]
+        logits = logits.masked_fill((kind == 0) & (luck < 1 / 4), math.nan)
+        logits = logits.masked_fill((kind == 1) & (luck < 1 / 2), -math.inf)
+        # Fewer finite logits than winners, and then none.
+        logits = logits.masked_fill((kind == 2) & (logits < logits.amax(1, keepdim=True)), -math.inf)
+        return logits.masked_fill(kind == 3, math.nan).masked_fill(kind == 4, -math.inf)
+    return logits
+
+
+def router_inputs(
+    source: InputGenerator, problem: RouterProblem, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Logits and a correction bias. Rows that are too close to call are drawn again."""
+    routing, bias = problem.routing, None
+    if problem.correction_bias:
+        # About the spread of the best scores: it changes many choices, and leaves each expert a chance.
+        bias = source.normal(problem.experts) / 8 - 0.5
+        bias = (bias.fill_(0.25) if problem.logits == "ties" else bias).to(problem.correction_bias)
+    tokens = 1 if problem.logits == "skewed" else problem.tokens
+    logits = torch.empty(tokens, problem.experts, dtype=dtype, device=source.device)
+    if logits.is_meta:
+        return logits.new_empty(problem.tokens, problem.experts), bias
+    rows, ties = torch.arange(tokens, device=source.device), problem.logits not in ("normal", "skewed")
+    for _ in range(_DRAWS):
+        logits[rows] = drawn = _draw(source, problem, rows).to(dtype)
+        experts, groups = rankings(drawn, bias, routing)
+        # The scores of a row without a finite logit are the same on every draw, and its winners are not compared.
+        unclear = _unclear(experts, routing.top_k, ties=ties) | _unclear(groups, routing.chosen_groups, ties=ties)
+        if not len(rows := rows[unclear & drawn.isfinite().any(1)]):
+            return logits.expand(problem.tokens, -1).contiguous(), bias
+    raise ValueError(f"found no {dtype} logits that clearly choose {routing.top_k} of {problem.experts} experts")
+
+
+class RouterInputGenerator(InputGenerator):
+    def generate(self, **shape: Any) -> Inputs:
+        problem = router_problem(SCORING[self.op_mode], shape)
+        routing, (logits, bias) = problem.routing, router_inputs(self, problem, self.dtype)
+        inputs = {"router_logits": logits, "topk": routing.top_k, "routed_scaling_factor": routing.scale}
+        inputs |= {"enable_pdl": True} if problem.enable_pdl else {}
+        if routing.scoring == "softmax":
+            return inputs | {"renormalize": routing.normalize}
+        groups = {"n_group": routing.groups, "topk_group": routing.chosen_groups}
+        return inputs | groups | {"correction_bias": bias, "normalize_topk_weights": routing.normalize}
+
+
+# The edge cases, the cost and the definitions.
+
+
+def _shape(*row: int) -> dict[str, int]:
+    return dict(zip(ROUTER_KEYS, row, strict=True))
+
+
+def _shapes(rows: Iterable[tuple[int, ...]]) -> list[dict[str, int]]:
+    return [_shape(*row) for row in rows]
 
 
 def _cases(spec: KernelSpec, main: bool, platform: PlatformInfo) -> Iterator[Case]:
@@ -110,8 +346,59 @@ def _cases(spec: KernelSpec, main: bool, platform: PlatformInfo) -> Iterator[Cas
         yield Case(base, every, name="CUDA graph", run=in_cuda_graph)
 
 
-def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     """The logits' dtype changes only how they are loaded, so one signature meets most cases: bf16 if possible."""
     bf16 = router_signature(torch.bfloat16)
     main = signature == bf16 or bf16 not in spec.format_signatures
-    return [case for case in _cases(spec, main, platform) if router_features(case.params) <= spec.features]
+    return [case for case in _cases(spec, main, platform) if pdl_features(case.params) <= spec.features]
+
+
+def router_traits(scoring: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
+    router_problem(scoring, params)
+    return {}
+
+
+def role_dtype(signature: FormatSignature, role: str) -> torch.dtype:
+    if (operand := signature.format_for(role)) is None:
+        raise ValueError(f"this op's signature has the role {role}, but this one is {signature}")
+    return operand.storage_dtype
+
+
+def router_cost(scoring: str, signature: FormatSignature, params: Params) -> Cost:
+    problem = router_problem(scoring, params)
+    scores, winners = problem.tokens * problem.experts, problem.tokens * problem.routing.top_k
+    moved = {"router_logits": scores * role_dtype(signature, "router_logits").itemsize, "weights": 4 * winners}
+    return Cost(scores, moved | {"ids": winners * (8 if scoring == "softmax" else 4)})
+
+
+def _register_router(mode: str, ids: torch.dtype, experts: int) -> None:
+    register_definition(
+        OpDefinition(
+            family="moe",
+            mode=mode,
+            generator=RouterInputGenerator,
+            tolerance=tolerance,
+            standard_shapes=sized(
+                _shapes([(1, 1, 1), (1, 128, 8), (33, 16, 1), (3, 60, 4), (300, 384, 8), (4099, 512, 10)]),
+                cpu=_shapes([(1, 1, 1), (3, 60, 4), (33, 384, 10)]),
+                interpreter=_shapes([(1, 1, 1), (3, 60, 4)]),
+            ),
+            timing_shapes=sized(
+                _shapes((tokens, experts, 8) for tokens in (1, 64, 4096)), interpreter=_shapes([(1, experts, 8)])
+            ),
+            hazards=edge_cases,
+            formats=lambda platform: {dtype_name(dtype): router_signature(dtype) for dtype in LOGIT_DTYPES},
+            headline=("bf16",),
+            traits=partial(router_traits, SCORING[mode]),
+            features=pdl_features,
+            cost=partial(router_cost, SCORING[mode]),
+            canonical=canonical,
+            for_reference=lambda inputs: {name: value for name, value in inputs.items() if name != "enable_pdl"},
+            output_dtypes=lambda inputs: (torch.float32, ids),
+            evaluate=evaluate,
+        )
+    )
+
+
+_register_router("softmax_topk", torch.int64, 128)
+_register_router("sigmoid_bias_topk", torch.int32, 256)

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from tokenspeed_kernel.signature import FormatSignature, dense_tensor_format, format_signature
+
+Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # The second is for `do_finalize=False`.
+TopK = tuple[torch.Tensor, torch.Tensor]  # weights and ids
 
 WEIGHT_DTYPES = ("unquant", "fp8", "mxfp4", "nvfp4")
 FP8_BLOCK = (128, 128)
@@ -20,6 +25,26 @@ def signature(dtype: torch.dtype) -> FormatSignature:
 
 def router_signature(dtype: torch.dtype) -> FormatSignature:
     return format_signature(router_logits=dense_tensor_format(dtype))
+
+
+BF16, FP16, FP32 = map(signature, LOGIT_DTYPES)
+ROUTER_SIGNATURES = tuple(map(router_signature, LOGIT_DTYPES))
+
+
+def kernel_traits(weight_dtype: str, **differences: set[Any]) -> dict[str, set[Any]]:
+    """The traits of a fused MoE kernel that takes every option and exchanges no tokens, but for its `differences`."""
+    return {
+        "weight_dtype": {weight_dtype},
+        **({"fp8_scale_block_shape": {FP8_BLOCK}} if weight_dtype == "fp8" else {}),
+        "activation": {"silu", "swiglu"},
+        "routing_mode": set(ROUTING_MODES),
+        "internal_activation_dtype": {"input", "fp8"},
+        "supports_all_to_all_ep": {False},
+        "supports_bias": {False, True},
+        "supports_deferred_finalize": {False, True},
+        "supports_ep": {False, True},
+        **differences,
+    }
 
 
 def plan_traits(

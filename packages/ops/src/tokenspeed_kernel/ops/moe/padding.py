@@ -1,4 +1,4 @@
-"""An expert layer's weights, padded with zeros and in the row order that a vendor library wants."""
+"""MoE weights, padded with zeros and in the row order that a vendor library wants."""
 
 from __future__ import annotations
 
@@ -99,12 +99,12 @@ def refusal(reason: str) -> ValueError:
     return ValueError(f'moe_process_weights: {reason}. Plan this layer with solution="triton"')
 
 
-def widened(x: torch.Tensor, hidden: int) -> torch.Tensor:
+def pad_hidden(x: torch.Tensor, hidden: int) -> torch.Tensor:
     """The tokens as dense rows of the padded hidden size."""
     if hidden > x.shape[1]:
         x = torch.nn.functional.pad(x.detach(), (0, hidden - x.shape[1]))
     return dense(x)
 
 
-def narrowed(rows: torch.Tensor, hidden: int) -> torch.Tensor:
+def unpad_hidden(rows: torch.Tensor, hidden: int) -> torch.Tensor:
     return rows if rows.shape[1] == hidden else rows[:, :hidden].contiguous()

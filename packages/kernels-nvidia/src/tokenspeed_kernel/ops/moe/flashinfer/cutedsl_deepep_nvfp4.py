@@ -10,12 +10,16 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.core.vendor import calling
-from tokenspeed_kernel.ops.moe.flashinfer import deepep
-from tokenspeed_kernel.ops.moe.flashinfer.library import LIBRARY, narrowed, register, widened
-from tokenspeed_kernel.ops.moe.flashinfer.routes import routes_of
-from tokenspeed_kernel.ops.moe.flashinfer.scales import global_scales
-from tokenspeed_kernel.ops.moe.flashinfer.weights import projections, store, swizzled
+from tokenspeed_kernel.ops.moe.flashinfer import LIBRARY, deepep, moe_kernel
+from tokenspeed_kernel.ops.moe.flashinfer.weights import (
+    global_scales,
+    store,
+    swizzled,
+)
+from tokenspeed_kernel.ops.moe.formats import kernel_traits
 from tokenspeed_kernel.ops.moe.layer import SILU, layer_of
+from tokenspeed_kernel.ops.moe.padding import pad_hidden, projections, unpad_hidden
+from tokenspeed_kernel.ops.moe.topk_ids import routes_of
 from tokenspeed_kernel.ops.nvidia_libraries import requiring
 from tokenspeed_kernel.platform import load_library
 from tokenspeed_kernel.registry import Priority
@@ -98,14 +102,15 @@ def _experts(w: Any, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
     return out if w.w2_weight_bias is None else out.add_(w.w2_weight_bias[:, None])
 
 
-@register(
-    "cutedsl_deepep_nvfp4",
-    requiring((10, 0), (10, 3), LIBRARY, "deep_ep"),
-    Priority.SPECIALIZED,
-    prepare,
+@moe_kernel(
+    name="flashinfer_cutedsl_deepep_nvfp4_moe_apply",
+    on=requiring((10, 0), (10, 3), LIBRARY, "deep_ep"),
     features={"low_latency", "overlap_fn"},
-    supports_all_to_all_ep={True},
-    activation_rounding={"fp4"},
+    priority=Priority.SPECIALIZED,
+    traits=kernel_traits(
+        "nvfp4", activation_rounding={"fp4"}, supports_all_to_all_ep={True}, supports_deferred_finalize={False}
+    ),
+    weight_preprocessor=prepare,
 )
 def flashinfer_cutedsl_deepep_nvfp4_moe_apply(
     *,
@@ -129,6 +134,6 @@ def flashinfer_cutedsl_deepep_nvfp4_moe_apply(
     layer = layer_of(w)
     exchange = deepep.exchange_for(plan, layer)
     routes = routes_of(w, router_logits, topk_weights, topk_ids, enable_pdl)
-    tokens, experts = widened(x, exchange.hidden), functools.partial(_experts, w)
+    tokens, experts = pad_hidden(x, exchange.hidden), functools.partial(_experts, w)
     result = deepep.through_experts(exchange, tokens, routes, experts, max_num_tokens_per_gpu, overlap_fn)
-    return narrowed(result, layer.hidden)
+    return unpad_hidden(result, layer.hidden)

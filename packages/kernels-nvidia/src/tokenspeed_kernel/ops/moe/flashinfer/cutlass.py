@@ -7,13 +7,10 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.core.vendor import calling
-from tokenspeed_kernel.ops.moe.flashinfer.library import LIBRARY, narrowed, widened
-from tokenspeed_kernel.ops.moe.flashinfer.routes import routes_of
-from tokenspeed_kernel.ops.moe.flashinfer.weights import Projection
+from tokenspeed_kernel.ops.moe.flashinfer import LIBRARY
 from tokenspeed_kernel.ops.moe.layer import layer_of
-from tokenspeed_kernel.registry import Priority
-
-PRIORITY = Priority.PERFORMANT
+from tokenspeed_kernel.ops.moe.padding import Projection, pad_hidden, unpad_hidden
+from tokenspeed_kernel.ops.moe.topk_ids import routes_of
 
 
 def with_paired_biases(first: Projection, second: Projection, dtype: torch.dtype) -> tuple[Projection, Projection]:
@@ -41,7 +38,7 @@ def run(
 ) -> torch.Tensor:
     layer = layer_of(w)
     routes = routes_of(w, router_logits, topk_weights, topk_ids, enable_pdl)
-    tokens = widened(x, w.w2_weight.shape[1])
+    tokens = pad_hidden(x, w.w2_weight.shape[1])
     output = tokens.new_empty(tokens.shape)
     # The binding recognises NVFP4 by this dtype.
     stored = torch.int64 if layer.weight_dtype == "nvfp4" else w.w2_weight.dtype
@@ -66,4 +63,4 @@ def run(
             use_deepseek_fp8_block_scale=layer.weight_dtype == "fp8",
             enable_pdl=enable_pdl,
         )
-    return narrowed(output, layer.hidden)
+    return unpad_hidden(output, layer.hidden)

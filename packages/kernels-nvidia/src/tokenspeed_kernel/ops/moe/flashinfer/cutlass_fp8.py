@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.moe.flashinfer import cutlass
-from tokenspeed_kernel.ops.moe.flashinfer.library import LIBRARY, refusal, register
-from tokenspeed_kernel.ops.moe.flashinfer.weights import activation_operands, projections, store
-from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK
+from tokenspeed_kernel.ops.moe.flashinfer import LIBRARY, cutlass, moe_kernel
+from tokenspeed_kernel.ops.moe.flashinfer.weights import (
+    activation_operands,
+    store,
+)
+from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK, kernel_traits
 from tokenspeed_kernel.ops.moe.layer import layer_of
+from tokenspeed_kernel.ops.moe.padding import projections, refusal
 from tokenspeed_kernel.ops.nvidia_libraries import requiring
+from tokenspeed_kernel.registry import Priority
 
 
 def prepare(plan: Mapping[str, Any], w: Any) -> None:
@@ -26,13 +30,12 @@ def prepare(plan: Mapping[str, Any], w: Any) -> None:
     store(w, first, second, **activation_operands(layer.activation, first))
 
 
-@register(
-    "cutlass_fp8",
-    requiring((9, 0), (9, 0), LIBRARY),
-    cutlass.PRIORITY,
-    prepare,
-    fp8_scale_block_shape={FP8_BLOCK},
-    activation_rounding={"fp8"},
+@moe_kernel(
+    name="flashinfer_cutlass_fp8_moe_apply",
+    on=requiring((9, 0), (9, 0), LIBRARY),
+    priority=Priority.PERFORMANT,
+    traits=kernel_traits("fp8", activation_rounding={"fp8"}, supports_deferred_finalize={False}),
+    weight_preprocessor=prepare,
 )
 def flashinfer_cutlass_fp8_moe_apply(*, w: Any, **call: Any) -> torch.Tensor:
     return cutlass.run([w.w13_weight_scale_inv, w.w2_weight_scale_inv], w=w, **call)

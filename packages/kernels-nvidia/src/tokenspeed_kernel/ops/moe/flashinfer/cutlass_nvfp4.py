@@ -7,12 +7,20 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.moe.flashinfer import cutlass
-from tokenspeed_kernel.ops.moe.flashinfer.library import LIBRARY, register
-from tokenspeed_kernel.ops.moe.flashinfer.scales import check_one_limit_serves, global_scales, with_bias_in
-from tokenspeed_kernel.ops.moe.flashinfer.weights import activation_operands, projections, store, swizzled
+from tokenspeed_kernel.ops.moe.flashinfer import LIBRARY, cutlass, moe_kernel
+from tokenspeed_kernel.ops.moe.flashinfer.weights import (
+    activation_operands,
+    check_one_limit_serves,
+    global_scales,
+    store,
+    swizzled,
+    with_bias_in,
+)
+from tokenspeed_kernel.ops.moe.formats import BF16, FP16, kernel_traits
 from tokenspeed_kernel.ops.moe.layer import layer_of
+from tokenspeed_kernel.ops.moe.padding import projections
 from tokenspeed_kernel.ops.nvidia_libraries import requiring
+from tokenspeed_kernel.registry import Priority
 
 _STEP = 64  # Four scales, the width of a swizzled tile.
 
@@ -36,13 +44,13 @@ def prepare(plan: Mapping[str, Any], w: Any) -> None:
     )
 
 
-@register(
-    "cutlass_nvfp4",
-    requiring((10, 0), (12, 1), LIBRARY),
-    cutlass.PRIORITY,
-    prepare,
-    dtypes=(torch.bfloat16, torch.float16),
-    activation_rounding={"fp4"},
+@moe_kernel(
+    name="flashinfer_cutlass_nvfp4_moe_apply",
+    on=requiring((10, 0), (12, 1), LIBRARY),
+    formats=(BF16, FP16),
+    priority=Priority.PERFORMANT,
+    traits=kernel_traits("nvfp4", activation_rounding={"fp4"}, supports_deferred_finalize={False}),
+    weight_preprocessor=prepare,
 )
 def flashinfer_cutlass_nvfp4_moe_apply(*, w: Any, **call: Any) -> torch.Tensor:
     first = [w.flashinfer_x_factor, w.w13_weight_scale.view(torch.int32), w.flashinfer_w13_factor]

@@ -7,11 +7,16 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.moe.flashinfer import cutlass
-from tokenspeed_kernel.ops.moe.flashinfer.library import LIBRARY, register
-from tokenspeed_kernel.ops.moe.flashinfer.weights import activation_operands, projections, store
+from tokenspeed_kernel.ops.moe.flashinfer import LIBRARY, cutlass, moe_kernel
+from tokenspeed_kernel.ops.moe.flashinfer.weights import (
+    activation_operands,
+    store,
+)
+from tokenspeed_kernel.ops.moe.formats import BF16, FP16, kernel_traits
 from tokenspeed_kernel.ops.moe.layer import layer_of
+from tokenspeed_kernel.ops.moe.padding import projections
 from tokenspeed_kernel.ops.nvidia_libraries import requiring
+from tokenspeed_kernel.registry import Priority
 
 _STEP = 16  # The strictest epilogue stores 256 bits at a time.
 
@@ -21,12 +26,13 @@ def prepare(plan: Mapping[str, Any], w: Any) -> None:
     store(w, first, second, **activation_operands(layer_of(w).activation, first))
 
 
-@register(
-    "cutlass_unquant",
-    requiring((8, 9), (12, 1), LIBRARY),
-    cutlass.PRIORITY,
-    prepare,
-    dtypes=(torch.bfloat16, torch.float16),
+@moe_kernel(
+    name="flashinfer_cutlass_unquant_moe_apply",
+    on=requiring((8, 9), (12, 1), LIBRARY),
+    formats=(BF16, FP16),
+    priority=Priority.PERFORMANT,
+    traits=kernel_traits("unquant", supports_deferred_finalize={False}),
+    weight_preprocessor=prepare,
 )
 def flashinfer_cutlass_unquant_moe_apply(**call: Any) -> torch.Tensor:
     return cutlass.run([], **call)

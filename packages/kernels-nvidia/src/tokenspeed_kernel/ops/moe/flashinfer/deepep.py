@@ -10,9 +10,9 @@ import attrs
 import torch
 
 from tokenspeed_kernel.ops.core.vendor import calling
-from tokenspeed_kernel.ops.moe.flashinfer.routes import Routes
-from tokenspeed_kernel.ops.moe.flashinfer.weights import round_up
 from tokenspeed_kernel.ops.moe.layer import Layer
+from tokenspeed_kernel.ops.moe.padding import round_up
+from tokenspeed_kernel.ops.moe.topk_ids import Routes
 from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing, on_device_of
 from tokenspeed_kernel.platform import load_library
 

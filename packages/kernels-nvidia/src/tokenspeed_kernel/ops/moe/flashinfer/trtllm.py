@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from tokenspeed_kernel.ops.core.vendor import calling
-from tokenspeed_kernel.ops.moe.flashinfer.library import LIBRARY, narrowed, refusal, widened
-from tokenspeed_kernel.ops.moe.flashinfer.routes import routes_of
-from tokenspeed_kernel.ops.moe.flashinfer.weights import Projection, round_up
+from tokenspeed_kernel.ops.moe.flashinfer import LIBRARY, moe_kernel
+from tokenspeed_kernel.ops.moe.formats import Result
 from tokenspeed_kernel.ops.moe.layer import Layer, layer_of
+from tokenspeed_kernel.ops.moe.padding import Projection, pad_hidden, refusal, round_up, unpad_hidden
+from tokenspeed_kernel.ops.moe.topk_ids import routes_of
 from tokenspeed_kernel.ops.nvidia_libraries import requiring
 from tokenspeed_kernel.registry import Priority
 
-Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]
-
 # The launcher admits 12.x as well, but its cubins use tensor memory, which only these chips have.
-CAPABILITY = requiring((10, 0), (10, 3), LIBRARY)
-PRIORITY = Priority.SPECIALIZED
+trtllm_kernel = partial(moe_kernel, on=requiring((10, 0), (10, 3), LIBRARY), priority=Priority.SPECIALIZED)
 # The FP4 cubins come in tiles up to this deep, and the wheel does not say which of them take a partial one.
 FP4_HIDDEN_STEP = 512
 
@@ -93,10 +92,10 @@ def run(
         "do_finalize": do_finalize,
         "enable_pdl": enable_pdl,
     }
-    tokens = widened(x, round_up(layer.hidden, hidden_step))
+    tokens = pad_hidden(x, round_up(layer.hidden, hidden_step))
     with calling(LIBRARY, ("TensorRT-LLM", layer.weight_dtype), x) as fused_moe:
         outputs = launch(fused_moe, w, tokens, keywords)
-    rows = narrowed(outputs if isinstance(outputs, torch.Tensor) else outputs[0], layer.hidden)
+    rows = unpad_hidden(outputs if isinstance(outputs, torch.Tensor) else outputs[0], layer.hidden)
     if do_finalize:
         return rows
     # FlashInfer's copy of the weights is rounded to bf16, and unwritten for absent experts.

@@ -9,9 +9,14 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.moe.flashinfer import trtllm
-from tokenspeed_kernel.ops.moe.flashinfer.library import register
-from tokenspeed_kernel.ops.moe.flashinfer.weights import activation_operands, projections, store, swizzled
+from tokenspeed_kernel.ops.moe.flashinfer.weights import (
+    activation_operands,
+    store,
+    swizzled,
+)
+from tokenspeed_kernel.ops.moe.formats import Result, kernel_traits
 from tokenspeed_kernel.ops.moe.layer import layer_of
+from tokenspeed_kernel.ops.moe.padding import projections
 
 _STEPS = trtllm.FP4_HIDDEN_STEP, 256
 
@@ -35,6 +40,8 @@ def _launch(fused_moe: ModuleType, w: Any, tokens: torch.Tensor, keywords: dict[
     )
 
 
-@register("trtllm_mxfp4", trtllm.CAPABILITY, trtllm.PRIORITY, prepare, supports_deferred_finalize={False, True})
-def flashinfer_trtllm_mxfp4_moe_apply(**call: Any) -> trtllm.Result:
+@trtllm.trtllm_kernel(
+    name="flashinfer_trtllm_mxfp4_moe_apply", traits=kernel_traits("mxfp4"), weight_preprocessor=prepare
+)
+def flashinfer_trtllm_mxfp4_moe_apply(**call: Any) -> Result:
     return trtllm.run(_launch, *_STEPS, **call)

@@ -9,10 +9,17 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.moe.flashinfer import trtllm
-from tokenspeed_kernel.ops.moe.flashinfer.library import register
-from tokenspeed_kernel.ops.moe.flashinfer.scales import check_one_limit_serves, global_scales, with_bias_in
-from tokenspeed_kernel.ops.moe.flashinfer.weights import activation_operands, projections, store, swizzled
+from tokenspeed_kernel.ops.moe.flashinfer.weights import (
+    activation_operands,
+    check_one_limit_serves,
+    global_scales,
+    store,
+    swizzled,
+    with_bias_in,
+)
+from tokenspeed_kernel.ops.moe.formats import Result, kernel_traits
 from tokenspeed_kernel.ops.moe.layer import layer_of
+from tokenspeed_kernel.ops.moe.padding import projections
 from tokenspeed_kernel.platform import load_library
 
 _STEPS = trtllm.FP4_HIDDEN_STEP, 128
@@ -55,13 +62,10 @@ def _launch(fused_moe: ModuleType, w: Any, tokens: torch.Tensor, keywords: dict[
     )
 
 
-@register(
-    "trtllm_nvfp4",
-    trtllm.CAPABILITY,
-    trtllm.PRIORITY,
-    prepare,
-    supports_deferred_finalize={False, True},
-    activation_rounding={"fp4"},
+@trtllm.trtllm_kernel(
+    name="flashinfer_trtllm_nvfp4_moe_apply",
+    traits=kernel_traits("nvfp4", activation_rounding={"fp4"}),
+    weight_preprocessor=prepare,
 )
-def flashinfer_trtllm_nvfp4_moe_apply(**call: Any) -> trtllm.Result:
+def flashinfer_trtllm_nvfp4_moe_apply(**call: Any) -> Result:
     return trtllm.run(_launch, *_STEPS, **call)

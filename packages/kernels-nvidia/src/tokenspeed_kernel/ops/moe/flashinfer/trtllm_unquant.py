@@ -9,9 +9,13 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.moe.flashinfer import trtllm
-from tokenspeed_kernel.ops.moe.flashinfer.library import refusal, register
-from tokenspeed_kernel.ops.moe.flashinfer.weights import Projection, activation_operands, projections, store
+from tokenspeed_kernel.ops.moe.flashinfer.weights import (
+    activation_operands,
+    store,
+)
+from tokenspeed_kernel.ops.moe.formats import Result, kernel_traits
 from tokenspeed_kernel.ops.moe.layer import layer_of
+from tokenspeed_kernel.ops.moe.padding import Projection, projections, refusal
 
 _STEP = 128
 _BLOCK_K = 64  # 128 bytes
@@ -35,13 +39,10 @@ def _launch(fused_moe: ModuleType, w: Any, tokens: torch.Tensor, keywords: dict[
     return fused_moe.trtllm_bf16_routed_moe(hidden_states=tokens, **keywords)
 
 
-@register(
-    "trtllm_unquant",
-    trtllm.CAPABILITY,
-    trtllm.PRIORITY,
-    prepare,
-    supports_bias={False},
-    supports_deferred_finalize={False, True},
+@trtllm.trtllm_kernel(
+    name="flashinfer_trtllm_unquant_moe_apply",
+    traits=kernel_traits("unquant", supports_bias={False}),
+    weight_preprocessor=prepare,
 )
-def flashinfer_trtllm_unquant_moe_apply(**call: Any) -> trtllm.Result:
+def flashinfer_trtllm_unquant_moe_apply(**call: Any) -> Result:
     return trtllm.run(_launch, _STEP, _STEP, **call)

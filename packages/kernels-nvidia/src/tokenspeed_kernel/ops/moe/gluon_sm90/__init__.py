@@ -1,1 +1,1 @@
-"""Expert layers for Hopper in Gluon."""
+"""Fused MoE for Hopper in Gluon."""

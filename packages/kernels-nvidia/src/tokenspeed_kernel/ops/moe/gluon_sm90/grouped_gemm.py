@@ -1,4 +1,4 @@
-"""One projection of every expert, for sorted rows in block FP8 or 16 bits, with one program for each SM.
+"""The grouped GEMM of one projection, for sorted rows in block FP8 or 16 bits, with one program for each SM.
 
 A tile is 128 rows by two pieces of 128 weight rows. For gate and up these are the same columns of each, so a thread has
 both halves of an activation, and a tile makes one whole block of an FP8 result.
@@ -25,8 +25,8 @@ from tokenspeed_kernel.ops.gemm.gluon_sm90.mainloop import (
 )
 from tokenspeed_kernel.ops.moe.gluon_sm90.quantize import block_scale
 from tokenspeed_kernel.ops.moe.layer import Layer
+from tokenspeed_kernel.ops.moe.triton.grouped_gemm import Projection, source_rows
 from tokenspeed_kernel.ops.moe.triton.schedule import Schedule, read_tile
-from tokenspeed_kernel.ops.moe.triton.tile import Projection, source_rows
 from tokenspeed_kernel.ops.sm90.language import (
     GROUP_ROWS,
     async_load,
@@ -118,16 +118,16 @@ def _copy(
 
 
 @jit()
-def _with_bias(sums: gl.tensor, bias: View | None, expert: gl.tensor, first: gl.tensor, F: gl.constexpr) -> gl.tensor:
+def _with_bias(acc: gl.tensor, bias: View | None, expert: gl.tensor, first: gl.tensor, F: gl.constexpr) -> gl.tensor:
     if bias is not None:
-        rows = gl.minimum(first + column_numbers(sums), F.N * (2 if F.gated else 1) - 1)
-        sums += gl.load(address(bias, 0, expert, rows)).to(gl.float32)[None, :]
-    return sums
+        rows = gl.minimum(first + column_numbers(acc), F.N * (2 if F.gated else 1) - 1)
+        acc += gl.load(address(bias, 0, expert, rows)).to(gl.float32)[None, :]
+    return acc
 
 
 @jit()
 def _activate(gate: gl.tensor, up: gl.tensor, A: gl.constexpr) -> gl.tensor:
-    """No product overlaps it, so it is compiled for its numbers, and divides by a reciprocal."""
+    """No MMA overlaps it, so it is compiled for its numbers, and divides by a reciprocal."""
     if A.is_clipped:
         gate = gl.minimum(gate, A.limit, propagate_nan=tl.PropagateNan.ALL)
         up = tl.clamp(up, -A.limit, A.limit, propagate_nan=tl.PropagateNan.ALL)

@@ -1,34 +1,32 @@
-"""The expert layer on 16-bit or block FP8 weights, with TMA and warp specialisation for large batches.
+"""Fused MoE on 16-bit or block FP8 weights, with TMA and warp specialisation for large batches.
 
 The weights stay as the checkpoint has them. Small batches, and layers that TMA cannot read, take the portable path.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.moe import formats
+from tokenspeed_kernel.ops.moe.formats import BF16, FP16, Result, kernel_traits
 from tokenspeed_kernel.ops.moe.gluon_sm90.quantize import new_blocks, quantize_beside_sort
 from tokenspeed_kernel.ops.moe.layer import Layer, correction_bias_of, layer_of
-from tokenspeed_kernel.ops.moe.triton import tiling
-from tokenspeed_kernel.ops.moe.triton.combine import combine
-from tokenspeed_kernel.ops.moe.triton.launch import triton_moe
-from tokenspeed_kernel.ops.moe.triton.registration import TRAITS
-from tokenspeed_kernel.ops.moe.triton.route import route
+from tokenspeed_kernel.ops.moe.triton import configs
+from tokenspeed_kernel.ops.moe.triton.fused_moe import combine, fastest_moe
+from tokenspeed_kernel.ops.moe.triton.grouped_gemm import Projection
+from tokenspeed_kernel.ops.moe.triton.routers import route
 from tokenspeed_kernel.ops.moe.triton.schedule import sort
-from tokenspeed_kernel.ops.moe.triton.tile import Projection
-from tokenspeed_kernel.ops.sm90.declare import declare
+from tokenspeed_kernel.ops.sm90 import sm90_kernel
 from tokenspeed_kernel.ops.sm90.layouts import suits_tma
 from tokenspeed_kernel.ops.tensors import fresh_copy, has_aligned_rows
 from tokenspeed_kernel.ops.triton_support import Chain, launching
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
-from tokenspeed_kernel.registry import Priority
+from tokenspeed_kernel.registry import MAY_HANG, Priority
 from tokenspeed_kernel.signature import FormatSignature
 
-# With fewer rows for the average expert, the time goes into reading weights, which the portable layer does as fast.
+# With fewer rows for the average expert, the time goes into reading weights, which the portable kernel does as fast.
 _LEAST_ROWS = 32
 
 
@@ -39,11 +37,11 @@ def _is_large(tokens: int, top_k: int, experts: int) -> bool:
 def _launch_configs(
     signature: FormatSignature, call: Mapping[str, Any], platform: PlatformInfo
 ) -> list[dict[str, int]]:
-    """The other path near the threshold, and below it the portable layer's tiles."""
+    """The other path near the threshold, and below it the portable kernel's tiles."""
     tokens, sizes = call["tokens"], (call["top_k"], call["num_experts"])
     large, near = _is_large(tokens, *sizes), _is_large(2 * tokens, *sizes) and not _is_large(tokens // 4, *sizes)
     other_path = [{"tma": int(not large)}] if near else []
-    return other_path if large else other_path + tiling.launch_configs(signature, call, platform)
+    return other_path if large else other_path + configs.launch_configs(signature, call, platform)
 
 
 def _suits(w: Any, layer: Layer) -> bool:
@@ -57,14 +55,12 @@ def _for_gathering(x: torch.Tensor) -> torch.Tensor:
     return x if has_aligned_rows(x) and x.stride(0) % 16 == 0 else fresh_copy(x)
 
 
-def gluon_moe(
-    *, x: torch.Tensor, w: Any, config: Mapping[str, int] | None = None, **call: Any
-) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def gluon_moe(*, x: torch.Tensor, w: Any, config: Mapping[str, int] | None = None, **call: Any) -> Result:
     """Route, sort, quantize x for FP8 weights, gate and up, down, combine."""
     layer, tiles = layer_of(w), dict(config or {})
     large = tiles.pop("tma", False) if config else _is_large(len(x), layer.routing.top_k, layer.experts)
     if not (large and _suits(w, layer)):
-        return triton_moe(choose=tiling.fastest, x=x, w=w, config=tiles, **call)
+        return fastest_moe(x=x, w=w, config=tiles, **call)
 
     # These import Gluon, which a process that runs none of its kernels need not wait for.
     from tokenspeed_kernel.ops.moe.gluon_sm90.grouped_gemm import project
@@ -88,13 +84,13 @@ def gluon_moe(
     return rows, weights.float(), schedule.index
 
 
-def declare_layer(weight_dtype: str, rounding: str, **traits: object) -> Callable[..., Any]:
-    return declare(
+for _weights, _rounding in ("unquant", "input"), ("fp8", "fp8"):
+    sm90_kernel(
         "moe.apply",
-        f"gluon_{weight_dtype}_moe_apply",
-        Priority.PORTABLE + 3,  # below FlashInfer's layers, which are there only for those who have asked for them
-        signatures=[formats.signature(torch.bfloat16), formats.signature(torch.float16)],
-        traits={**TRAITS, "weight_dtype": {weight_dtype}, "activation_rounding": {rounding}, **traits},
-        tags={"latency", "throughput"},
+        name=f"gluon_{_weights}_moe_apply",
+        formats=(BF16, FP16),
+        priority=Priority.PORTABLE + 3,  # below FlashInfer's kernels, which are there only for those who ask for them
+        traits=kernel_traits(_weights, activation_rounding={_rounding}),
+        tags={"latency", "throughput", MAY_HANG},
         launch_configs=_launch_configs,
     )(gluon_moe)

@@ -1,1 +1,1 @@
-"""The portable Triton kernels of the expert layer and its routers."""
+"""The portable Triton kernels of the fused MoE and its routers."""

@@ -1,5 +1,9 @@
-"""The Triton expert layer on MXFP4 weights, which stay packed in memory."""
+"""The portable fused MoE on MXFP4 weights. The conformance suite reloads this module by name."""
 
-from tokenspeed_kernel.ops.moe.triton.registration import register_layer
+from tokenspeed_kernel.ops.moe.formats import kernel_traits
+from tokenspeed_kernel.ops.moe.triton.fused_moe import fastest_kernel, fastest_moe, invariant_kernel, invariant_moe
 
-register_layer("mxfp4")
+_TRAITS = kernel_traits("mxfp4", activation_rounding={"input"})
+
+fastest_kernel(name="triton_mxfp4_moe_apply", traits=_TRAITS)(fastest_moe)
+invariant_kernel(name="triton_mxfp4_moe_apply_invariant", traits=_TRAITS)(invariant_moe)

@@ -1,4 +1,4 @@
-"""Choosing how to run an expert layer, for a batch and a GPU.
+"""Choosing how to run a fused MoE, for a batch and a GPU.
 
 The thresholds were fitted on an H100 and an H200, over the layers of Qwen3-30B-A3B, GPT-OSS and DeepSeek-V3. Other
 chips get tiles that fit their shared memory, and have not been timed.
@@ -55,7 +55,7 @@ def fastest(layer: Layer, x: torch.Tensor, platform: PlatformInfo, token_rows: i
 
 def launch_configs(signature: FormatSignature, call: Mapping[str, Any], platform: PlatformInfo) -> list[dict[str, int]]:
     """The tiles on either side of the one that `fastest` picks for the largest batch of a class."""
-    if platform.is_cpu or call["tokens"] == 1 or signature == formats.signature(torch.float32):
+    if platform.is_cpu or call["tokens"] == 1 or signature == formats.FP32:
         return []
     ladder = [0, *dict.fromkeys(token_tile(rows, 128, platform) for rows in (8, 16, 32, 64, 128))]
     here = ladder.index(_token_rows(call["tokens"], call["top_k"], call["num_experts"], platform))
@@ -83,7 +83,7 @@ def _operands(layer: Layer, x: torch.Tensor) -> tuple[Operands, Operands]:
 
 def _sorted_tile(tokens: int, o: Operands, platform: PlatformInfo) -> Tile:
     if o.dtype == torch.float32:  # NVIDIA's tensor cores cannot do it, and each thread then holds whole rows of a step.
-        # With 64 rows, Triton 3.6 multiplies widened weights in TF32 on sm_100, whatever `input_precision` says.
+        # With 64 rows, Triton 3.6 multiplies dequantized weights in TF32 on sm_100, whatever `input_precision` says.
         rows = 128 if platform.is_cpu else 32 if platform.is_blackwell else 64
         return Tile(16, rows, 32 if o.weights == "unquant" else 128, stages=2)
     if o.weights.endswith("fp4"):

@@ -1,4 +1,7 @@
-"""Each token's experts, in a form that a vendor library cannot get wrong."""
+"""Each token's experts, in a form that a vendor library cannot get wrong.
+
+Our routers choose them. FlashInfer's own differ on ties and NaN, and some drop `routed_scaling_factor`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The tiles of the gfx950 expert layer. They follow from counts of registers and bytes, and have not been timed."""
+"""The tiles of the gfx950 fused MoE. They follow from counts of registers and bytes, and have not been timed."""
 
 from __future__ import annotations
 

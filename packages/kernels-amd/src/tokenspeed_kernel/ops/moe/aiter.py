@@ -1,40 +1,47 @@
-"""Registering, preparing and running an expert layer through aiter's `fused_moe`."""
+"""Fused MoE through aiter's `fused_moe`, on 16-bit, block FP8 and MXFP4 weights."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import attrs
 import torch
 from torch.nn.functional import pad
 
-from tokenspeed_kernel.ops import aiter_library
-from tokenspeed_kernel.ops.aiter_library import MAX_BYTES, Chips, call, constant
+from tokenspeed_kernel.ops.aiter_library import (
+    FP8_FORMS,
+    GFX950,
+    MAX_BYTES,
+    aiter_kernel,
+    call,
+    constant,
+    requiring,
+)
 from tokenspeed_kernel.ops.core.vendor import ON_REQUEST, dense
-from tokenspeed_kernel.ops.moe.formats import signature
-from tokenspeed_kernel.ops.moe.layer import layer_of
-from tokenspeed_kernel.ops.moe.padding import Projection, narrowed, replace_weights, widened
-from tokenspeed_kernel.ops.moe.routes import routes_of
+from tokenspeed_kernel.ops.moe.formats import BF16, FP16, kernel_traits
+from tokenspeed_kernel.ops.moe.layer import Activation, layer_of
+from tokenspeed_kernel.ops.moe.padding import (
+    Projection,
+    pad_hidden,
+    projections,
+    refusal,
+    replace_weights,
+    unpad_hidden,
+)
+from tokenspeed_kernel.ops.moe.topk_ids import routes_of
 from tokenspeed_kernel.platform import platform_for_device
 
 # aiter's own tuned shapes all keep to these.
-HIDDEN_STEP, INNER_STEP = 256, 128
+_HIDDEN_STEP, _INNER_STEP = 256, 128
 # Some shapes are tuned, up to 16 tokens, to kernels that skip the sort and with it the mask of experts.
 LEAST_MASKED_TOKENS = 32
 # Nothing shows that its kernels reach further into the weights, so a larger layer runs as groups of experts.
 _MAX_WEIGHT_BYTES = 2**32 - 1
-
-_TRAITS: dict[str, set[Any]] = {
-    "activation": {"silu"},
-    "routing_mode": {"kernel_routing", "precomputed_topk"},
-    "internal_activation_dtype": {"input", "fp8"},
-    "supports_bias": {False},
-    "supports_ep": {False, True},
-    "supports_all_to_all_ep": {False},
-    "supports_deferred_finalize": {False},
-}
+_SIGN, _MAGNITUDE = 0x80, 0x7F  # of an FP8 byte
+_MXFP4_ACTIVATION = Activation(alpha=1.702, limit=7.0, beta=1.0)  # GPT-OSS's
+_MXFP4_K_TILE = 256
 
 
 @attrs.frozen(kw_only=True)
@@ -49,32 +56,53 @@ class Format:
     scales: str | None = None  # the end of their attributes' names
 
 
-def register(
-    name: str,
-    chips: Chips,
-    form: Format,
-    dtypes: Iterable[torch.dtype],
-    traits: Mapping[str, set[Any]],
-) -> None:
-    """No alignment is declared: a plan does not know the hidden size, so each kernel pads the layer instead."""
-    aiter_library.register(
-        "moe.apply",
-        name,
-        chips,
-        signatures=[signature(dtype) for dtype in dtypes],
-        features={"atomic_sums"},
-        traits={**_TRAITS, **traits},
-        weight_preprocessor=functools.partial(_prepare, form),
-        # aiter adds into the result with 16-bit atomics. One route for each row would not avoid them: its one-stage
-        # kernels also add up their slices of the intermediate size that way.
-        priority=ON_REQUEST,
-    )(functools.partial(_apply, form))
-
-
-def shuffled(values: torch.Tensor) -> torch.Tensor:
+def _shuffled(values: torch.Tensor) -> torch.Tensor:
     """[E, rows, K] in the order in which a matrix instruction loads 16 rows."""
     result: torch.Tensor = call("ops.shuffle.shuffle_weight", (), values, x=values, layout=(16, 16))
     return result
+
+
+def _arrange_unquant(w: Any) -> tuple[Projection, Projection]:
+    first, second = projections(w, _HIDDEN_STEP, _INNER_STEP, gate_first=True)
+    return first.map(_shuffled), second.map(_shuffled)
+
+
+def _for_chip(projection: Projection, dtype: torch.dtype) -> Projection:
+    """The bytes keep the checkpoint's dtype, so that a loader can copy new weights over them."""
+    codes, scales, _ = projection
+    assert scales is not None
+    if dtype == torch.float8_e4m3fnuz:
+        # A byte means half as much in e4m3fnuz, whose only NaN is e4m3fn's negative zero.
+        for expert in codes:
+            expert.masked_fill_(expert == _SIGN, 0).masked_fill_(expert & _MAGNITUDE == _MAGNITUDE, _SIGN)
+        scales = scales * 2
+    return Projection(_shuffled(codes).view(torch.float8_e4m3fn), scales, None)
+
+
+def _arrange_fp8(dtype: torch.dtype, w: Any) -> tuple[Projection, Projection]:
+    if layer_of(w).interleaved:
+        raise refusal("interleaved FP8 rows have a scale for each 64 gate rows, and aiter takes one for each 128")
+    first, second = projections(w, _HIDDEN_STEP, _INNER_STEP, gate_first=True)
+    return _for_chip(first, dtype), _for_chip(second, dtype)
+
+
+def _shuffled_mxfp4(projection: Projection, gate_up: bool) -> Projection:
+    """With `gate_up`, 16 gate rows alternate with their 16 up rows. The bias stays in halves."""
+    values, scales, bias = projection
+    assert scales is not None
+    experts, rows = values.shape[:2]
+    codes = call("ops.shuffle.shuffle_weight_a16w4", (), values, src=values, NLane=16, gate_up=gate_up)
+    flat = scales.flatten(0, 1)
+    flat = call("ops.shuffle.shuffle_scale_a16w4", (), values, src=flat, experts_cnt=experts, gate_up=gate_up)
+    bias = values.new_zeros((experts, rows), dtype=torch.float32) if bias is None else bias
+    return Projection(codes, flat.view_as(scales), bias)
+
+
+def _arrange_mxfp4(w: Any) -> tuple[Projection, Projection]:
+    if (activation := layer_of(w).activation) != _MXFP4_ACTIVATION:
+        raise refusal(f"aiter's MXFP4 kernels compute {_MXFP4_ACTIVATION}, but this layer has {activation}")
+    first, second = projections(w, _HIDDEN_STEP, _MXFP4_K_TILE, gate_first=True)
+    return _shuffled_mxfp4(first, gate_up=True), _shuffled_mxfp4(second, gate_up=False)
 
 
 def _prepare(form: Format, plan: Mapping[str, Any], w: Any) -> None:
@@ -103,13 +131,13 @@ def _apply(
 ) -> torch.Tensor:
     layer, routes = layer_of(w), routes_of(w, router_logits, topk_weights, topk_ids, enable_pdl)
     first, second = (_stored(form, w, prefix) for prefix in ("w13", "w2"))
-    tokens, ids = widened(x, second.values.shape[1]), routes.ids.int()
+    tokens, ids = pad_hidden(x, second.values.shape[1]), routes.ids.int()
     # aiter's sort follows any id without a check, so it runs bare only on our routers' choices among local experts.
     if topk_ids is None and layer.local_experts == layer.experts and first.values.nbytes <= _MAX_WEIGHT_BYTES:
         out = _in_batches(form, first, second, None, tokens, ids, routes.weights)
     else:
         out = _with_mask(form, first, second, w.aiter_expert_mask, tokens, ids - layer.first_expert, routes.weights)
-    return narrowed(out, layer.hidden)
+    return unpad_hidden(out, layer.hidden)
 
 
 def _stored(form: Format, w: Any, prefix: str) -> Projection:
@@ -134,7 +162,7 @@ def _with_mask(
         here = (ids >= start) & (ids < start + count)
         # aiter expects one more slot, which is always masked, and looks up its tuning without it.
         slots = pad(torch.where(here, ids - start, count), (0, 1), value=count), pad(weights.where(here, 0.0), (0, 1))
-        group = functools.partial(torch.narrow, dim=0, start=start, length=count)
+        group = partial(torch.narrow, dim=0, start=start, length=count)
         results.append(_in_batches(form, first.map(group), second.map(group), mask[-count - 1 :], x, *slots))
     return results[0] if len(results) == 1 else torch.stack(results).sum(0)
 
@@ -202,3 +230,53 @@ def _scales(projection: Projection) -> torch.Tensor | None:
     if scales is not None and scales.dtype == torch.uint8:
         return scales.flatten(0, 1).view(torch.float8_e8m0fnu)
     return scales
+
+
+_UNQUANT = Format(arrange=_arrange_unquant)
+# From 256 tokens on, aiter rounds the activations to MXFP8. Its other MXFP4 forms round them to FP4, which the op does
+# not allow.
+_MXFP4 = Format(
+    arrange=_arrange_mxfp4,
+    quant_type="per_1x32",
+    activation="Swiglu",
+    gate_mode="interleave",
+    values_dtype=torch.float4_e2m1fn_x2,
+    scales="weight_scale",
+)
+
+# No alignment is declared: a plan does not know the hidden size, so each kernel pads the layer instead.
+# aiter adds into the result with 16-bit atomics, hence the priority. One route for each row would not avoid them: its
+# one-stage kernels also add up their slices of the intermediate size that way.
+_moe_kernel = partial(aiter_kernel, "moe.apply", formats=BF16, features={"atomic_sums"}, priority=ON_REQUEST)
+_traits = partial(kernel_traits, activation={"silu"}, supports_bias={False}, supports_deferred_finalize={False})
+
+_moe_kernel(
+    name="aiter_unquant_moe_apply",
+    formats=(BF16, FP16),
+    traits=_traits("unquant"),
+    weight_preprocessor=partial(_prepare, _UNQUANT),
+)(partial(_apply, _UNQUANT))
+
+for _chips, _dtype, _suffix in FP8_FORMS:
+    _fp8 = Format(
+        arrange=partial(_arrange_fp8, _dtype), quant_type="per_1x128", values_dtype=_dtype, scales="weight_scale_inv"
+    )
+    _moe_kernel(
+        name=f"aiter_fp8_moe_apply{_suffix}",
+        on=requiring(_chips),
+        traits=_traits("fp8", activation_rounding={"fp8"}),
+        weight_preprocessor=partial(_prepare, _fp8),
+    )(partial(_apply, _fp8))
+
+_moe_kernel(
+    name="aiter_mxfp4_moe_apply",
+    on=requiring(GFX950),
+    traits=_traits(
+        "mxfp4",
+        activation={"swiglu"},
+        internal_activation_dtype={"fp8"},
+        activation_rounding={"fp8"},
+        supports_bias={False, True},
+    ),
+    weight_preprocessor=partial(_prepare, _MXFP4),
+)(partial(_apply, _MXFP4))
