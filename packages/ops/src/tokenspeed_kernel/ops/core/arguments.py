@@ -14,7 +14,7 @@ from tokenspeed_kernel.selection import SelectedKernel
 from tokenspeed_kernel.signature import FormatSignature
 
 Call = SimpleNamespace
-"""A call's arguments by name. An op's `check` may add what it works out, but no tensor."""
+"""A call's arguments by name. An op's `check` may add what it works out, but no tensor. `traced` ones are fake."""
 Sizes = SimpleNamespace
 """The length of each named axis."""
 Check = Callable[[str, str, Any], Any]
@@ -88,6 +88,8 @@ class Output(Result):
     """The inputs that a kernel can replace in place. Any other that it overlaps is copied first."""
     default: str | None = None
     """One of `may_be`, which is written if the caller passes nothing."""
+    when: str | None = None
+    """A `FLAG`, declared before it, without which `default` does not apply."""
     suits: Callable[[torch.Tensor], bool] | None = None
     """Whether kernels can write a tensor with these strides, once flattened. By default they take any."""
 
@@ -145,6 +147,8 @@ class Problem(NamedTuple):
     expected_kernel_name: str | None = None
     kernel: SelectedKernel | None = None
     """One that was chosen beforehand. It runs whatever overrides are in force."""
+    bounds: Callable[[Mapping[str, Any]], Mapping[str, int]] | None = None
+    """From a call's operands by keyword, the recorded sizes that depend on a `Dynamic` value. Tuning ignores them."""
 
     @property
     def traits(self) -> dict[str, object]:

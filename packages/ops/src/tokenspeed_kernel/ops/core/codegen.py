@@ -114,7 +114,9 @@ def _gather(op: Declaration) -> Iterator[str]:
             yield f"if {name} is not None: tensors_ += ({name},)"
         elif isinstance(argument, Output):
             if argument.default:
-                yield f"if {name} is None: {name} = {argument.default}"
+                when = argument.when
+                is_due = f" and {when} is not False and check_{when}_({op.name!r}, {when!r}, {when})" if when else ""
+                yield f"if {name} is None{is_due}: {name} = {argument.default}"
             is_new = " and ".join(f"{name} is not {other}" for other in ("None", *argument.may_be))
             yield f"if {is_new}: tensors_ += ({name},)"
 

@@ -63,7 +63,7 @@ def check_in_trace(op: Declaration, values: Values) -> tuple[Values, dict[str, s
             if is_number or not has_two_slots(each):
                 values[name] = each.check(op.name, name, values[name])
         elif isinstance(each, Output) and each.default and values[name] is None:
-            values[name] = values[each.default]
+            values[name] = values[each.default] if each.when is None or values[each.when] else None
     written = op.written(values)
     for name, shown in written.items():
         check_writable(op.name, shown, values[name])

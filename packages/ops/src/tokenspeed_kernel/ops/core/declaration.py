@@ -133,7 +133,7 @@ class Declaration:
         for name, static in () if traced else self.statics.items():
             if static.check is not None:
                 values[name] = static.check(op, name, values[name])
-        call, layouts = Call(**values), {}
+        call, layouts = Call(**values, traced=traced), {}
         if "check" in self.hooks:
             self.hooks["check"](call, sizes)
         for name, result in self.results.items():

@@ -59,7 +59,9 @@ class Op(Declaration, Generic[Returned]):
         defaults = {name: each.default for name, each in inspect.signature(public).parameters.items()}
         values = {name: defaults.get(name) for name in self.parameters} | arguments
         values = {name: None if value is inspect.Parameter.empty else value for name, value in values.items()}
-        values |= {name: values[x.default] for name, x in self.outputs.items() if x.default and values[name] is None}
+        for name, each in self.outputs.items():
+            if each.default and values[name] is None and (each.when is None or values[each.when]):
+                values[name] = values[each.default]
         if (problem := self._describe(self.checked(values), context)) is None:
             raise ValueError(f"{self.name}: a call with an empty axis runs no kernel")
         return problem

@@ -100,7 +100,8 @@ class Plan:
 
     def _observed(self, kernel: SelectedKernel, launch: Launch, /, *args: Any, **keywords: Any) -> Any:
         assert self.problem is not None
-        op, shape = self.op, CallShape(self.problem.shape, self.problem.signature, self.shape_class)
+        sizes = {**self.problem.shape, **self.problem.bounds(keywords)} if self.problem.bounds else self.problem.shape
+        op, shape = self.op, CallShape(sizes, self.problem.signature, self.shape_class)
         with self.package.kernel_scope(op.family, op.mode, self.dtype, kernel_name=kernel.name, **shape):
             result = launch(*args, **keywords)
         ShapeCapture.get().record(op.family, op.mode, kernel.name, self.dtype, shape)
