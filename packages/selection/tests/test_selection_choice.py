@@ -17,7 +17,7 @@ from tokenspeed_kernel.platform import (
     builtin_platform,
     mark_library_failed,
 )
-from tokenspeed_kernel.registry import KernelRegistry
+from tokenspeed_kernel.registry import KernelRegistry, misfits
 from tokenspeed_kernel.selection import (
     AutotuneParams,
     NoKernelFoundError,
@@ -37,6 +37,7 @@ from tokenspeed_kernel.selection import (
     warmup_selection,
 )
 from tokenspeed_kernel.selection import selector as selector_module
+from tokenspeed_kernel.signature import dense_tensor_format, format_signature
 
 NVIDIA, AMD = CapabilityRequirement(vendors={"nvidia"}), CapabilityRequirement(vendors={"amd"})
 H100 = builtin_platform("h100")
@@ -247,17 +248,80 @@ def test_verbose_logs_each_fresh_selection(add, select, monkeypatch, caplog):
     ]
 
 
-def test_the_error_gives_every_kernels_reason(add, select, why, fp16):
-    add("amd", capability=AMD)
-    add("half", format_signatures={fp16})
-    add("plain")
+def refusal(select, **request):
+    """The error's lines, which must be few and end with where to read the rest."""
     with pytest.raises(NoKernelFoundError) as raised:
-        select(features={"paged"})
-    first, *details = str(raised.value).splitlines()
+        select(**request)
+    *lines, last = str(raised.value).splitlines()
+    assert "`tskernel explain gemm.mm --verbose`" in last and "explain_selection()" in last
+    assert len(lines) <= 6 and len(str(raised.value)) < 1000
+    return lines
+
+
+@pytest.fixture
+def crowd(add, fp16):
+    """Kernels that are far from any request here: another vendor's, and those of another format."""
+    for index in range(40):
+        add(f"amd_{index}", 19, capability=AMD)
+        add(f"half_{index}", 19, format_signatures={fp16})
+
+
+def test_the_error_gives_the_nearest_kernels_and_the_explanation_every_one(add, select, why, crowd):
+    add("plain")
+    first, _, nearest = refusal(select, features={"paged"})
     assert first.startswith("No kernel found for gemm.mm") and "H100" in first and "traits" not in first
-    for expected in ("amd: vendor mismatch", "half: format signature mismatch", "plain: missing features"):
-        assert any(expected in line for line in details)
-    assert why(features={"paged"}).error == str(raised.value)
+    assert nearest == "  - plain: missing features: the kernel lacks paged"
+    explanation = why(features={"paged"})
+    assert explanation.error.splitlines()[:-1] == refusal(select, features={"paged"})
+    for expected in ("amd_39: vendor mismatch", "half_39: format signature mismatch", "plain: missing features"):
+        assert str(explanation).count(expected) == 1
+    assert "tskernel explain" not in str(explanation)
+
+
+def test_kernels_that_need_the_same_share_a_line(add, select, crowd):
+    add("double", format_signatures={format_signature(y=dense_tensor_format("float64"))})
+    assert refusal(select)[2:] == [
+        "  - half_0, half_1, half_2 and 37 more: "
+        "format signature mismatch: x: storage is torch.bfloat16, needs torch.float16"
+    ]
+
+
+def test_the_error_names_the_refused_traits_and_a_kernel_for_a_later_chip(add, select, crowd):
+    add("later", 15, capability=CapabilityRequirement(min_arch_version=ArchVersion(10, 0)))
+    for size in range(30):
+        add(f"narrow_{size}", traits={"head_dim": {size}})
+    first, _, later, narrow, _ = refusal(select, traits={"head_dim": 128, "is_causal": True})
+    assert "with traits head_dim=128 on" in first
+    assert "later: arch mismatch: needs >= 10.0" in later and "narrow_0: trait mismatch: head_dim=128" in narrow
+
+
+def test_the_error_for_a_solution_keeps_to_its_kernels_and_names_others_that_fit(add, select, crowd):
+    add("plain")
+    _, _, nearest, others = refusal(select, solution="amd")
+    assert "37 more: vendor mismatch" in nearest and others == "Without the solution, these fit: plain."
+    assert "Did you mean 'half'" in refusal(select, solution="hlaf")[1]
+
+
+def test_the_errors_of_overrides_are_short_too(add, select, crowd):
+    for index in range(30):
+        add(f"plain_{index}", index % 20)
+    first, use = refusal(select, override="plian_3")
+    assert "Did you mean 'plain_3'" in first and "(plain_19, plain_18, plain_17 and 27 more)" in use
+    _, _, nearest, fix = refusal(select, override="half")
+    assert "needs torch.float16" in nearest and fix.endswith("plain_19, plain_18, plain_17 and 27 more.")
+
+
+def test_a_withdrawal_for_one_solution_holds_for_those_selections_alone(add, select, bf16):
+    add("best", 15)
+    add("other")
+    spec, h100 = KernelRegistry.get().get_by_name("best"), builtin_platform("h100")
+    KernelRegistry.get().withdraw(spec, h100, bf16, "it has no record", traits={}, solution="")
+    assert [select(**request).name for request in ({}, {"solution": "best"}, {"traits": {"m": 1}})] == [
+        "other",
+        "best",
+        "best",
+    ]
+    assert not misfits(spec, platform=h100, format_signature=bf16, traits={})
 
 
 def test_the_error_suggests_near_operators_and_solutions(add, select, bf16):

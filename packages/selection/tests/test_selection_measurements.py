@@ -168,8 +168,9 @@ def test_a_wrong_kernel_loses_the_shapes_and_plans_that_it_had(select, why, warn
     assert earlier.get().name == plan.get().name == "first"
     record_measurement(tuning_request(why(shape=shape(4096))), [WRONG])
     assert earlier.get().name == "second"
-    with pytest.raises(NoKernelFoundError, match="first: off by one\nMake the plan again"):
+    with pytest.raises(NoKernelFoundError, match="first: off by one\nMake the plan again") as raised:
         plan.get()
+    assert len(lines := str(raised.value).splitlines()) == 4 and "`tskernel explain gemm.mm --verbose`" in lines[-1]
     assert select(override="first").name == "first" and "an override names it" in warned()[-1]
 
 

@@ -12,6 +12,8 @@ from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry.spec import KernelSpec, name_set
 from tokenspeed_kernel.signature import FormatSignature, nearest_signature
 
+_ALIGNMENT_TRAIT = re.compile(r"([nk])_align_([1-9]\d*)")
+
 
 @attrs.frozen(eq=False)
 class Withdrawal:
@@ -21,24 +23,13 @@ class Withdrawal:
     target: str
     format_signature: FormatSignature
     traits: Mapping[str, Any] | None
+    solution: str | None
+    """If set, it holds only for a selection that asks for this solution, where "" asks for none."""
     reason: str
 
 
 # By kernel name. Replaced rather than changed, so that readers need no lock.
 withdrawals: dict[str, tuple[Withdrawal, ...]] = {}
-
-
-def withdrawal_reason(
-    spec: KernelSpec, target: str, format_signature: FormatSignature, traits: Mapping[str, Any] | None
-) -> str | None:
-    for each in withdrawals.get(spec.name, ()):
-        same = each.spec is spec and (each.target, each.format_signature) == (target, format_signature)
-        if same and each.traits in (None, traits):
-            return each.reason
-    return None
-
-
-_ALIGNMENT_TRAIT = re.compile(r"([nk])_align_([1-9]\d*)")
 
 
 @attrs.frozen
@@ -81,11 +72,24 @@ def misfits(
         found += [Misfit("traits", f"trait mismatch: {reason}") for reason in _trait_mismatches(spec, traits)]
     if missing := name_set(tags, "tags") - spec.tags:
         found.append(Misfit("tags", f"missing tags: the kernel lacks {', '.join(sorted(missing))}"))
-    if platform is None or format_signature is None:
-        return found
-    if reason := withdrawal_reason(spec, platform.target, format_signature, traits):
-        found.append(Misfit("withdrawn", f"withdrawn: {reason}"))
+    if platform is not None and format_signature is not None:
+        found += withdrawn(spec, platform, format_signature, traits)
     return found
+
+
+def withdrawn(
+    spec: KernelSpec,
+    platform: PlatformInfo,
+    signature: FormatSignature,
+    traits: Mapping[str, Any] | None,
+    solution: str | None = None,
+) -> list[Misfit]:
+    """The first withdrawal that holds, if any. One that names a solution keeps the kernel out of selection alone."""
+    for each in withdrawals.get(spec.name, ()):
+        same = each.spec is spec and (each.target, each.format_signature) == (platform.target, signature)
+        if same and each.traits in (None, traits) and each.solution in (None, solution):
+            return [Misfit("withdrawn", f"withdrawn: {each.reason}")]
+    return []
 
 
 def _signature_mismatch(spec: KernelSpec, wanted: FormatSignature) -> str:

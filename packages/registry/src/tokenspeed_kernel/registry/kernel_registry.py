@@ -208,9 +208,14 @@ class KernelRegistry:
         reason: str,
         *,
         traits: Mapping[str, Any] | None = None,
+        solution: str | None = None,
     ) -> None:
-        """Make a kernel misfit this signature on this architecture until a reset: with any traits, or with these."""
-        withdrawal = Withdrawal(spec, platform.target, format_signature, dict(traits) if traits else None, reason)
+        """Make a kernel misfit this signature on this architecture until a reset: with any traits, or with these.
+
+        With `solution`, only for the selections that ask for it, or for none if it is "".
+        """
+        traits = None if traits is None else dict(traits)
+        withdrawal = Withdrawal(spec, platform.target, format_signature, traits, solution, reason)
         with LOCK:
             withdrawals[spec.name] = (*withdrawals.get(spec.name, ()), withdrawal)
             self.invalidate(spec.family, spec.mode)

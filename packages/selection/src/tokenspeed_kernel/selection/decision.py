@@ -12,6 +12,7 @@ import attrs
 
 from tokenspeed_kernel.platform import Platform, PlatformInfo, library_failures
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits
+from tokenspeed_kernel.registry.fit import withdrawn
 from tokenspeed_kernel.selection import errors
 from tokenspeed_kernel.selection.explanation import Candidate, DecidedBy, Explanation, Rejection
 from tokenspeed_kernel.selection.log import is_verbose, log_verbose, warn_once
@@ -100,7 +101,7 @@ def resolve(request: Request, platform: PlatformInfo, scope: Scope, variable_val
             registry.cache_put(key, resolution, generation=generation)
     if is_verbose():
         log_verbose(
-            f"Selected {spec.name} for {request.family}.{request.mode} ({request.format_signature}) on "
+            f"Selected {spec.name} for {request.op} ({request.format_signature}) on "
             f"{platform.device_name}, by {explanation.decided_by}, with objective {settings.objective.value}"
         )
     return resolution
@@ -148,7 +149,7 @@ def decide(
     error, findings = None, Findings()
     notes: list[str] = []
     if override and forced_name is None and solution is None:
-        error = errors.override_unknown(registry, request, override, specs)
+        error = errors.override_unknown(registry, request, override, fitting)
     elif forced_name:
         winner = next((candidate for candidate in ranked if candidate.name == forced_name), None)
         decided_by = "override" if winner else None
@@ -204,11 +205,6 @@ def override_meaning(target: str, specs: Sequence[KernelSpec]) -> tuple[str | No
     return None, None
 
 
-def giving_way(traits: Mapping[str, object] | None, solution: str | None) -> dict[str, object]:
-    """The traits for which an unchecked kernel is withdrawn: what it gives way to depends on the solution too."""
-    return {**(traits or {}), "requested solution": solution}
-
-
 def _filter(
     specs: Sequence[KernelSpec],
     request: Request,
@@ -227,9 +223,7 @@ def _filter(
             traits=request.traits,
         )
         if not reasons:
-            traits = giving_way(request.traits, solution)
-            found = misfits(spec, platform=platform, format_signature=request.format_signature, traits=traits)
-            reasons = [reason for reason in found if reason.kind == "withdrawn"]
+            reasons = withdrawn(spec, platform, request.format_signature, request.traits or {}, solution or "")
         if spec.name == forced:  # Naming a withdrawn kernel is the way to run it, for instance to debug it.
             reasons = [reason for reason in reasons if reason.kind != "withdrawn"]
         if reasons:
@@ -298,7 +292,7 @@ def _determinism_notes(
         within = f" of solution {request.solution!r}" if request.solution else ""
         cause = f"no kernel{within} that fits on {platform.device_name} has it"
     note = (
-        f"The objective is {settings.objective.value}, but {request.family}.{request.mode} runs {winner.name}, "
+        f"The objective is {settings.objective.value}, but {request.op} runs {winner.name}, "
         f"which lacks the determinism tag: {cause}."
     )
     warn_once(note)

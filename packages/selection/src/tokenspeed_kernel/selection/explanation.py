@@ -20,6 +20,8 @@ from tokenspeed_kernel.signature import FormatSignature
 
 DecidedBy = Literal["ranking", "measurement", "tuner", "override"]
 
+SEE_EXPLAIN = "For every kernel's reason, run"
+
 
 @attrs.frozen
 class Candidate:
@@ -137,8 +139,9 @@ class Explanation:
             lines += ["", "Filtered out:", *(f"  - {rejection}" for rejection in self.rejected)]
         closing = [f"Note: {note}" for note in self.notes]
         if self.error:
-            # The error's indented lines repeat the list above.
-            closing += [line for line in self.error.splitlines() if not line.startswith(" ") and not line.endswith(":")]
+            # The error's list repeats the one above, and its last line points here.
+            said = (line for line in self.error.splitlines() if not line.startswith((" ", SEE_EXPLAIN)))
+            closing += [line for line in said if not line.endswith(":")]
         return printable_lines("\n".join([*lines, "", *closing] if closing else lines))
 
     def _request_lines(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""A kernel with no record here is checked before its first use, and steps aside if it is wrong."""
+"""A kernel with no record here is checked before its first use, and selection falls back on another if it is wrong."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import attrs
 
 from tokenspeed_kernel.platform import PlatformInfo, detection, env_flag
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec, misfits, provided
-from tokenspeed_kernel.selection.decision import SelectedKernel, giving_way
+from tokenspeed_kernel.selection.decision import SelectedKernel
 from tokenspeed_kernel.selection.errors import NoKernelFoundError
 from tokenspeed_kernel.selection.explanation import Explanation
 from tokenspeed_kernel.selection.log import warn_once
@@ -144,8 +144,11 @@ def withdraw(decision: Explanation, reason: str, *, every_call: bool = False, is
     spec, platform, signature = decision.candidates[0].spec, decision.platform, decision.format_signature
     if misfits(spec, platform=platform):  # Its library has failed, and has said so.
         return
-    traits = giving_way(decision.traits, decision.solution) if is_unchecked else None if every_call else decision.traits
-    KernelRegistry.get().withdraw(spec, platform, signature, reason, traits=traits)
+    registry, traits = KernelRegistry.get(), decision.traits
+    if is_unchecked:
+        registry.withdraw(spec, platform, signature, reason, traits=traits, solution=decision.solution or "")
+    else:
+        registry.withdraw(spec, platform, signature, reason, traits=traits if traits and not every_call else None)
     warn_once(
         f"{spec.name} steps aside on {platform.device_name} for {signature}: {reason}. "
         f"`tskernel verify {spec.name} --record` checks it again, and ends with a summary for a bug report.",

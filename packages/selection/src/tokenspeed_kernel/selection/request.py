@@ -82,6 +82,10 @@ class Request:
             raise TypeError(f"shape must be a ShapeClass, such as ops.tuning.shape_class gives; got {self.shape!r}")
 
     @property
+    def op(self) -> str:
+        return f"{self.family}.{self.mode}"
+
+    @property
     def override_variable(self) -> str:
         return override_variable(self.family, self.mode)
 

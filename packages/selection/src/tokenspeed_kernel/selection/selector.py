@@ -141,7 +141,7 @@ class Selector:
         return kernel
 
     def __repr__(self) -> str:
-        return f"Selector({self._request.family}.{self._request.mode}, {self._request.format_signature})"
+        return f"Selector({self._request.op}, {self._request.format_signature})"
 
 
 def _warn_of_reference(decision: Explanation) -> None:
@@ -204,8 +204,8 @@ def select_kernel(
 ) -> SelectedKernel:
     """The best registered kernel that fits the request. A repeat call returns the identical object.
 
-    Raises NoKernelFoundError, with every kernel's reason, when none fits or when an override names one that does
-    not. A winner other than `expected_kernel_name` is logged once as a warning.
+    Raises NoKernelFoundError, with what the nearest kernels need, when none fits or when an override names one that
+    does not. A winner other than `expected_kernel_name` is logged once as a warning.
     """
     key: tuple[Any, ...] | None
     try:

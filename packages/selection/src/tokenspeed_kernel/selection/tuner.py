@@ -53,7 +53,7 @@ class TuningRequest:
         return objective_tag(self.objective) == "determinism"
 
     def launch_configs(self, spec: KernelSpec) -> list[dict[str, Any]]:
-        """Those that a kernel offers for this class. None under `determinism`, as they change the order of sums."""
+        """Those that a kernel offers for this class. None under `determinism`, as they reorder the accumulation."""
         if self.shape is None or self.serves_every_batch:
             return []
         return offered_launches(spec, self.format_signature, self.shape, self.platform)

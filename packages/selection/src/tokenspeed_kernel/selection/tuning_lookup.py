@@ -29,7 +29,7 @@ from tokenspeed_kernel.signature import FormatSignature
 
 SHIPPED = "the shipped defaults"
 # The `ShapeClass.distance` up to which a measurement is a better guess than the ranking. It was fitted on Hopper's
-# products, by choosing for each weight from the measurements of the others.
+# GEMMs, by choosing for each weight from the measurements of the others.
 _REACH = 3.0
 
 
@@ -250,7 +250,7 @@ def _same_versions(spec: KernelSpec, measured: Mapping[str, str]) -> bool:
 
 
 def _overall(request: TuningRequest, measurements: Sequence[Measurement], origin: str) -> Evidence | None:
-    """For a choice that must serve every shape, such as an expert layer's plan."""
+    """For a choice that must serve every shape, such as a fused MoE's plan."""
     trials = []
     for spec in request.candidates:
         own = [t for m in measurements for t in m.trials if t.kernel == spec.name and t.config is None]
