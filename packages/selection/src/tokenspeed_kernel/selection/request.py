@@ -19,6 +19,8 @@ from tokenspeed_kernel.selection.scope import Scope
 from tokenspeed_kernel.selection.shape_class import ShapeClass
 from tokenspeed_kernel.signature import FormatSignature
 
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+
 
 def _freeze(value: Any) -> Any:
     if isinstance(value, Set):
@@ -28,9 +30,15 @@ def _freeze(value: Any) -> Any:
     return value
 
 
+def _are_names(names: Iterable[object]) -> bool:
+    return all(type(name) is str and name.strip() for name in names)
+
+
 def _freeze_traits(traits: Mapping[str, Any] | None) -> dict[str, Any] | None:
     if traits is None:
         return None
+    if type(traits) is dict and _SCALARS.issuperset(map(type, traits.values())) and _are_names(traits):
+        return dict(traits)  # As ops give them, on each first call at a new length.
     if not isinstance(traits, Mapping):
         raise TypeError(f"traits must map names to values, such as {{'head_dim': 128}}; got {traits!r}")
     frozen = {require_name(name, "a trait's name"): _freeze(value) for name, value in traits.items()}
@@ -149,5 +157,7 @@ def _make_cache_key(
     solution: str | None = None,
 ) -> tuple[Hashable, ...]:
     """The request's part of a selection cache key. `arch` is the platform's fingerprint."""
-    trait_items = frozenset((name, _freeze(value)) for name, value in (traits or {}).items())
+    trait_items = frozenset(
+        (name, value if type(value) in _SCALARS else _freeze(value)) for name, value in (traits or {}).items()
+    )
     return (family, mode, format_signature, arch, objective, _freeze_features(features), trait_items, solution)

@@ -13,8 +13,9 @@ Option = bool | int | float | str | None
 
 
 def _sizes(sizes: Mapping[str, int]) -> dict[str, int]:
-    if not isinstance(sizes, Mapping) or not all(
-        isinstance(name, str) and isinstance(size, Integral) and int(size) >= 0 for name, size in sizes.items()
+    # The concrete types come first, as a test against an abstract one takes several times as long.
+    if not isinstance(sizes, (dict, Mapping)) or not all(
+        isinstance(name, str) and isinstance(size, (int, Integral)) and int(size) >= 0 for name, size in sizes.items()
     ):
         raise TypeError(f"sizes must map names to integers, none negative, such as {{'M': 16}}; got {sizes!r}")
     return {name: int(size) for name, size in sizes.items()}
@@ -26,13 +27,13 @@ def _rounded_up(sizes: Mapping[str, int]) -> dict[str, int]:
 
 def plain_options(options: Mapping[str, Any]) -> dict[str, Option]:
     """As JSON holds them: a dtype or a block shape becomes its text."""
-    if not isinstance(options, Mapping):
+    if not isinstance(options, (dict, Mapping)):
         raise TypeError(f"options must map names to values; got {options!r}")
     return {name: _plain(value) for name, value in options.items()}
 
 
 def _plain(value: Any) -> Option:
-    if value is None or isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value)):
+    if value is None or isinstance(value, (int, str)) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, set | frozenset):
         return str(sorted(map(str, value)))

@@ -35,6 +35,10 @@ _TEXT = instance_of(str)
 Outcome = Literal["passed", "failed", "unbuildable"]
 
 
+def _setting(kernel: str, chip: str, versions: Mapping[str, str]) -> Hashable:
+    return kernel, chip, frozenset(versions.items())
+
+
 @attrs.frozen(kw_only=True)
 class Verification:
     kernel: str = attrs.field(validator=_TEXT)
@@ -54,7 +58,7 @@ class Verification:
 
     @cached_property
     def setting(self) -> Hashable:
-        return self.kernel, self.chip, frozenset(self.versions.items())
+        return _setting(self.kernel, self.chip, self.versions)
 
     @cached_property
     def key(self) -> Hashable:
@@ -158,13 +162,16 @@ def _source_of(spec: KernelSpec) -> str:
     return hashlib.sha256(f"{source_digest(spec.name)} {declared}".encode(errors="replace")).hexdigest()[:16]
 
 
+def _chip(platform: PlatformInfo) -> str:
+    return platform.target + (" (interpreter)" if "runtime:triton_interpreter" in platform.features else "")
+
+
 def verification(
     spec: KernelSpec, platform: PlatformInfo, signature: FormatSignature | None, outcome: Outcome, **fields: Any
 ) -> Verification:
     """Of this kernel as it is installed, made today. None stands for every signature."""
-    chip = platform.target + (" (interpreter)" if "runtime:triton_interpreter" in platform.features else "")
     fields |= {"signature": "" if signature is None else str(signature), "date": datetime.now(UTC).date().isoformat()}
-    return Verification(**identity_of(spec), chip=chip, outcome=outcome, **fields)
+    return Verification(**identity_of(spec), chip=_chip(platform), outcome=outcome, **fields)
 
 
 def find_verification(
@@ -173,7 +180,9 @@ def find_verification(
     """What is known of one call or, without one, of all cases. The user's record comes before a shipped one."""
     if not is_installed_kernel(spec):
         return None
-    wanted = [verification(spec, platform, each, "passed", call=call).key for each in (signature, None)]
+    identity = identity_of(spec)  # Building a Verification for its key would take most of a Selector's first get().
+    setting = _setting(spec.name, _chip(platform), identity["versions"])
+    wanted = [(setting, identity["source"], text, call) for text in (str(signature or ""), "")]
     return next((entries[key] for entries in (_own().entries, _shipped()) for key in wanted if key in entries), None)
 
 
