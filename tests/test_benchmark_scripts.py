@@ -115,7 +115,7 @@ def test_a_released_file_keeps_its_figures_and_its_fields(script, report, tmp_pa
         (lambda text: text.replace('"void"', '"other"'), "in rows[0], 'void' is missing"),
         (lambda text: text.replace('"A card"', "3"), "'device' must be"),
         (lambda text: text.replace('"fast"', '"near"'), "'near' is there twice"),
-        (lambda text: json.dumps(json.loads(text) | {"rows": [1]}), "in rows[0], it is not an object"),
+        (lambda text: json.dumps(json.loads(text) | {"rows": [1]}), "in rows[0], expected an object"),
         (lambda text: json.dumps(json.loads(text) | {"rows": []}), "holds no rows"),
     ],
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import attrs
 from attrs.validators import deep_iterable, deep_mapping, in_, instance_of, optional
 
 from tokenspeed_kernel.benchmark.result import check_output
-from tokenspeed_kernel.selection.files import read_json, without_home, write_atomically
+from tokenspeed_kernel.selection.files import load_record, read_json, without_home, write_atomically
 
 SIDES = ("selected", "own")
 BEHIND = 0.97  # Under this ratio, a row is slower by more than two timers of one kernel differ.
@@ -178,23 +179,13 @@ def read_run(path: Path) -> Run:
 
 def _record(kind: type[Record], content: object) -> Record:
     """Every field must be there, since a default could turn a void row into a sound one. Unknown ones are ignored."""
-    if not isinstance(content, dict):
-        raise ValueError("it is not an object")
-    names = list(attrs.fields_dict(kind))
-    if missing := [name for name in names if name not in content]:
-        raise ValueError(f"'{missing[0]}' is missing")
-    fields: dict[str, Any] = {name: content[name] for name in names}
-    if kind is Run:
-        fields["rows"] = _records(Score, fields["rows"], "rows")
-    elif kind is Score:
-        fields["sweep"] = _records(Launch, fields["sweep"], "sweep")
-    try:
-        return kind(**fields)
-    except (TypeError, ValueError) as error:
-        raise ValueError(error.args[0]) from None  # attrs adds its own objects as further arguments
+    if isinstance(content, dict) and (missing := [name for name in attrs.fields_dict(kind) if name not in content]):
+        raise ValueError(f"{missing[0]!r} is missing")
+    nested = {"rows": partial(_records, Score, "rows"), "sweep": partial(_records, Launch, "sweep")}
+    return load_record(kind, content, ignore_unknown=True, **nested)
 
 
-def _records(kind: type[Record], content: object, name: str) -> list[Record]:
+def _records(kind: type[Record], name: str, content: object) -> list[Record]:
     if not isinstance(content, list):
         raise ValueError(f"'{name}' must be an array")
     records = []

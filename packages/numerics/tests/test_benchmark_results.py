@@ -92,8 +92,8 @@ def test_files_of_older_and_newer_releases_are_read(tmp_path, encoding):
     [
         ("{}", "Expected a list"),
         ("[{", "not a JSON results file.*line 1"),
-        ("[3]", "result 1: Expected an object"),
-        ('[{"kernel_name": "k"}]', "result 1: Missing op_family"),
+        ("[3]", "result 1: expected an object"),
+        ('[{"kernel_name": "k"}]', "result 1: 'op_family' is missing"),
         (json.dumps([result().to_dict() | {"median_latency_us": "fast"}]), "result 1: 'median_latency_us' must be"),
     ],
 )

@@ -121,7 +121,7 @@ def test_sampling_stops_when_its_time_is_used(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        ("rihgt", {}, "is not registered; did you mean right"),
+        ("rihgt", {}, "is not registered. Did you mean 'right'"),
         ("right", {"dtype": torch.float16}, "does not support storage dtype"),
         ("right", {"dtype_role": "A"}, "in role A .it has a: "),
         ("right", {"shapes": [{"M": 1, "N": 8}]}, "missing 'K'"),
@@ -181,7 +181,7 @@ def test_the_module_command_exits_non_zero_when_every_case_is_skipped(capsys):
     ("arguments", "message"),
     [
         (QUICK, "--shapes needs a kernel name or --op"),
-        (["--op", "gemm.mmm"], "did you mean gemm.mm"),
+        (["--op", "gemm.mmm"], "Did you mean 'gemm.mm'"),
         (["--op", "gemm"], "--op"),
         (["--op", "gemm.mm", "--shapes", "{"], "--shapes"),
         (["--op", "gemm.mm", "--export", "."], "is a folder"),

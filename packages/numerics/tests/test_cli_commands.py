@@ -280,17 +280,18 @@ def test_bench_follows_selection_when_a_library_fails_on_first_use(tskernel, fla
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("bench --op gemm.mmm", "did you mean gemm.mm"),
-        ("explain mm", "did you mean gemm.mm"),
+        ("bench --op gemm.mmm", "Did you mean 'gemm.mm'"),
+        ("explain rope", "Did you mean 'embedding.rope'"),
+        ("explain rms_norm", "Did you mean 'rmsnorm'"),
         ("explain", "gemm.bmm, gemm.mm"),
         ("explain torch_mm", "its op, gemm.mm"),
-        ("verify torch_mn", "did you mean torch_mm"),
-        ("list zzz", "the ops are activation."),
+        ("verify torch_mn", "Did you mean 'torch_mm'"),
+        ("list zzz", "The ops are activation."),
         ("info --platform h1000", "h100"),
         ("bench --platform b200", "simulated b200 cannot"),
         ("verify --platform h100", "simulated h100 cannot"),
-        ("explain gemm.mm --format fp8-blok", "did you mean fp8-block"),
-        ("explain gemm.mm --solution tritn", "did you mean triton"),
+        ("explain gemm.mm --format fp8-blok", "Did you mean 'fp8-block'"),
+        ("explain gemm.mm --solution tritn", "Did you mean 'triton'"),
         ("explain gemm.mm --shape 1x2x3", "M=1,N=4096,K=4096"),
         ("explain gemm.mm --shape M=1,M=2", "distinct"),
         ("bench gemm.mm --shapes M=1,N=8", "missing 'K'"),
@@ -316,7 +317,7 @@ def test_bad_input_gets_one_short_error(tskernel, arguments, message):
 def test_a_misspelt_command_gets_a_suggestion(tskernel, capfd):
     with pytest.raises(SystemExit, match="2"):
         tskernel("explian")
-    assert "did you mean explain" in capfd.readouterr().err
+    assert "Did you mean 'explain'" in capfd.readouterr().err
 
 
 def test_help_and_version_do_not_import_torch():

@@ -263,9 +263,9 @@ def test_the_command_reports_each_case_and_its_status(capsys):
 @pytest.mark.parametrize(
     ("argv", "advice"),
     [
-        (["--op", "gemm.mmm"], "did you mean gemm.mm"),
-        (["torch_m"], "did you mean torch_mm"),
-        (["--op", "gemm.mm", "--dtype-role", "A"], "did you mean a"),
+        (["--op", "gemm.mmm"], "Did you mean 'gemm.mm'"),
+        (["torch_m"], "Did you mean 'torch_mm'"),
+        (["--op", "gemm.mm", "--dtype-role", "A"], "Did you mean 'a'"),
         (["torch_mm", "--dtype", "fp8"], "nothing was checked"),
     ],
 )

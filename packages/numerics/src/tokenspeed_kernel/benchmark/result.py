@@ -14,7 +14,7 @@ from attrs.setters import convert
 from attrs.validators import deep_mapping, instance_of, optional
 
 from tokenspeed_kernel.numerics.harness.text import plain
-from tokenspeed_kernel.selection.files import is_stream, read_json, without_home, write_atomically
+from tokenspeed_kernel.selection.files import is_stream, load_record, read_json, without_home, write_atomically
 
 __all__ = ["BenchmarkResult", "export_results", "import_results"]
 
@@ -103,15 +103,7 @@ class BenchmarkResult:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> BenchmarkResult:
         """Unknown fields, which a later release may have written, are ignored."""
-        if not isinstance(data, Mapping):
-            raise ValueError(f"Expected an object, got {type(data).__name__}")
-        fields = attrs.fields_dict(cls)
-        if missing := [name for name, field in fields.items() if field.default is attrs.NOTHING and name not in data]:
-            raise ValueError(f"Missing {', '.join(missing)}")
-        try:
-            return cls(**{name: value for name, value in data.items() if name in fields})
-        except TypeError as error:
-            raise ValueError(f"{error.args[0]:.300}") from None
+        return load_record(cls, data, ignore_unknown=True)
 
 
 def check_exportable(path: str | os.PathLike[str]) -> None:

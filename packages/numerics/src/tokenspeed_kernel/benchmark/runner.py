@@ -17,10 +17,10 @@ from tokenspeed_kernel.numerics.harness.check import case_misfits
 from tokenspeed_kernel.numerics.harness.classes import explain_call
 from tokenspeed_kernel.numerics.harness.options import shape_list
 from tokenspeed_kernel.numerics.harness.runners import SkipCase
-from tokenspeed_kernel.numerics.harness.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, current_platform, platform_for_device
 from tokenspeed_kernel.profiling import ProfilingConfig, profiling
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits
+from tokenspeed_kernel.signature import did_you_mean
 
 __all__ = ["BenchmarkRunner"]
 
@@ -66,7 +66,7 @@ class BenchmarkRunner:
         spec = registry.get_by_name(kernel_name)
         if spec is None:
             hint = did_you_mean(kernel_name, (known.name for known in registry.list_kernels()))
-            raise ValueError(f"Kernel {kernel_name!r} is not registered{hint}")
+            raise ValueError(f"Kernel {kernel_name!r} is not registered.{hint}")
         if registry.get_impl(kernel_name) is None:
             raise ValueError(f"The implementation of kernel {kernel_name!r} is missing")
         if unmet := misfits(spec, platform=self._platform):
@@ -92,7 +92,7 @@ class BenchmarkRunner:
         """Every fitting kernel of an op, references included, ordered by (solution, name)."""
         operators = [".".join(operator) for operator in KernelRegistry.get().list_operators()]
         if (name := f"{op_family}.{op_mode}") not in operators:
-            raise ValueError(f"No kernel is registered for the op {name!r}{did_you_mean(name, operators)}")
+            raise ValueError(f"No kernel is registered for the op {name!r}.{did_you_mean(name, operators)}")
         shapes = shape_list(shapes)
         jobs = self._jobs(_definition(op_family, op_mode, shapes), shapes, dtype, _roles(dtype_role))
         return self._run(f"bench_{op_family}_{op_mode}", jobs)

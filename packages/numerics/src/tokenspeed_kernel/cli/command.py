@@ -13,12 +13,12 @@ from importlib import metadata
 from tokenspeed_kernel.benchmark.compare import DEFAULT_THRESHOLD
 from tokenspeed_kernel.benchmark.config import CONTEXT, PAGE_SIZE, SAMPLING_FORMS, WEIGHT_FORMATS
 from tokenspeed_kernel.cli.output import Outcome, chatter_to_stderr, discard_stdout, exit_status, tell
-from tokenspeed_kernel.numerics.harness.text import did_you_mean
 from tokenspeed_kernel.platform import OTHER_TARGETS, TARGETS, builtin_platform_names
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import load_builtin_kernels
 from tokenspeed_kernel.selection import SelectionObjective
 from tokenspeed_kernel.selection.files import printable_lines
+from tokenspeed_kernel.signature import did_you_mean
 
 Parser = argparse.ArgumentParser
 
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = _parser()
     if arguments and arguments[0] not in COMMANDS and (hint := did_you_mean(arguments[0], COMMANDS)):
-        parser.error(f"unknown command {arguments[0]!r}{hint}")
+        parser.error(f"unknown command {arguments[0]!r}.{hint}")
     args = parser.parse_args(arguments)
     if args.command is None:
         parser.print_help(sys.stderr)

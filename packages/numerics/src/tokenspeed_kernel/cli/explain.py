@@ -21,9 +21,8 @@ from tokenspeed_kernel.cli.options import (
 from tokenspeed_kernel.cli.output import Outcome, counted, split_shapes, wrap
 from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.numerics.harness.classes import explain_call
-from tokenspeed_kernel.numerics.harness.text import did_you_mean
 from tokenspeed_kernel.selection import Explanation
-from tokenspeed_kernel.signature import FormatSignature
+from tokenspeed_kernel.signature import FormatSignature, did_you_mean
 
 Shape = dict[str, Any]
 # A score's parts, most significant first.
@@ -67,8 +66,8 @@ def _chosen_op(args: argparse.Namespace) -> OpDefinition:
     op, kernels = groups[0]
     solutions = sorted({spec.solution for spec in kernels})
     if args.solution is not None and args.solution not in solutions:
-        hint = did_you_mean(args.solution, solutions) or f"; it has {', '.join(solutions)}"
-        raise ValueError(f"{op.name} has no solution {args.solution!r}{hint}")
+        hint = did_you_mean(args.solution, solutions) or f" It has {', '.join(solutions)}"
+        raise ValueError(f"{op.name} has no solution {args.solution!r}.{hint}")
     return op
 
 

@@ -12,10 +12,10 @@ import torch
 
 from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.numerics.harness.check import definition_of
-from tokenspeed_kernel.numerics.harness.text import did_you_mean
+from tokenspeed_kernel.ops.core.op import declared_ops
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform, current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
-from tokenspeed_kernel.signature import FormatSignature, parse_signature
+from tokenspeed_kernel.signature import FormatSignature, did_you_mean, parse_signature
 
 
 def chosen_platform(args: argparse.Namespace) -> PlatformInfo:
@@ -50,7 +50,8 @@ def op_names() -> list[str]:
 
 def op_id(name: str) -> str:
     """`family.mode` for a public op's Python name. Any other name stays as it is."""
-    return name.strip()
+    op = declared_ops().get(name.strip())
+    return op.id if op else name.strip()
 
 
 def named_kernel(args: argparse.Namespace) -> KernelSpec | None:
@@ -68,12 +69,13 @@ def kernels_named(name: str | None, *, ops_only: bool = False) -> list[KernelSpe
     kernels = sorted(KernelRegistry.get().list_kernels(), key=lambda spec: (spec.family, spec.mode, -spec.priority))
     if name is None:
         return kernels
-    if chosen := [spec for spec in kernels if op_id(name) in (spec.family, f"{spec.family}.{spec.mode}")]:
+    wanted = op_id(name)
+    if chosen := [spec for spec in kernels if wanted in (spec.family, f"{spec.family}.{spec.mode}")]:
         return chosen
     by_mode = [op for op in op_names() if op.partition(".")[2] == name]
-    known = by_mode or op_names() + ([] if ops_only else [spec.name for spec in kernels])
-    hint = did_you_mean(by_mode[0] if by_mode else name, known) or f"; the ops are {', '.join(op_names())}"
-    raise ValueError(f"no op{'' if ops_only else ' or kernel'} is named {name!r}{hint}")
+    known = by_mode or [*op_names(), *declared_ops(), *(() if ops_only else (spec.name for spec in kernels))]
+    hint = did_you_mean(by_mode[0] if by_mode else name, known) or f" The ops are {', '.join(op_names())}"
+    raise ValueError(f"no op{'' if ops_only else ' or kernel'} is named {name!r}.{hint}")
 
 
 def by_op(kernels: list[KernelSpec]) -> list[tuple[OpDefinition, list[KernelSpec]]]:
@@ -124,9 +126,7 @@ def chosen_formats(
         chosen[op.name] = list(dict.fromkeys(signatures))
     for name in wanted:
         if name not in known and name != "all" and "=" not in name:
-            raise ValueError(
-                f"--format {name!r} is unknown{did_you_mean(name, known) or '.'} Choose from {', '.join(known)}"
-            )
+            raise ValueError(f"--format {name!r} is unknown.{did_you_mean(name, known)} Choose from {', '.join(known)}")
     return chosen
 
 

@@ -10,13 +10,12 @@ from tokenspeed_kernel.cli.options import kernels_named, module_scope
 from tokenspeed_kernel.numerics.comparison import format_comparison
 from tokenspeed_kernel.numerics.definition import dtype_option
 from tokenspeed_kernel.numerics.harness.results import CheckResult, Status
-from tokenspeed_kernel.numerics.harness.text import did_you_mean
 from tokenspeed_kernel.numerics.inputs import default_device
 from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import KernelSpec, load_builtin_kernels, misfits
-from tokenspeed_kernel.signature import FormatSignature
+from tokenspeed_kernel.signature import FormatSignature, did_you_mean
 
 __all__ = ["main"]
 
@@ -28,8 +27,8 @@ def _kernels(name: str | None, op: str | None, role: str | None) -> list[KernelS
     specs = [spec for spec in specs if spec.name == name or not misfits(spec, platform=platform)]
     roles = sorted({known for spec in specs for signature in spec.format_signatures for known, _ in signature.roles})
     if role and specs and role not in roles:
-        hint = did_you_mean(role, roles) or f"; there are {', '.join(roles)}"
-        raise ValueError(f"role {role!r} is not registered{hint}")
+        hint = did_you_mean(role, roles) or f" There are {', '.join(roles)}"
+        raise ValueError(f"role {role!r} is not registered.{hint}")
     return specs
 
 
