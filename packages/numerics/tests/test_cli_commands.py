@@ -9,9 +9,11 @@ import attrs
 import pytest
 import torch
 
+from tokenspeed_kernel.benchmark import cli as benchmark_cli
 from tokenspeed_kernel.benchmark.result import import_results
 from tokenspeed_kernel.cli import main
 from tokenspeed_kernel.cli.command import COMMANDS
+from tokenspeed_kernel.numerics import cli as numerics_cli
 from tokenspeed_kernel.numerics.definition import get_definition
 from tokenspeed_kernel.numerics.harness.classes import class_of
 from tokenspeed_kernel.ops.gemm import formats
@@ -332,3 +334,24 @@ def test_help_and_version_do_not_import_torch():
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert re.match(r"tskernel \d+\.\d+", printed)
     assert all(f"usage: tskernel {name} " in printed for name in COMMANDS)
+
+
+@pytest.mark.parametrize("command", ["explain", "explain --op", "verify", "bench", "tune"])
+def test_a_command_takes_an_ops_python_name(tskernel, command, monkeypatch, tmp_path):
+    monkeypatch.setenv("TOKENSPEED_KERNEL_TUNING_FILE", str(tmp_path / "tuning.json"))
+    case = ["--format", "bf16", "--shape", "M=2,K=64", "--platform", "cpu"]
+    run = tskernel(*command.split(), "rmsnorm", *case)
+    assert run.status == 0 and "layernorm.rmsnorm" in run.out
+
+
+def test_so_do_compile_and_the_module_commands(tskernel, monkeypatch, capfd):
+    compiled = []
+    monkeypatch.setattr(
+        "tokenspeed_kernel.cli.compile.compile_kernels", lambda specs, *_, **__: compiled.extend(specs) or []
+    )
+    tskernel("compile", "rmsnorm", "--target", "sm_90")
+    assert {spec.mode for spec in compiled} == {"rmsnorm"}
+    case = ["--op", "rmsnorm", "--dtype", "bf16", "--shapes", "M=2,K=64"]
+    for module, flags in (numerics_cli, []), (benchmark_cli, ["--warmup-iters", "0", "--bench-iters", "1"]):
+        assert module.main([*case, *flags]) == 0
+        assert "layernorm.rmsnorm" in capfd.readouterr().out
