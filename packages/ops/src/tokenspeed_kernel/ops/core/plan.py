@@ -178,7 +178,8 @@ def _views(op: Declaration, checked: Checked, problem: Problem) -> dict[str, Any
                 view = views.get(each.like)
             elif each.axes is not None:
                 view = flattened(each.axes, checked.sizes)
-        if view is not None and (callable(view) or view != present.shape):
+        must_detach = getattr(values.get(name), "requires_grad", False)  # which viewing does
+        if view is not None and (callable(view) or view != present.shape or must_detach):
             views[name] = view
     return views
 
