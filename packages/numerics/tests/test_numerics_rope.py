@@ -9,7 +9,7 @@ from tokenspeed_kernel.numerics.embedding.rope_mla import torch_rope_mla
 from tokenspeed_kernel.numerics.harness.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.numerics.harness.memory import bits
 from tokenspeed_kernel.numerics.kvcache.store_kv_cache import torch_store_kv_cache
-from tokenspeed_kernel.numerics.reference.quantization import to_fp8
+from tokenspeed_kernel.numerics.quantization.fp8 import to_fp8
 from tokenspeed_kernel.ops.tensors import as_factor
 from tokenspeed_kernel.platform import builtin_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels, misfits, register_kernel

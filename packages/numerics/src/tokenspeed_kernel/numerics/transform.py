@@ -9,14 +9,21 @@ import torch
 
 from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, register_definition, sized, sizes
 from tokenspeed_kernel.numerics.harness.options import choice, number_option
-from tokenspeed_kernel.numerics.reference.rows import widened
-from tokenspeed_kernel.numerics.rowwise.bound import ROUNDING, Exact
-from tokenspeed_kernel.numerics.rowwise.cases import Operands, Plan, in_a_projection, memory_cases
-from tokenspeed_kernel.numerics.rowwise.definition import Results, row_definition, row_shapes, stored_dtype
-from tokenspeed_kernel.numerics.rowwise.generator import RowInputGenerator
-from tokenspeed_kernel.ops.core.kernel import reference_kernel
-from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES
-from tokenspeed_kernel.ops.quantization.formats import signature as signature_of
+from tokenspeed_kernel.numerics.quantization.fp8 import row_shapes, stored_dtype
+from tokenspeed_kernel.numerics.rowwise import (
+    ROUNDING,
+    Exact,
+    Operands,
+    Plan,
+    Results,
+    RowInputGenerator,
+    copied,
+    in_a_projection,
+    memory_cases,
+    row_definition,
+    row_reference,
+    upcast,
+)
 from tokenspeed_kernel.ops.transform.hadamard import HADAMARD
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
@@ -53,15 +60,14 @@ class HadamardInputGenerator(RowInputGenerator):
         return {"x": x.to(self.dtype), "scale": scale, "out": self.unwritten(M, K)} | self.hints(shape)
 
 
-@reference_kernel(HADAMARD.id, name="torch_hadamard_transform", formats=map(signature_of, FLOAT_DTYPES))
+@row_reference(HADAMARD.id, name="torch_hadamard_transform")
 def torch_hadamard_transform(x: torch.Tensor, *, scale: float, out: torch.Tensor) -> torch.Tensor:
     """One level of butterflies for each bit of the column's index."""
-    values = widened(x, out)
+    values = upcast(x, out)
     for bit in range(x.shape[1].bit_length() - 1):
         low, high = values.unflatten(1, (-1, 2, 1 << bit)).unbind(2)
         values = torch.stack((low + high, low - high), dim=2).flatten(1)
-    out.detach().copy_(values * scale)
-    return out
+    return copied(values * scale, out)
 
 
 def _matrix(bits: int, device: torch.device) -> torch.Tensor:

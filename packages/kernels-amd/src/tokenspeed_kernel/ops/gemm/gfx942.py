@@ -1,4 +1,4 @@
-"""The portable FP8 GEMMs, and the quantizer that feeds them, in gfx942's own FP8 type (e4m3fnuz).
+"""The portable FP8 GEMMs in gfx942's own FP8 type (e4m3fnuz).
 
 One operand may be e4m3fn, as a checkpoint's weights are.
 
@@ -9,7 +9,6 @@ import attrs
 import torch
 
 from tokenspeed_kernel.ops.gemm.triton.matmul import register_fp8
-from tokenspeed_kernel.ops.quantization.triton.registration import register_with_scale
 from tokenspeed_kernel.ops.triton_support import FP8_TRITON
 from tokenspeed_kernel.platform import ArchVersion
 
@@ -18,4 +17,3 @@ GFX942 = attrs.evolve(
 )
 
 register_fp8(torch.float8_e4m3fnuz, GFX942, "_fnuz", mixes_with=torch.float8_e4m3fn)
-register_with_scale(torch.float8_e4m3fnuz, GFX942, "_fnuz")

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.aiter_library import call
-from tokenspeed_kernel.ops.aiter_pointwise import bf16_kernel, fp16_kernel, writing
-from tokenspeed_kernel.ops.core.vendor import with_aligned_heads
+from tokenspeed_kernel.ops.aiter_library import GFX950, aiter_kernel, call, requiring
+from tokenspeed_kernel.ops.core.vendor import is_dense, with_aligned_heads, writing
+from tokenspeed_kernel.ops.layernorm.formats import signature
 
 # aiter's kernel for longer rows normalises the rounded sum of x and the residual.
-_TRAITS = {name: {True} for name in ("k_align_8", "k_max_8192", "same_weight_dtype")}
+_kernel = partial(
+    aiter_kernel,
+    "layernorm.rmsnorm",
+    traits={name: {True} for name in ("k_align_8", "k_max_8192", "same_weight_dtype")},
+)
 
 
-@fp16_kernel("layernorm.rmsnorm", name="aiter_rmsnorm_fp16", traits=_TRAITS)
-@bf16_kernel("layernorm.rmsnorm", name="aiter_rmsnorm_bf16", traits=_TRAITS)
+# On gfx942 aiter truncates to bf16, which is twice the op's bound.
+@_kernel(name="aiter_rmsnorm_fp16", formats=signature(torch.float16))
+@_kernel(name="aiter_rmsnorm_bf16", formats=signature(torch.bfloat16), on=requiring(GFX950))
 def aiter_rmsnorm(
     *,
     x: torch.Tensor,
@@ -29,9 +35,9 @@ def aiter_rmsnorm(
     shared: dict[str, Any] = {"input": with_aligned_heads(x), "weight": with_aligned_heads(weight)}
     shared |= {"epsilon": eps, "gemma_norm": gemma}
     if residual is None or residual_out is None:
-        with writing(out) as normed:
+        with writing(out, is_dense(out)) as normed:
             call("rmsnorm", (), x, out=normed, **shared)
         return out
-    with writing(out) as normed, writing(residual_out) as total:
+    with writing(out, is_dense(out)) as normed, writing(residual_out, is_dense(residual_out)) as total:
         call("add_rmsnorm", (), x, out=normed, residual_in=with_aligned_heads(residual), residual_out=total, **shared)
     return out, residual_out

@@ -7,9 +7,16 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.core.vendor import ON_REQUEST, calling, has_aligned_heads, with_aligned_heads
+from tokenspeed_kernel.ops.core.vendor import (
+    ON_REQUEST,
+    calling,
+    has_aligned_heads,
+    is_same,
+    with_aligned_heads,
+    writing,
+)
 from tokenspeed_kernel.ops.embedding import formats
-from tokenspeed_kernel.ops.flashinfer_pointwise import SINCE_AMPERE, WITH_FP8, is_same, pdl, writing
+from tokenspeed_kernel.ops.flashinfer_pointwise import SINCE_AMPERE, WITH_FP8, pdl
 from tokenspeed_kernel.ops.nvidia_libraries import flashinfer_kernel
 
 _DTYPES = torch.bfloat16, torch.float16

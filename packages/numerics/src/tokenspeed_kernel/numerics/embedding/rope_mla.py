@@ -49,7 +49,7 @@ from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
     within,
 )
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8
-from tokenspeed_kernel.numerics.reference.quantization import to_fp8
+from tokenspeed_kernel.numerics.quantization.fp8 import to_fp8
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.embedding import formats

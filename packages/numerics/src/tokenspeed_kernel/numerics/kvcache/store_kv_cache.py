@@ -36,8 +36,7 @@ from tokenspeed_kernel.numerics.harness.options import (
 )
 from tokenspeed_kernel.numerics.harness.runners import in_cuda_graph, on_side_stream
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8
-from tokenspeed_kernel.numerics.quantization.generator import VALUES, QuantizationInputGenerator
-from tokenspeed_kernel.numerics.reference.quantization import to_fp8
+from tokenspeed_kernel.numerics.quantization.fp8 import VALUES, QuantizationInputGenerator, to_fp8
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.kvcache import formats

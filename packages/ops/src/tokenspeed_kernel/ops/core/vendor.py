@@ -61,3 +61,23 @@ def dense(matrix: torch.Tensor) -> torch.Tensor:
     """The matrix itself if `is_dense`, else a copy."""
     matrix = matrix.detach()
     return matrix if is_dense(matrix) else fresh_copy(matrix)
+
+
+def is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """For an output and an input, which the ops hand over either identical or apart."""
+    return a.data_ptr() == b.data_ptr()
+
+
+@contextmanager
+def writing(out: torch.Tensor, directly: bool, start: torch.Tensor | None = None) -> Iterator[torch.Tensor]:
+    """Where a library writes: `out` itself, or a contiguous tensor that is copied there afterwards.
+
+    For a kernel that works in place, it holds the values of `start`.
+    """
+    out = out.detach()
+    target = out if directly else out.new_empty(out.shape)
+    if start is not None and not is_same(target, start):
+        target.copy_(start.detach())
+    yield target
+    if not directly:
+        out.copy_(target)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, signature
+from tokenspeed_kernel.ops.quantization.triton.epilogue import row_kernel
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import (
     Chain,
@@ -14,7 +14,6 @@ from tokenspeed_kernel.ops.triton_support import (
     launching,
     pdl_start,
     tl,
-    triton_kernel,
     view,
 )
 from tokenspeed_kernel.platform import platform_for_device
@@ -57,13 +56,7 @@ def _transform(x: torch.Tensor, out: torch.Tensor, scale: float, chain: Chain) -
     )
 
 
-@triton_kernel(
-    "transform.hadamard_transform",
-    formats=map(signature, FLOAT_DTYPES),
-    traits={"last_dim": _SIZES},
-    features={"pdl"},
-    tags={"determinism", "portability"},
-)
+@row_kernel("transform.hadamard_transform", traits={"last_dim": _SIZES})
 def hadamard_transform(x: torch.Tensor, *, scale: float, out: torch.Tensor, enable_pdl: bool = False) -> torch.Tensor:
     chain = Chain(platform_for_device(x.device), enable_pdl)
     with launching(x):

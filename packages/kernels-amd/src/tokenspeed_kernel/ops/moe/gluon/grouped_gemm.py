@@ -20,7 +20,7 @@ from tokenspeed_kernel.ops.moe.gluon.configs import tile_for
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.moe.triton.grouped_gemm import Projection
 from tokenspeed_kernel.ops.moe.triton.schedule import Schedule, find_tile
-from tokenspeed_kernel.ops.quantization.triton.blocks import mxfp8
+from tokenspeed_kernel.ops.quantization.triton.microscaled import mxfp8
 from tokenspeed_kernel.ops.tensors import ceil_div, fresh_copy
 from tokenspeed_kernel.ops.triton_support import View, address, tl, view
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit

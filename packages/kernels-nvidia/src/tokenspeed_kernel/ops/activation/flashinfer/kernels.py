@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import torch
 
-from tokenspeed_kernel.ops.core.vendor import calling, dense, is_dense
-from tokenspeed_kernel.ops.flashinfer_pointwise import pdl, pointwise_kernel, writing
+from tokenspeed_kernel.ops.core.vendor import calling, dense, is_dense, writing
+from tokenspeed_kernel.ops.flashinfer_pointwise import pdl, pointwise_kernel
 
 
 def _wrap(mode: str) -> Callable[..., torch.Tensor]:

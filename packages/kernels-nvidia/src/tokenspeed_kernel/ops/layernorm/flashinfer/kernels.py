@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.core.vendor import calling, has_aligned_heads
-from tokenspeed_kernel.ops.flashinfer_pointwise import HALF_DTYPES, WITH_FP8, is_same, pdl, pointwise_kernel, writing
+from tokenspeed_kernel.ops.core.vendor import calling, has_aligned_heads, is_same, writing
+from tokenspeed_kernel.ops.flashinfer_pointwise import HALF_DTYPES, WITH_FP8, pdl, pointwise_kernel
 from tokenspeed_kernel.ops.layernorm import formats
 from tokenspeed_kernel.ops.nvidia_libraries import requiring
 from tokenspeed_kernel.ops.tensors import fresh_copy

@@ -18,7 +18,7 @@ from tokenspeed_kernel.ops.moe.triton import configs
 from tokenspeed_kernel.ops.moe.triton.grouped_gemm import Projection, project, project_fp8
 from tokenspeed_kernel.ops.moe.triton.routers import route
 from tokenspeed_kernel.ops.moe.triton.schedule import sort, unsorted
-from tokenspeed_kernel.ops.quantization.triton.per_group import quantize_per_group
+from tokenspeed_kernel.ops.quantization.triton.fp8 import quantize_per_group
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import (
     Chain,

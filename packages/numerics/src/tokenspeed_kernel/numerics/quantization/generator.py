@@ -1,3 +1,0 @@
-from tokenspeed_kernel.numerics.quantization.fp8 import VALUES, QuantizationInputGenerator
-
-__all__ = ["VALUES", "QuantizationInputGenerator"]

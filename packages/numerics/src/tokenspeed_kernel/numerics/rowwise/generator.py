@@ -1,3 +1,0 @@
-from tokenspeed_kernel.numerics.rowwise import RowInputGenerator
-
-__all__ = ["RowInputGenerator"]
