@@ -149,6 +149,8 @@ class Problem(NamedTuple):
     """One that was chosen beforehand. It runs whatever overrides are in force."""
     bounds: Callable[[Mapping[str, Any]], Mapping[str, int]] | None = None
     """From a call's operands by keyword, the recorded sizes that depend on a `Dynamic` value. Tuning ignores them."""
+    around: Callable[..., Any] | None = None
+    """Gets the kernel's launch and then the operands, and gives the result. Its own work is not profiled."""
 
     @property
     def traits(self) -> dict[str, object]:

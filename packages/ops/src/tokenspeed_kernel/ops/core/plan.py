@@ -74,11 +74,15 @@ class Plan:
     def launcher(self, kernel: SelectedKernel) -> Launch:
         """What to call with the operands: the kernel with its constants, in a profiling scope if one is wanted."""
         known, launch = self.ready
+        around = self.problem and self.problem.around
         if known is not kernel or launch is None:
-            self.ready = kernel, (launch := self._bind(kernel))
-        if instrumentation.active or self.package.kernel_scope is not kernel_scope:
-            return functools.partial(self._observed, kernel, launch)
-        return launch
+            launch = functools.partial(around, self._bind(kernel)) if around else self._bind(kernel)
+            self.ready = kernel, launch
+        if not instrumentation.active and self.package.kernel_scope is kernel_scope:
+            return launch
+        if around:
+            return functools.partial(around, functools.partial(self._observed, kernel, self._bind(kernel)))
+        return functools.partial(self._observed, kernel, launch)
 
     def _bind(self, kernel: SelectedKernel) -> Launch:
         assert self.problem is not None
