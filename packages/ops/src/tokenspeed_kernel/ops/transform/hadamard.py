@@ -7,7 +7,7 @@ import torch
 from tokenspeed_kernel.ops.core.arguments import FLOATS, PDL, Call, Dynamic, Input, Problem, Result, Sizes
 from tokenspeed_kernel.ops.core.op import Op
 from tokenspeed_kernel.ops.core.scalars import float32
-from tokenspeed_kernel.ops.quantization.formats import signature
+from tokenspeed_kernel.ops.transform.formats import signature
 
 HADAMARD: Op[torch.Tensor] = Op(
     "transform.hadamard_transform",
