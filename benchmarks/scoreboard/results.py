@@ -181,8 +181,8 @@ def _record(kind: type[Record], content: object) -> Record:
     """Every field must be there, since a default could turn a void row into a sound one. Unknown ones are ignored."""
     if isinstance(content, dict) and (missing := [name for name in attrs.fields_dict(kind) if name not in content]):
         raise ValueError(f"{missing[0]!r} is missing")
-    nested = {"rows": partial(_records, Score, "rows"), "sweep": partial(_records, Launch, "sweep")}
-    return load_record(kind, content, ignore_unknown=True, **nested)
+    rows, sweep = partial(_records, Score, "rows"), partial(_records, Launch, "sweep")
+    return load_record(kind, content, ignore_unknown=True, rows=rows, sweep=sweep)
 
 
 def _records(kind: type[Record], name: str, content: object) -> list[Record]:

@@ -7,7 +7,7 @@ import contextlib
 import importlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from tokenspeed_kernel.benchmark.compare import DEFAULT_THRESHOLD
@@ -159,7 +159,7 @@ def _report(parser: Parser) -> None:
 
 
 # Each is a module of this package, with `run(args) -> Outcome`.
-COMMANDS = {
+COMMANDS: dict[str, tuple[Callable[[Parser], None], str]] = {
     "info": (lambda parser: None, "Show the device, its kernel libraries and the plugins."),
     "list": (_list, "List the kernels, whether each can run on the device, and what has been shown of it there."),
     "explain": (_explain, "Say which kernel an op would run, and why."),
