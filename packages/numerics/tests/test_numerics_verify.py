@@ -107,7 +107,7 @@ def test_the_setters_change_a_built_in_definition():
 @pytest.mark.parametrize(
     ("lookup", "message"),
     [
-        (lambda: get_definition("gemm", "mmm"), "did you mean gemm.mm"),
+        (lambda: get_definition("gemm", "mmm"), "Did you mean 'gemm.mm'"),
         (lambda: get_family_tolerance("nothing"), "No tolerance function registered"),
         (lambda: inputs.get_input_generator("no", "op", BF16, {}), "No input generator registered"),
         (lambda: inputs.get_benchmark_shapes("no", "op"), "No standard shapes registered"),

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics.harness.text import did_you_mean
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform
+from tokenspeed_kernel.signature import did_you_mean
 
 if TYPE_CHECKING:
     from tokenspeed_kernel.numerics.comparison import ToleranceFn
@@ -285,8 +285,8 @@ def get_definition(family: str, mode: str) -> OpDefinition:
     definition = find_definition(family, mode)
     if definition is None:
         known = [known.name for known in list_definitions()]
-        hint = did_you_mean(f"{family}.{mode}", known) or f"; there are {', '.join(known)}"
-        raise KeyError(f"No definition registered for {family}.{mode}{hint}")
+        hint = did_you_mean(f"{family}.{mode}", known) or f" There are {', '.join(known)}"
+        raise KeyError(f"No definition registered for {family}.{mode}.{hint}")
     return definition
 
 

@@ -97,7 +97,8 @@ def generate(op: Declaration, **constants: Any) -> tuple[Callable[..., Any], Cal
     file, made = f"<tskernel {op.id}>", dict[str, Any]()
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # for tracebacks
     exec(compile(source, file, "exec"), globals(), made)
-    return *made["make"](**constants), source
+    call, run = made["make"](**constants)
+    return call, run, source
 
 
 def _gather(op: Declaration) -> Iterator[str]:

@@ -84,7 +84,7 @@ class Op(Declaration, Generic[Returned]):
         # Every input is read before anything is written, so the kernel works on copies.
         copies = {name: values[name].detach().clone() for name in overlapped}
         spares = {name: values[name].new_empty(values[name].shape) for name in plan.unsuited}
-        results = self.run(**values | copies | spares)
+        results: Any = self.run(**values | copies | spares)
         for name, spare in spares.items():
             values[name].detach().copy_(spare)
         pairs = zip(plan.layouts, results if isinstance(results, tuple) else [results], strict=False)

@@ -147,7 +147,7 @@ def _selector(
         (name, max(size - 1, 0).bit_length() if name in op.varying else name in op.bounds or size)
         for name, size in problem.shape.items()
     ]
-    fixed = problem.kernel and problem.kernel.name
+    fixed = None if problem.kernel is None else problem.kernel.name
     key: Hashable = (op, problem.signature.text, device, repr(override), repr(solution), fixed, *sizes)
     key = key, repr(problem.expected_kernel_name), *problem.options.items(), *problem.limits.items()
     if found := _selectors.get(key):
