@@ -12,11 +12,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from markdown_it import MarkdownIt
 
 import tokenspeed_kernel
 
 ROOT = Path(__file__).parents[1]
 RELEASED = ROOT / "tests" / "released"
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [*MANUAL, *sorted(ROOT.glob("packages/*/README.md")), ROOT / "README.md"]
 
 
 def run_examples(pages, *, gpu=False):
@@ -65,6 +68,74 @@ def assert_signatures_hold(page):
             assert shown.default in (shown.empty, real[shown.name].default), f"{name}: the default of {shown.name}"
             if shown.kind is shown.POSITIONAL_OR_KEYWORD:
                 assert (list(real)[place], real[shown.name].kind) == (shown.name, shown.kind), f"{name}: {shown.name}"
+
+
+def tokens_of(page):
+    for block in MarkdownIt("commonmark").enable("table").parse(page.read_text()):
+        yield from block.children or [block]
+
+
+def resolves(link, folder, page=None):
+    name, _, anchor = link.partition("#")
+    target = folder / name if name else page
+    if not anchor or not target.exists():
+        return target.exists()
+    prose = re.sub(r"^```.*?^```", "", target.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_examples_run():
+    assert [page for page in MANUAL if "```python" not in page.read_text()] == []
+    run_examples(PAGES)
+
+
+def test_the_signatures_hold():
+    for page in PAGES:
+        assert_signatures_hold(page)
+
+
+def test_every_op_is_in_the_manual():
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in ROOT.glob("docs/ops/*.md"))))
+    assert set(tokenspeed_kernel.__all__) - words == set()
+
+
+def test_the_links_resolve():
+    broken = [
+        (page, link)
+        for page in [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
+        for token in tokens_of(page)
+        if (link := token.attrs.get("href") or token.attrs.get("src"))
+        and "://" not in link
+        and not resolves(link, page.parent, page)
+    ]
+    assert broken == []
+
+
+def test_the_pages_that_source_files_name_exist():
+    folders = ["packages", "benchmarks", "examples", "scripts"]
+    broken = [
+        (path, link)
+        for path in [ROOT / "pyproject.toml", *(path for name in folders for path in (ROOT / name).rglob("*.py"))]
+        for link in re.findall(r"\b(?:docs|packages)/[\w/-]+\.md(?:#[\w-]+)?", path.read_text())
+        if not resolves(link, ROOT)
+    ]
+    assert broken == []
+
+
+def test_the_modules_and_scripts_that_pages_name_exist():
+    text = " ".join(page.read_text() for page in PAGES)
+    modules = set(re.findall(r"`(tokenspeed_kernel(?:\.\w+)+)", text))
+    paths = set(re.findall(r"\b(?:benchmarks|examples|scripts)/[\w/.-]*\w", text))
+    assert [name for name in modules if not exists(name)] == []
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_flags_in_the_examples_exist(capsys, monkeypatch):
+    text = "\n".join(page.read_text() for page in PAGES)
+    for command, rest in re.findall(r"\btskernel ([a-z]+) ([^`#\n]*)", text):
+        if flags := set(re.findall(r"(?<!\S)--?[a-z][a-z-]*", rest)):
+            assert flags - help_of(f"tokenspeed_kernel.cli {command}", capsys, monkeypatch) == set(), command
 
 
 def test_the_released_examples_run():
