@@ -1,1 +1,1 @@
-"""The public ops, timed beside the fastest public kernels. docs/benchmarking.md describes it."""
+"""The public ops, timed beside the fastest public kernels. docs/performance.md describes it."""

@@ -1,4 +1,4 @@
-"""The laws of docs/signatures.md."""
+"""The algebraic laws of signatures, their sets, their text and their sizes."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""How far a right attention kernel can be from the float64 result. docs/verification.md derives each term."""
+"""How far a right attention kernel can be from the float64 result. docs/numerics.md explains it."""
 
 import math
 from functools import partial

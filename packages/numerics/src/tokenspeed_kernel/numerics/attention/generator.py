@@ -59,7 +59,7 @@ def _scatter(values: torch.Tensor, slots: torch.Tensor, count: int) -> torch.Ten
 
 
 class AttentionInputGenerator(InputGenerator):
-    """For every attention op but the merge. docs/verification.md lists the shape keys and options."""
+    """For every attention op but the merge."""
 
     def generate(self, **shape: Any) -> Inputs:
         mode = self.op_mode
