@@ -153,23 +153,23 @@ def _usable(op: Declaration) -> str:
 
 
 def _operands(op: Declaration) -> Iterator[str]:
-    """Allocate the results, and give each operand `name` its form for the kernel, `name_`."""
+    """Allocate the results, and give each operand `name` its form for the kernel, `as_name_`."""
     if not op.kernel_allocates:
         for index, (name, result) in enumerate(op.results.items()):
             new = f"{name} = plan_.allocators[{index}]({op.required[0]})"
             yield f"if {name} is None: {new}" if isinstance(result, Output) else new
-    yield from (f"{name}_ = {name}" for name in op.operands)
+    yield from (f"as_{name}_ = {name}" for name in op.operands)
     yield "if plan_.views:"
     yield f"    {', '.join(f'view_{name}_' for name in op.operands)}, = plan_.views"
     for name in sorted(op.operands, key=op.results.__contains__):
-        same = "".join(f"{other}_ if {name} is {other} else " for other in getattr(op.arguments[name], "may_be", ()))
-        yield f"    if view_{name}_ is not None: {name}_ = {same}view_{name}_({name})"
+        same = "".join(f"as_{other}_ if {name} is {other} else " for other in getattr(op.arguments[name], "may_be", ()))
+        yield f"    if view_{name}_ is not None: as_{name}_ = {same}view_{name}_({name})"
 
 
 def _launch(op: Declaration) -> str:
     def written(names: list[str]) -> str:
-        keywords = [f"{op.arguments[name].keyword or name}={name}_" for name in names if name not in op.positional]
-        return f"launch_({', '.join([*(f'{name}_' for name in op.positional), *keywords])})"
+        keywords = [f"{op.arguments[name].keyword or name}=as_{name}_" for name in names if name not in op.positional]
+        return f"launch_({', '.join([*(f'as_{name}_' for name in op.positional), *keywords])})"
 
     if op.kernel_allocates and "out" in op.operands:
         return f"{written([name for name in op.operands if name != 'out'])} if out is None else {written(op.operands)}"
@@ -178,7 +178,7 @@ def _launch(op: Declaration) -> str:
 
 def _finish(op: Declaration) -> Iterator[str]:
     if op.kernel_allocates:
-        outputs = "out, out_" if "out" in op.operands else "None, None"
+        outputs = "out, as_out_" if "out" in op.operands else "None, None"
         yield f"return plan_.deliver(result_, {outputs}) if plan_.delivers else result_"
         return
     yield "if plan_.written: mark_written(plan_.pick_written(tensors_))"
