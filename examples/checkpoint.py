@@ -157,7 +157,7 @@ def assemble(
         return tensor.to(device, dtype)
 
     def linear(block: str, inputs: int, has_bias: bool, **outputs: int) -> Linear:
-        """The named projections, stacked so that one product runs them all."""
+        """The named projections, stacked so that one GEMM runs them all."""
         weight = torch.cat([take(f"{block}.{name}_proj.weight", size, inputs) for name, size in outputs.items()])
         biases = [take(f"{block}.{name}_proj.bias", size) for name, size in outputs.items() if has_bias]
         weight, scales = per_block_quant_fp8(weight, (BLOCK, BLOCK)) if fp8 else (weight, None)

@@ -107,7 +107,7 @@ class Decoder:
         return tk.mm(x, self.head, enable_pdl=True)
 
     def _add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, fp8: bool) -> tuple[Tensor, Tensor | None]:
-        """Adds x to the residual in place, and returns the sum's norm as the next product takes it, in one kernel."""
+        """Adds x to the residual in place, and returns the sum's norm as the next GEMM takes it, in one kernel."""
         if x is None:  # the first layer has nothing to add
             if not fp8:
                 return tk.rmsnorm(residual, weight, self.eps), None

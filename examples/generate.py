@@ -18,7 +18,7 @@ from batching import Sampling, generate
 from tokenspeed_kernel import NoKernelFoundError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# What a user can cause and mend. Anything else is a bug, and keeps its traceback.
+# What a user can cause and fix. Anything else is a bug, and keeps its traceback.
 ERRORS = (ValueError, OSError, StrictDataclassError, NoKernelFoundError, torch.OutOfMemoryError)
 
 

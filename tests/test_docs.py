@@ -90,6 +90,11 @@ def test_the_examples_run():
     run_examples(PAGES)
 
 
+@pytest.mark.gpu
+def test_the_examples_that_need_a_gpu_run():
+    run_examples(PAGES, gpu=True)
+
+
 def test_the_signatures_hold():
     for page in PAGES:
         assert_signatures_hold(page)
