@@ -56,16 +56,15 @@ def main(arguments):
     # Imported once for all pages. Each then starts with an empty registry, as a new process does.
     load_builtin_kernels()
     KernelRegistry.reset()
+    # Examples register kernels and set policies for their whole process, so each page gets its own. CUDA cannot fork.
+    processes = multiprocessing.get_context("spawn" if on_gpu else "fork")
     failed = 0
     for path in [Path(name).resolve() for name in arguments if name != "--gpu"]:
         for blocks in examples_of(path):
             for_cpu = [block for block in blocks if not block[1].startswith(NEEDS_GPU)]
             if on_gpu and for_cpu == blocks:
                 continue
-            # Examples register kernels and set policies for their whole process, so each page gets a fork.
-            page = multiprocessing.get_context("fork").Process(
-                target=run_page, args=(path, blocks if on_gpu else for_cpu)
-            )
+            page = processes.Process(target=run_page, args=(path, blocks if on_gpu else for_cpu))
             page.start()
             page.join()
             failed += page.exitcode != 0
