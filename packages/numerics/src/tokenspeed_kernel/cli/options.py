@@ -1,4 +1,4 @@
-"""The options that several commands share, and what they name."""
+"""From the commands' shared options to a platform, kernels, formats and shapes."""
 
 from __future__ import annotations
 

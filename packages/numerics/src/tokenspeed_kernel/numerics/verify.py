@@ -241,7 +241,7 @@ def verify_kernel(
 
 
 def record_kernel(spec: KernelSpec, platform: PlatformInfo, results: Sequence[CheckResult]) -> list[Verification]:
-    """`results` are those of all its cases. Returns what was written.
+    """Puts the `results` of all its cases into the user's record, and returns what was written.
 
     A signature has failed if the kernel was wrong, and passed if nothing went amiss. A full disk leaves it open.
     """

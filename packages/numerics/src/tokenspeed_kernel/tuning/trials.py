@@ -167,7 +167,10 @@ def is_alias(spec: KernelSpec, other: KernelSpec, workload: Workload) -> bool:
 
 
 def compile_side_by_side(jobs: Sequence[Job], device: torch.device) -> None:
-    """For a GPU. Results and errors are dropped: what goes wrong here does so again in the check, which reports it."""
+    """Makes first calls on a GPU from several threads, so that their compilers run side by side.
+
+    Results and errors are dropped: what goes wrong here does so again in the check, which reports it.
+    """
     stream = torch.cuda.current_stream(device)
 
     def launch(spec: KernelSpec, config: Config, inputs: Inputs) -> None:

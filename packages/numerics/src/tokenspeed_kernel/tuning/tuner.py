@@ -233,7 +233,10 @@ def _tune_class(request: TuningRequest | str, workload: Workload, force: bool) -
 
 @contextlib.contextmanager
 def my_turn(*, patient: bool) -> Iterator[None]:
-    """A thread that is not `patient` gives up in the end: the kernel being tuned may be waiting for it."""
+    """One thread tunes at a time, because two would each measure the other.
+
+    One that is not `patient` gives up in the end: the kernel being tuned may be waiting for it.
+    """
     global _overdue
     lock = _lock
     if not lock.acquire(timeout=-1 if patient else 0 if _overdue else _PATIENCE_SECONDS):

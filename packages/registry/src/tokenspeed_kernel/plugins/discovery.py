@@ -14,7 +14,6 @@ from importlib.metadata import EntryPoint
 
 import attrs
 
-from tokenspeed_kernel import plugins
 from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.registry.kernel_registry import LOCK, Change, Journal, KernelRegistry, active_journal
@@ -98,7 +97,8 @@ def discover_plugins(*, force: bool = False) -> list[PluginInfo]:
     loaded = []
     try:
         # Looked up on the package, which is where an engine's tests patch it.
-        found = sorted(plugins._entry_points(ENTRY_POINT_GROUP), key=lambda point: (point.name, _distribution(point)))
+        points = sys.modules["tokenspeed_kernel.plugins"]._entry_points(ENTRY_POINT_GROUP)
+        found = sorted(points, key=lambda point: (point.name, _distribution(point)))
         for name, namesakes in itertools.groupby(found, key=lambda point: point.name):
             if name not in disabled_names() and (force or name not in _state().loaded):
                 first, *others = namesakes

@@ -347,7 +347,7 @@ class Judge:
 
 
 def launch_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
-    """One for each configuration. It is valid only in its own shape class, so the sizes are a real model's."""
+    """One for each shipped launch configuration. It is valid only in its shape class, so the sizes are a model's."""
     cases = []
     for shape, config in shipped_launches(spec, signature, platform):
         with contextlib.suppress(ValueError):

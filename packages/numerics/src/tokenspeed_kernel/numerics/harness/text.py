@@ -1,19 +1,11 @@
-"""Values and names as they appear in JSON and in error messages."""
+"""Values as they appear in JSON."""
 
-import difflib
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-__all__ = ["did_you_mean", "plain"]
-
-
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """The end of an error message: the names nearest to `name`, or nothing if none is near."""
-    by_folded = {entry.lower(): entry for entry in known}
-    near = [by_folded[match] for match in difflib.get_close_matches(name.lower(), by_folded)]
-    return f"; did you mean {' or '.join(near)}?" if near else ""
+__all__ = ["plain"]
 
 
 def plain(value: object) -> Any:
