@@ -4,7 +4,10 @@ import json
 from pathlib import Path
 
 import attrs
+import pytest
 
+from scoreboard.report import markdown
+from scoreboard.results import read_run
 from tokenspeed_kernel.benchmark.result import import_results
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.profiling import read_shapes
@@ -50,3 +53,13 @@ def test_the_overrides_file():
     finally:
         clear_config_overrides()
     assert (bmm.name, mm.solution, mm.objective) == ("torch_bmm", "reference", "determinism")
+
+
+def test_the_scoreboard_results():
+    """The release's writer made this file of made-up times. There a row could count as another ratio than its own."""
+    run, content = read_run(RELEASED / "scoreboard.json"), stored("scoreboard.json")
+    assert_whole([attrs.asdict(row) for row in run.rows], content.pop("rows"))
+    assert (content.pop("format"), content.pop("format_version")) == ("tskernel-scoreboard", 1)
+    assert_whole([attrs.asdict(run)], [content])
+    assert run.mean("own") == pytest.approx(2)
+    assert "could also choose the kernels of the vendor libraries" in markdown(run, None)

@@ -156,6 +156,8 @@ def markdown(run: Run, peers_from: Run | None = None) -> str:
         parts.append(f"Each peer has its better time of that run and this one, on the same card: {_origin(peers_from)}")
     if not run.finished:
         parts.append("**This run did not finish.**")
+    if not run.plain_install:
+        parts.append("In this run, selection could also choose the kernels of the vendor libraries.")
     if missing := sorted({peer for s in run.rows for peer in s.missing_peers}):
         how = "`benchmarks/fetch_peers.py` and the `flashinfer` and `deep-gemm` extras bring them"
         parts.append(f"**These peers are not installed:** {', '.join(missing)}. {how}.")
@@ -205,12 +207,12 @@ def _label(axes: Axes, y: int, name: str, figure: str, color: str = _INK, weight
 
 
 def _draw_row(axes: Axes, s: Score, y: int) -> None:
-    ratio, short = s.counted("selected"), s.falls_short("selected")
+    ratio, short = s.sound_ratio("selected"), s.falls_short("selected")
     color = _INK if ratio is None else _SHORT if short else _MET
     axes.axhline(y, color=_INK, linewidth=0.5, alpha=0.2)
     if ratio is not None:
         axes.plot([1, ratio], [y, y], color=color, linewidth=1.5, alpha=0.5)
-    _mark(axes, "Own", s.counted("own"), y)
+    _mark(axes, "Own", s.sound_ratio("own"), y)
     _mark(axes, "Behind" if short else "Level or ahead", ratio, y)
     figure = f"{ratio:.2f}" if ratio is not None else "void" if "selected" in s.void else "-"
     _label(axes, y, s.row if s.in_mean else f"{s.row} *", figure, color)
@@ -229,7 +231,7 @@ def _figure(run: Run, peers_from: Run | None) -> Figure:
             _draw_row(axes, score, line)
         y += 1 + len(scores)
 
-    shown = [x for s in run.rows for x in map(s.counted, SIDES) if x is not None]
+    shown = [x for s in run.rows for x in map(s.sound_ratio, SIDES) if x is not None]
     low, high = min([0.8, *shown]) / 1.1, max([1.5, *shown]) * 1.1
     ticks = [tick for tick in _TICKS if low <= tick <= high]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])

@@ -61,7 +61,7 @@ class Score:
     problems: list[str] = attrs.field(factory=list, validator=_list_of(_TEXT))
     void: list[str] = attrs.field(factory=list, validator=_list_of(in_(SIDES)))  # sides whose ratio proves nothing
     in_mean: bool = attrs.field(default=True, validator=_FLAG)
-    counts_as: None = None  # Released readers require this field and `Run.plain_install`.
+    counts_as: float | None = attrs.field(default=None, validator=optional(_positive))  # only in files of version 1
     notes: list[str] = attrs.field(factory=list, validator=_list_of(_TEXT))  # figures that have no column
     sweep: list[Launch] = attrs.field(factory=list, validator=_list_of(instance_of(Launch)))
     missing_peers: list[str] = attrs.field(factory=list, validator=_list_of(_TEXT))  # not installed
@@ -79,12 +79,16 @@ class Score:
             return None
         return self.us[self.best_peer] / self.us[side]
 
-    def counted(self, side: str) -> float | None:
-        """What the row gives to a mean."""
+    def sound_ratio(self, side: str) -> float | None:
         return None if side in self.void else self.ratio(side)
 
+    def counted(self, side: str) -> float | None:
+        """What the row gives to a mean."""
+        ratio = self.sound_ratio(side)
+        return self.counts_as if ratio is not None and side == "own" and self.counts_as is not None else ratio
+
     def falls_short(self, side: str) -> bool:
-        return (ratio := self.counted(side)) is not None and ratio < self.targets.get(side, BEHIND)
+        return (ratio := self.sound_ratio(side)) is not None and ratio < self.targets.get(side, BEHIND)
 
     def fault(self, problem: str, *sides: str) -> None:
         """Note a problem that voids these sides."""
@@ -169,12 +173,22 @@ def read_run(path: Path) -> Run:
         raise ResultsFileError(str(error)) from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ResultsFileError(f"{path} is not a results file of `benchmarks/scoreboard.py --json`")
-    if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise ResultsFileError(f"{path} has format version {version!r}, and this script reads {FORMAT_VERSION}")
+    if (version := content.get("format_version")) == 1:
+        content = _from_version_1(content)
+    elif version != FORMAT_VERSION:
+        raise ResultsFileError(f"{path} has format version {version!r}, and this script reads up to {FORMAT_VERSION}")
     try:
         return _record(Run, content)
     except ValueError as error:
         raise ResultsFileError(f"{path} is damaged: {error}") from None
+
+
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """There "selected" could be a vendor's kernel, and a lost peer is among the problems of a void row."""
+    rows = content.get("rows")
+    if isinstance(rows, list):
+        rows = [{"missing_peers": [], "failed_peers": {}} | row if isinstance(row, dict) else row for row in rows]
+    return content | {"rows": rows, "card": "", "plain_install": False, "with_peers": True}
 
 
 def _record(kind: type[Record], content: object) -> Record:
@@ -242,6 +256,8 @@ def _with_best_peers(score: Score, other: Score | None) -> Score:
 def with_best_peers(run: Run, other: Run) -> Run:
     """Our times in `run`, against each peer's better time of the two runs. Raises ValueError if they do not match."""
     _require_one_card(run, other)
+    if not (run.plain_install and other.plain_install):
+        raise ValueError("a file of format version 1 has other peers, some of which do only a part of the work")
     if not other.with_peers:
         raise ValueError("the run that should give the peers was made with --no-peers")
     others = {s.row: s for s in other.rows}
