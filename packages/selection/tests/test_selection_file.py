@@ -121,6 +121,7 @@ NOT_YAML = {
     "smart quotes": ("\ngemm.mm: \u201clow\u201d", 2, "U+201C (left double quotation mark)"),
     "smart quotes on a key": ("\u2018gemm.mm\u2019: low", 1, "U+2018"),
     "no-break spaces": (PLAIN.replace(" ", "\u00a0"), 3, "no-break space"),
+    "no-break space after a key": (PLAIN.replace("mm:", "mm:\u00a0"), 2, "no-break space"),
     "zero-width space": ("gemm.mm: low\u200b", 1, "zero width space"),
     "full width": ("gemm.mm\uff1a\uff4c\uff4f\uff57", 1, "fullwidth colon"),
     "full-width name": ("gemm.mm: \uff4c\uff4f\uff57", 1, "fullwidth latin"),

@@ -1,6 +1,6 @@
 """The registered kernels, what each accepts, and why one does not fit a request. Works without torch."""
 
-from tokenspeed_kernel.registry.decorator import register_kernel
+from tokenspeed_kernel.registry.decorator import ErrorClass, error_fn, register_kernel
 from tokenspeed_kernel.registry.describe import describe_kernel
 from tokenspeed_kernel.registry.fit import (
     Misfit,
@@ -11,7 +11,6 @@ from tokenspeed_kernel.registry.fit import (
 )
 from tokenspeed_kernel.registry.kernel_registry import KernelRegistry
 from tokenspeed_kernel.registry.loading import load_builtin_kernels
-from tokenspeed_kernel.registry.missing import ErrorClass, error_fn
 from tokenspeed_kernel.registry.providers import provided
 from tokenspeed_kernel.registry.spec import (
     MAY_HANG,

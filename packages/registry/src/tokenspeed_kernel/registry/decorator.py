@@ -1,10 +1,10 @@
-"""The decorator by which a module declares a kernel."""
+"""What a kernel's module uses: the decorator that declares a kernel, and stand-ins for a backend that is missing."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from tokenspeed_kernel.platform import CapabilityRequirement
 from tokenspeed_kernel.registry.kernel_registry import KernelRegistry, registering_origin
@@ -65,3 +65,17 @@ def register_kernel(
         return impl
 
     return decorate
+
+
+def error_fn(*args: Any, **kwargs: Any) -> NoReturn:
+    """Takes the place of a missing backend's function, and fails when called."""
+    raise RuntimeError(
+        "Kernel implementation not found: its backend is not installed. Install it or use another kernel"
+    )
+
+
+class ErrorClass:
+    """Takes the place of a missing backend's class, and fails when instantiated."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        error_fn()

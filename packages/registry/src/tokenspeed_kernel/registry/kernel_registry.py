@@ -23,38 +23,6 @@ Key = tuple[Any, ...]
 MAX_ENTRIES = 8192
 
 
-class SelectionCache:
-    """Values under keys that start with (family, mode), oldest out first. Writers hold the registry's lock."""
-
-    def __init__(self) -> None:
-        # Read without the lock, so it is only ever changed in place.
-        self.values: dict[Key, Any] = {}
-        self._keys_by_operator: dict[Key, set[Key]] = {}
-
-    def put(self, key: Key, value: Any) -> None:
-        if not isinstance(key, tuple) or len(key) < 2:
-            raise TypeError(f"a cache key must be a tuple that starts with (family, mode); got {key!r}")
-        self.values[key] = value
-        self._keys_by_operator.setdefault(key[:2], set()).add(key)
-        if len(self.values) > MAX_ENTRIES:
-            oldest = next(iter(self.values))
-            del self.values[oldest]
-            siblings = self._keys_by_operator.get(oldest[:2], set())
-            siblings.discard(oldest)
-            if not siblings:
-                self._keys_by_operator.pop(oldest[:2], None)
-
-    def drop(self, family: str, mode: str | None) -> None:
-        operators = [(family, mode)] if mode is not None else [op for op in self._keys_by_operator if op[0] == family]
-        for operator in operators:
-            for key in self._keys_by_operator.pop(operator, ()):
-                self.values.pop(key, None)
-
-    def clear(self) -> None:
-        self.values.clear()
-        self._keys_by_operator.clear()
-
-
 # Guards all registry state. Modules take it while they are being imported, so it is never held across an import,
 # nor across a warning, whose handler may import.
 LOCK = threading.RLock()
@@ -117,8 +85,8 @@ class KernelRegistry:
     def __init__(self) -> None:
         self._entries: dict[str, Entry] = {}
         self._operators: dict[tuple[str, str], dict[str, Entry]] = {}
-        self._cache = SelectionCache()
-        self._selection_cache = self._cache.values
+        # Oldest first. It is read without the lock, so it is only ever changed in place.
+        self._selection_cache: dict[Key, Any] = {}
         # The built-ins as last loaded (None before that), and those whose names someone else had taken.
         self._builtins: list[Registration] | None = None
         self._shadowed: dict[str, Entry] = {}
@@ -138,7 +106,7 @@ class KernelRegistry:
         with LOCK:
             old, KernelRegistry._instance = KernelRegistry._instance, None
             if old is not None:
-                old._cache.clear()
+                old._selection_cache.clear()
             withdrawals.clear()
             KernelRegistry.generation += 1
 
@@ -191,13 +159,11 @@ class KernelRegistry:
         if old is not None:
             operator = (old.registration.spec.family, old.registration.spec.mode)
             del self._operators[operator][name]
-            if not self._operators[operator]:
-                del self._operators[operator]
-            self._cache.drop(*operator)
+            self._drop_selections(*operator)
         if entry is not None:
             operator = (entry.registration.spec.family, entry.registration.spec.mode)
             self._operators.setdefault(operator, {})[name] = entry
-            self._cache.drop(*operator)
+            self._drop_selections(*operator)
         KernelRegistry.generation += 1
 
     def withdraw(
@@ -245,8 +211,7 @@ class KernelRegistry:
         solution: str | None = None,
     ) -> list[KernelSpec]:
         """The operator's kernels that pass the filters: highest priority first, ties in registration order."""
-        with LOCK:
-            specs = _in_order(self._operators.get((family, mode), {}))
+        specs = self.list_kernels(family, mode)
         features, tags = name_set(features, "features"), name_set(tags, "tags")
         return [
             spec
@@ -268,7 +233,8 @@ class KernelRegistry:
     def list_kernels(self, family: str | None = None, mode: str | None = None) -> list[KernelSpec]:
         """Kernels in registration order."""
         with LOCK:
-            specs = _in_order(self._entries)
+            entries = self._entries if family is None or mode is None else self._operators.get((family, mode), {})
+            specs = [entry.registration.spec for entry in sorted(entries.values(), key=lambda entry: entry.order)]
         return [spec for spec in specs if family in (None, spec.family) and mode in (None, spec.mode)]
 
     def list_solutions(self, family: str, mode: str) -> list[str]:
@@ -281,22 +247,26 @@ class KernelRegistry:
 
     def cache_put(self, key: Key, selected_kernel: Any, *, generation: int | None = None) -> None:
         """Cache a selection, unless ``generation``, as read before ranking, shows that it may be stale already."""
+        if not isinstance(key, tuple) or len(key) < 2:
+            raise TypeError(f"a cache key must be a tuple that starts with (family, mode); got {key!r}")
         with LOCK:
             if generation is None or generation == KernelRegistry.generation:
-                self._cache.put(key, selected_kernel)
+                self._selection_cache[key] = selected_kernel
+                if len(self._selection_cache) > MAX_ENTRIES:
+                    del self._selection_cache[next(iter(self._selection_cache))]
+
+    def _drop_selections(self, family: str, mode: str | None) -> None:
+        for key in [key for key in self._selection_cache if key[0] == family and mode in (None, key[1])]:
+            del self._selection_cache[key]
 
     def invalidate(self, family: str, mode: str | None = None) -> None:
         """Drop the cached selections of one operator, or of a whole family."""
         with LOCK:
-            self._cache.drop(family, mode)
+            self._drop_selections(family, mode)
             KernelRegistry.generation += 1
 
     def clear_cache(self) -> None:
         """Drop every cached selection."""
         with LOCK:
-            self._cache.clear()
+            self._selection_cache.clear()
             KernelRegistry.generation += 1
-
-
-def _in_order(entries: Mapping[str, Entry]) -> list[KernelSpec]:
-    return [entry.registration.spec for entry in sorted(entries.values(), key=lambda entry: entry.order)]

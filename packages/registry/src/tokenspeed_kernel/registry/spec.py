@@ -5,13 +5,14 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
 from tokenspeed_kernel.platform import CapabilityRequirement, PlatformInfo
 from tokenspeed_kernel.signature import DType, DTypeLike, FormatSignature, SignatureSet
 
+_Value = TypeVar("_Value")
 _TARGET = re.compile(r"sm_\d{2,3}|gfx\d{1,2}[0-9a-f][0-9a-fx]")
 
 
@@ -40,26 +41,36 @@ def _kinds(target: str, kinds: str | Iterable[str]) -> tuple[Shown, ...]:
     return tuple(kind for kind in Shown if kind in given)
 
 
-class KernelEvidence(Mapping[str, tuple[Shown, ...]]):
+class _FrozenMapping(Mapping[str, _Value]):
+    """Unlike a mapping proxy, it can be pickled and copied."""
+
+    def __init__(self, values: dict[str, _Value]) -> None:
+        self._values = values
+
+    def __getitem__(self, key: str) -> _Value:
+        return self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+class KernelEvidence(_FrozenMapping[tuple[Shown, ...]]):
     """For each architecture, such as "sm_90", what has been shown there, strongest first. Read-only."""
 
     def __init__(self, declared: DeclaredEvidence | None = None) -> None:
         if declared is not None and not isinstance(declared, Mapping):
             raise TypeError(f"evidence must be a mapping, such as {{'sm_90': 'ran'}}; got {declared!r}")
         kinds = {target: _kinds(target, given) for target, given in (declared or {}).items()}
-        self._kinds = {target: shown for target, shown in kinds.items() if shown}
-
-    def __getitem__(self, target: str) -> tuple[Shown, ...]:
-        return self._kinds[target]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._kinds)
-
-    def __len__(self) -> int:
-        return len(self._kinds)
+        super().__init__({target: shown for target, shown in kinds.items() if shown})
 
     def __repr__(self) -> str:
-        return repr({target: [kind.value for kind in kinds] for target, kinds in self._kinds.items()})
+        return repr({target: [kind.value for kind in kinds] for target, kinds in self.items()})
 
 
 if TYPE_CHECKING:
@@ -112,29 +123,10 @@ def _accepted_values(trait: str, values: object) -> frozenset[Any]:
     return accepted
 
 
-class _Traits(Mapping[str, frozenset[Any]]):
-    """A read-only copy of a kernel's traits. Unlike a mapping proxy, it can be pickled and copied."""
-
-    def __init__(self, traits: Mapping[str, Any]) -> None:
-        self._values = {trait: _accepted_values(trait, values) for trait, values in traits.items()}
-
-    def __getitem__(self, trait: str) -> frozenset[Any]:
-        return self._values[trait]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def __repr__(self) -> str:
-        return repr(self._values)
-
-
 def _traits(traits: Mapping[str, Any] | None) -> Mapping[str, frozenset[Any]]:
     if traits is not None and not (isinstance(traits, Mapping) and all(isinstance(name, str) for name in traits)):
         raise TypeError(f"traits must map names to accepted values, such as {{'head_dim': {{128}}}}; got {traits!r}")
-    return _Traits(traits or {})
+    return _FrozenMapping({trait: _accepted_values(trait, values) for trait, values in (traits or {}).items()})
 
 
 def _features(values: str | Iterable[str] | None) -> frozenset[str]:

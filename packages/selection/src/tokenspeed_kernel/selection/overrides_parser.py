@@ -39,8 +39,13 @@ def _compose_documents(data: bytes) -> list[Node]:
         opened = error.context_mark if re.search("quoted|flow|simple key", error.context or "") else None
         mark = opened or error.problem_mark
         problem = ", ".join(part for part in (error.context, error.problem) if part)
-        fix = _stray_character(mark) or "check the indentation, colons and quotes"
-        raise UnreadableError(f"is not valid YAML ({problem}); {fix}", mark.line + 1 if mark else None) from None
+        message, line = f"is not valid YAML ({problem})", mark.line + 1 if mark else None
+        # A key that a stray character has spoilt is noticed on the line after it.
+        lines = list(enumerate(((mark and mark.buffer) or "").removeprefix("\ufeff").splitlines()[:line], 1))
+        for number, text in reversed(lines[-2:]):
+            if fix := _stray_advice(text):
+                raise UnreadableError(f"{message}; {fix}", number) from None
+        raise UnreadableError(f"{message}; check the indentation, colons and quotes", line) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise UnreadableError(f"is not valid {error.encoding.upper()} text; save it as UTF-8", line) from None
@@ -54,12 +59,9 @@ def _first_stray(text: str) -> str | None:
     return next((char for char in foreign if not char.isalnum() or unicodedata.normalize("NFKC", char) != char), None)
 
 
-def _stray_character(mark: yaml.Mark | None) -> str | None:
-    """Advice about such a character on the marked line, where it is hard to see."""
-    if mark is None or not mark.buffer:
-        return None
-    line = re.split(r"[#\r\n]", mark.buffer[mark.pointer - min(mark.column, 200) : mark.pointer + 200])[0]
-    if (char := _first_stray(line)) is None:
+def _stray_advice(line: str) -> str | None:
+    """Such a character is hard to see, so it is named. A comment may hold any."""
+    if (char := _first_stray(line.partition("#")[0])) is None:
         return None
     if char == "\t":
         return "replace the tabs with spaces"
@@ -299,7 +301,10 @@ class ConfigParser:
         return f"{self._source}:{node.start_mark.line + 1}" if node.start_mark else self._source
 
     def _report(self, node: Node, message: str) -> None:
-        fix = _stray_character(node.start_mark)
+        fix = None
+        if (mark := node.start_mark) and mark.buffer:
+            near = mark.buffer[mark.pointer - min(mark.column, 200) : mark.pointer + 200]
+            fix = _stray_advice(re.split(r"[\r\n]", near)[0])
         self.problems.append(f"{self._location(node)}: {message}{f' On this line, {fix}.' if fix else ''}")
 
 

@@ -8,7 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
+from tokenspeed_kernel.registry import provided
 from tokenspeed_kernel.selection.files import LimitError, check_limits, locked, parse_json, read_limited, swap_in
+from tokenspeed_kernel.selection.log import warn_once
 from tokenspeed_kernel.selection.measurement import Measurement
 
 TUNING_FILE_ENV_VAR = "TOKENSPEED_KERNEL_TUNING_FILE"
@@ -140,6 +142,17 @@ class StoredFile(Generic[Entry]):
                 raise self.ERROR(f"{damaged}: in {self.ITEM} {number}, {error}") from None
             found[entry.key] = entry.over(found.get(entry.key))
         return found
+
+    @classmethod
+    def read_shipped(cls, kind: str) -> list[Entry]:
+        """The entries of the files that the providers list under this name."""
+        entries: list[Entry] = []
+        for path in provided(kind):
+            try:
+                entries += cls(Path(path)).read().values()
+            except cls.ERROR as error:
+                warn_once(f"{error}. It is ignored: reinstall the package that ships it.")
+        return entries
 
     @classmethod
     def text(cls, entries: Iterable[Entry]) -> str:

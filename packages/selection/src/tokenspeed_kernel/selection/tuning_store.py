@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from tokenspeed_kernel.registry import KernelRegistry, provided
+from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.selection.log import warn_once
 from tokenspeed_kernel.selection.measurement import Measurement
 from tokenspeed_kernel.selection.store import (
@@ -134,13 +134,7 @@ def load_tuning_file(path: str | os.PathLike[str] | None = None) -> Path:
 
 @functools.cache
 def shipped() -> Index:
-    measurements: list[Measurement] = []
-    for path in provided("MEASUREMENTS"):
-        try:
-            measurements += TuningFile(Path(path)).read().values()
-        except TuningFileError as error:
-            warn_once(f"{error}. Its defaults are ignored: reinstall the package that ships it.")
-    return _index(measurements)
+    return _index(TuningFile.read_shipped("MEASUREMENTS"))
 
 
 def _forget_locks() -> None:

@@ -23,7 +23,7 @@ from attrs.validators import deep_mapping, in_, instance_of
 
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.plugins import list_plugins
-from tokenspeed_kernel.registry import KernelEvidence, KernelRegistry, KernelSpec, Shown, provided
+from tokenspeed_kernel.registry import KernelEvidence, KernelRegistry, KernelSpec, Shown
 from tokenspeed_kernel.selection.files import load_record, locked, without_home
 from tokenspeed_kernel.selection.fingerprint import libraries_of, library_versions, source_digest
 from tokenspeed_kernel.selection.log import warn_once
@@ -128,13 +128,7 @@ def current_record_file() -> RecordFile:
 
 @functools.cache
 def _shipped() -> dict[Hashable, Verification]:
-    entries: dict[Hashable, Verification] = {}
-    for path in provided("RECORDS"):
-        try:
-            entries |= RecordFile(Path(path)).read()
-        except RecordFileError as error:
-            warn_once(f"{error}. It is ignored: reinstall the package that ships it.")
-    return entries
+    return {entry.key: entry for entry in RecordFile.read_shipped("RECORDS")}
 
 
 def is_installed_kernel(spec: KernelSpec) -> bool:
