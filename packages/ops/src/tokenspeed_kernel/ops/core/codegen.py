@@ -124,7 +124,7 @@ def _gather(op: Declaration) -> Iterator[str]:
 
 def _key(op: Declaration) -> Iterator[str]:
     """With the tensors' layouts, this determines a plan. A few shapes keep the candidates under one key few."""
-    yield from ("Platform.generation", "override", "solution", *(f"{name}.shape" for name in op.keyed))
+    yield from (*(f"{name}.shape" for name in op.keyed), "Platform.generation", "override", "solution")
     if op.context is not None:
         yield f"context_({', '.join(op.context_parameters)})"
     for name, argument in op.arguments.items():

@@ -4,13 +4,16 @@ A call finds its plan at the first of three levels that has one:
 
 1. `recent` compares the tensors' layouts in C++, which is quicker than reading them for a key.
 2. `plans` has every plan by its exact layouts.
-3. A new plan is checked and described. It shares the `Selector` of its shape class.
+3. A plan of the same shape class is resized, if its `Problem` has `rows`.
+
+Otherwise a new plan is checked and described. It shares the `Selector` of its shape class.
 """
 
 from __future__ import annotations
 
 import importlib
 import inspect
+import math
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
@@ -48,6 +51,7 @@ class Op(Declaration, Generic[Returned]):
         super().__init__(id, **declaration)
         self.recent: PlanCache[tuple[tuple[Callable[..., bool], Plan], ...]] = PlanCache()
         self.plans: PlanCache[Plan] = PlanCache()
+        self._resizable: PlanCache[Plan] = PlanCache()
         self.call, self.run, self.source = codegen.generate(
             self, recent_=self.recent, prepare_=self._prepare, trace_=trace(self), check_values_=self._check_values
         )
@@ -103,15 +107,42 @@ class Op(Declaration, Generic[Returned]):
         except (AttributeError, TypeError):  # The checks name the argument at fault.
             key = plan = None
         if plan is None:
-            checked = self.checked(values)
-            context = self.context and self.context(*[values[name] for name in self.context_parameters])
-            plan = Plan(self, checked, self._describe(checked, context))
+            plan = self._new_plan(key, tensors, values)
             return plan if key is None else self.plans.keep(exact, plan)
         if plan.problem is not None and not plan.unsuited and torch_shortcuts("cpu") is not None:
             known = self.recent.get(key, ())
             if len(known) < _MOST_LAYOUTS and all(map(codegen.data_ptr, tensors)):
                 self.recent.keep(key, (*known, (_fits(tensors), plan)))
         return plan
+
+    def _new_plan(self, key: Any, tensors: Tensors, values: Values) -> Plan:
+        if key and self._resizable and (similar := self._resizable.get(self._class_key(key, tensors, values))):
+            return similar.resized(values)
+        checked = self.checked(values)
+        context = self.context and self.context(*[values[name] for name in self.context_parameters])
+        plan = Plan(self, checked, self._describe(checked, context))
+        if key and plan.problem and (rows := plan.problem.rows):
+            leading, names = tensors[0].shape[:-1], self.tensor_names(values)
+            # A weight can start with the same sizes by chance.
+            if all((values[name].shape[: len(leading)] == leading) == (name in rows) for name in names):
+                self._resizable.keep(self._class_key(key, tensors, values), plan)
+        return plan
+
+    def _class_key(self, key: Any, tensors: Tensors, values: Values) -> Hashable:
+        """A call's key and layouts, with a power of two in place of the first input's leading axes."""
+        leading = tensors[0].shape[:-1]
+        count, rows = len(leading), math.prod(leading)
+        parts = [key[1:], count, rows and (2 * rows - 1).bit_length()]  # A key starts with the first input's shape.
+        for x in tensors:
+            shape, strides = x.shape, x.stride()
+            if shape[:count] != leading:
+                parts += shape, strides
+            elif x.is_contiguous() or not any(x is values[name] for name in self.outputs):
+                parts += shape[count:], x.is_contiguous()
+            else:  # Its strides decide whether a kernel can write it.
+                parts += shape[1:], (None, *strides)
+            parts += x.dtype, x.device, x.requires_grad
+        return tuple(parts)
 
     def _run_empty(self, plan: Plan, values: Values) -> Any:
         first, fill = values[self.required[0]], self.hooks.get("when_empty")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter, methodcaller
@@ -32,8 +33,8 @@ class Plan:
 
     ready: tuple[SelectedKernel | None, Launch | None] = None, None
     """The last kernel, and its launch. They are one value, so that no thread sees half of a change."""
-    views: Sequence[Callable[[Any], Any] | None] = ()
-    written: Sequence[int] = ()
+    views: Sequence[Callable[[Any], Any] | None]
+    written: Sequence[int]
     """Places in the call's tensors."""
     unsuited: Sequence[str] = ()
     """The outputs that no kernel can write as they lie."""
@@ -44,6 +45,7 @@ class Plan:
         self.call = Call(**{name: x for name, x in values.items() if not isinstance(x, torch.Tensor)})
         for name in op.operands:
             vars(self.call).pop(name, None)
+        self.views = self.written = ()  # Each call reads these, which is slower for a default on the class.
         if problem is None:
             return
         first = values[op.required[0]]
@@ -62,14 +64,31 @@ class Plan:
             self.written, self.apart = self.overlaps.written, self.overlaps.apart
             self.pick_written = itemgetter(*self.written)
             self.unsuited = [name for name in written if name in op.outputs and not _suits(op, name, values, views)]
-        if views:
-            self.views = [_viewer(views.get(name), values.get(name), name in written) for name in op.operands]
+        # What a kernel allocates has nothing to view, and `deliver` reshapes it.
+        given = {name: view for name, view in views.items() if not op.kernel_allocates or values.get(name) is not None}
+        if given:
+            self.views = [_viewer(given.get(name), values.get(name), name in written) for name in op.operands]
         if op.kernel_allocates:
             self.has_out = "out" in written
             self.delivers = self.has_out or any(name in views for name in self.layouts)
         elif op.results:
             self.allocators = [_allocator(self.layouts.get(name), first) for name in op.results]
             self.pick_results = itemgetter(*[index for index, name in enumerate(op.results) if name in self.layouts])
+
+    def resized(self, values: Values) -> Plan:
+        """This plan for a call that differs only in the leading axes of the problem's `rows`."""
+        assert self.problem is not None
+        op, plan = self.op, object.__new__(Plan)
+        vars(plan).update(vars(self))
+        leading = values[op.required[0]].shape[:-1]
+        plan.problem = self.problem._replace(shape={**self.problem.shape, "M": math.prod(leading)})
+        plan.layouts = {
+            name: Layout((*leading, *each.shape[len(leading) :]), each.dtype) for name, each in self.layouts.items()
+        }
+        if self.written:
+            plan.overlaps = Overlaps(op.name, op.tensor_names(values), op.written(values), op.outputs, values)
+            plan.apart = plan.overlaps.apart
+        return plan
 
     def launcher(self, kernel: SelectedKernel) -> Launch:
         """What to call with the operands: the kernel with its constants, in a profiling scope if one is wanted."""
@@ -121,6 +140,9 @@ class Plan:
 
     def deliver(self, result: Any, out: torch.Tensor | None, target: torch.Tensor | None) -> Any:
         """What a kernel returned, in the op's shapes and in `out`, which the kernel was offered as `target`."""
+        if out is None and isinstance(result, torch.Tensor):
+            (only,) = self.layouts.values()
+            return result.reshape(*only.shape or [()])  # Sizes are parsed faster than a tuple.
         results = [result] if isinstance(result, torch.Tensor) else list(result)
         for index, (name, layout) in enumerate(self.layouts.items()):
             if name == "out" and out is not None:
