@@ -83,24 +83,19 @@ def test_two_runs_on_one_card_are_compared_or_share_their_peers(report, saved, r
         assert "two cards of the model A card" in capsys.readouterr().err
 
 
-def test_a_released_file_keeps_its_figures_and_its_fields(script, report, tmp_path):
-    row = {"row": "mm", "family": "gemm", "targets": {}, "best_peer": "cuBLAS", "notes": ["a note"]}
+def test_a_file_of_version_1_keeps_its_figures(report, tmp_path):
+    row = {"row": "mm", "family": "gemm", "targets": {"selected": 0.97, "own": 1.1}, "best_peer": "cuBLAS"}
     row |= {"kernels": {"selected": "a", "own": "b"}, "us": {"selected": 2.0, "own": 4.0, "cuBLAS": 3.0}}
-    row |= {"own_us": {"b": 4.0}, "problems": [], "void": [], "in_mean": True, "counts_as": None, "sweep": []}
-    run = {"format": "tskernel-scoreboard", "format_version": 2, "device": "H100", "versions": {}, "command": ""}
+    row |= {"own_us": {"b": 4.0}, "problems": [], "void": [], "in_mean": True, "counts_as": 1.0, "sweep": []}
+    run = {"format": "tskernel-scoreboard", "format_version": 1, "device": "H100", "versions": {}, "command": ""}
     run |= {"started": "", "samples": 36, "verified": True, "other_shapes": True, "mean_rows": ["mm"], "finished": True}
-    run |= {"card": "", "plain_install": True, "with_peers": True}
-    run |= {"rows": [row | {"missing_peers": [], "failed_peers": {}}]}
-    (path := tmp_path / "old.json").write_text(json.dumps(run))
+    (path := tmp_path / "old.json").write_text(json.dumps(run | {"rows": [row | {"notes": ["a note"]}]}))
     assert {
         "- Geometric mean of the 1 rows at other shapes, selected: 1.500",
-        "- Geometric mean of the 1 rows at other shapes, own: 0.750",
-        "| mm | cuBLAS | 3.0 | `a` | 2.0 | 1.50 | `b` | 4.0 | **0.75** |",
+        "- Geometric mean of the 1 rows at other shapes, own: 1.000",
+        "| mm | cuBLAS | 3.0 | `a` | 2.0 | 1.50 | `b` | 4.0 | **0.75** | 1.1 |",
         "- mm: a note",
     } <= report(path)
-    files = script("scoreboard.results")
-    files.write_run(files.read_run(path), path)
-    assert json.loads(path.read_text()) == run
 
 
 @pytest.mark.parametrize(
@@ -109,7 +104,6 @@ def test_a_released_file_keeps_its_figures_and_its_fields(script, report, tmp_pa
         (lambda text: text[:99], "is not JSON"),
         (lambda text: "[]", "is not a results file"),
         (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "has format version 3"),
-        (lambda text: text.replace('"format_version": 2', '"format_version": 1'), "has format version 1"),
         (lambda text: '{"device": "H100", "versions": {}, "rows": []}', "is not a results file"),
         (lambda text: text.replace("9.69", "NaN"), "in rows[0], 'us' must be a positive, finite number"),
         (lambda text: text.replace('"void"', '"other"'), "in rows[0], 'void' is missing"),
