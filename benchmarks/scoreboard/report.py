@@ -90,6 +90,8 @@ def _cells(s: Score, run: Run) -> list[tuple[str, str]]:
     for side in run.sides():
         cells += [(f"{side.capitalize()} kernel", _kernel(s, side)), ("us:", _time(s.us.get(side)))]
         cells += [("Ratio:", _ratio(s, side))] if run.with_peers else []
+    if any("own" in each.targets for each in run.rows):  # only in files of version 1
+        cells.append(("Own target:", str(s.targets.get("own", "-"))))
     return cells
 
 

@@ -87,7 +87,7 @@ def test_kernels_that_triton_cannot_build_drop_out_with_their_reasons(plugin):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run([sys.executable, "-c", UNBUILDABLE], env=env, capture_output=True, text=True)
     assert done.stdout.splitlines() == ["CompilationError", "next ran", "next ran"], done.stderr
-    warnings = [line for line in done.stderr.splitlines() if "steps aside" in line]
+    warnings = [line for line in done.stderr.splitlines() if "is withdrawn" in line]
     reasons = {"renamed": "no_such_function", "misshapen": "power of 2", "greedy": "shared memory"}
     for line, (name, reason) in zip(warnings, reasons.items(), strict=True):
         assert line.startswith(name) and "it cannot be built" in line and reason in line

@@ -92,7 +92,7 @@ def test_a_wrong_kernel_steps_aside_with_one_warning(bench, caplog, spoil, reaso
     assert bench.mm() == bench.mm() == "next"
     assert ("wrong", "real") not in bench.calls
     (warning,) = caplog.messages
-    assert warning.startswith("wrong steps aside") and reason in warning and "tskernel verify wrong" in warning
+    assert warning.startswith("wrong is withdrawn") and reason in warning and "tskernel verify wrong" in warning
     (rejection,) = (each for each in explain("gemm", "mm", BF16).rejected if each.name == "wrong")
     assert rejection.misfits[0].kind == "withdrawn" and reason in rejection.misfits[0].message
     assert explain("gemm", "mm", BF16, platform=builtin_platform("b200")).selected == "wrong"
@@ -324,7 +324,7 @@ def test_cases_that_cannot_be_checked_give_way_to_others(bench, caplog):
     bench.plant("picky", 19, only_with_alpha, weight_preprocessor=print)
     bench.plant("next", 18)
     assert select_kernel("gemm", "mm", BF16).name == "next"
-    assert "picky steps aside" in caplog.text
+    assert "picky is withdrawn" in caplog.text
 
 
 def test_no_thread_runs_the_kernel_while_another_checks_it(bench):
@@ -358,7 +358,7 @@ def test_an_expert_layer_is_checked_when_it_is_planned_and_earlier_plans_stand(b
     earlier = tk.moe_plan("mxfp4")
     assert earlier["apply_kernel_name"] == "no_bias" and not caplog.text
     assert tk.moe_plan("mxfp4", with_bias=True)["apply_kernel_name"] == "next"
-    assert "no_bias steps aside" in caplog.text
+    assert "no_bias is withdrawn" in caplog.text
     assert kernel_on("test", earlier, bench.device)[0].name == "no_bias"
 
 

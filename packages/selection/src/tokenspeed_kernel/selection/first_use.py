@@ -150,7 +150,7 @@ def withdraw(decision: Explanation, reason: str, *, every_call: bool = False, is
     else:
         registry.withdraw(spec, platform, signature, reason, traits=traits if traits and not every_call else None)
     warn_once(
-        f"{spec.name} steps aside on {platform.device_name} for {signature}: {reason}. "
+        f"{spec.name} is withdrawn on {platform.device_name} for {signature}: {reason}. "
         f"`tskernel verify {spec.name} --record` checks it again, and ends with a summary for a bug report.",
         key=("withdrawn", spec.name, platform.target, signature),
     )
