@@ -213,16 +213,18 @@ def test_nothing_is_launched_for_no_tokens_and_nothing_stored_in_no_slots(normal
     assert same(tk.apply_rope(ints(3), x, x.clone(), SIZE, table, True, fused, solution="reference")[0], expected)
 
 
+@pytest.mark.parametrize("heads", [(), (1,)])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_parameters_and_inference_mode(normal, ints, table, mode):
-    q, k, v, k_cache, v_cache = (torch.nn.Parameter(normal(1, SIZE)) for _ in range(5))
+def test_parameters_and_inference_mode(normal, ints, table, mode, heads):
+    q, k, v, k_cache, v_cache = (torch.nn.Parameter(normal(1, *heads, SIZE)) for _ in range(5))
     expected, table = rotated(ints(5), k.detach(), table), torch.nn.Parameter(table)
     with mode():
         fused = tk.FusedSetKVBufferArg(v, k_cache, v_cache, None, None, ints(0))
         tk.apply_rope(ints(5), q, k, SIZE, table, True, fused, solution="reference")
         assert same(k_cache, expected)
         tk.store_kv_cache(v, k, k_cache, v_cache, ints(0), solution="reference")
-        assert not tk.apply_rope_mla(ints(5), q[None], k, q[None], k, table, solution="reference")[0].requires_grad
+        q = q.view(1, 1, SIZE)
+        assert not tk.apply_rope_mla(ints(5), q, k, q, k, table, solution="reference")[0].requires_grad
     assert same(k_cache, v) and same(v_cache, expected)
 
 

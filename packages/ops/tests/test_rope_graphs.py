@@ -1,13 +1,15 @@
 """The rotary embeddings and the KV store under `torch.compile` and in CUDA graphs."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics.harness.memory import bits
-from tokenspeed_kernel.ops.kvcache import eager
+from tokenspeed_kernel.ops.embedding.rope import ROPE
+from tokenspeed_kernel.ops.kvcache.store import STORE
 
 FP8, SIZE, WIDTHS, PAGES, PAGE = torch.float8_e4m3fn, 32, [96, 64, 64], 50, 3
 
@@ -111,15 +113,14 @@ def test_two_views_of_one_computed_tensor_both_keep_their_writes(device, op):
 @pytest.fixture
 def written(monkeypatch):
     """The allocations of the caches that calls were given to write."""
-    found, view = set(), eager.viewed
+    found = set()
 
-    def spy(tensor, *shape):
-        if len(shape) == 4:
-            found.add(tensor.untyped_storage().data_ptr())
-        return view(tensor, *shape)
+    def spy(run, caches, **call):
+        found.update(call[name].untyped_storage().data_ptr() for name in caches if call[name] is not None)
+        return run(**call)
 
-    for family in "kvcache", "embedding":
-        monkeypatch.setattr(f"tokenspeed_kernel.ops.{family}.eager.viewed", spy)
+    for op, caches in (STORE, ("k_dst", "v_dst")), (ROPE, ("k_buffer", "v_buffer")):
+        monkeypatch.setattr(op, "run", partial(spy, op.run, caches))
     return found
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.ops.core.aliasing import share_memory
 from tokenspeed_kernel.ops.sampling.formats import signature
 from tokenspeed_kernel.profiling import ShapeCapture
 from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, register_kernel
@@ -77,6 +78,7 @@ def test_argmax_without_a_kernel_falls_back_unless_one_was_named(device):
         for spec in KernelRegistry.get().get_for_operator("sampling", "argmax"):
             KernelRegistry.get()._unregister(spec.name)
         assert tk.argmax(logits).tolist() == [2]
+        assert torch.compile(tk.argmax, fullgraph=True, backend="eager")(logits).tolist() == [2]
         for named in {"solution": "triton"}, {"override": "triton_argmax"}:
             with pytest.raises(tk.NoKernelFoundError):
                 tk.argmax(logits, **named)
@@ -191,7 +193,8 @@ def test_a_kernel_never_writes_over_what_it_reads(device, randn, spy):
         copy = logits.clone()
         given = {"offset": offset, "out": copy.view(torch.int32)[0, :3]} if out is None else {"offset": out, "out": out}
         assert tk.sample(copy, seed=0, **given).tolist() == expected.tolist()
-        assert calls[-1][1]["out"].data_ptr() != given["out"].data_ptr()
+        call = calls[-1][1]
+        assert not share_memory(call["out"], call["logits"]) and not share_memory(call["out"], call["offset"])
     out = torch.empty_like(offset)
     tk.sample(logits, seed=0, offset=offset, out=out)
     assert calls[-1][1]["out"] is out
@@ -260,7 +263,7 @@ LOGITS = torch.zeros(3, 8)
     ("arguments", "error", "message"),
     [
         ({"logits": [1.0]}, TypeError, "logits must be a torch.Tensor"),
-        ({"logits": torch.tensor(1.0)}, ValueError, "logits must be .* at least one token"),
+        ({"logits": torch.tensor(1.0)}, ValueError, "logits must have at least one axis"),
         ({"logits": torch.zeros(3, 0)}, ValueError, "logits must be .* at least one token"),
         ({"logits": LOGITS.cfloat()}, ValueError, "logits must be .*complex64"),
         ({"out": [0, 0, 0]}, TypeError, "out must be a torch.Tensor"),

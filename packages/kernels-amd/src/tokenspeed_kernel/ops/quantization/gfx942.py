@@ -8,13 +8,12 @@ from functools import partial
 import torch
 
 from tokenspeed_kernel.ops.activation.triton.kernels import act_and_mul_quantize_fp8
-from tokenspeed_kernel.ops.embedding import triton as embedding
+from tokenspeed_kernel.ops.embedding.triton import register_rope, register_rope_mla, rope, rope_mla
 from tokenspeed_kernel.ops.gemm.gfx942 import GFX942
-from tokenspeed_kernel.ops.kvcache import triton as kvcache
+from tokenspeed_kernel.ops.kvcache.triton.store import register_store, store_kv_cache
 from tokenspeed_kernel.ops.layernorm.triton.kernels import rmsnorm_quantize_fp8
 from tokenspeed_kernel.ops.quantization.triton.epilogue import row_kernel
 from tokenspeed_kernel.ops.quantization.triton.fp8 import quantize_with_scale
-from tokenspeed_kernel.ops.triton_support.declare import declare
 
 _fnuz_kernel = partial(row_kernel, on=GFX942, traits={"dtype": {torch.float8_e4m3fnuz}})
 
@@ -25,6 +24,6 @@ _fnuz_kernel("layernorm.rmsnorm_quantize_fp8", name="triton_rmsnorm_quantize_fp8
 _fnuz_kernel("activation.act_and_mul_quantize_fp8", name="triton_act_and_mul_quantize_fp8_fnuz")(
     act_and_mul_quantize_fp8
 )
-declare(*embedding.ROPE_MLA, GFX942, {"quantize_dtype": {torch.float8_e4m3fnuz}}, "_fnuz")
-declare(*embedding.ROPE, GFX942, {"conversion": {"fp8_fnuz"}}, "_fp8_fnuz")
-declare(*kvcache.STORE, GFX942, {"conversion": {"fp8_fnuz"}}, "_fp8_fnuz")
+register_rope_mla(name="triton_rope_mla_fnuz", on=GFX942, traits={"quantize_dtype": {torch.float8_e4m3fnuz}})(rope_mla)
+register_rope(name="triton_rope_fp8_fnuz", on=GFX942, traits={"conversion": {"fp8_fnuz"}})(rope)
+register_store(name="triton_store_kv_cache_fp8_fnuz", on=GFX942, traits={"conversion": {"fp8_fnuz"}})(store_kv_cache)

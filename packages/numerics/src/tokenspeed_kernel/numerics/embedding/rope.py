@@ -14,6 +14,7 @@ from tokenspeed_kernel.numerics.definition import (
     OpDefinition,
     Params,
     dtype_name,
+    meta,
     register_definition,
     sizes,
 )
@@ -25,6 +26,7 @@ from tokenspeed_kernel.numerics.embedding.rotation import (
     RotationInputGenerator,
     angles_at,
     keys_for,
+    meta_lookup,
     narrow,
     outside_the_table,
     rotate,
@@ -49,6 +51,7 @@ from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
     every_option,
     far_cases,
     label,
+    meta_store,
     store_bytes,
     store_cases,
     store_options,
@@ -59,8 +62,10 @@ from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
     within,
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.embedding import formats
+from tokenspeed_kernel.ops.embedding.rope import ROPE
 from tokenspeed_kernel.ops.kvcache.formats import Scale
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES
 from tokenspeed_kernel.platform import PlatformInfo
@@ -81,7 +86,7 @@ class Rope:
     store: StoreOptions | None
 
 
-def _problem(params: Params, dtype: torch.dtype) -> Rope:
+def _parse(params: Params, dtype: torch.dtype) -> Rope:
     """In place unless `q_out` or `k_out` is set, and with the fused store if `cache_dtype` is given."""
     store = STORE_OPTIONS if "cache_dtype" in params else ("cache_dtype",)
     *_, head_size = sizes(params, *_KEYS, options=(*ROTATION_OPTIONS, *store, "rotary_dim", "q_out", "k_out"))
@@ -98,10 +103,10 @@ def _problem(params: Params, dtype: torch.dtype) -> Rope:
 
 
 class RopeInputGenerator(RotationInputGenerator):
-    """Shape keys `tokens`, `num_q_heads`, `num_kv_heads` and `head_size`, and the options of `_problem`."""
+    """Shape keys `tokens`, `num_q_heads`, `num_kv_heads` and `head_size`, and the options of `_parse`."""
 
     def generate(self, **shape: Any) -> Inputs:
-        problem = _problem(shape, self.dtype)
+        problem = _parse(shape, self.dtype)
         rotation, store = problem.rotation, problem.store
         q, k = (
             self.heads(rotation.tokens, heads, problem.head_size, rotation.common, self.dtype)
@@ -257,18 +262,23 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
             yield Case(_shape(70001, 1, 1, 32), stored, name=f"many tokens{suffix}")
 
 
-def _traits(signature: FormatSignature, params: Params) -> dict[str, Any]:
+def _problem(signature: FormatSignature, params: Params) -> Problem:
     dtype = main_dtype(signature)
-    problem = _problem(params, dtype)
-    rotation, cache_dtype = problem.rotation, problem.store.cache_dtype if problem.store else None
-    table = rotation.rotary_dim, rotation.table_dtype, rotation.is_neox
-    return formats.traits(dtype, problem.head_size, *table, cache_dtype, problem.q_out, problem.k_out)
+    rope = _parse(params, dtype)
+    rotation, size = rope.rotation, rope.head_size
+    q, k = (meta((rotation.tokens, heads, size), dtype) for heads in (rotation.q_heads, rotation.k_heads))
+    call = meta_lookup(rotation) | {"q": q, "k": k, "head_size": size}
+    call["q_rope_out"] = meta(q.shape, dtype) if rope.q_out else None
+    call["k_rope_out"] = meta(k.shape, dtype) if rope.k_out else None
+    if rope.store is not None:
+        call["value"], call["k_buffer"], call["v_buffer"], call["cache_loc"] = meta_store(k, rope.store)
+    return ROPE.problem(**call)
 
 
 def _cost(signature: FormatSignature, params: Params) -> Cost:
     """In place, the channels that do not turn are not written, and only a store reads them."""
     dtype = main_dtype(signature)
-    problem = _problem(params, dtype)
+    problem = _parse(params, dtype)
     rotation, size, store = problem.rotation, problem.head_size, problem.store
     moved = store_bytes(rotation.tokens, rotation.k_heads, size, dtype, store) if store else {}
     for name, heads, apart in ("q", rotation.q_heads, problem.q_out), ("k", rotation.k_heads, problem.k_out):
@@ -297,7 +307,7 @@ register_definition(
         hazards=with_features(_edge_cases),
         formats=lambda platform: {dtype_name(dtype): formats.signature(dtype) for dtype in FLOAT_DTYPES},
         headline=("bf16",),
-        traits=_traits,
+        problem=_problem,
         keys_for=keys_for,
         features=pdl_features,
         cost=_cost,

@@ -16,6 +16,7 @@ from tokenspeed_kernel.numerics.definition import (
     Shapes,
     dtype_name,
     dtype_option,
+    meta,
     register_definition,
     sizes,
 )
@@ -27,6 +28,7 @@ from tokenspeed_kernel.numerics.embedding.rotation import (
     RotationInputGenerator,
     angles_at,
     keys_for,
+    meta_lookup,
     narrow,
     outside_the_table,
     rotate,
@@ -51,8 +53,10 @@ from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import to_fp8
 from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.embedding import formats
+from tokenspeed_kernel.ops.embedding.rope_mla import ROPE_MLA
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
 from tokenspeed_kernel.ops.tensors import as_factor
 from tokenspeed_kernel.platform import PlatformInfo
@@ -72,8 +76,12 @@ class MlaRope:
     q_scale: float
     kv_scale: float
 
+    def shape_of(self, part: str) -> tuple[int, int, int]:
+        heads = self.rotation.q_heads if part.startswith("q") else self.rotation.k_heads
+        return self.rotation.tokens, heads, self.rotation.rotary_dim if part.endswith("rope") else self.nope_dim
 
-def _problem(params: Params) -> MlaRope:
+
+def _parse(params: Params) -> MlaRope:
     options = (*ROTATION_OPTIONS, "quantize_dtype", "q_scale", "kv_scale")
     *_, rotary_dim, nope_dim = sizes(params, *_KEYS, options=options)
     return MlaRope(
@@ -89,13 +97,11 @@ class MlaRopeInputGenerator(RotationInputGenerator):
     """Shape keys `tokens`, `num_q_heads`, `num_kv_heads`, `rotary_dim` and `nope_dim`."""
 
     def generate(self, **shape: Any) -> Inputs:
-        problem = _problem(shape)
+        problem = _parse(shape)
         rotation, dtype = problem.rotation, problem.quantize_dtype
         inputs = self.lookup(rotation)
         for name in _PARTS:
-            heads = rotation.q_heads if name.startswith("q") else rotation.k_heads
-            size = rotation.rotary_dim if name.endswith("rope") else problem.nope_dim
-            inputs[name] = self.heads(rotation.tokens, heads, size, rotation.common, dtype)
+            inputs[name] = self.heads(*problem.shape_of(name), rotation.common, dtype)
         outputs = {f"{name}_out": poison(torch.empty_like(inputs[name], dtype=dtype)) for name in _PARTS}
         scales = {"q_scale": problem.q_scale, "kv_scale": problem.kv_scale}
         return inputs | outputs | {name: self.scale(scale, rotation.common) for name, scale in scales.items()}
@@ -205,15 +211,16 @@ def _cases_into(dtype: str, spec: KernelSpec, main: bool, platform: PlatformInfo
     yield from stream_cases(base, plain | scales | {"tensor_scales": True}, f", tensor scales{suffix}")
 
 
-def _traits(signature: FormatSignature, params: Params) -> dict[str, Any]:
-    problem = _problem(params)
-    rotation, tensors = problem.rotation, problem.rotation.common.tensor_scales
-    sizes = rotation.rotary_dim, problem.nope_dim
-    return formats.mla_traits(*sizes, rotation.table_dtype, rotation.is_neox, problem.quantize_dtype, tensors, tensors)
+def _problem(signature: FormatSignature, params: Params) -> Problem:
+    rope = _parse(params)
+    call = meta_lookup(rope.rotation) | {name: meta(rope.shape_of(name), main_dtype(signature)) for name in _PARTS}
+    if rope.rotation.common.tensor_scales:
+        call["quant_scale_q"] = call["quant_scale_kv"] = meta((1,), torch.float32)
+    return ROPE_MLA.problem(**call, quantize_dtype=rope.quantize_dtype)
 
 
 def _cost(signature: FormatSignature, params: Params) -> Cost:
-    problem = _problem(params)
+    problem = _parse(params)
     moved: dict[str, int] = {}
     rotation = problem.rotation
     for name, heads in ("q", rotation.q_heads), ("k", rotation.k_heads):
@@ -245,7 +252,7 @@ register_definition(
         hazards=with_features(_edge_cases),
         formats=lambda platform: {dtype_name(dtype): formats.mla_signature(dtype) for dtype in FLOAT_DTYPES},
         headline=("bf16",),
-        traits=_traits,
+        problem=_problem,
         keys_for=keys_for,
         features=pdl_features,
         cost=_cost,

@@ -22,6 +22,7 @@ from tokenspeed_kernel.numerics.definition import (
     Shapes,
     dtype_name,
     dtype_option,
+    meta,
     sized,
     sizes,
 )
@@ -168,6 +169,12 @@ def rotation_cases(
         yield Case(base, {**plain, **apart}, name=f"batch invariance{suffix}", run=_batch_invariant)
     if not platform.is_cpu:
         yield from far_cases(base, {**plain, "index_dtype": "int32"}, LOOKUP, suffix)
+
+
+def meta_lookup(rotation: Rotation) -> dict[str, Any]:
+    """For `Op.problem`."""
+    table = meta((1, rotation.rotary_dim), rotation.table_dtype)
+    return {"positions": meta((rotation.tokens,), torch.int64), "cos_sin_cache": table, "is_neox": rotation.is_neox}
 
 
 def rotation_cost(rotation: Rotation, moved: dict[str, int]) -> Cost:

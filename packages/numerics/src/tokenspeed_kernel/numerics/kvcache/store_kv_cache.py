@@ -20,6 +20,7 @@ from tokenspeed_kernel.numerics.definition import (
     Shapes,
     dtype_name,
     dtype_option,
+    meta,
     register_definition,
     sized,
     sizes,
@@ -38,9 +39,11 @@ from tokenspeed_kernel.numerics.harness.runners import in_cuda_graph, on_side_st
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import VALUES, QuantizationInputGenerator, to_fp8
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
+from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.kvcache import formats
 from tokenspeed_kernel.ops.kvcache.formats import Scale
+from tokenspeed_kernel.ops.kvcache.store import STORE
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
 from tokenspeed_kernel.ops.tensors import as_factor, ceil_div
 from tokenspeed_kernel.platform import PlatformInfo
@@ -250,7 +253,7 @@ def cache_dtypes(spec: KernelSpec, dtype: torch.dtype) -> list[str]:
     names = ["same"] if dtype in FP8_MAX else ["same", "fp8", "fp8-fnuz"]
     accepted = spec.traits.get("conversion", formats.CONVERSIONS)
     caches = {name: dtype if name == "same" else dtype_option(name) for name in names}
-    return [name for name, cache in caches.items() if formats.traits(dtype, cache)["conversion"] in accepted]
+    return [name for name, cache in caches.items() if formats.conversion(dtype, cache) in accepted]
 
 
 def label(layout: layouts.Layout) -> str:
@@ -379,9 +382,19 @@ def _cost(signature: FormatSignature, params: Params) -> Cost:
     return Cost(0, {"k": tokens * heads * head_dim * dtype.itemsize, **moved})
 
 
-def _traits(signature: FormatSignature, params: Params) -> dict[str, Any]:
-    dtype = main_dtype(signature)
-    return formats.traits(dtype, store_options(params, dtype, dimensions(params)[2]).cache_dtype)
+def _problem(signature: FormatSignature, params: Params) -> Problem:
+    (tokens, heads, head_dim), dtype = dimensions(params), main_dtype(signature)
+    store = store_options(params, dtype, head_dim)
+    k = meta((tokens, heads, head_dim), dtype)
+    v, k_cache, v_cache, slots = meta_store(k, store)
+    return STORE.problem(k_src=k, v_src=v, k_dst=k_cache, v_dst=v_cache, loc=slots)
+
+
+def meta_store(k: torch.Tensor, store: StoreOptions) -> tuple[torch.Tensor, ...]:
+    """For `Op.problem`: the values, both caches and the slots that go with these keys."""
+    tokens, heads, head_dim = k.shape
+    caches = [meta((1, store.page_size, heads, size), store.cache_dtype) for size in (head_dim, store.v_head_dim)]
+    return meta((tokens, heads, store.v_head_dim), k.dtype), *caches, meta((tokens,), torch.int64)
 
 
 def _formats(platform: PlatformInfo) -> dict[str, FormatSignature]:
@@ -413,7 +426,7 @@ register_definition(
         hazards=with_features(_edge_cases),
         formats=_formats,
         headline=("bf16",),
-        traits=_traits,
+        problem=_problem,
         keys_for=cache_keys,
         features=pdl_features,
         cost=_cost,

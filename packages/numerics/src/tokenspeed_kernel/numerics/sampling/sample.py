@@ -22,6 +22,7 @@ from tokenspeed_kernel.numerics.definition import (
     Shapes,
     dtype_name,
     dtype_option,
+    meta,
     register_definition,
     sized,
     sizes,
@@ -41,10 +42,12 @@ from tokenspeed_kernel.numerics.harness.runners import (
 )
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
+from tokenspeed_kernel.ops.core.op import Op
+from tokenspeed_kernel.ops.sampling.argmax import ARGMAX, first_best
 from tokenspeed_kernel.ops.sampling.formats import LOGIT_DTYPES, SIGNATURES, signature
-from tokenspeed_kernel.ops.sampling.greedy import first_best
-from tokenspeed_kernel.ops.sampling.settings import FILTERS, INTEGERS, NAMES, checked_number, is_off
+from tokenspeed_kernel.ops.sampling.sample import FILTERS, INTEGERS, NAMES, SAMPLE, checked_number, unless_off
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
@@ -88,7 +91,7 @@ _NAN, _MASKED = -2e300, -1e300
 
 
 @attrs.frozen
-class Problem:
+class Sampling:
     rows: int
     size: int
     logits: str
@@ -103,10 +106,10 @@ class Problem:
     """Choose the offsets so that the tokens on either side of the filters' edge get lucky."""
 
 
-def _problem(mode: str, params: Params) -> Problem:
+def _parse(mode: str, params: Params) -> Sampling:
     rows, size = sizes(params, "M", "V", options=_COMMON + _DRAW if mode == "sample" else _COMMON)
     given = {name: _setting(name, params[name]) for name in NAMES if name in params}
-    return Problem(
+    return Sampling(
         rows,
         size,
         choice("logits", params.get("logits", "normal"), LOGITS),
@@ -120,7 +123,7 @@ def _problem(mode: str, params: Params) -> Problem:
 
 def _setting(name: str, value: Any) -> Any:
     if not isinstance(value, list | tuple):
-        return checked_number(name, value)
+        return checked_number("sample", name, value)
     kind = int if name in INTEGERS else int | float
     if not value or not all(isinstance(entry, kind) for entry in value):
         raise ValueError(f"shape entry {name!r} must list a value for one row or more, got {value!r}")
@@ -129,7 +132,7 @@ def _setting(name: str, value: Any) -> Any:
 
 class SamplingInputGenerator(InputGenerator):
     def generate(self, **shape: Any) -> Inputs:
-        problem = _problem(self.op_mode, shape)
+        problem = _parse(self.op_mode, shape)
         integers = torch.int32 if problem.int32 else torch.int64
         inputs: Inputs = {
             "logits": self._logits(problem.logits, problem.rows, problem.size).to(self.dtype),
@@ -150,11 +153,11 @@ class SamplingInputGenerator(InputGenerator):
     def _integers(self, low: int, high: int, *size: int) -> torch.Tensor:
         return torch.randint(low, high, size, generator=self.rng, device=self.device)
 
-    def _setting(self, problem: Problem, name: str, value: Any, dtype: torch.dtype) -> Any:
+    def _setting(self, problem: Sampling, name: str, value: Any, dtype: torch.dtype) -> Any:
         if isinstance(value, list | tuple):
             rows = [value[row % len(value)] for row in range(problem.rows)]
             return torch.tensor(rows, dtype=dtype, device=self.device)
-        return None if value is None or is_off(name, value, problem.size) else value
+        return None if value is None else unless_off(name, problem.size, value)
 
     def _logits(self, pattern: str, rows: int, size: int) -> torch.Tensor:
         logits, ids = 2 * self.normal(rows, size), torch.arange(size, device=self.device)
@@ -551,14 +554,14 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
     return [case for case in cases if pdl_features(case.params) <= spec.features]
 
 
-def _traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
-    _problem(mode, params)
-    return {}
+def _problem(op: Op[Any], signature: FormatSignature, params: Params) -> Problem:
+    case = _parse(op.mode, params)
+    return op.problem(logits=meta((case.rows, case.size), main_dtype(signature)))
 
 
 def _cost(mode: str, signature: FormatSignature, params: Params) -> Cost:
     """One reading of the logits, with a comparison for each."""
-    problem = _problem(mode, params)
+    problem = _parse(mode, params)
     count, ids = problem.rows * problem.size, problem.rows * (4 if problem.int32 else 8)
     return Cost(count, {"logits": count * main_dtype(signature).itemsize, "out": ids})
 
@@ -584,10 +587,10 @@ def _standard_shapes(*settings: dict[str, Any]) -> Shapes:
     )
 
 
-def _definition(mode: str, *settings: dict[str, Any]) -> OpDefinition:
+def _definition(op: Op[Any], *settings: dict[str, Any]) -> OpDefinition:
     return OpDefinition(
         family="sampling",
-        mode=mode,
+        mode=op.mode,
         generator=SamplingInputGenerator,
         tolerance=lambda dtype, **_: Tolerance(0.0, 0.0),
         standard_shapes=_standard_shapes(*settings),
@@ -595,9 +598,9 @@ def _definition(mode: str, *settings: dict[str, Any]) -> OpDefinition:
         hazards=_edge_cases,
         formats=lambda platform: {dtype_name(dtype): signature(dtype) for dtype in LOGIT_DTYPES},
         headline=("bf16", "fp32"),
-        traits=partial(_traits, mode),
+        problem=partial(_problem, op),
         features=pdl_features,
-        cost=partial(_cost, mode),
+        cost=partial(_cost, op.mode),
         writes=frozenset({"out"}),
         for_reference=lambda inputs: {name: inputs[name] for name in inputs.keys() - {"out", "enable_pdl"}},
         output_dtypes=lambda inputs: (inputs["out"].dtype,),
@@ -605,7 +608,7 @@ def _definition(mode: str, *settings: dict[str, Any]) -> OpDefinition:
     )
 
 
-register_definition(_definition("argmax"))
+register_definition(_definition(ARGMAX))
 register_definition(
-    attrs.evolve(_definition("sample", {}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}), canonical=canonical)
+    attrs.evolve(_definition(SAMPLE, {}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}), canonical=canonical)
 )

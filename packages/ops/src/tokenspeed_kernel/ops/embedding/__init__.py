@@ -4,9 +4,8 @@ from pkgutil import extend_path
 
 __path__[:] = extend_path(__path__, __name__)
 
-from tokenspeed_kernel.ops.embedding.eager import FusedSetKVBufferArg
-from tokenspeed_kernel.ops.embedding.latent import apply_rope_mla
-from tokenspeed_kernel.ops.embedding.rope import apply_rope
+from tokenspeed_kernel.ops.embedding.rope import FusedSetKVBufferArg, apply_rope
+from tokenspeed_kernel.ops.embedding.rope_mla import apply_rope_mla
 from tokenspeed_kernel.profiling import kernel_scope
 
 __all__ = ["FusedSetKVBufferArg", "apply_rope", "apply_rope_mla", "kernel_scope"]

@@ -259,7 +259,3 @@ def rope_mla(
             **early(q_rope, enable_pdl),
         )
     return q_rope_out, k_rope_out, q_nope_out, k_nope_out
-
-
-ROPE = "embedding.rope", rope, signature
-ROPE_MLA = "embedding.rope_mla", rope_mla, mla_signature

@@ -1,6 +1,8 @@
-"""The signature and traits of `store_kv_cache`."""
+"""The signature of `store_kv_cache`, and its one trait."""
 
 from __future__ import annotations
+
+from functools import cache
 
 import torch
 
@@ -13,12 +15,13 @@ Scale = torch.Tensor | float | None
 CONVERSIONS = {"none": None, "fp8": torch.float8_e4m3fn, "fp8_fnuz": torch.float8_e4m3fnuz}
 
 
+@cache
 def signature(dtype: torch.dtype) -> FormatSignature:
     """`dtype` is that of the new keys and values."""
     return format_signature(k=dense_tensor_format(dtype), v=dense_tensor_format(dtype))
 
 
-def traits(source: torch.dtype, cache: torch.dtype) -> dict[str, object]:
-    if source in FP8_MAX or cache not in FP8_MAX:
-        return {"conversion": "none"}
-    return {"conversion": next(name for name, dtype in CONVERSIONS.items() if dtype == cache)}
+def conversion(source: torch.dtype, target: torch.dtype) -> str:
+    if source in FP8_MAX or target not in FP8_MAX:
+        return "none"
+    return next(name for name, dtype in CONVERSIONS.items() if dtype == target)

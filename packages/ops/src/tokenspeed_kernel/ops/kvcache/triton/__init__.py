@@ -2,13 +2,10 @@
 
 import torch
 
-from tokenspeed_kernel.ops.kvcache import formats, store_kv_cache
+from tokenspeed_kernel.ops.kvcache import store_kv_cache
 from tokenspeed_kernel.ops.kvcache.formats import Scale
-from tokenspeed_kernel.ops.kvcache.triton import store
 
 __all__ = ["fused_fp8_set_kv_buffer", "store_kv_cache"]
-
-STORE = "kvcache.store_kv_cache", store.store_kv_cache, formats.signature
 
 
 def fused_fp8_set_kv_buffer(
