@@ -37,7 +37,7 @@ def in_place(op: Any, split: Callable[[Values], None] | None = None) -> Callable
     Caches that may lie in one allocation need an operator each. So an op with several either declares `only=ONLY`, or
     has a `split` that does the same work with `write` and `apart_from`.
     """
-    if not all(isinstance(each, Output) and each.default for each in op.results.values()):
+    if not all(isinstance(each, Output) and each.default and not each.when for each in op.results.values()):
         raise TypeError(f"{op.id}: an operator that writes in place returns nothing, so each result needs a default")
     targets = _targets(op)
     for only in None, *(_caches(op) if "only" in op.arguments else ()):
