@@ -1,12 +1,16 @@
 """What `mm` hands to a kernel depends on what that kernel declares, never on its name."""
 
+import math
+
 import pytest
 import torch
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.fp8_utils import per_block_quant_fp8
+from tokenspeed_kernel.ops.gemm.mm import MM
 from tokenspeed_kernel.platform import Platform, builtin_platform
+from tokenspeed_kernel.profiling import read_shapes, shape_capture
 from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, register_kernel
 from tokenspeed_kernel.selection import kernel_objective, kernel_override, select_kernel
 
@@ -108,3 +112,90 @@ def test_a_plain_cpu_honours_the_determinism_objective(simulate):
     x, weight = torch.randn(64, 1001), torch.randn(77, 1001)
     with kernel_objective("determinism"):
         assert torch.equal(tk.mm(x, weight), torch.cat([tk.mm(row[None], weight) for row in x]))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("op", [tk.mm, tk.bmm])
+def test_solution_narrows_the_choice_and_an_override_wins(op, compiled, tmp_path):
+    operands = (A, B) if op is tk.mm else (A[None], B[None])
+
+    def ran(**choice):
+        torch.compiler.reset()
+        call = torch.compile(op, fullgraph=True, backend="aot_eager") if compiled else op
+        with shape_capture(tmp_path / "shapes.json"):
+            call(*operands, **choice)
+        (recorded,) = read_shapes(tmp_path / "shapes.json")
+        return KernelRegistry.get().get_by_name(recorded.kernel_name).solution
+
+    load_builtin_kernels()
+    for name, priority in ("first", Priority.PLUGIN + 1), ("second", Priority.PLUGIN):
+        register_kernel("gemm", op.__name__, solution=name, signatures=formats.dense(A.dtype), priority=priority)(
+            lambda A, B, *_, **options: A @ B.mT
+        )
+    try:
+        assert [ran(solution=name) for name in (None, "second", "reference")] == ["first", "second", "reference"]
+        assert ran(solution="second", override="reference") == "reference"
+        with pytest.raises(tk.NoKernelFoundError, match="third"):
+            ran(solution="third")
+    finally:
+        KernelRegistry.reset()
+
+
+@pytest.mark.parametrize("leading", [(), (2,)])
+@pytest.mark.parametrize("form", ["dense", "out", "online", "tensor", "channel", "spread", "block", "mxfp4"])
+def test_each_m_of_a_shape_class_gets_its_own_result_and_record(form, leading, tmp_path):
+    """The second M resizes the plan of the first. At 24 it equals N, so B and the bias start as A does."""
+    weight, bias, one = B.to(FP8), torch.randn(24), torch.ones(1)
+    for rows in 22, 18, 24, 30:
+        x = torch.randn(*leading, rows // math.prod(leading), 256)
+        a, b, keywords = x.to(FP8), weight.T, {"A_scales": one, "B_scales": one}
+        if form in ("dense", "out"):
+            a, b, keywords = x, B, {"out": torch.empty(*x.shape[:-1], 32)[..., :24] if form == "out" else None}
+        elif form == "online":
+            a, keywords["A_scales"] = x, None
+        elif form == "channel":
+            keywords["A_scales"] = torch.ones(*x.shape[:-1], 1)
+        elif form == "spread":
+            keywords["B_scales"] = torch.ones(24)
+        elif form == "block":
+            b, keywords = weight, {"A_scales": torch.ones(2, rows).T, "B_scales": torch.ones(1, 2)}
+            keywords["block_size"] = [128, 128]
+        elif form == "mxfp4":
+            (a, a_scales), (b, b_scales) = (tk.quantize_mxfp4(each, solution="reference") for each in (x, B))
+            keywords = {"A_scales": a_scales, "B_scales": b_scales}
+        with shape_capture(tmp_path / "shapes.json"):
+            result = tk.mm(a, b, bias=bias, solution="reference", **keywords)
+        exact = x @ B.T + bias
+        assert result.shape == exact.shape and (result - exact).norm() < 0.2 * exact.norm()
+        assert [call.shape_params["M"] for call in read_shapes(tmp_path / "shapes.json") if call.mode == "mm"] == [rows]
+
+
+def test_a_new_m_is_not_checked_again_but_a_wrong_one_is(monkeypatch):
+    def call(M, scales, out):
+        operands = torch.ones(M, 256).to(FP8), B.to(FP8).T
+        keywords = {"A_scales": torch.ones(scales), "B_scales": torch.ones(24), "out": torch.empty(out, 24)}
+        return tk.mm(*operands, solution="reference", **keywords)
+
+    call(40, 40, 40)
+    with pytest.raises(ValueError, match="A_scales must have shape"):
+        call(41, 40, 41)
+    with pytest.raises(ValueError, match="out must have shape"):
+        call(41, 41, 40)
+    monkeypatch.setitem(MM.hooks, "check", None)
+    assert call(42, 42, 42).shape == (42, 24)
+
+
+def test_a_new_m_finds_an_overlap_that_the_first_had_not():
+    memory, weight, copied = torch.randn(110, 24), torch.randn(24, 24), []
+
+    @register_kernel("gemm", "mm", solution="spy", signatures=formats.dense(torch.float32), features={"out"})
+    def spy(A, *_, out, **options):
+        copied.append(A.data_ptr() != memory.data_ptr())
+        return out
+
+    try:
+        for M in 40, 60:
+            tk.mm(memory[:M], weight, out=memory[50 : 50 + M], solution="spy")
+    finally:
+        KernelRegistry.reset()
+    assert copied == [False, True]

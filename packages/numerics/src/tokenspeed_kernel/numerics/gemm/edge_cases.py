@@ -16,8 +16,8 @@ from tokenspeed_kernel.numerics.gemm.inputs import (
     microscale_block,
     operand_formats,
     output_dtype,
+    problem,
     swizzled_for,
-    traits,
     with_linear_scales,
     with_scales_for,
 )
@@ -58,7 +58,7 @@ class _Kernel:
         return set(names) if microscale_block(self.signature) else set()
 
     def takes(self, case: Case) -> bool:
-        wanted = traits(self.spec.mode, self.signature, case.params)
+        wanted = problem(self.spec.mode, self.signature, case.params).traits
         return not misfits(self.spec, features=features(case.params), traits=wanted)
 
     def nearest(self, M: int, N: int, K: int) -> Case | None:

@@ -17,21 +17,21 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option, sizes
+from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option, meta, sizes
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
 from tokenspeed_kernel.numerics.harness.runners import SkipCase
 from tokenspeed_kernel.numerics.inputs import InputGenerator
+from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.gemm.formats import (
     FLOAT_DTYPES,
     MICROSCALED,
-    bmm_traits,
     dense,
     microscaled,
-    mm_traits,
     scale_layouts,
     swapped_operands,
 )
+from tokenspeed_kernel.ops.gemm.mm import BMM, MM
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, pack_e2m1, swizzle, unswizzle
 from tokenspeed_kernel.signature import FormatSignature, TensorFormat
 
@@ -98,12 +98,17 @@ def scale_shape(role: str, operand: TensorFormat, shape: tuple[int, ...]) -> tup
     return operand.scale_shape(shape, block_shape=(1, block[1]) if block and role == "a" else block)
 
 
-def traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
+def problem(mode: str, signature: FormatSignature, params: Params) -> Problem:
+    """Dense operands stand in, since no trait depends on the format and a plugin's may be one that the op cannot infer.
+
+    The traits that describe strides are left out, because a case lays its operands out as the kernel asks.
+    """
     batch, M, N, K = dimensions(mode, params)
-    out_dtype, has_alpha = output_dtype(operand_formats(signature)[0], params), params.get("alpha") is not None
-    if batch:
-        return bmm_traits(batch[0], M, N, K, out_dtype, has_alpha=has_alpha)
-    return mm_traits(M, N, K, out_dtype, has_alpha=has_alpha)
+    A, B = meta((*batch, M, K), torch.float32), meta((*batch, N, K), torch.float32)
+    out_dtype = output_dtype(operand_formats(signature)[0], params)
+    found = (BMM if batch else MM).problem(A=A, B=B, out_dtype=out_dtype, alpha=params.get("alpha"))
+    limits = {name: value for name, value in found.limits.items() if not name.endswith("_stride_one")}
+    return found._replace(signature=signature, limits=limits)
 
 
 def features(params: Params) -> frozenset[str]:

@@ -30,8 +30,8 @@ from tokenspeed_kernel.numerics.gemm.inputs import (
     microscale_block,
     operand_formats,
     output_dtype,
+    problem,
     scale_shape,
-    traits,
     with_linear_scales,
     with_scales_for,
 )
@@ -173,7 +173,7 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             hazards=edge_cases,
             formats=partial(_formats, mode),
             headline=("bf16", "fp8-channel", "fp8-block"),
-            traits=partial(traits, mode),
+            problem=partial(problem, mode),
             keys_for=_keys_for,
             features=features,
             feature_keys={"bias": {"bias": "bf16"}, "out": {"out": True}},

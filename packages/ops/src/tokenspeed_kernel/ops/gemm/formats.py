@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -43,6 +44,7 @@ MICROSCALED = tuple(FORMATS)
 M_CLASSES = {"tiny": 16, "small": 64, "medium": 256, "large": math.inf}
 
 
+@functools.cache
 def dense(dtype: torch.dtype) -> FormatSignature:
     return format_signature(a=dense_tensor_format(dtype), b=dense_tensor_format(dtype))
 
@@ -52,15 +54,18 @@ def _scaled(name: str, scale: ScaleFormat, dtype: torch.dtype, a_dtype: torch.dt
     return format_signature(a=a, b=b)
 
 
+@functools.cache
 def per_tensor(dtype: torch.dtype, *, a_dtype: torch.dtype | None = None) -> FormatSignature:
     """Here and below, `a_dtype` is A's FP8 type if it differs from B's."""
     return _scaled("scaled-fp8", ScaleFormat(torch.float32, "tensor"), dtype, a_dtype)
 
 
+@functools.cache
 def per_channel(dtype: torch.dtype, *, a_dtype: torch.dtype | None = None) -> FormatSignature:
     return _scaled("scaled-fp8", ScaleFormat(torch.float32, "channel"), dtype, a_dtype)
 
 
+@functools.cache
 def per_block(
     dtype: torch.dtype, block: tuple[int, int] = BLOCK, *, a_dtype: torch.dtype | None = None
 ) -> FormatSignature:
@@ -68,6 +73,7 @@ def per_block(
     return _scaled("mxfp8", ScaleFormat(torch.float32, "block", block), dtype, a_dtype)
 
 
+@functools.cache
 def microscaled(name: str, activations: torch.dtype | None = None) -> FormatSignature:
     """B is in one of the `MICROSCALED` formats. So is A, unless `activations` gives its dtype."""
     stored = FORMATS[name]
