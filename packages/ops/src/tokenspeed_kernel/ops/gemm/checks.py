@@ -99,8 +99,11 @@ def _check(op: str, a: Call, size: Sizes, micro: str | None) -> None:
         _check_shape(op, "bias", a.bias, [(N,), (*batch, N)])
         if a.bias.dtype not in formats.FLOAT_DTYPES:
             raise ValueError(f"{op}: bias must be bfloat16, float16 or float32, got {a.bias.dtype}")
-    if isinstance(a.alpha, torch.Tensor) and a.alpha.numel() != 1:
-        raise ValueError(f"{op}: alpha must be a number or have one element, got shape {list(a.alpha.shape)}")
+    if isinstance(a.alpha, torch.Tensor):
+        if a.alpha.numel() != 1:
+            raise ValueError(f"{op}: alpha must be a number or have one element, got shape {list(a.alpha.shape)}")
+        if a.alpha.is_complex():
+            raise ValueError(f"{op}: alpha must be real, got {a.alpha.dtype}")
     if micro == "nvfp4" and a.alpha is None:
         raise ValueError(
             "mm: NVFP4 needs its global scales; pass alpha=a_scale * b_scale, or b_scale alone for a 16-bit A, "
