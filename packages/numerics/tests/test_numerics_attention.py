@@ -12,8 +12,9 @@ import tokenspeed_kernel
 from tokenspeed_kernel.benchmark.throughput import ThroughputCalculator
 from tokenspeed_kernel.cli import main
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.attention import batch, problem, runners
+from tokenspeed_kernel.numerics.attention import batch, edge_cases, problem
 from tokenspeed_kernel.numerics.attention.exact import evaluate
+from tokenspeed_kernel.numerics.attention.merge import torch_attn_merge_state
 from tokenspeed_kernel.numerics.attention.problem import (
     MERGE,
     MHA_DECODE,
@@ -24,7 +25,6 @@ from tokenspeed_kernel.numerics.attention.problem import (
 )
 from tokenspeed_kernel.numerics.definition import Case, get_definition
 from tokenspeed_kernel.numerics.harness.check import Status, case_misfits, check_kernel, make_inputs
-from tokenspeed_kernel.numerics.reference.attention import torch_attn_merge_state
 from tokenspeed_kernel.ops.attention.formats import ROLES, output_dtype, signature
 from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.profiling import read_shapes, shape_capture
@@ -270,7 +270,7 @@ def small_call(mode, **options):
 def test_a_graph_is_captured_on_a_valid_call_with_another_answer(mode):
     inputs, _ = small_call(mode)
     before, _ = evaluate(inputs)
-    after, _ = evaluate(runners.reverse_requests(inputs))
+    after, _ = evaluate(edge_cases.reverse_requests(inputs))
     assert after.isfinite().all()
     assert not torch.allclose(before, after)
 

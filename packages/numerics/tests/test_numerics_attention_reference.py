@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from tokenspeed_kernel.numerics.attention import tolerance
+from tokenspeed_kernel.numerics.attention import reference, tolerance
 from tokenspeed_kernel.numerics.attention.exact import evaluate
-from tokenspeed_kernel.numerics.reference import attention_tiles
-from tokenspeed_kernel.numerics.reference.attention import (
-    torch_attn_merge_state,
+from tokenspeed_kernel.numerics.attention.merge import torch_attn_merge_state
+from tokenspeed_kernel.numerics.attention.reference import (
     torch_mha_decode,
     torch_mha_extend,
     torch_mha_prefill,
@@ -30,8 +29,8 @@ def seeded():
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(attention_tiles, "_TILE_KEYS", 8)
-    monkeypatch.setattr(attention_tiles, "_TILE_SCORES", {"cpu": 1})
+    monkeypatch.setattr(reference, "_TILE_KEYS", 8)
+    monkeypatch.setattr(reference, "_TILE_SCORES", {"cpu": 1})
 
 
 def int32(values):

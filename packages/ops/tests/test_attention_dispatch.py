@@ -8,7 +8,7 @@ import torch
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.ops import attention
 from tokenspeed_kernel.ops.attention import formats
-from tokenspeed_kernel.ops.core.dispatch import PlanCache
+from tokenspeed_kernel.ops.core import plan
 from tokenspeed_kernel.platform import CapabilityRequirement, Platform, builtin_platform
 from tokenspeed_kernel.profiling import read_shapes, shape_capture
 from tokenspeed_kernel.registry import KernelRegistry, Priority, register_kernel
@@ -53,7 +53,7 @@ def plugin():
         )
         def spy(**keywords):
             calls.append(keywords)
-            out = keywords.get("out", torch.zeros(()))
+            out = keywords["out"].fill_(1) if "out" in keywords else torch.zeros(4, 4, 8)  # as `mla_prefill` has it
             return (out, out) if keywords.get("return_lse", True) else out
 
         return calls
@@ -93,9 +93,11 @@ def test_a_kernel_gets_normalised_keywords(plugin, mode, names):
 
 @pytest.mark.parametrize(("features", "step", "is_passed"), [({"out"}, 1, True), ({"out"}, 2, False), (None, 1, False)])
 def test_out_reaches_a_kernel_that_can_write_it(plugin, features, step, is_passed):
-    calls, out = plugin(MLA_PREFILL, features=features), torch.ones(4 * step, 4, 8)[::step]
+    calls, out = plugin(MLA_PREFILL, features=features), torch.full((4 * step, 4, 8), 7.0)[::step]
     assert call(MLA_PREFILL, out=out) is out
-    assert (calls[0].get("out") is out) == is_passed == bool(out.any())
+    assert (calls[0].get("out") is out) == is_passed
+    assert calls[0]["out"].is_contiguous() if features else "out" not in calls[0]
+    assert (out == bool(features)).all()
 
 
 @pytest.mark.parametrize("mode", MODES[:-1])
@@ -161,13 +163,25 @@ def test_a_repeated_call_follows_overrides_and_objectives(plugin, simulate, mode
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_one_plan_serves_every_batch_length_and_table_width(plugin, monkeypatch, mode):
-    calls, keep, kept = plugin(mode), PlanCache.keep, []
-    call(mode)
-    monkeypatch.setattr(PlanCache, "keep", lambda *args: kept.append(args) or keep(*args))
-    for n in range(1, 20):
+def test_one_selection_serves_every_batch_length_and_table_width_of_a_shape_class(plugin, monkeypatch, mode):
+    calls = plugin(mode)
+    call(mode, batch=32, length=32)
+    monkeypatch.setattr(plan, "Selector", None)
+    for n in range(17, 32):
         call(mode, batch=n, length=n + 1, width=n + 2)
-    assert len(calls) == 20 and not kept
+    assert len(calls) == 16
+
+
+def test_a_growing_max_seqlen_k_needs_no_new_plan_and_is_recorded(plugin, monkeypatch, tmp_path):
+    plugin(DECODE)
+    q, cache = torch.ones(1, 4, 16), torch.ones(3, 4, 2, 16)
+    batch = q, cache, cache, torch.zeros(1, 3, dtype=torch.int32), torch.ones(1, dtype=torch.int32)
+    tk.mha_decode_with_kvcache(*batch, 1, 1)
+    monkeypatch.setattr(plan.Plan, "__init__", None)
+    with shape_capture(tmp_path / "shapes.json"):
+        for most in 5, 9, 99:
+            tk.mha_decode_with_kvcache(*batch, most, 1)
+    assert sorted(record.shape_params["kv_len"] for record in read_shapes(tmp_path / "shapes.json")) == [5, 9, 12]
 
 
 @pytest.mark.parametrize("mode", MODES)

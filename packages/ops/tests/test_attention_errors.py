@@ -68,14 +68,16 @@ def test_each_tensor_is_checked_for_type_device_rank_dtype_and_size(op):
             (x.tolist(), TypeError, f"{name} must be a torch.Tensor, not list"),
             (x.to("meta"), ValueError, "meta"),
         ]
-        wrong += [(y, ValueError, rf"{name} must be \[.*got shape") for y in (x[None], x[..., None], x.flatten()[0])]
+        wrong += [
+            (y, ValueError, rf"{name} must have shape \[.*got \[") for y in (x[None], x[..., None], x.flatten()[0])
+        ]
         wrong.append((x.long(), ValueError, f"{name} (must be|is) .*int64"))
         for axis in range(x.ndim):
             doubled = torch.cat([x, x], dim=axis)
             free = {(EXTEND, "q", 0), (MLA_PREFILL, "q", 0), (MLA_PREFILL, "v", 2), (op, "page_table", 1)}
             free |= {(MLA_DECODE, "q", 1), (MLA_DECODE, "kv_cache", 0), (MLA_DECODE, "kv_cache", 1)}
             if (op, name, axis) not in free:
-                wrong.append((doubled, ValueError, rf"\b{name} (has|must be)"))
+                wrong.append((doubled, ValueError, rf"\b{name} (has|must have shape)"))
         for value, error, message in wrong:
             with pytest.raises(error, match=f"^{op}: .*{message}"):
                 call(op, **right | {name: value})
@@ -84,13 +86,13 @@ def test_each_tensor_is_checked_for_type_device_rank_dtype_and_size(op):
 @pytest.mark.parametrize(
     ("op", "changes", "message"),
     [
-        (PREFILL, {"q": ones(10, 32)}, "q must be [tokens, num_q_heads, head_dim], got shape [10, 32]"),
-        (PREFILL, {"v": ones(10, 2, 4)}, "v has head_dim=4 but q has head_dim=8"),
+        (PREFILL, {"q": ones(10, 32)}, "q must have shape [tokens, num_q_heads, head_dim], got [10, 32]"),
+        (PREFILL, {"v": ones(10, 2, 4)}, "v must have shape [10, 2, 8], got [10, 2, 4]"),
         (PREFILL, {"q": ones(10, 3, 8)}, "the 3 query heads must be a multiple of the 2 KV heads"),
         (PREFILL, {"k": ones(10, 0, 8), "v": ones(10, 0, 8)}, "multiple of the 0 KV heads"),
         (PREFILL, dict.fromkeys("qkv", ones(10, 2, 0)), "head_dim must be at least 1"),
         (PREFILL, dict.fromkeys("kv", ones(10, 2, 8, dtype=FP8)), "q is torch.bfloat16 but k is torch.float8_e4m3fn"),
-        (PREFILL, {"cu_seqlens": ints()}, "cu_seqlens must be [batch + 1], got shape [0]"),
+        (PREFILL, {"cu_seqlens": ints()}, "cu_seqlens must have shape [batch + 1], got [0]"),
         (PREFILL, {"cu_seqlens_cpu": None}, "cu_seqlens_cpu must be a list of integers or a 1-D CPU tensor"),
         (PREFILL, {"cu_seqlens_cpu": ints(0, 3, 10).to("meta")}, "or a 1-D CPU tensor"),
         (PREFILL, {"cu_seqlens_cpu": [0, 3.0, 10]}, "each entry of cu_seqlens_cpu must be an integer"),
@@ -100,12 +102,12 @@ def test_each_tensor_is_checked_for_type_device_rank_dtype_and_size(op):
         (PREFILL, {"cu_seqlens_cpu": [0, 3, 11]}, "cu_seqlens_cpu ends at 11, but q has 10 rows"),
         (PREFILL, {"max_seqlen": -1}, "max_seqlen must be an integer of 0 or more, got -1"),
         (EXTEND, {"q": ones(4, 1, 8)}, "the 1 query heads must be a multiple of the 2 KV heads"),
-        (EXTEND, {"cu_seqlens_q": ints(0, 4)}, "cu_seqlens_q has batch=1 but page_table has batch=2"),
+        (EXTEND, {"cu_seqlens_q": ints(0, 4)}, "cu_seqlens_q must have shape [3], got [2]; page_table has batch=2"),
         (EXTEND, {"max_seqlen_k": torch.tensor(8)}, "max_seqlen_k must be an integer of 0 or more, got a torch.int64"),
         (DECODE, {"q": ones(4, 5, 8)}, "the 5 query heads"),
         (DECODE, {"q": ones(4, 4, 8, dtype=FP8)}, "one dtype, except for 16-bit queries on an FP8 cache"),
         (DECODE, {"q": ones(4, 4, 8, dtype=torch.float16)}, "q is torch.float16 but k_cache is torch.bfloat16"),
-        (DECODE, {"k_cache": ones(5, 4, 2, 8, dtype=FP8)}, "k_cache is torch.float8_e4m3fn but v_cache is"),
+        (DECODE, {"k_cache": ones(5, 4, 2, 8, dtype=FP8)}, "v_cache must be torch.float8_e4m3fn, like k_cache"),
         (DECODE, {"k_cache": ones(5, 4, 2, 8, dtype=torch.float8_e5m2)}, "k_cache must be bfloat16, float16"),
         (DECODE, dict.fromkeys(["k_cache", "v_cache"], ones(5, 0, 2, 8)), "page_size must be at least 1"),
         (DECODE, {"max_seqlen_q": 1}, "q has 4 rows, but 2 requests with max_seqlen_q=1 need 2"),
@@ -113,15 +115,15 @@ def test_each_tensor_is_checked_for_type_device_rank_dtype_and_size(op):
         (MLA_PREFILL, {"q": ones(4, 3, 8)}, "the 3 query heads"),
         (MLA_PREFILL, {"softmax_scale": None}, "softmax_scale must be a finite number, got None"),
         (MLA_PREFILL, {"out": ones(4, 4, 4)}, "out must have shape [4, 4, 8], got [4, 4, 4]"),
-        (MLA_PREFILL, {"out": torch.ones(4, 4, 8)}, "out must be torch.bfloat16 for torch.bfloat16 queries"),
+        (MLA_PREFILL, {"out": torch.ones(4, 4, 8)}, "out must be torch.bfloat16, got torch.float32"),
         (MLA_PREFILL, {"out": ones(4, 4, 8).to("meta")}, "out is on meta but q is on cpu"),
         (MLA_PREFILL, {"out": ones(8).expand(4, 4, 8)}, "out is an expanded view"),
         (MLA_DECODE, {"out": ones(2, 2, 4, 8)}, "out must have shape [2, 2, 4, 6]"),
-        (MLA_DECODE, {"kv_cache": ones(5, 4, 2, 8)}, "kv_cache must be [pages, page_size, 1, head_dim]"),
+        (MLA_DECODE, {"kv_cache": ones(5, 4, 2, 8)}, "kv_cache must have shape [pages, page_size, 1, 8]"),
         (MLA_DECODE, {"kv_lora_rank": 4}, "have 8 entries, but kv_lora_rank + qk_rope_head_dim is 4 + 2"),
         (MLA_DECODE, {"kv_lora_rank": 0, "qk_rope_head_dim": 8}, "kv_lora_rank must be at least 1"),
         (MLA_DECODE, {"kv_lora_rank": 6.0}, "kv_lora_rank must be an integer"),
-        (MERGE, {"out_b": torch.ones(4, 4, 8)}, "out_a is torch.bfloat16 but out_b is torch.float32"),
+        (MERGE, {"out_b": torch.ones(4, 4, 8)}, "out_b must be torch.bfloat16, like out_a, got torch.float32"),
         (MERGE, {"lse_b": ones(4, 4)}, "lse_b must be float32"),
         (MERGE, {"lse_scale_log2": 0}, "lse_scale_log2 must be positive"),
         (MERGE, {"lse_scale_log2": math.nan}, "lse_scale_log2 must be a finite number"),
@@ -254,5 +256,5 @@ def test_a_compiled_call_is_checked_too():
         compiled(arguments(DECODE) | {"max_seqlen_k": 1})
     with pytest.raises(ValueError, match="scales per head, token or block are not supported"):
         compiled(arguments(DECODE) | {"max_seqlen_k": 1, "k_scale": torch.ones(2)})
-    with pytest.raises(RuntimeError, match="k_scale must be a tensor or a Python number, not list"):
+    with pytest.raises(RuntimeError, match="k_scale must be a number or a float tensor of one element"):
         compiled(arguments(DECODE) | {"k_scale": [1.0]})

@@ -5,6 +5,8 @@ Also the tuner, and the check before a first use.
 
 KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.activation.gated",
+    "tokenspeed_kernel.numerics.attention.merge",
+    "tokenspeed_kernel.numerics.attention.reference",
     "tokenspeed_kernel.numerics.embedding.rope",
     "tokenspeed_kernel.numerics.embedding.rope_mla",
     "tokenspeed_kernel.numerics.kvcache.store_kv_cache",
@@ -14,7 +16,6 @@ KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.quantization.fp8",
     "tokenspeed_kernel.numerics.quantization.quantize_mx",
     "tokenspeed_kernel.numerics.quantize",
-    "tokenspeed_kernel.numerics.reference.attention",
     "tokenspeed_kernel.numerics.reference.gemm",
     "tokenspeed_kernel.numerics.sampling.sample",
     "tokenspeed_kernel.numerics.transform",

@@ -27,7 +27,7 @@ from tokenspeed_kernel.numerics.attention.problem import (
     OPTIONS,
     PAGED,
     SCALES,
-    Problem,
+    Batch,
     dtypes,
     parse,
 )
@@ -93,7 +93,7 @@ class AttentionInputGenerator(InputGenerator):
         request = torch.repeat_interleave(counts, output_size=sum(lengths))
         return request, torch.arange(len(request), device=self.device) - (counts.cumsum(0) - counts)[request]
 
-    def _aims(self, p: Problem) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _aims(self, p: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The row of k that each query [T, Hq] is aimed at, and each row's counts of visible and of all keys."""
         request, index = self._tokens(p.q_lens)
         kv_lens = self._int32(p.kv_lens).long()
@@ -108,7 +108,7 @@ class AttentionInputGenerator(InputGenerator):
         rows, heads = (torch.arange(count, device=self.device) for count in (len(first), p.q_heads))
         return choices.clamp_min(0).gather(1, (rows[:, None] + heads) % 4), visible, kv_len
 
-    def _values(self, p: Problem, scale: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _values(self, p: Batch, scale: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Ragged q, k and v in fp32, as they are once q_scale, k_scale and v_scale have been applied."""
         k = self.normal(sum(p.kv_lens), p.kv_heads, p.qk_dim)
         v = k[..., : p.v_dim] if self.op_mode == MLA_DECODE else self.normal(len(k), p.kv_heads, p.v_dim)
@@ -135,7 +135,7 @@ class AttentionInputGenerator(InputGenerator):
         q.div_(scale).masked_fill_(kv_len[:, None, None] == 0, math.nan)
         return torch.cat([q, q.new_full((p.padding_rows, *q.shape[1:]), math.nan)]), k, v
 
-    def _pages(self, p: Problem, shape: Params) -> tuple[torch.Tensor, torch.Tensor, int]:
+    def _pages(self, p: Batch, shape: Params) -> tuple[torch.Tensor, torch.Tensor, int]:
         """The page table, the slot of each key and the number of pages. Page 0 is never written."""
         counts = [-(-length // p.page_size) for length in p.kv_lens]
         width = max(*counts, -(-(shape.get("max_seqlen_k") or 0) // p.page_size))
@@ -161,7 +161,7 @@ class AttentionInputGenerator(InputGenerator):
             pages,
         )
 
-    def _lengths(self, p: Problem, shape: Params) -> Inputs:
+    def _lengths(self, p: Batch, shape: Params) -> Inputs:
         mode = self.op_mode
         max_q, max_k = shape.get("max_seqlen_q") or max(p.q_lens), shape.get("max_seqlen_k") or max(p.kv_lens)
         if mode in DECODES:
@@ -175,7 +175,7 @@ class AttentionInputGenerator(InputGenerator):
             return shared | {"cu_seqlens_kv": self._int32(kv_offsets), "max_seqlen_kv": max_k}
         return shared | {"max_seqlen_k": max_k}
 
-    def _options(self, p: Problem, shape: Params) -> Inputs:
+    def _options(self, p: Batch, shape: Params) -> Inputs:
         options: Inputs = {"window_left": p.window_left, "logit_cap": p.logit_cap, "sinks": None}
         options["return_lse"] = bool(shape.get("return_lse"))
         if p.sinks:

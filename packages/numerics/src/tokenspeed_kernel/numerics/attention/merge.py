@@ -1,4 +1,4 @@
-"""The inputs, float64 evaluation, bound, cost and cases of `attn_merge_state`."""
+"""The definition of `attn_merge_state`, with its reference kernel."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,10 +7,22 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.attention.bound import logit_error
-from tokenspeed_kernel.numerics.attention.hazards import main_signature
+from tokenspeed_kernel.numerics.attention import exact
+from tokenspeed_kernel.numerics.attention.edge_cases import main_signature
+from tokenspeed_kernel.numerics.attention.exact import Pair, logit_error
 from tokenspeed_kernel.numerics.attention.problem import MERGE, dtypes
-from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, sizes
+from tokenspeed_kernel.numerics.definition import (
+    Case,
+    Cost,
+    Inputs,
+    OpDefinition,
+    Params,
+    dtype_name,
+    meta,
+    register_definition,
+    sized,
+    sizes,
+)
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
 from tokenspeed_kernel.numerics.harness.memory import bits
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
@@ -23,7 +35,10 @@ from tokenspeed_kernel.numerics.harness.runners import (
 )
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
-from tokenspeed_kernel.ops.attention import traits as op_traits
+from tokenspeed_kernel.ops.attention import merge
+from tokenspeed_kernel.ops.attention.formats import PLAIN_DTYPES, plain_signatures, signature
+from tokenspeed_kernel.ops.core.arguments import Problem
+from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
@@ -63,7 +78,40 @@ class MergeInputGenerator(InputGenerator):
         return inputs | flags | {"lse_scale_log2": float(shape.get("lse_scale_log2") or math.log2(math.e))}
 
 
-def for_reference(inputs: Inputs) -> Inputs:
+@reference_kernel(
+    "attention.attn_merge_state",
+    name="torch_attn_merge_state",
+    formats=plain_signatures(MERGE, PLAIN_DTYPES),
+    tags={"determinism", "portability"},
+)
+@torch.no_grad()
+def torch_attn_merge_state(
+    out_a: torch.Tensor,
+    lse_a: torch.Tensor,
+    out_b: torch.Tensor,
+    lse_b: torch.Tensor,
+    lse_scale_log2: float = math.log2(math.e),
+    inplace: bool = False,
+    enable_pdl: bool = False,
+) -> Pair:
+    """The weights are float64: a CPU's vector and scalar `exp` differ in the last bit, and the batch decides which."""
+    lses, to_natural = torch.stack([lse_a, lse_b]).double(), lse_scale_log2 * math.log(2)
+    peak = lses.amax(dim=0)
+    weights = ((lses - peak.masked_fill(peak == -math.inf, 0.0)) * to_natural).exp()
+    total = weights.sum(dim=0)
+    lse = (peak + total.log() / to_natural).to(lse_a.dtype)
+
+    shares = (weights / total).to(lse_a.dtype)[..., None]
+    a, b = (
+        torch.where(side_lse[..., None] == -math.inf, 0.0, side * share)
+        for side, side_lse, share in zip((out_a, out_b), lses, shares, strict=True)
+    )
+    if inplace:
+        return out_a.copy_(a + b), lse_a.copy_(lse)
+    return (a + b).to(out_a.dtype).contiguous(), lse.contiguous()
+
+
+def _for_reference(inputs: Inputs) -> Inputs:
     return inputs | {name: inputs[name].double() for name in _OPERANDS}
 
 
@@ -76,13 +124,13 @@ def _sides(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, fl
     return weights, terms.masked_fill(lses[..., None] == -math.inf, 0.0), lses, to_natural
 
 
-def evaluate(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
+def _evaluate(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
     _, terms, lses, to_natural = _sides(inputs)
     out, lse = terms.sum(dim=0), lses.logsumexp(dim=0) / to_natural
     return (inputs["out_a"].copy_(out), inputs["lse_a"].copy_(lse)) if inputs.get("inplace") else (out, lse)
 
 
-def tolerance(inputs: Inputs) -> tuple[Tolerance, ...]:
+def _tolerance(inputs: Inputs) -> tuple[Tolerance, ...]:
     """For the output and the LSE, and again for `out_a` and `lse_a` if the call overwrites them."""
     weights, terms, lses, to_natural = _sides(inputs)
     limits, errors = torch.finfo(inputs["out_a"].dtype), logit_error(lses)
@@ -99,11 +147,20 @@ def tolerance(inputs: Inputs) -> tuple[Tolerance, ...]:
     return pair * 2 if inputs.get("inplace") else pair
 
 
-def traits(signature: FormatSignature, params: Params) -> dict[str, Any]:
-    return op_traits.merge(_dimensions(params)[2])
+def tolerance(dtype: torch.dtype, *, inputs: Inputs | None = None, **shape: Any) -> tuple[Tolerance, ...]:
+    """A bound for each element of each output of the call `inputs`: the keyword arguments of any attention kernel."""
+    if not inputs:
+        raise ValueError("the attention tolerance requires inputs")
+    return _tolerance(inputs) if "lse_a" in inputs else exact.tolerance(inputs)
 
 
-def cost(signature: FormatSignature, params: Params) -> Cost:
+def _problem(signature: FormatSignature, params: Params) -> Problem:
+    out = meta(_dimensions(params), torch.bfloat16)
+    lse = meta(out.shape[:2], torch.float32)
+    return merge.MERGE.problem(out_a=out, lse_a=lse, out_b=out, lse_b=lse)._replace(signature=signature)
+
+
+def _cost(signature: FormatSignature, params: Params) -> Cost:
     """Two products and a sum for each element, which is never what limits a merge."""
     tokens, heads, head_dim = _dimensions(params)
     rows, itemsize = tokens * heads, dtypes(MERGE, signature)[0].itemsize
@@ -136,7 +193,7 @@ def _with_far_output(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     return tuple(output[-1:].clone() for output in result)
 
 
-def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     def shape(head_dim: int, tokens: int = 3 if platform.is_cpu else 37, heads: int = 3) -> Params:
         accepted = sorted(spec.traits.get("head_dim", [head_dim]))
         return dict(zip(_KEYS, (tokens, heads, min(accepted, key=lambda size: abs(size - head_dim))), strict=True))
@@ -177,3 +234,27 @@ def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo
 
     base = shape(128)
     return list(cases())
+
+
+def _shapes(heads: int, head_dim: int, *tokens: int) -> list[dict[str, Any]]:
+    return [dict(zip(_KEYS, (count, heads, head_dim), strict=True)) for count in tokens]
+
+
+register_definition(
+    OpDefinition(
+        family="attention",
+        mode=MERGE,
+        generator=MergeInputGenerator,
+        tolerance=tolerance,
+        standard_shapes=sized(_shapes(32, 128, 1, 2051), cpu=_shapes(3, 32, 7)),
+        timing_shapes=sized(_shapes(16, 128, 64, 8192), cpu=_shapes(16, 128, 1, 64), interpreter=_shapes(2, 32, 4)),
+        hazards=_edge_cases,
+        formats=lambda platform: {dtype_name(dtype): signature(MERGE, dtype) for dtype in PLAIN_DTYPES},
+        headline=("bf16",),
+        problem=_problem,
+        cost=_cost,
+        for_reference=_for_reference,
+        output_dtypes=lambda inputs: (inputs["out_a"].dtype, torch.float32),
+        evaluate=_evaluate,
+    )
+)

@@ -1,14 +1,16 @@
 """What an attention shape and its options mean: its sizes, the traits it requests and its cost."""
 
+from itertools import accumulate
 from typing import Any
 
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics.definition import Cost, Params, dtype_option, sizes
+from tokenspeed_kernel.numerics.definition import Cost, Params, dtype_option, meta, sizes
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option, number_option
-from tokenspeed_kernel.ops.attention import traits as op_traits
+from tokenspeed_kernel.ops.attention import mha, mla
 from tokenspeed_kernel.ops.attention.formats import PLAIN_DTYPES, ROLES, output_dtype
+from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.signature import FormatSignature
 
 MHA_PREFILL, MHA_EXTEND, MHA_DECODE = "mha_prefill", "mha_extend_with_kvcache", "mha_decode_with_kvcache"
@@ -16,6 +18,7 @@ MLA_PREFILL, MLA_DECODE, MERGE = "mla_prefill", "mla_decode_with_kvcache", "attn
 DECODES, PAGED = (MHA_DECODE, MLA_DECODE), (MHA_EXTEND, MHA_DECODE, MLA_DECODE)
 SCALES = ("q_scale", "k_scale", "v_scale")
 
+_OPS = {op.mode: op for op in (mha.MHA_PREFILL, mha.MHA_EXTEND, mha.MHA_DECODE, mla.MLA_PREFILL, mla.MLA_DECODE)}
 _HEADS = ("num_q_heads", "num_kv_heads")
 GEOMETRY = {
     MHA_PREFILL: (*_HEADS, "head_dim"),
@@ -41,7 +44,7 @@ _MATH = {torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
 @attrs.frozen(kw_only=True)
-class Problem:
+class Batch:
     """A checked shape, in the same terms for each op but the merge."""
 
     q_lens: list[int]
@@ -89,7 +92,7 @@ def _lengths(params: Params, key: str) -> list[int]:
     return [*listed, *[listed[-1]] * (batch - len(listed))]
 
 
-def parse(mode: str, params: Params) -> Problem:
+def parse(mode: str, params: Params) -> Batch:
     size = dict(zip(GEOMETRY[mode], sizes(params, *GEOMETRY[mode], options=OPTIONS[mode]), strict=True))
     for key in (*_FLAGS, "is_causal", "out", "wild_pages", "missing_pages"):
         flag_option(params, key)
@@ -115,7 +118,7 @@ def parse(mode: str, params: Params) -> Problem:
         size |= {"qk_head_dim": size["kv_lora_rank"] + size["qk_rope_head_dim"], "v_head_dim": size["kv_lora_rank"]}
     if size["num_q_heads"] % size["num_kv_heads"]:
         raise ValueError(f"num_q_heads={size['num_q_heads']} is no multiple of num_kv_heads={size['num_kv_heads']}")
-    return Problem(
+    return Batch(
         q_lens=q_lens,
         kv_lens=kv_lens,
         padding_rows=integer_option(params, "padding_rows", least=0),
@@ -140,38 +143,33 @@ def dtypes(mode: str, signature: FormatSignature) -> tuple[torch.dtype, torch.dt
     return first, second
 
 
-def traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
-    p, capture = parse(mode, params), flag_option(params, "graph_capture")
-    sized = p.q_heads, p.kv_heads, p.qk_dim
-    if mode == MHA_PREFILL:
-        own = op_traits.mha_prefill(*sized, graph_capture=capture)
-    elif mode == MHA_EXTEND:
-        own = op_traits.mha_extend(*sized, p.page_size, is_causal=p.is_causal, graph_capture=capture)
-    elif mode == MHA_DECODE:
-        own = op_traits.mha_decode(*sized, p.page_size, p.q_lens[0])
-    elif mode == MLA_PREFILL:
-        own = op_traits.mla_prefill(*sized, p.v_dim, is_causal=p.is_causal, graph_capture=capture)
-    else:
-        nope = params.get("qk_nope_head_dim", 128)
-        own = op_traits.mla_decode(p.q_heads, nope, p.v_dim, p.qk_dim - p.v_dim, p.page_size, p.q_lens[0])
-    return own | op_traits.option_traits(
-        window_left=p.window_left,
-        logit_cap=p.logit_cap,
-        has_sinks=p.sinks is not None,
-        has_scales=any(params.get(key) is not None for key in SCALES),
-        return_lse=flag_option(params, "return_lse"),
-    )
-
-
-def recorded_sizes(mode: str, params: Params) -> dict[str, int]:
-    """A ragged batch is recorded by its mean lengths."""
-    p = parse(mode, params)
-    batch = len(p.q_lens)
-    q_len, kv_len = (-(-(sum(lengths) + p.padding_rows) // batch) for lengths in (p.q_lens, p.kv_lens))
-    found = {"batch": batch} | ({"seq_len": q_len} if mode == MHA_PREFILL else {"q_len": q_len, "kv_len": kv_len})
-    found |= {key: params[key] for key in GEOMETRY[mode]}
-    found |= {"is_causal": int(p.is_causal)} if "is_causal" in OPTIONS[mode] else {}
-    return found | ({"window_left": p.window_left} if p.window_left >= 0 else {})
+def op_problem(mode: str, signature: FormatSignature, params: Params) -> Problem:
+    """The op's own description of such a call. No size or trait depends on the dtypes, so any signature does."""
+    p, op = parse(mode, params), _OPS[mode]
+    batch, rows, keys = len(p.q_lens), sum(p.q_lens) + p.padding_rows, sum(p.kv_lens) + p.padding_rows
+    q = meta((*((batch, p.q_lens[0]) if mode == MLA_DECODE else (rows,)), p.q_heads, p.qk_dim), torch.bfloat16)
+    slots = (1, p.page_size) if mode in PAGED else (keys,)
+    stored = (meta((*slots, p.kv_heads, width), q.dtype) for width in (p.qk_dim, p.v_dim))
+    call: dict[str, Any] = {
+        **dict(zip(ROLES[mode], (q, *stored), strict=False)),
+        **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_kv"), meta((batch + 1,), torch.int32)),
+        "cu_seqlens_cpu": [0, *accumulate(p.q_lens)],
+        "page_table": meta((batch, 1), torch.int32),
+        "cache_seqlens": meta((batch,), torch.int32),
+        "max_seqlen_q": p.q_lens[0],
+        "qk_nope_head_dim": params.get("qk_nope_head_dim", 128),
+        "kv_lora_rank": p.v_dim,
+        "qk_rope_head_dim": p.qk_dim - p.v_dim,
+        "is_causal": p.is_causal,
+        "softmax_scale": 1.0,
+        "window_left": p.window_left,
+        "logit_cap": p.logit_cap,
+        "sinks": p.sinks and meta((p.q_heads,), p.sinks),
+        "return_lse": flag_option(params, "return_lse"),
+        **{name: params.get(name) for name in SCALES},
+    }
+    own = {name: value for name, value in call.items() if name in op.parameters}
+    return op.problem(context=flag_option(params, "graph_capture"), **own)._replace(signature=signature)
 
 
 def features(params: Params) -> frozenset[str]:

@@ -5,13 +5,9 @@ from pkgutil import extend_path
 __path__[:] = extend_path(__path__, __name__)
 
 from tokenspeed_kernel.ops.attention.debug import debug_attention
-from tokenspeed_kernel.ops.attention.decode import mha_decode_with_kvcache
-from tokenspeed_kernel.ops.attention.extend import mha_extend_with_kvcache
-from tokenspeed_kernel.ops.attention.extend_mode import mha_plan
-from tokenspeed_kernel.ops.attention.latent_decode import mla_decode_with_kvcache
-from tokenspeed_kernel.ops.attention.latent_prefill import mla_prefill
 from tokenspeed_kernel.ops.attention.merge import attn_merge_state
-from tokenspeed_kernel.ops.attention.prefill import mha_prefill
+from tokenspeed_kernel.ops.attention.mha import mha_decode_with_kvcache, mha_extend_with_kvcache, mha_plan, mha_prefill
+from tokenspeed_kernel.ops.attention.mla import mla_decode_with_kvcache, mla_prefill
 from tokenspeed_kernel.profiling import kernel_scope
 
 __all__ = [

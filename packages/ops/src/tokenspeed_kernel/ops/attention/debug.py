@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 import torch
 
-from tokenspeed_kernel.ops.attention.checks import Call, check_offsets
+from tokenspeed_kernel.ops.attention.formats import offsets_fault
+from tokenspeed_kernel.ops.core.arguments import Call
+from tokenspeed_kernel.ops.tensors import is_capturing
 from tokenspeed_kernel.profiling.environment import is_switched_on
 
 switch = ContextVar("debug_attention", default=is_switched_on("DEBUG_ATTENTION"))  # noqa: B039
@@ -24,10 +26,20 @@ def debug_attention(enabled: bool = True) -> Iterator[None]:
         switch.reset(token)
 
 
+def is_on() -> bool:
+    return switch.get()
+
+
+def outside_graphs(hook: Callable[[Call], None]) -> Callable[[Call], None]:
+    """An op's `check_values`, which a CUDA graph could not capture."""
+    return lambda call: None if is_capturing(call.q) else hook(call)
+
+
 def lengths_between(op: str, call: Call, name: str, tensor: str, maximum: str) -> torch.Tensor:
     """Check the offsets `name` into the rows of `tensor`, and return the requests' lengths on the host."""
-    offsets = _on_host(call[name])
-    check_offsets(op, name, offsets.tolist(), tensor, len(call[tensor]))
+    offsets = _on_host(getattr(call, name))
+    if fault := offsets_fault(offsets.tolist(), len(getattr(call, tensor)), tensor):
+        raise ValueError(f"{op}: {name} {fault}")
     lengths = offsets.diff()
     _check_maximum(op, call, name, lengths, maximum)
     return lengths
@@ -41,8 +53,8 @@ def check_copy(op: str, name: str, copy: torch.Tensor, source: str, expected: to
 
 def check_pages(op: str, call: Call, cache: str, q_lens: torch.Tensor | int) -> None:
     """Check `cache_seqlens`, and the id of every page that holds a key which some query sees."""
-    table, lengths = _on_host(call["page_table"]), _on_host(call["cache_seqlens"])
-    (pages, page_size), width = call[cache].shape[:2], table.shape[1]
+    table, lengths = _on_host(call.page_table), _on_host(call.cache_seqlens)
+    (pages, page_size), width = getattr(call, cache).shape[:2], table.shape[1]
     if (i := _first(lengths < 0)) is not None:
         raise ValueError(f"{op}: cache_seqlens[{i}] is {int(lengths[i])}, which is negative")
     if (i := _first(lengths > width * page_size)) is not None:
@@ -55,8 +67,8 @@ def check_pages(op: str, call: Call, cache: str, q_lens: torch.Tensor | int) -> 
     ends = lengths * (q_lens > 0)
     page_starts = torch.arange(width, device="cpu") * page_size
     in_use = page_starts < ends[:, None]
-    if call["window_left"] >= 0:
-        in_use &= page_starts + page_size > (lengths - q_lens - call["window_left"])[:, None]
+    if call.window_left >= 0:
+        in_use &= page_starts + page_size > (lengths - q_lens - call.window_left)[:, None]
     if (i := _first((in_use & ((table < 0) | (table >= pages))).flatten())) is not None:
         request, column = divmod(i, width)
         raise ValueError(
@@ -65,8 +77,8 @@ def check_pages(op: str, call: Call, cache: str, q_lens: torch.Tensor | int) -> 
 
 
 def _check_maximum(op: str, call: Call, name: str, lengths: torch.Tensor, maximum: str) -> None:
-    if (i := _first(lengths > min(call[maximum], 2**31))) is not None:
-        raise ValueError(f"{op}: {name} gives request {i} {int(lengths[i])} tokens, but {maximum} is {call[maximum]}")
+    if (i := _first(lengths > min(stated := getattr(call, maximum), 2**31))) is not None:
+        raise ValueError(f"{op}: {name} gives request {i} {int(lengths[i])} tokens, but {maximum} is {stated}")
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

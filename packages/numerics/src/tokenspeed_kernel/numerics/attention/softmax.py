@@ -1,19 +1,17 @@
-"""Registers the six attention ops that run a kernel."""
+"""The definitions of the five softmax attention ops, which are variations of one another."""
 
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import torch
 
-from tokenspeed_kernel.numerics import class_keys
-from tokenspeed_kernel.numerics.attention import bound, merge, problem
-from tokenspeed_kernel.numerics.attention.exact import evaluate
+from tokenspeed_kernel.numerics.attention import exact, merge, problem
+from tokenspeed_kernel.numerics.attention.edge_cases import edge_cases
 from tokenspeed_kernel.numerics.attention.generator import AttentionInputGenerator
-from tokenspeed_kernel.numerics.attention.hazards import hazards
 from tokenspeed_kernel.numerics.attention.problem import (
     DECODES,
     GEOMETRY,
-    MERGE,
     MHA_DECODE,
     MHA_EXTEND,
     MHA_PREFILL,
@@ -21,8 +19,15 @@ from tokenspeed_kernel.numerics.attention.problem import (
     MLA_PREFILL,
     PAGED,
 )
-from tokenspeed_kernel.numerics.definition import Inputs, OpDefinition, Shapes, dtype_name, register_definition, sized
-from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.numerics.definition import (
+    Inputs,
+    OpDefinition,
+    Params,
+    Shapes,
+    dtype_name,
+    register_definition,
+    sized,
+)
 from tokenspeed_kernel.ops.attention.formats import HALF_DTYPES, PLAIN_DTYPES, output_dtype, signature
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.signature import FormatSignature
@@ -33,35 +38,37 @@ _LENGTHS = {
     MHA_DECODE: ("batch", "kv_len"),
     MLA_PREFILL: ("batch", "q_len", "kv_len"),
     MLA_DECODE: ("batch", "kv_len"),
-    MERGE: ("tokens",),
 }
-_GEOMETRY = {**GEOMETRY, MERGE: ("num_heads", "head_dim")}
 # DeepSeek-V3's MLA is here as one of 8 ranks has it.
 _LLAMA_3_8B, _GPT_OSS, _SMALL = (32, 8, 128, 64), (64, 8, 64, 64), (4, 2, 32, 4)
 _DEEPSEEK_PREFILL, _DEEPSEEK_DECODE = (16, 16, 192, 128), (16, 512, 64, 64)
 _GPT_OSS_LAYER = {"window_left": 127, "sinks": "fp32"}
 _ENGINE = {"max_seqlen_k": 131072}
 
-
-def tolerance(dtype: torch.dtype, *, inputs: Inputs | None = None, **shape: Any) -> tuple[Tolerance, ...]:
-    """A bound for each element of each output of the call `inputs`: the keyword arguments of any attention kernel."""
-    if not inputs:
-        raise ValueError("the attention tolerance requires inputs")
-    return merge.tolerance(inputs) if "lse_a" in inputs else bound.tolerance(inputs)
+# For each option of a shape class, the shape keys of a call that has it.
+_SWITCHES: dict[str, Params] = {
+    "support_logit_cap": {"logit_cap": 30.0},
+    "support_sinks": {"sinks": "fp32"},
+    "support_scales": {"k_scale": 0.75},
+    "return_lse": {"return_lse": True},
+}
+# The lengths of a paged batch are known only on the device. Real ones are uneven, which some kernels take badly, so
+# these stand in for them.
+_CONTEXTS = (2000, 700, 4100, 300, 1200, 8000, 500, 1500)
+_TYPICAL_CONTEXT = 2048
+_FULL_LENGTH_REQUESTS, _CPU_SHARE = 256, 1 / 16
 
 
 def _formats(mode: str, platform: PlatformInfo) -> dict[str, FormatSignature]:
     fp8 = platform.fp8e4m3fn.dtype
-    formats = {dtype_name(dtype): signature(mode, dtype) for dtype in PLAIN_DTYPES}
-    if mode != MERGE:
-        formats["fp8"] = signature(mode, fp8)
+    formats = {dtype_name(dtype): signature(mode, dtype) for dtype in PLAIN_DTYPES} | {"fp8": signature(mode, fp8)}
     if mode in PAGED:
         formats |= {f"{dtype_name(dtype)}-fp8kv": signature(mode, dtype, fp8) for dtype in HALF_DTYPES}
     return formats
 
 
 def _shapes(mode: str, geometry: tuple[int, ...], *rows: tuple[int, ...], **options: Any) -> list[dict[str, Any]]:
-    fixed = dict(zip(_GEOMETRY[mode], geometry, strict=False)) | options
+    fixed = dict(zip(GEOMETRY[mode], geometry, strict=False)) | options
     return [dict(zip(_LENGTHS[mode], row, strict=True)) | fixed for row in rows]
 
 
@@ -80,22 +87,35 @@ def _output_dtypes(inputs: Inputs) -> tuple[torch.dtype, ...]:
     return output_dtype(inputs["q"].dtype), *([torch.float32] if inputs["return_lse"] else [])
 
 
+def _keys_for(call: Params, platform: PlatformInfo) -> dict[str, Any]:
+    """A `context` in the call is the typical length of its requests, where the caller knows it."""
+    keys = {name: kind(call[name]) for name, kind in (("is_causal", bool), ("qk_nope_head_dim", int)) if name in call}
+    keys |= {key: value for name, entries in _SWITCHES.items() if call.get(name) for key, value in entries.items()}
+    if "page_size" not in call:
+        return keys
+    batch, q_len = call["batch"], call.get("q_len", 1)
+    usual = _TYPICAL_CONTEXT * (_CPU_SHARE if platform.is_cpu else 1)
+    share = min(call.get("context") or usual, usual * _FULL_LENGTH_REQUESTS / batch) / _TYPICAL_CONTEXT
+    if "kv_len" in call:  # only a bound
+        return keys | {"kv_len": min(call["kv_len"], q_len - 1 + max(int(_TYPICAL_CONTEXT * share), 1))}
+    return keys | {"kv_lens": [q_len + int(context * share) for context in islice(cycle(_CONTEXTS), batch)]}
+
+
 def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None:
     register_definition(
         OpDefinition(
             family="attention",
             mode=mode,
             generator=AttentionInputGenerator,
-            tolerance=tolerance,
+            tolerance=merge.tolerance,
             standard_shapes=standard_shapes,
             timing_shapes=timing_shapes,
             widest_shapes=_widest(mode),
-            hazards=hazards,
+            hazards=edge_cases,
             formats=partial(_formats, mode),
             headline=("bf16", "fp8") if mode in DECODES else ("bf16",),
-            traits=partial(problem.traits, mode),
-            recorded_sizes=partial(problem.recorded_sizes, mode),
-            keys_for=class_keys.attention,
+            problem=partial(problem.op_problem, mode),
+            keys_for=_keys_for,
             small_sizes={"window_left": 47},
             features=problem.features,
             feature_keys={"out": {"out": True}} if "out" in problem.OPTIONS[mode] else {},
@@ -103,13 +123,13 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             writes=frozenset({"out"}),
             for_reference=_for_reference,
             output_dtypes=_output_dtypes,
-            evaluate=evaluate,
+            evaluate=exact.evaluate,
         )
     )
 
 
-_prefill, _extend, _decode, _mla_prefill, _mla_decode, _merge = (
-    partial(_shapes, mode) for mode in (MHA_PREFILL, MHA_EXTEND, MHA_DECODE, MLA_PREFILL, MLA_DECODE, MERGE)
+_prefill, _extend, _decode, _mla_prefill, _mla_decode = (
+    partial(_shapes, mode) for mode in (MHA_PREFILL, MHA_EXTEND, MHA_DECODE, MLA_PREFILL, MLA_DECODE)
 )
 _register(
     MHA_PREFILL,
@@ -161,24 +181,4 @@ _register(
         cpu=_mla_decode(_DEEPSEEK_DECODE, (1, 1024), (8, 256)),
         interpreter=_mla_decode((4, 32, 16, 4), (2, 64)),
     ),
-)
-register_definition(
-    OpDefinition(
-        family="attention",
-        mode=MERGE,
-        generator=merge.MergeInputGenerator,
-        tolerance=tolerance,
-        standard_shapes=sized(_merge((32, 128), (1,), (2051,)), cpu=_merge((3, 32), (7,))),
-        timing_shapes=sized(
-            _merge((16, 128), (64,), (8192,)), cpu=_merge((16, 128), (1,), (64,)), interpreter=_merge((2, 32), (4,))
-        ),
-        hazards=merge.hazards,
-        formats=partial(_formats, MERGE),
-        headline=("bf16",),
-        traits=merge.traits,
-        cost=merge.cost,
-        for_reference=merge.for_reference,
-        output_dtypes=lambda inputs: (inputs["out_a"].dtype, torch.float32),
-        evaluate=merge.evaluate,
-    )
 )

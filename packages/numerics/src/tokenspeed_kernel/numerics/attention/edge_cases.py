@@ -1,17 +1,26 @@
-"""The options and hazards that every attention kernel meets, at the nearest sizes that it accepts.
+"""The options and edge cases that every attention kernel meets, at the nearest sizes that it accepts.
 
 Each geometry, layout and set of options may cost a compilation, and lengths and values do not. So nearly all cases
 share one geometry, and only one signature of a kernel gets more than a few.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.attention import runners
+from tokenspeed_kernel.numerics.attention.batch import (
+    OFFSETS,
+    key_index,
+    key_rows,
+    keys_and_values,
+    query_rows,
+    select,
+    with_lengths,
+)
 from tokenspeed_kernel.numerics.attention.problem import (
     DECODES,
     GEOMETRY,
@@ -24,15 +33,24 @@ from tokenspeed_kernel.numerics.attention.problem import (
     PAGED,
     dtypes,
     features,
-    traits,
+    op_problem,
 )
-from tokenspeed_kernel.numerics.definition import Case, Runner
-from tokenspeed_kernel.numerics.harness.runners import on_side_stream
+from tokenspeed_kernel.numerics.definition import Case, Inputs, Runner
+from tokenspeed_kernel.numerics.harness.memory import bits
+from tokenspeed_kernel.numerics.harness.runners import (
+    KernelFault,
+    on_side_stream,
+    outputs_of,
+    replayed_after_other_calls,
+    require_memory,
+    tensors,
+)
 from tokenspeed_kernel.ops.attention.formats import FP8_DTYPES, ROLES
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits
 from tokenspeed_kernel.signature import FormatSignature
 
+Kernel = Callable[..., Any]
 Requests = list[tuple[int, int]]
 """The numbers of queries and of keys. `mha_prefill` takes only the former, and a decode only the latter."""
 
@@ -66,6 +84,129 @@ _CPU_GEOMETRIES: dict[str, list[tuple[int, ...]]] = {
 }
 _SCALES = {"q_scale": 0.6, "k_scale": 0.3, "v_scale": 1.7}
 _CONTEXT_LIMIT = 131072
+_LARGER_BATCH = 256
+_PADDING_ROWS = 5
+
+
+def _by_row(inputs: Inputs, result: Any) -> list[torch.Tensor]:
+    """Views of the outputs whose first axis is that of `query_rows`."""
+    return [output.flatten(0, inputs["q"].ndim - 3) for output in outputs_of(result)]
+
+
+def _fill_nan(tensor: torch.Tensor, index: Any) -> None:
+    bits(tensor)[index] = int(bits(torch.tensor(math.nan).to(tensor.dtype)))
+
+
+def beside_nan(*, whole_request: bool) -> Runner:
+    """The second request's first query is NaN, or all its queries, keys and values. No other row may notice.
+
+    What those rows themselves become is not defined, so they are taken from a call without NaN.
+    """
+
+    def run(kernel: Kernel, inputs: Inputs) -> Any:
+        spoilt = inputs | {name: tensor.clone() for name, tensor in tensors(inputs).items()}
+        span = query_rows(inputs)[1]
+        rows = slice(span.start, span.stop if whole_request else span.start + 1)
+        _fill_nan(spoilt["q"].flatten(0, -3), rows)
+        if whole_request:
+            for stored in keys_and_values(spoilt):
+                _fill_nan(stored, key_index(inputs, [1], range(len(key_rows(inputs)[1])))[0])
+        result = kernel(**spoilt)
+        for output, clean in zip(_by_row(inputs, result), _by_row(inputs, kernel(**inputs)), strict=True):
+            output[rows] = clean[rows]
+        return result
+
+    return run
+
+
+def each_alone(*requests: int) -> Runner:
+    """Each of these requests must give the same bits in a batch of its own, with its own hints and table width."""
+
+    def run(kernel: Kernel, inputs: Inputs) -> Any:
+        result, rows = kernel(**inputs), query_rows(inputs)
+        for request in requests:
+            alone = kernel(**select(inputs, [request]))
+            for whole, part in zip(_by_row(inputs, result), _by_row(inputs, alone), strict=True):
+                if not torch.equal(bits(whole[rows[request].start : rows[request].stop]), bits(part)):
+                    raise KernelFault(f"is tagged determinism, but request {request} gives other bits when it is alone")
+        return result
+
+    return run
+
+
+def after_far_rows(kernel: Kernel, inputs: Inputs) -> Any:
+    """A first request of so many queries that the others' outputs lie past 2^31 elements.
+
+    It has no keys, except in `mha_prefill`, where the case's window keeps its work small.
+    """
+    q, v = inputs["q"], keys_and_values(inputs)[1]
+    count = 2**31 // (q.shape[1] * v.shape[-1]) + 1
+    grown = ("q", "k", "v") if "cu_seqlens" in inputs else ("q",)
+    require_memory(2 * 2**31 + sum(count * inputs[name][0].nbytes for name in grown), q.device)
+    q_lens, kv_lens = ([len(span) for span in spans] for spans in (query_rows(inputs), key_rows(inputs)))
+    call = with_lengths(inputs, [count, *q_lens], [count if "cu_seqlens" in inputs else 0, *kv_lens])
+    for name in grown:
+        call[name] = inputs[name].new_zeros(count + len(inputs[name]), *inputs[name].shape[1:])
+        call[name][count:] = inputs[name]
+    if "page_table" in inputs:
+        call["page_table"] = torch.cat([inputs["page_table"][:1], inputs["page_table"]])
+    return tuple(output[count:].clone() for output in outputs_of(kernel(**call)))
+
+
+def with_stale_host_offsets(kernel: Kernel, inputs: Inputs) -> Any:
+    """`cu_seqlens_cpu` is that of a batch of shorter requests. The device's offsets count."""
+    return kernel(**inputs | {"cu_seqlens_cpu": [offset // 2 for offset in inputs["cu_seqlens_cpu"]]})
+
+
+def with_offsets_outside(kernel: Kernel, inputs: Inputs) -> Any:
+    """The first offsets lie far before their tensor and the last far after it, which counts as its ends."""
+    call = dict(inputs)
+    for name in inputs.keys() & OFFSETS:
+        call[name] = inputs[name].clone()
+        call[name][0], call[name][-1] = -(2**31), 2**31 - 1
+    return kernel(**call)
+
+
+def with_falling_offsets(kernel: Kernel, inputs: Inputs) -> Any:
+    """Three more requests, whose entries in the buffers of offsets hold 0 or an earlier batch's. They are empty."""
+    call = dict(inputs)
+    for name in inputs.keys() & OFFSETS:
+        call[name] = torch.cat([inputs[name], inputs[name].new_tensor([0, 1, 3])])
+    for name in inputs.keys() & {"page_table", "cache_seqlens"}:
+        call[name] = torch.cat([inputs[name], *[inputs[name][:1]] * 3])
+    if "cu_seqlens_cpu" in inputs:
+        call["cu_seqlens_cpu"] = inputs["cu_seqlens_cpu"] + inputs["cu_seqlens_cpu"][-1:] * 3
+    return kernel(**call)
+
+
+def after_padding(kernel: Kernel, inputs: Inputs) -> Any:
+    """Rows of NaN come before the first offset. They see no key, and no query sees them."""
+    call = inputs | {name: inputs[name] + _PADDING_ROWS for name in inputs.keys() & OFFSETS}
+    for name in inputs.keys() & {"q", "k", "v"}:
+        call[name] = inputs[name].new_empty(_PADDING_ROWS + len(inputs[name]), *inputs[name].shape[1:])
+        _fill_nan(call[name], slice(_PADDING_ROWS))
+        call[name][_PADDING_ROWS:] = inputs[name]
+    outputs = outputs_of(kernel(**call))
+    if not all((output[:_PADDING_ROWS] == empty).all() for output, empty in zip(outputs, (0, -math.inf), strict=False)):
+        raise KernelFault("does not give zeros and an LSE of -inf for the rows before the first offset")
+    return tuple(output[_PADDING_ROWS:].clone() for output in outputs)
+
+
+def reverse_requests(inputs: Inputs) -> Inputs:
+    """Overwrites the lengths and the page table: the requests come in reverse, with at most one cached key each."""
+    for name in inputs.keys() & OFFSETS:
+        inputs[name].copy_(inputs[name][-1] - inputs[name].flip(0))
+    if "page_table" in inputs:
+        inputs["page_table"].copy_(inputs["page_table"].flip(0))
+        inputs["cache_seqlens"].copy_(inputs["cache_seqlens"].flip(0).clamp_max(1))
+    return inputs | ({"cu_seqlens_cpu": inputs["cu_seqlens"].tolist()} if "cu_seqlens" in inputs else {})
+
+
+def replayed_on_other_requests(kernel: Kernel, inputs: Inputs) -> Any:
+    """Capture with other lengths and pages than those of the replays, and run a larger batch in between."""
+    batch = len(query_rows(inputs))
+    larger = select(inputs, [request % batch for request in range(_LARGER_BATCH)])
+    return replayed_after_other_calls(kernel, inputs, disguise=reverse_requests, larger=larger)
 
 
 @attrs.frozen
@@ -99,7 +240,7 @@ class _Kernel:
     def takes(self, case: Case) -> bool:
         if not case.params.keys() <= {*GEOMETRY[self.spec.mode], *OPTIONS[self.spec.mode]}:
             return False
-        wanted = traits(self.spec.mode, self.signature, case.params)
+        wanted = op_problem(self.spec.mode, self.signature, case.params).traits
         return not misfits(self.spec, features=features(case.params), traits=wanted)
 
     def nearest(self, trait: str, wanted: Any) -> Any:
@@ -216,7 +357,7 @@ def _every_signature(kernel: _Kernel) -> Iterator[Case]:
     if "determinism" in kernel.spec.tags:
         requests = [(1 + 5 * index, 1 + 97 * index) for index in range(64)]
         requests[20], requests[41] = (3000 if mode == MHA_PREFILL else 300, 3000), (7, 9001)
-        yield kernel.case("batch invariance", requests, run=runners.each_alone(1, 20, 63))
+        yield kernel.case("batch invariance", requests, run=each_alone(1, 20, 63))
 
 
 def _options(kernel: _Kernel) -> Iterator[Case]:
@@ -266,7 +407,7 @@ def _geometries_and_layouts(kernel: _Kernel) -> Iterator[Case]:
         yield from (kernel.far(0, operand) for operand in (*roles[2:], "page_table"))
     if mode not in DECODES and kernel.spec.solution != "reference":  # That indexes nothing itself.
         window: dict[str, Any] = {"window_left": kernel.window} if mode == MHA_PREFILL else {}
-        yield kernel.case("past 2^31 in the output", run=runners.after_far_rows, **window)
+        yield kernel.case("past 2^31 in the output", run=after_far_rows, **window)
 
 
 def _batches(kernel: _Kernel) -> Iterator[Case]:
@@ -274,11 +415,11 @@ def _batches(kernel: _Kernel) -> Iterator[Case]:
     mode = kernel.spec.mode
     three = [(70, 300), (33, 190), (5, 77)] if kernel.on_gpu else [(2, 5), (3, 6), (1, 3)]
     yield kernel.case("LSE base", [(8, 8)], values="flat")
-    yield kernel.case("NaN query", three if kernel.on_gpu else three[:2], run=runners.beside_nan(whole_request=False))
-    yield kernel.case("NaN request", three, run=runners.beside_nan(whole_request=True))
+    yield kernel.case("NaN query", three if kernel.on_gpu else three[:2], run=beside_nan(whole_request=False))
+    yield kernel.case("NaN request", three, run=beside_nan(whole_request=True))
     yield kernel.case("hints too small", max_seqlen_k=1, wishes=({"max_seqlen_q": 1},))
     if mode == MHA_PREFILL:
-        yield kernel.case("stale host offsets", three, run=runners.with_stale_host_offsets)
+        yield kernel.case("stale host offsets", three, run=with_stale_host_offsets)
     if kernel.on_gpu:
         yield kernel.case("1100 requests", [(index % 3, index % 3 + 67 * (index % 4)) for index in range(1100)])
         yield kernel.case("one long request", [(4100, 4100) if mode == MHA_PREFILL else (3, 32768)])
@@ -288,10 +429,10 @@ def _batches(kernel: _Kernel) -> Iterator[Case]:
         yield kernel.case("empty requests", _empty_requests(kernel), wishes=({"padding_rows": 3},))
         yield kernel.case("extreme scores", kernel.few, values="extreme")
         if "determinism" in kernel.spec.tags:
-            yield kernel.case("batch invariance", [(3, 5), kernel.requests[0]], run=runners.each_alone(1))
+            yield kernel.case("batch invariance", [(3, 5), kernel.requests[0]], run=each_alone(1))
     if kernel.on_gpu and kernel.spec.solution != "reference":  # That reads the lengths on the host, one by one.
         yield _many_requests(kernel)
-        replay, requests = runners.replayed_on_other_requests, [(150, 1100), (0, 0), (1, 65), (37, 37)]
+        replay, requests = replayed_on_other_requests, [(150, 1100), (0, 0), (1, 65), (37, 37)]
         limit = {"max_seqlen_k": _CONTEXT_LIMIT} if mode in PAGED else {}
         yield kernel.case("CUDA graph", requests, run=replay, graph_capture=True, wishes=(limit,))
         yield kernel.with_every_option("CUDA graph, every option", requests, run=replay, graph_capture=True)
@@ -305,9 +446,9 @@ def _outside(kernel: _Kernel) -> Iterator[Case]:
     """Offsets, lengths and page ids that point outside their tensors."""
     mode = kernel.spec.mode
     if mode not in DECODES:
-        yield kernel.case("padding before the first offset", kernel.few, run=runners.after_padding)
-        yield kernel.case("offsets outside", kernel.few, run=runners.with_offsets_outside)
-        yield kernel.case("falling offsets", run=runners.with_falling_offsets, wishes=({"padding_rows": 2},))
+        yield kernel.case("padding before the first offset", kernel.few, run=after_padding)
+        yield kernel.case("offsets outside", kernel.few, run=with_offsets_outside)
+        yield kernel.case("falling offsets", run=with_falling_offsets, wishes=({"padding_rows": 2},))
     if mode not in PAGED:
         return
     page = kernel.case("").shape["page_size"]
@@ -345,6 +486,6 @@ def main_signature(spec: KernelSpec) -> FormatSignature:
     return min(spec.format_signatures, key=rank)
 
 
-def hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     kernel = _Kernel(spec, signature, not platform.is_cpu)
     return list(filter(kernel.takes, _cases(kernel)))
