@@ -42,7 +42,9 @@ def assert_same(actual, expected):
         else:
             # A vendor's kernel may split its sums differently in a graph.
             slack = 2**-6 if wanted.is_cuda and wanted.is_floating_point() else 0
-            torch.testing.assert_close(got, wanted, rtol=slack, atol=slack * wanted.abs().float().mean().item())
+            torch.testing.assert_close(
+                got, wanted, rtol=slack, atol=slack * wanted.abs().float().mean().nan_to_num().item()
+            )
 
 
 def layout(tensor):
@@ -81,7 +83,8 @@ def test_every_declared_op_and_output_is_reached(monkeypatch, device, kernels):
     def watched(op, call):
         def watch(*values):
             given = dict(zip(op.parameters, values, strict=True))
-            reached.update([op.name], [f"{op.name} writing" for name in op.outputs if given[name] is not None])
+            is_writing = any(given[name] is not None or given.get(each.when) for name, each in op.outputs.items())
+            reached.update([op.name], [f"{op.name} writing"] * is_writing)
             return call(*values)
 
         return watch
