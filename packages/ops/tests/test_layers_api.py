@@ -154,14 +154,14 @@ def test_an_activation_may_overwrite_its_gate(normal, spy):
     for out in apart, x[:, :16]:
         assert tk.silu_and_mul(x, out) is out
         torch.testing.assert_close(out, expected)
-    assert calls[0]["out"] is apart and calls[1]["out"].data_ptr() != x.data_ptr()
+    assert calls[0]["out"] is apart and calls[1]["x"].data_ptr() != x.data_ptr()
 
 
 def test_a_norm_may_overwrite_the_buffer_that_holds_its_weight(normal, spy):
     x, calls = normal(3, 16), spy("layernorm", "rmsnorm")
     expected = norm(x, x[0])
     torch.testing.assert_close(tk.rmsnorm(x, x[0], EPS, out=x), expected)
-    assert calls[0]["out"].data_ptr() != x.data_ptr()
+    assert calls[0]["weight"].data_ptr() != x.data_ptr()
 
 
 def test_qk_rmsnorm_takes_slices_of_a_projection_with_or_without_a_head_axis(normal):

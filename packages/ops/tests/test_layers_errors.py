@@ -66,9 +66,10 @@ BAD = {
     "qk_rmsnorm": [
         *EPS,
         ({"k": None}, TypeError, "k must be a torch.Tensor"),
-        ({"k": X.half()}, ValueError, "q is torch.float32 but k is torch.float16"),
-        ({"k_weight": W[:8].half()}, ValueError, "q_weight is torch.float32 but k_weight is torch.float16"),
-        ({"k_weight": W}, ValueError, r"q_weight and k_weight must both be \[head size\]"),
+        ({"k": X.half()}, ValueError, "k must be torch.float32, like q, got torch.float16"),
+        ({"k_weight": W[:8].half()}, ValueError, "k_weight must be torch.float32, like q_weight, got"),
+        ({"k_weight": W}, ValueError, r"k_weight must have shape \[8\], got \[16\]"),
+        ({"q_weight": W[:0], "k_weight": W[:0]}, ValueError, r"q_weight and k_weight must both be \[head size\]"),
         ({"k": X[:2, :8]}, ValueError, "q has 3 tokens but k has 2"),
         *(
             ({"q": q}, ValueError, r"the weights have 8 channels, so q must")

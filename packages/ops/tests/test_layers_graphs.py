@@ -71,7 +71,7 @@ def test_a_full_graph_matches_eager_at_any_number_of_tokens(device, layer):
 )
 def test_tracing_promises_the_scales_layout(device, options):
     tk.act_and_mul_quantize_fp8  # noqa: B018 (importing it defines the op)
-    arguments = (inputs(5, device)[0], "silu", None, None, None, *options, False, None, "reference")
+    arguments = (inputs(5, device)[0], "silu", None, None, options[0], None, *options[1:], False, None, "reference")
     torch.library.opcheck(torch.ops.tskernel.act_and_mul_quantize_fp8, arguments, test_utils="test_faketensor")
 
 

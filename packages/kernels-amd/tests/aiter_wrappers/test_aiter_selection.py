@@ -41,7 +41,8 @@ def latent(*dtypes, heads=16, rank=512, q_len=1, **options):
 
 
 def norm(dtype, size=7168, same_weight_dtype=True):
-    return "layernorm", "rmsnorm", layernorm.signature(dtype), layernorm.traits(size, same_weight_dtype, True, True)
+    options = {"same_weight_dtype": same_weight_dtype, "gemma": True, "has_residual": True}
+    return "layernorm", "rmsnorm", layernorm.signature(dtype), options | layernorm.limits(size)
 
 
 def silu(dtype, size=2048):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, register_definition, sized, sizes
+from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, register_definition, sized, sizes
 from tokenspeed_kernel.numerics.harness.options import choice
 from tokenspeed_kernel.numerics.quantization import fused
 from tokenspeed_kernel.numerics.quantization.fp8 import row_shapes, stored_dtype
@@ -31,9 +31,11 @@ from tokenspeed_kernel.numerics.rowwise import (
     row_reference,
     upcast,
 )
-from tokenspeed_kernel.ops.activation import formats
-from tokenspeed_kernel.ops.activation.checks import checked_settings
+from tokenspeed_kernel.ops.activation import gated
 from tokenspeed_kernel.ops.activation.formats import MODES
+from tokenspeed_kernel.ops.core.arguments import Problem
+from tokenspeed_kernel.ops.core.op import Op
+from tokenspeed_kernel.ops.core.scalars import float32
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
@@ -64,10 +66,13 @@ def settings(mode: str, params: Params) -> dict[str, Any]:
     """The kernel's keywords other than its tensors. The limit is an fp32 number, so that clipping is exact."""
     if mode not in _OPTIONS:
         return {}
-    activation = params.get("activation", "silu") if mode == FUSED else mode
-    found = checked_settings("shape", activation, params.get("alpha"), params.get("limit"))
-    found["limit"] = torch.tensor(found["limit"], dtype=torch.float32).item()
-    return found if mode == FUSED else {"alpha": found["alpha"], "limit": found["limit"]}
+    activation = choice("activation", params.get("activation", "silu"), tuple(MODES)) if mode == FUSED else mode
+    alpha = None if params.get("alpha") is None else float32("shape", "alpha", params["alpha"])
+    alpha, limit = gated.with_defaults(
+        "shape", activation, alpha, gated.checked_limit("shape", "limit", params.get("limit"))
+    )
+    found = {"alpha": alpha, "limit": torch.tensor(limit, dtype=torch.float32).item()}
+    return {"activation": activation, **found} if mode == FUSED else found
 
 
 class ActivationInputGenerator(RowInputGenerator):
@@ -231,11 +236,13 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
     return [case for case in cases if plans[0].takes(case)]
 
 
-def _traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
-    traits, keywords = formats.traits(dimensions(mode, params)[1]), settings(mode, params)
+def _problem(mode: str, signature: FormatSignature, params: Params) -> Problem:
+    (M, K), keywords = dimensions(mode, params), settings(mode, params)
     if mode == FUSED:
-        traits |= fused.quantization(params).traits() | {"activation": keywords["activation"]}
-    return traits
+        keywords = {"activation": keywords["activation"], **fused.keywords(params)}
+    op: Op[Any] = getattr(gated, mode.upper())
+    keywords[op.required[0]] = meta((M, 2 * K), stored_dtype(signature))
+    return op.problem(**keywords)
 
 
 def _keys_for(call: Params, platform: PlatformInfo) -> dict[str, Any]:
@@ -264,7 +271,7 @@ def _register(mode: str, activation: str | None, variants: list[dict[str, Any]])
                 interpreter=shapes((1, 256), (16, 256)),
             ),
             hazards=_edge_cases,
-            traits=partial(_traits, mode),
+            problem=partial(_problem, mode),
             keys_for=_keys_for,
             cost=partial(_cost, mode),
         )

@@ -19,6 +19,7 @@ from tokenspeed_kernel.numerics.definition import (
     Params,
     dtype_name,
     dtype_option,
+    meta,
     register_definition,
     sized,
     sizes,
@@ -43,7 +44,9 @@ from tokenspeed_kernel.numerics.rowwise import (
     row_reference,
     upcast,
 )
+from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.layernorm import formats
+from tokenspeed_kernel.ops.layernorm.norm import QK_RMSNORM, RMSNORM, RMSNORM_QUANTIZE_FP8
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
@@ -319,11 +322,17 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
     return [case for case in cases if plans[0].takes(case)]
 
 
-def _traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
-    size, dtype = dimensions(mode, params)[-1], stored_dtype(signature, "q" if mode == PER_HEAD else "x")
-    same = weight_dtype(params, dtype) == dtype
-    traits = formats.traits(size, same, flag_option(params, "gemma"), flag_option(params, "residual"))
-    return traits | fused.quantization(params).traits() if mode == FUSED else traits
+def _problem(mode: str, signature: FormatSignature, params: Params) -> Problem:
+    shape, dtype = dimensions(mode, params), stored_dtype(signature, "q" if mode == PER_HEAD else "x")
+    weight = meta(shape[-1:], weight_dtype(params, dtype))
+    call: dict[str, Any] = {"eps": 0.0, "gemma": flag_option(params, "gemma")}
+    if mode == PER_HEAD:
+        tokens, q_heads, k_heads, D = shape
+        q, k = meta((tokens, q_heads, D), dtype), meta((tokens, k_heads, D), dtype)
+        return QK_RMSNORM.problem(q=q, k=k, q_weight=weight, k_weight=weight, **call)
+    x = meta(shape, dtype)
+    call |= {"x": x, "weight": weight, "residual": x if flag_option(params, "residual") else None}
+    return RMSNORM_QUANTIZE_FP8.problem(**call, **fused.keywords(params)) if mode == FUSED else RMSNORM.problem(**call)
 
 
 def _keys_for(call: Params, platform: PlatformInfo) -> dict[str, Any]:
@@ -362,7 +371,7 @@ def _register_rows(mode: str, variants: list[dict[str, Any]]) -> None:
                 interpreter=shapes((1, 256), (16, 256)),
             ),
             hazards=_edge_cases,
-            traits=partial(_traits, mode),
+            problem=partial(_problem, mode),
             keys_for=_keys_for,
             cost=partial(_row_cost, mode),
         )
@@ -388,7 +397,7 @@ register_definition(
             interpreter=[head_shape(tokens, 4, 2, 64) for tokens in (1, 16)],
         ),
         hazards=_edge_cases,
-        traits=partial(_traits, PER_HEAD),
+        problem=partial(_problem, PER_HEAD),
         keys_for=_keys_for,
         cost=_head_cost,
     )

@@ -23,6 +23,7 @@ from tokenspeed_kernel.numerics.definition import (
     Params,
     dtype_name,
     dtype_option,
+    meta,
     register_definition,
     sized,
     sizes,
@@ -40,6 +41,7 @@ from tokenspeed_kernel.numerics.harness.runners import (
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8, scaled
 from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.quantization.formats import (
     FLOAT_DTYPES,
@@ -47,11 +49,10 @@ from tokenspeed_kernel.ops.quantization.formats import (
     GRANULARITIES,
     SCALE_ENCODINGS,
     SIGNATURES,
-    dynamic_traits,
     scale_shape,
     signature,
-    static_traits,
 )
+from tokenspeed_kernel.ops.quantization.fp8 import QUANTIZE_FP8, QUANTIZE_FP8_WITH_SCALE
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits
 from tokenspeed_kernel.signature import DType, FormatSignature
@@ -76,13 +77,18 @@ def dimensions(mode: str, params: Params) -> tuple[int, ...]:
     return sizes(params, "M", "K", options=_OPTIONS[mode])
 
 
+def encoding_options(params: Params) -> dict[str, Any]:
+    return {
+        "scale_encoding": choice("scale_encoding", params.get("scale_encoding", "float32"), ("float32", "ue8m0")),
+        "dtype": choice("dtype", dtype_option(params.get("dtype", torch.float8_e4m3fn)), tuple(FP8_MAX)),
+    }
+
+
 def dynamic_options(params: Params) -> dict[str, Any]:
     """The keywords of an `fp8_with_scale` kernel, with the op's defaults."""
     granularity = choice("granularity", params.get("granularity", "tensor"), GRANULARITIES)
-    encoding = choice("scale_encoding", params.get("scale_encoding", "float32"), ("float32", "ue8m0"))
-    dtype = choice("dtype", dtype_option(params.get("dtype", torch.float8_e4m3fn)), tuple(FP8_MAX))
     group_size = sizes(params, "group_size")[0] if granularity == "token_group" else None
-    return {"granularity": granularity, "group_size": group_size, "scale_encoding": encoding, "dtype": dtype}
+    return {"granularity": granularity, "group_size": group_size, **encoding_options(params)}
 
 
 class QuantizationInputGenerator(InputGenerator):
@@ -230,7 +236,7 @@ def _static_cases(spec: KernelSpec, platform: PlatformInfo) -> Iterator[Case]:
         for values in ("normal", "special", "huge"):
             what = f"{name} {values} values"
             yield Case(_RAGGED, options | {"values": values}, name=what, match_nonfinite=values == "special")
-    name = "scaled" if not misfits(spec, traits=static_traits(True)) else "unscaled"
+    name = "scaled" if not misfits(spec, traits={"has_scale": True}) else "unscaled"
     yield from memory_cases(spec, platform, name, variants[name])
 
 
@@ -267,18 +273,19 @@ def _dynamic_cases(spec: KernelSpec, platform: PlatformInfo, takes: Callable[[Ca
 
 def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     def takes(case: Case) -> bool:
-        return not misfits(spec, features=features(case.params), traits=traits(spec.mode, signature, case.params))
+        traits = _problem(spec.mode, signature, case.params).traits
+        return not misfits(spec, features=features(case.params), traits=traits)
 
     return list(
         filter(takes, _static_cases(spec, platform) if spec.mode == "fp8" else _dynamic_cases(spec, platform, takes))
     )
 
 
-def traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
-    dimensions(mode, params)
-    return (
-        static_traits(params.get("scale") is not None) if mode == "fp8" else dynamic_traits(**dynamic_options(params))
-    )
+def _problem(mode: str, signature: FormatSignature, params: Params) -> Problem:
+    x = meta(dimensions(mode, params), stored_dtype(signature))
+    if mode == "fp8":
+        return QUANTIZE_FP8.problem(x=x, scale=params.get("scale"))
+    return QUANTIZE_FP8_WITH_SCALE.problem(x=x, **dynamic_options(params))
 
 
 def features(params: Params) -> frozenset[str]:
@@ -343,7 +350,7 @@ def row_shapes(variants: list[dict[str, Any]], *rows: tuple[int, int]) -> list[d
     return [{"M": M, "K": K, **variant} for variant in variants for M, K in rows]
 
 
-def base_definition(mode: str, variants: list[dict[str, Any]]) -> OpDefinition:
+def base_definition(mode: str, variants: list[dict[str, Any]], problem: Callable[..., Problem]) -> OpDefinition:
     shapes = partial(row_shapes, variants)
     return OpDefinition(
         family="quantization",
@@ -359,7 +366,7 @@ def base_definition(mode: str, variants: list[dict[str, Any]]) -> OpDefinition:
         hazards=edge_cases,
         formats=float_formats,
         headline=("bf16",),
-        traits=partial(traits, mode),
+        problem=problem,
         keys_for=_keys_for,
         features=features,
         for_reference=_without_layout,
@@ -368,7 +375,7 @@ def base_definition(mode: str, variants: list[dict[str, Any]]) -> OpDefinition:
 
 register_definition(
     attrs.evolve(
-        base_definition("fp8", [{"scale": 7 / 32}]),
+        base_definition("fp8", [{"scale": 7 / 32}], partial(_problem, "fp8")),
         cost=_static_cost,
         output_dtypes=lambda inputs: (torch.float8_e4m3fn,),
         evaluate=_evaluate_static,
@@ -379,6 +386,7 @@ register_definition(
         base_definition(
             "fp8_with_scale",
             [{"granularity": "tensor"}, {"granularity": "token"}, {"granularity": "token_group", "group_size": 128}],
+            partial(_problem, "fp8_with_scale"),
         ),
         cost=_dynamic_cost,
         output_dtypes=lambda inputs: (inputs["dtype"], SCALE_ENCODINGS[inputs["scale_encoding"]]),

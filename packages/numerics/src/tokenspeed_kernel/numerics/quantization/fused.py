@@ -7,41 +7,54 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option
+from tokenspeed_kernel.numerics.definition import Inputs, Params, meta
 from tokenspeed_kernel.numerics.harness.memory import poison
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
-from tokenspeed_kernel.numerics.quantization.fp8 import scaling_keys, to_fp8, torch_quantize_fp8_with_scale
+from tokenspeed_kernel.numerics.harness.options import flag_option, number_option
+from tokenspeed_kernel.numerics.quantization.fp8 import (
+    encoding_options,
+    scaling_keys,
+    to_fp8,
+    torch_quantize_fp8_with_scale,
+)
 from tokenspeed_kernel.numerics.rowwise import Plan, Variant
+from tokenspeed_kernel.ops.core.arguments import Call
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX, SCALE_ENCODINGS
-from tokenspeed_kernel.ops.quantization.fused import GROUP_SIZES, Quantization
-from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.ops.quantization.fp8 import scales_layout
+from tokenspeed_kernel.ops.quantization.fused import GROUP_SIZES, check_options, checked_group_size
 
 OPTIONS = ("group_size", "scale", "scale_encoding", "dtype", "column_major_scales")
 # The static scale saturates results above about 3, and its reciprocal is inexact.
 GRANULARITIES: list[dict[str, Any]] = [{}, {"group_size": 128}, {"scale": 7 / 1024}]
 
 
-def quantization(params: Params) -> Quantization:
-    """A shape's options, checked as the op checks them. Kernels never see packed scales."""
-    scale, group_size = number_option(params, "scale"), params.get("group_size")
+def keywords(params: Params) -> dict[str, Any]:
+    """A shape's options as the op's keywords, with a meta tensor as the scale. Kernels never see packed scales."""
+    scale = number_option(params, "scale")
     if scale is not None and scale <= 0:
         raise ValueError(f"shape entry 'scale' must be positive, got {scale!r}")
-    encoding = choice("scale_encoding", params.get("scale_encoding", "float32"), ("float32", "ue8m0"))
-    dtype = choice("dtype", dtype_option(params.get("dtype", torch.float8_e4m3fn)), tuple(FP8_MAX))
-    column_major = flag_option(params, "column_major_scales") if "column_major_scales" in params else None
-    return Quantization.checked("shape", torch.empty(0), scale is not None, (group_size, encoding, dtype, column_major))
+    return {
+        "group_size": checked_group_size("shape", "group_size", params.get("group_size")),
+        "scale": None if scale is None else meta([1], torch.float32),
+        "column_major_scales": flag_option(params, "column_major_scales") if "column_major_scales" in params else None,
+        **encoding_options(params),
+    }
+
+
+def _checked(params: Params, K: int) -> Call:
+    call = Call(**keywords(params))
+    check_options("shape", call, K)
+    return call
 
 
 def arguments(params: Params, x: torch.Tensor, K: int) -> Inputs:
     """What the op would pass, with the outputs poisoned."""
-    scale = params.get("scale")
-    given = quantization(params).arguments(
-        x, K, None if scale is None else x.new_full((1,), scale, dtype=torch.float32)
-    )
-    for output in given["out"], given["scales"]:
-        if output is not None:
-            poison(output)
-    return given
+    call, M, scales, scale = _checked(params, K), len(x), None, None
+    if call.scale is None:
+        scales = poison(scales_layout(call, (M, call.groups)).allocate(x))
+    else:
+        scale = x.new_full((1,), params["scale"], dtype=torch.float32)
+    out = poison(x.new_empty(M, K, dtype=call.dtype))
+    return {"out": out, "scales": scales, "scale": scale, "group_size": call.group_size}
 
 
 def quantize_into(
@@ -70,9 +83,9 @@ def keys_for(call: Params) -> dict[str, Any]:
 
 
 def stored_bytes(params: Params, M: int, K: int) -> dict[str, int]:
-    options = quantization(params)
-    count = 1 if options.static else M * ceil_div(K, options.group_size or K)
-    return {"out": M * K, "scales": count * SCALE_ENCODINGS[options.scale_encoding].itemsize}
+    call = _checked(params, K)
+    count = M * call.groups if call.scale is None else 1
+    return {"out": M * K, "scales": count * SCALE_ENCODINGS[call.scale_encoding].itemsize}
 
 
 def _encodings(platform_dtype: torch.dtype) -> list[dict[str, Any]]:
@@ -101,10 +114,10 @@ def granularities(plan: Plan) -> list[Plan]:
 
 def variants(plan: Plan) -> Iterator[Variant]:
     """Each quantization option changed alone, for one of `granularities`."""
-    options = quantization(plan.options)
+    options = Call(**keywords(plan.options))
     other = next(dtype for dtype in FP8_MAX if dtype != options.dtype)
     yield "other FP8 type", {"dtype": other, "values": "nonfinite"}
-    if options.static:
+    if options.scale is not None:
         yield "large scale", {"scale": 3.0}
         return
     for values in "normal", "zeros", "huge", "nonfinite":

@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, register_definition, sized, sizes
+from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, register_definition, sized, sizes
 from tokenspeed_kernel.numerics.harness.options import choice, number_option
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, power_of_two_below, round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import (
@@ -25,9 +25,11 @@ from tokenspeed_kernel.numerics.quantization.fp8 import (
     cost,
     memory_cases,
     reference_quantizer,
+    stored_dtype,
     to_fp8,
 )
-from tokenspeed_kernel.ops.quantization.formats import SCALE_LAYOUTS, SCALE_SIZES, block_scale_shape, microscaled_traits
+from tokenspeed_kernel.ops.core.arguments import Problem
+from tokenspeed_kernel.ops.quantization.formats import SCALE_LAYOUTS, SCALE_SIZES, block_scale_shape
 from tokenspeed_kernel.ops.quantization.microscaling import (
     E2M1_VALUES,
     FORMATS,
@@ -36,6 +38,7 @@ from tokenspeed_kernel.ops.quantization.microscaling import (
     tile,
     ue8m0_to_float,
 )
+from tokenspeed_kernel.ops.quantization.quantize_mx import QUANTIZE_MXFP4, QUANTIZE_MXFP8, QUANTIZE_NVFP4
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits
 from tokenspeed_kernel.signature import FormatSignature
@@ -208,9 +211,16 @@ def _evaluate(mode: str, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
     return elements, _laid_out(scales[..., 0], inputs.get("scale_layout", "linear"))
 
 
-def _traits(mode: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
+def _problem(mode: str, signature: FormatSignature, params: Params) -> Problem:
     call = _read(mode, params)
-    return microscaled_traits(mode, call.global_scale is not None, call.block, call.layout)
+    x = meta((call.M, call.K), stored_dtype(signature))
+    if mode == "mxfp4":
+        return QUANTIZE_MXFP4.problem(
+            x=x, global_scale=call.global_scale, scale_size=call.block, scale_layout=call.layout
+        )
+    if mode == "nvfp4":
+        return QUANTIZE_NVFP4.problem(x=x, scale=call.global_scale, scale_layout=call.layout)
+    return QUANTIZE_MXFP8.problem(x=x)
 
 
 def _cost(mode: str, signature: FormatSignature, params: Params) -> Cost:
@@ -249,7 +259,7 @@ def _cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo)
 
 
 def _takes(spec: KernelSpec, signature: FormatSignature, case: Case) -> bool:
-    return not misfits(spec, traits=_traits(spec.mode, signature, case.params))
+    return not misfits(spec, traits=_problem(spec.mode, signature, case.params).traits)
 
 
 def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
@@ -267,7 +277,7 @@ def _shapes(*rows: tuple[int, int]) -> list[dict[str, Any]]:
 for _mode, _stored in FORMATS.items():
     register_definition(
         attrs.evolve(
-            base_definition(_mode, [{"scale": 7 / 256} if _mode == "nvfp4" else {}]),
+            base_definition(_mode, [{"scale": 7 / 256} if _mode == "nvfp4" else {}], partial(_problem, _mode)),
             generator=MicroscaledInputGenerator,
             standard_shapes=sized(
                 _shapes((1, _stored.block), (128, 7168), (515, 2880), (3, 70016 + _stored.block)),
@@ -275,7 +285,6 @@ for _mode, _stored in FORMATS.items():
                 interpreter=_shapes((1, _stored.block)),
             ),
             hazards=_edge_cases,
-            traits=partial(_traits, _mode),
             cost=partial(_cost, _mode),
             output_dtypes=partial(_output_dtypes, _mode),
             evaluate=partial(_evaluate, _mode),

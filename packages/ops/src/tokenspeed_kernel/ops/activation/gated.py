@@ -1,21 +1,72 @@
-"""The gated activations. Each takes [..., 2K], the gate and then up, and returns [..., K]."""
+"""The gated activations, alone and fused with FP8 quantization.
+
+Each takes [..., 2K], the gate and then up, and returns [..., K].
+"""
 
 from __future__ import annotations
 
+import math
+from numbers import Real
+from typing import Any
+
 import torch
-from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.activation import formats
-from tokenspeed_kernel.ops.activation.checks import check_halves, checked_limit, result_shape
-from tokenspeed_kernel.ops.core.dispatch import Dispatcher, PlanCache
-from tokenspeed_kernel.ops.core.mutation import copy_into
-from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
-from tokenspeed_kernel.ops.core.scalars import float32
-from tokenspeed_kernel.ops.quantization.calling import as_rows, invoke
-from tokenspeed_kernel.ops.rows import deliver, row_dispatcher, writable_rows
+from tokenspeed_kernel.ops.core.arguments import (
+    FLOATS,
+    PDL,
+    Call,
+    Input,
+    Output,
+    Problem,
+    Sizes,
+    Static,
+)
+from tokenspeed_kernel.ops.core.op import Op
+from tokenspeed_kernel.ops.core.scalars import check_range, describe, float32, is_number
+from tokenspeed_kernel.ops.quantization import fused
+from tokenspeed_kernel.ops.quantization.fp8 import one_of
 
-# Each holds the kernel's keywords other than its tensors.
-_plans: PlanCache[tuple[Dispatcher, dict[str, float]]] = PlanCache()
+
+def _half(op: str, name: str, width: int) -> int:
+    if width % 2:
+        raise ValueError(f"{op}: {name}'s last axis is the gate and then up, so it must be even, got {width}")
+    return width // 2
+
+
+def checked_limit(op: str, name: str, limit: float | None) -> float | None:
+    if limit is not None and not (is_number(limit, Real) and limit > 0):
+        raise ValueError(f"{op}: {name} must be a positive number, or math.inf for no clipping, got {describe(limit)}")
+    check_range(op, name, limit)
+    return None if limit is None else float(limit)
+
+
+def _declare(mode: str, x: str = "x", **settings: Static) -> Op[torch.Tensor]:
+    """`x` is the public name of the input."""
+    arguments: dict[str, Any] = {x: Input("*M width", FLOATS, keyword="x"), "out": Output("*M K", x), **settings}
+    op: Op[torch.Tensor] = Op(f"activation.{mode}", **arguments, enable_pdl=PDL)
+
+    @op.check
+    def _(a: Call, size: Sizes) -> None:
+        size.K = _half(mode, x, size.width)
+
+    @op.describe
+    def _(a: Call, size: Sizes) -> Problem:
+        signature = formats.signature(getattr(a, x).dtype)
+        return Problem(signature, {"M": size.M, "K": size.K}, limits=formats.traits(size.K))
+
+    return op
+
+
+SILU_AND_MUL = _declare("silu_and_mul")
+GELU_AND_MUL = _declare("gelu_and_mul")
+GELU_TANH_AND_MUL = _declare("gelu_tanh_and_mul")
+SWIGLU_OAI = _declare(
+    "swiglu_oai",
+    "gate_up",
+    alpha=Static(float, float32),
+    limit=Static(float, lambda op, name, limit: checked_limit(op, name, limit) or math.inf),
+)
 
 
 def silu_and_mul(
@@ -27,9 +78,7 @@ def silu_and_mul(
     solution: str | None = None,
 ) -> torch.Tensor:
     """Return `silu(gate) * up`, where gate and up are the two halves of x's last axis."""
-    if not are_plain(x, out):
-        return call_plain(silu_and_mul, locals())
-    return (_trace if is_compiling() else _run)("silu_and_mul", x, out, None, None, enable_pdl, override, solution)
+    return SILU_AND_MUL.call(x, out, enable_pdl, override, solution)
 
 
 def gelu_and_mul(
@@ -41,9 +90,7 @@ def gelu_and_mul(
     solution: str | None = None,
 ) -> torch.Tensor:
     """Return `gelu(gate) * up` with the exact GELU, where gate and up are the two halves of x's last axis."""
-    if not are_plain(x, out):
-        return call_plain(gelu_and_mul, locals())
-    return (_trace if is_compiling() else _run)("gelu_and_mul", x, out, None, None, enable_pdl, override, solution)
+    return GELU_AND_MUL.call(x, out, enable_pdl, override, solution)
 
 
 def gelu_tanh_and_mul(
@@ -55,9 +102,7 @@ def gelu_tanh_and_mul(
     solution: str | None = None,
 ) -> torch.Tensor:
     """`gelu_and_mul` with GELU's tanh approximation, as in Gemma."""
-    if not are_plain(x, out):
-        return call_plain(gelu_tanh_and_mul, locals())
-    return (_trace if is_compiling() else _run)("gelu_tanh_and_mul", x, out, None, None, enable_pdl, override, solution)
+    return GELU_TANH_AND_MUL.call(x, out, enable_pdl, override, solution)
 
 
 def swiglu_oai(
@@ -74,71 +119,69 @@ def swiglu_oai(
 
     First the gate is clipped to `limit` from above, and up to `limit` both ways. None turns that off.
     """
-    if not are_plain(gate_up, out):
-        return call_plain(swiglu_oai, locals())
-    run = _trace if is_compiling() else _run
-    return run("swiglu_oai", gate_up, out, alpha, limit, enable_pdl, override, solution)
+    return SWIGLU_OAI.call(gate_up, out, alpha, limit, enable_pdl, override, solution)
 
 
-def _checked(
-    op: str, x: torch.Tensor, out: torch.Tensor | None, alpha: float | None, limit: float | None
-) -> dict[str, float]:
-    check_halves(op, x, out)
-    return {"alpha": float32(op, "alpha", alpha), "limit": checked_limit(op, limit)} if op == "swiglu_oai" else {}
+ACT_AND_MUL_QUANTIZE_FP8: Op[Any] = Op(
+    "activation.act_and_mul_quantize_fp8",
+    x=Input("*M width", FLOATS),
+    activation=Static(str, one_of(*formats.MODES)),
+    alpha=Static(float, lambda op, name, alpha: None if alpha is None else float32(op, name, alpha)),
+    limit=Static(float, checked_limit),
+    **fused.ARGUMENTS,
+    enable_pdl=PDL,
+)
+ACT_AND_MUL_QUANTIZE_FP8.adapt(fused.adapt)
+ACT_AND_MUL_QUANTIZE_FP8.when_empty(fused.when_empty)
 
 
-def _run(
-    op: str,
+def with_defaults(op: str, activation: str, alpha: float | None, limit: float | None) -> tuple[float, float]:
+    """alpha and limit with the activation's defaults. Kernels take infinity for no limit."""
+    if activation == "swiglu_oai":
+        return formats.OAI_ALPHA if alpha is None else alpha, limit or formats.OAI_LIMIT
+    if alpha is not None:
+        raise ValueError(f"{op}: alpha is for activation='swiglu_oai', not {activation!r}; drop it")
+    if limit is not None and activation != "silu":
+        raise ValueError(f"{op}: limit is for the activations 'silu' and 'swiglu_oai', not {activation!r}; drop it")
+    return 1.0, limit or math.inf
+
+
+@ACT_AND_MUL_QUANTIZE_FP8.check
+def _(a: Call, size: Sizes) -> None:
+    op = ACT_AND_MUL_QUANTIZE_FP8.name
+    size.K = _half(op, "x", size.width)
+    a.alpha, a.limit = with_defaults(op, a.activation, a.alpha, a.limit)
+    fused.check_options(op, a, size.K)
+
+
+@ACT_AND_MUL_QUANTIZE_FP8.describe
+def _(a: Call, size: Sizes) -> Problem:
+    options = fused.traits(a) | {"activation": a.activation}
+    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, options, formats.traits(size.K))
+
+
+def act_and_mul_quantize_fp8(
     x: torch.Tensor,
-    out: torch.Tensor | None,
-    alpha: float | None,
-    limit: float | None,
-    enable_pdl: bool,
-    override: str | None,
-    solution: str | None,
-) -> torch.Tensor:
-    try:
-        shape = x.shape
-        width = shape[-1]
-        about_out: object = True
-        if out is not None:
-            wanted = (shape[0], width // 2) if len(shape) == 2 else result_shape(x)
-            about_out = out.shape == wanted, out.dtype, out.device
-        key = (op, width, x.dtype, x.device, about_out, alpha, limit, override, solution)
-        plan = _plans.get(key)
-    except (AttributeError, IndexError, TypeError):
-        _checked(op, x, out, alpha, limit)  # names the argument at fault
-        raise
-    if plan is None:
-        settings = _checked(op, x, out, alpha, limit)
-        dispatcher = row_dispatcher("activation", op, x, formats.traits(width // 2), override, solution)
-        plan = _plans.keep(key, (dispatcher, settings))
-    if 0 in shape:
-        return x.new_empty(result_shape(x)) if out is None else out
-    rows, direct = x if len(shape) == 2 else as_rows(x), writable_rows(op, "out", out, (), (x,))
-    result = x.new_empty(rows.shape[0], width // 2) if direct is None else direct
-    plan[0].run(invoke, ((), {"x": rows, "out": result, **plan[1]}, enable_pdl, False))
-    return deliver(result, direct, out, x)
+    activation: str = "silu",
+    *,
+    alpha: float | None = None,
+    limit: float | None = None,
+    group_size: int | None = None,
+    scale: torch.Tensor | float | None = None,
+    scale_encoding: str = "float32",
+    dtype: torch.dtype | None = None,
+    column_major_scales: bool | None = None,
+    enable_pdl: bool = False,
+    override: str | None = None,
+    solution: str | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantize the unrounded result of a gated activation, and return (FP8 values of [..., K], scales).
 
-
-def _trace(op: str, x: torch.Tensor, out: torch.Tensor | None, *options: object) -> torch.Tensor:
-    check_halves(op, x, out)
-    return copy_into(op, "out", out, _traced(op, x.detach(), *options))
-
-
-@torch.library.custom_op("tskernel::act_and_mul", mutates_args=())
-def _traced(
-    op: str,
-    x: torch.Tensor,
-    alpha: float | None,
-    limit: float | None,
-    enable_pdl: bool,
-    override: str | None,
-    solution: str | None,
-) -> torch.Tensor:
-    return _run(op, x, None, alpha, limit, enable_pdl, override, solution)
-
-
-@_traced.register_fake
-def _(op: str, x: torch.Tensor, *_: object) -> torch.Tensor:
-    return x.new_empty(result_shape(x))
+    x is [..., 2K], and `activation` is "silu", "gelu", "gelu_tanh" or "swiglu_oai". For the last, `alpha` and `limit`
+    default to 1.702 and 7, and `limit=math.inf` turns clipping off. A `limit` clips "silu" in the same way. The scales
+    and their options are those of `rmsnorm_quantize_fp8`.
+    """
+    factor = None if scale is None else fused.given_scale("act_and_mul_quantize_fp8", scale, x)
+    options = group_size, factor, scale_encoding, dtype, column_major_scales
+    results = ACT_AND_MUL_QUANTIZE_FP8.call(x, activation, alpha, limit, *options, enable_pdl, override, solution)
+    return results if factor is None else (results, factor)

@@ -4,9 +4,7 @@ from pkgutil import extend_path
 
 __path__[:] = extend_path(__path__, __name__)
 
-from tokenspeed_kernel.ops.layernorm.norm import rmsnorm
-from tokenspeed_kernel.ops.layernorm.per_head import qk_rmsnorm
-from tokenspeed_kernel.ops.layernorm.quantized import rmsnorm_quantize_fp8
+from tokenspeed_kernel.ops.layernorm.norm import qk_rmsnorm, rmsnorm, rmsnorm_quantize_fp8
 from tokenspeed_kernel.profiling import kernel_scope
 
 __all__ = ["kernel_scope", "qk_rmsnorm", "rmsnorm", "rmsnorm_quantize_fp8"]

@@ -4,8 +4,8 @@ from pkgutil import extend_path
 
 __path__[:] = extend_path(__path__, __name__)
 
-from tokenspeed_kernel.ops.quantization.api import quantize_fp8, quantize_fp8_with_scale
-from tokenspeed_kernel.ops.quantization.microscaled import (
+from tokenspeed_kernel.ops.quantization.fp8 import quantize_fp8, quantize_fp8_with_scale
+from tokenspeed_kernel.ops.quantization.quantize_mx import (
     nvfp4_global_scale,
     quantize_mxfp4,
     quantize_mxfp8,

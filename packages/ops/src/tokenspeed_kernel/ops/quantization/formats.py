@@ -25,31 +25,13 @@ def signature(dtype: torch.dtype) -> FormatSignature:
 SIGNATURES = tuple(map(signature, FLOAT_DTYPES))
 
 
-def static_traits(has_scale: bool) -> dict[str, object]:
-    """What `quantize_fp8` asks of a kernel."""
-    return {"has_scale": has_scale}
-
-
 def dynamic_traits(
     granularity: str, group_size: int | None, scale_encoding: str, dtype: torch.dtype
 ) -> dict[str, object]:
-    """What `quantize_fp8_with_scale` asks of a kernel."""
+    """What `quantize_fp8_with_scale` asks of a kernel. Fused quantizers add the granularity "static": a given scale."""
     if granularity == "token_group":
         granularity = f"token_group_{group_size}"
-    return {"granularity": granularity, "scale_encoding": scale_encoding, "dtype": dtype}
-
-
-def fused_traits(static: bool, group_size: int | None, scale_encoding: str, dtype: torch.dtype) -> dict[str, object]:
-    """What an op that quantizes its own result asks of a kernel. A `static` scale is the caller's."""
-    granularity = "static" if static else "token" if group_size is None else "token_group"
-    return dynamic_traits(granularity, group_size, scale_encoding, dtype)
-
-
-def microscaled_traits(name: str, has_scale: bool, block: int, layout: str) -> dict[str, object]:
-    """What `quantize_mxfp8`, `quantize_mxfp4` or `quantize_nvfp4` asks of a kernel."""
-    if name == "mxfp4":
-        return {"scale_size": block, "scale_layout": layout, "has_global_scale": has_scale, "scale_encoding": "ue8m0"}
-    return {"scale_layout": layout, "has_scale": has_scale} if name == "nvfp4" else {}
+    return {"granularity": granularity, "scale_encoding": scale_encoding.removeprefix("packed_"), "dtype": dtype}
 
 
 def block_scale_shape(rows: int, groups: int, layout: str) -> tuple[int, ...]:

@@ -1,89 +1,98 @@
-"""The FP8 options of the ops that quantize their own result: their checks, and the outputs that they call for."""
+"""The FP8 half of an op that quantizes its own result of [M, K]: its arguments, their checks, and its results."""
 
 from __future__ import annotations
 
-import math
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import attrs
 import torch
 
+from tokenspeed_kernel.ops.core.arguments import (
+    Call,
+    Input,
+    Result,
+    Static,
+)
+from tokenspeed_kernel.ops.core.plain import are_plain, made_plain
 from tokenspeed_kernel.ops.core.scalars import describe, flag
 from tokenspeed_kernel.ops.quantization import formats
-from tokenspeed_kernel.ops.quantization.calling import check_encoding, empty_quantized, platform_fp8, unit_scales
-from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.ops.quantization.fp8 import (
+    check_one_element,
+    fill_with_ones,
+    fp8_dtype,
+    one_of,
+    positive_scale,
+    scales_layout,
+)
+from tokenspeed_kernel.ops.tensors import as_factor, ceil_div, check_tensors
+from tokenspeed_kernel.platform import platform_for_device
+from tokenspeed_kernel.selection import SelectedKernel
 
 GROUP_SIZES = tuple(2**power for power in range(4, 11))
 
-Options = tuple[int | None, str, torch.dtype | None, bool | None]
-"""group_size, scale_encoding, dtype and column_major_scales, as the caller gave them."""
+
+def checked_group_size(op: str, name: str, size: Any) -> int | None:
+    if size is not None and not (isinstance(size, int) and size in GROUP_SIZES):
+        raise ValueError(f"{op}: {name} must be a power of two from 16 to 1024, got {describe(size)}")
+    return size
 
 
-@attrs.frozen
-class Quantization:
-    """Checked options, with the defaults filled in."""
+ARGUMENTS: dict[str, Any] = {
+    "group_size": Static(int, checked_group_size),
+    "scale": Input("1", (torch.float32,), optional=True),
+    "scale_encoding": Static(str, one_of(*formats.SCALE_ENCODINGS), keyword=None),
+    "dtype": Static(torch.dtype, fp8_dtype, keyword=None),
+    "column_major_scales": Static(
+        bool, lambda op, name, value: None if value is None else flag(op, name, value), keyword=None
+    ),
+    "out": Result("*M K", lambda a: a.dtype),
+    "scales": Result(layout=lambda a, size: scales_layout(a, (size.M, a.groups)), unless="scale"),
+}
 
-    static: bool
-    group_size: int | None
-    scale_encoding: str
-    dtype: torch.dtype
-    column_major: bool
 
-    @classmethod
-    def checked(cls, op: str, x: torch.Tensor, static: bool, options: Options) -> Quantization:
-        group_size, encoding, dtype, column_major = options
-        check_encoding(op, encoding, dtype)
-        if group_size is not None and not (isinstance(group_size, int) and group_size in GROUP_SIZES):
-            raise ValueError(f"{op}: group_size must be a power of two from 16 to 1024, got {describe(group_size)}")
-        if static and group_size is not None:
-            raise ValueError(f"{op}: scale is one scale for the whole tensor; drop it, or drop group_size")
-        if static and encoding != "float32":
-            raise ValueError(f"{op}: a given scale is not encoded; drop it, or drop scale_encoding={encoding!r}")
-        if column_major is None:
-            column_major = group_size is not None and encoding != "ue8m0"
-        column_major = flag(op, "column_major_scales", column_major)
-        return cls(static, group_size, encoding, dtype or platform_fp8(x), column_major)
+def given_scale(op: str, scale: torch.Tensor | float, x: torch.Tensor) -> torch.Tensor:
+    """As float32 [1]. It is made before the call, because it is also returned, and an op may not return its input."""
+    if not isinstance(scale, torch.Tensor):
+        check_tensors(op, {"x": x}, {})
+        return as_factor(positive_scale(op, "scale", scale), x.device)
+    if not are_plain(scale):
+        return given_scale(op, made_plain(op, {"scale": scale})["scale"], x)
+    check_one_element(op, "scale", scale)
+    return as_factor(scale, scale.device).detach()
 
-    def traits(self) -> dict[str, object]:
-        encoding = self.scale_encoding.removeprefix("packed_")
-        return formats.fused_traits(self.static, self.group_size, encoding, self.dtype)
 
-    def arguments(self, rows: torch.Tensor, K: int, scale: torch.Tensor | None) -> dict[str, Any]:
-        """The keywords that tell a kernel how to quantize a result with `rows`' rows and K columns, and where to."""
-        M, scales = rows.shape[0], None
-        if not self.static:
-            groups = ceil_div(K, self.group_size or K)
-            if self.scale_encoding == "packed_ue8m0":  # The bytes of whole words, of which the spare ones are zero.
-                allocate = rows.new_zeros if groups % 4 else rows.new_empty
-                scales = allocate((M, ceil_div(groups, 4) * 4), dtype=torch.uint8)[:, :groups]
-            elif self.column_major:
-                scales = formats.empty_column_major(
-                    M, groups, formats.SCALE_ENCODINGS[self.scale_encoding], rows.device
-                )
-            else:
-                scales = rows.new_empty(M, groups, dtype=formats.SCALE_ENCODINGS[self.scale_encoding])
-        out = rows.new_empty(M, K, dtype=self.dtype)
-        return {"out": out, "scales": scales, "scale": scale, "group_size": self.group_size}
+def check_options(op: str, a: Call, K: int) -> None:
+    """Also fills in the defaults, and counts a row's `groups`."""
+    if a.scale is not None and a.group_size is not None:
+        raise ValueError(f"{op}: scale is one scale for the whole tensor; drop it, or drop group_size")
+    if a.scale is not None and a.scale_encoding != "float32":
+        raise ValueError(f"{op}: a given scale is not encoded; drop it, or drop scale_encoding={a.scale_encoding!r}")
+    if a.column_major_scales is None:
+        a.column_major_scales = a.group_size is not None and a.scale_encoding != "ue8m0"
+    a.dtype = a.dtype or platform_for_device(a.x.device).fp8e4m3fn.dtype
+    a.groups = 1 if a.group_size is None else ceil_div(K, a.group_size)
 
-    def results(self, arguments: dict[str, Any], x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """(values with x's leading axes, scales) once a kernel has filled `arguments`."""
-        values, scales = arguments["out"], arguments["scale" if self.static else "scales"]
-        if self.scale_encoding == "packed_ue8m0":
-            width = scales.stride(0)
-            scales = scales.as_strided((len(scales), width), (width, 1)).view(torch.int32)
-            if self.column_major:
-                scales = formats.to_column_major(scales)
-        return values if x.ndim == 2 else values.view(*x.shape[:-1], -1), scales
 
-    def unwritten(self, x: torch.Tensor, K: int) -> list[torch.Tensor]:
-        """Values, and scales unless they are static, laid out as `results` gives them."""
-        shape = (*x.shape[:-1], K)
-        if self.static:
-            return [x.new_empty(shape, dtype=self.dtype)]
-        scale_shape = formats.scale_shape(math.prod(shape[:-1]), K, "token", self.group_size)
-        return list(empty_quantized(x, shape, self.dtype, scale_shape, self.scale_encoding, self.column_major))
+def traits(a: Call) -> dict[str, object]:
+    granularity = "static" if a.scale is not None else "token" if a.group_size is None else "token_group"
+    return formats.dynamic_traits(granularity, a.group_size, a.scale_encoding, a.dtype)
 
-    def of_nothing(self, x: torch.Tensor, K: int, scale: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-        """The results for an x without elements."""
-        values, *scales = self.unwritten(x, K)
-        return values, unit_scales(scales[0]) if scale is None else scale
+
+def adapt(kernel: SelectedKernel, a: Call, constants: dict[str, Any]) -> Callable[..., Any]:
+    """A kernel writes packed scales as the bytes of row-major words, of which the spare ones are zero."""
+    impl = functools.partial(kernel.impl, **constants)
+
+    def packing(*, scales: torch.Tensor, **operands: Any) -> None:
+        words = scales.new_empty(*scales.shape) if a.column_major_scales else scales
+        exponents = words.view(torch.uint8)
+        impl(scales=exponents.zero_()[:, : a.groups] if a.groups % 4 else exponents, **operands)
+        if words is not scales:
+            scales.copy_(words)
+
+    return packing if a.scale_encoding == "packed_ue8m0" else impl
+
+
+def when_empty(a: Call, *results: torch.Tensor) -> None:
+    if a.scale is None:
+        fill_with_ones(results[1])

@@ -6,13 +6,27 @@ from torch.compiler import is_compiling
 from tokenspeed_kernel.ops.core.aliasing import check_apart, may_share_elements
 from tokenspeed_kernel.ops.core.mutation import copy_each
 from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
+from tokenspeed_kernel.ops.core.shapes import check_dtype, check_shape
 from tokenspeed_kernel.ops.layernorm import qk_rmsnorm, rmsnorm
-from tokenspeed_kernel.ops.layernorm.checks import check_norm
-from tokenspeed_kernel.ops.rows import copied
+from tokenspeed_kernel.ops.tensors import check_tensors, check_writable
 
 __all__ = ["qk_rmsnorm", "rmsnorm", "rmsnorm_fused_parallel"]
 
 _PARALLEL = "rmsnorm_fused_parallel"
+
+
+def _store(outputs: dict[str, torch.Tensor], results: dict[str, torch.Tensor]) -> None:
+    """`results` are named after their inputs. Nothing is written unless both fit."""
+    check_tensors(_PARALLEL, {**results, **outputs}, {})
+    for (name, output), like in zip(outputs.items(), results, strict=True):
+        check_dtype(_PARALLEL, name, output, like, results)
+        check_shape(_PARALLEL, name, output, results[like].shape)
+        check_writable(_PARALLEL, name, output)
+    if is_compiling():
+        copy_each(_PARALLEL, outputs, list(results.values()))
+    else:
+        for output, result in zip(outputs.values(), results.values(), strict=True):
+            output.detach().copy_(result)
 
 
 def rmsnorm_fused_parallel(
@@ -32,15 +46,9 @@ def rmsnorm_fused_parallel(
         outputs = {"output1": output1, "output2": output2}
         check_apart(_PARALLEL, outputs)
         if is_compiling() or may_share_elements(output1, input2) or may_share_elements(output1, weight2):
-            check_norm(_PARALLEL, input1, weight1, None, output1, None)
-            check_norm(_PARALLEL, input2, weight2, None, output2, None)
             first = rmsnorm(input1, weight1, eps, enable_pdl=enable_pdl)
             second = rmsnorm(input2, weight2, eps, enable_pdl=enable_pdl)
-            if is_compiling():
-                copy_each(_PARALLEL, outputs, (first, second))
-            else:
-                copied(first, output1)
-                copied(second, output2)
+            _store(outputs, {"input1": first, "input2": second})
             return None
     rmsnorm(input1, weight1, eps, out=output1, enable_pdl=enable_pdl)
     rmsnorm(input2, weight2, eps, out=output2, enable_pdl=enable_pdl)
