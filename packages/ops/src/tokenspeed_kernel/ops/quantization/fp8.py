@@ -51,9 +51,13 @@ def positive_scale(op: str, name: str, scale: Any) -> float:
     return float(scale)
 
 
-def check_one_element(op: str, name: str, scale: object, hint: str = "") -> None:
-    if isinstance(scale, torch.Tensor) and scale.numel() != 1:
+def check_tensor_scale(op: str, name: str, scale: object, hint: str = "") -> None:
+    if not isinstance(scale, torch.Tensor):
+        return
+    if scale.numel() != 1:
         raise ValueError(f"{op}: {name} must have one element, got shape {list(scale.shape)}{hint}")
+    if scale.dtype.is_complex:
+        raise ValueError(f"{op}: {name} must be real, got {scale.dtype}")
 
 
 def fp8_dtype(op: str, name: str, dtype: torch.dtype | None) -> torch.dtype | None:
@@ -96,7 +100,7 @@ QUANTIZE_FP8: Op[torch.Tensor] = Op(
 
 @QUANTIZE_FP8.check
 def _(a: Call, size: Sizes) -> None:
-    check_one_element("quantize_fp8", "scale", a.scale, "; use quantize_fp8_with_scale for a scale per token or group")
+    check_tensor_scale("quantize_fp8", "scale", a.scale, "; use quantize_fp8_with_scale for a scale per token or group")
 
 
 @QUANTIZE_FP8.describe

@@ -18,7 +18,7 @@ from tokenspeed_kernel.ops.core.plain import are_plain, made_plain
 from tokenspeed_kernel.ops.core.scalars import describe, flag
 from tokenspeed_kernel.ops.quantization import formats
 from tokenspeed_kernel.ops.quantization.fp8 import (
-    check_one_element,
+    check_tensor_scale,
     fill_with_ones,
     fp8_dtype,
     one_of,
@@ -58,7 +58,7 @@ def given_scale(op: str, scale: torch.Tensor | float, x: torch.Tensor) -> torch.
         return as_factor(positive_scale(op, "scale", scale), x.device)
     if not are_plain(scale):
         return given_scale(op, made_plain(op, {"scale": scale})["scale"], x)
-    check_one_element(op, "scale", scale)
+    check_tensor_scale(op, "scale", scale)
     return as_factor(scale, scale.device).detach()
 
 

@@ -26,9 +26,9 @@ from tokenspeed_kernel.ops.core.arguments import (
 from tokenspeed_kernel.ops.core.mutation import without_grad
 from tokenspeed_kernel.ops.core.op import Op
 from tokenspeed_kernel.ops.core.plain import are_plain, call_plain
-from tokenspeed_kernel.ops.core.shapes import measure
+from tokenspeed_kernel.ops.core.shapes import check_dtype
 from tokenspeed_kernel.ops.quantization import formats
-from tokenspeed_kernel.ops.quantization.fp8 import Quantized, as_scale, check_one_element, one_of, positive_scale
+from tokenspeed_kernel.ops.quantization.fp8 import Quantized, as_scale, check_tensor_scale, one_of, positive_scale
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import check_tensors
 from tokenspeed_kernel.selection import SelectedKernel
@@ -65,7 +65,7 @@ def _declare(mode: str, scale: str | None = None, **options: Static) -> Op[Quant
         if size.K % block:
             raise ValueError(f"{op.name}: x's last axis must be a multiple of {block}, got {size.K}; pad it with zeros")
         if scale:
-            check_one_element(op.name, scale, getattr(a, scale))
+            check_tensor_scale(op.name, scale, getattr(a, scale))
         size.bytes = size.K // stored.per_byte
         a.scale_shape = formats.block_scale_shape(size.M, size.K // block, getattr(a, "scale_layout", "linear"))
 
@@ -155,7 +155,10 @@ def nvfp4_global_scale(x: torch.Tensor) -> torch.Tensor:
     """
     if not are_plain(x):
         return call_plain(nvfp4_global_scale, locals())
-    check_tensors("nvfp4_global_scale", {"x": x}, {})
-    measure("nvfp4_global_scale", {"x": QUANTIZE_NVFP4.inputs["x"]}, {"x": x})
+    op = "nvfp4_global_scale"
+    check_tensors(op, {"x": x}, {})
+    check_dtype(op, "x", x, FLOATS, {})
+    if x.ndim == 0:
+        raise ValueError(f"{op}: x must have at least one axis; use x.reshape(1)")
     amax = x.detach().abs().nan_to_num_(0.0, 0.0).amax() if x.numel() else x.new_zeros(())
     return (amax.float() / _NVFP4_MAX).clamp_min(_LEAST_GLOBAL_SCALE).reshape(1)
