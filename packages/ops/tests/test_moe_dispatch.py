@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.ops import moe
-from tokenspeed_kernel.ops.moe import eager, formats
+from tokenspeed_kernel.ops.moe import binding, formats
 from tokenspeed_kernel.ops.moe.layer import Activation, Layer, Routing, layer_of
 from tokenspeed_kernel.platform import (
     CapabilityRequirement,
@@ -100,7 +100,8 @@ def test_a_kernel_gets_keywords_and_top_k_unless_it_routes(make_experts, make_to
     names = (
         "plan x w router_logits topk_weights topk_ids num_tokens_global max_num_tokens_per_gpu do_finalize enable_pdl"
     )
-    assert list(call) == names.split() and list(call.values())[-4:] == [9, 5, True, True] and overlaps == [1]
+    assert call.keys() == set(names.split()) and overlaps == [1]
+    assert [call[name] for name in names.split()[-4:]] == [9, 5, True, True]
     assert call["plan"] is plan and call["w"] is w and call["x"] is x
     assert (call["topk_ids"] is None) == plan["support_routing"] == (traits is ROUTES)
     assert layer_of(w) == Layer(
@@ -170,7 +171,7 @@ def test_a_repeat_call_checks_nothing_again(make_experts, make_tokens, moe_kerne
         w = make_experts("nvfp4", module=True, device="meta")  # a meta tensor has no values to read
         x, logits = make_tokens(w, count)
         tk.moe_apply(plan, x, w, logits)
-        monkeypatch.setattr(eager, "bind", pytest.fail)
+        monkeypatch.setattr(binding, "_bind", pytest.fail)
     assert len(calls) == 3 and layer_of(w).weight_dtype == "nvfp4"
 
 

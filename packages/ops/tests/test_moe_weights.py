@@ -11,9 +11,9 @@ import torch
 from torch.testing import assert_close
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.ops.moe import preparation, watch
+from tokenspeed_kernel.ops.moe import fingerprint, preparation
+from tokenspeed_kernel.ops.moe.fingerprint import fingerprints_of
 from tokenspeed_kernel.ops.moe.layer import layer_of
-from tokenspeed_kernel.ops.moe.marks import marks_of
 from tokenspeed_kernel.ops.moe.padding import Projection, replace_weights
 
 NAMES = ("w13_weight", "w2_weight")
@@ -180,9 +180,21 @@ def test_compiled_calls_do_not_read_untouched_weights(case, make_tokens, monkeyp
     x, logits = make_tokens(w)
     compiled = torch.compile(lambda: tk.moe_apply(case.plan, x, w, logits), fullgraph=True, backend=backend)
     expected = compiled()
-    monkeypatch.setattr(preparation, "marks_of", pytest.fail)
+    monkeypatch.setattr(preparation, "fingerprints_of", pytest.fail)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(compiled(), expected)
+
+
+def test_a_layer_that_the_last_release_pickled_stays_prepared(case):
+    """It named the fingerprints' module, class and field otherwise."""
+    pickled = pickle.dumps(case.w, protocol=2)
+    for new, old in (
+        (b"moe.fingerprint\nFingerprint", b"moe.marks\nMark"),
+        (b"X\x0c\x00\x00\x00fingerprints", b"X\x05\x00\x00\x00marks"),
+    ):
+        assert new in pickled
+        pickled = pickled.replace(new, old)
+    case.check(pickle.loads(pickled))
 
 
 def test_a_new_parameter_on_the_same_memory_is_watched(case):
@@ -194,7 +206,7 @@ def test_a_new_parameter_on_the_same_memory_is_watched(case):
 
 
 def test_without_version_counters_contents_are_compared(case, monkeypatch):
-    monkeypatch.setattr(watch, "version_of", lambda tensor: object())
+    monkeypatch.setattr(fingerprint, "version_of", lambda tensor: object())
     case.check(case.w)
     case.load(7)
     with pytest.raises(ValueError, match="has changed"):
@@ -263,7 +275,7 @@ def test_a_graph_replays_weights_that_were_reloaded_in_place(device, make_expert
 
 def test_weights_are_read_only_after_they_were_touched(case, monkeypatch):
     reads = []
-    monkeypatch.setattr(preparation, "marks_of", lambda tensors: reads.append(1) or marks_of(tensors))
+    monkeypatch.setattr(preparation, "fingerprints_of", lambda tensors: reads.append(1) or fingerprints_of(tensors))
     for touches in 0, 1, 2:
         case.check(case.w)
         case.check(case.w)

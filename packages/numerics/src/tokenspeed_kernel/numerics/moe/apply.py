@@ -51,8 +51,10 @@ from tokenspeed_kernel.numerics.moe.routers import (
     router_inputs,
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
+from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.moe import plan as plans
+from tokenspeed_kernel.ops.moe.apply import problem_of
 from tokenspeed_kernel.ops.moe.formats import (
     BF16,
     FP8_BLOCK,
@@ -168,13 +170,10 @@ def plan_request(problem: LayerProblem, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def layer_traits(signature: FormatSignature, params: Params) -> dict[str, Any]:
-    return plans.traits_of(plan_request(layer_problem(params), role_dtype(signature, "x")))
-
-
-def recorded_sizes(params: Params) -> dict[str, int]:
-    shared = ("ep_size",) if params.get("ep_size", 1) > 1 else ()
-    return {key: params[key] for key in (*_KEYS, *shared)}
+def _problem(signature: FormatSignature, params: Params) -> Problem:
+    """`APPLY.problem` would need a plan's kernel, which is yet to be chosen by these traits."""
+    problem, dtype = layer_problem(params), role_dtype(signature, "x")
+    return problem_of(problem.layer, plans.traits_of(plan_request(problem, dtype)), dtype, problem.router.tokens)
 
 
 # The inputs. Quantized weights are random codes and scales, which is fast and uses every code. A matrix keeps the size
@@ -801,7 +800,7 @@ class _Cases:
     sizes: tuple[int, ...]  # all of _KEYS but the first
 
     def takes(self, params: Params) -> bool:
-        return not misfits(self.spec, traits=layer_traits(self.signature, params))
+        return not misfits(self.spec, traits=_problem(self.signature, params).traits)
 
     def resized(self, *sizes: int) -> "_Cases":
         return attrs.evolve(self, sizes=sizes)
@@ -1063,8 +1062,7 @@ register_definition(
         headline=("bf16",),
         variant_trait="weight_dtype",
         variants=WEIGHT_DTYPES,
-        traits=layer_traits,
-        recorded_sizes=recorded_sizes,
+        problem=_problem,
         keys_for=_keys_for,
         planned=True,
         cost=layer_cost,

@@ -17,6 +17,7 @@ from tokenspeed_kernel.numerics.definition import (
     Params,
     dtype_name,
     dtype_option,
+    meta,
     register_definition,
     sized,
     sizes,
@@ -32,9 +33,12 @@ from tokenspeed_kernel.numerics.harness.runners import (
 )
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
+from tokenspeed_kernel.ops.core.op import Op
 from tokenspeed_kernel.ops.moe.formats import LOGIT_DTYPES, ROUTER_SIGNATURES, TopK, router_signature
 from tokenspeed_kernel.ops.moe.layer import Routing
+from tokenspeed_kernel.ops.moe.routers import SIGMOID_BIAS_TOPK, SOFTMAX_TOPK
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
@@ -353,9 +357,10 @@ def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformI
     return [case for case in _cases(spec, main, platform) if pdl_features(case.params) <= spec.features]
 
 
-def router_traits(scoring: str, signature: FormatSignature, params: Params) -> dict[str, Any]:
-    router_problem(scoring, params)
-    return {}
+def _problem(op: Op[TopK], signature: FormatSignature, params: Params) -> Problem:
+    problem = router_problem(SCORING[op.mode], params)
+    logits = meta((problem.tokens, problem.experts), role_dtype(signature, "router_logits"))
+    return op.problem(router_logits=logits, topk=problem.routing.top_k)
 
 
 def role_dtype(signature: FormatSignature, role: str) -> torch.dtype:
@@ -371,11 +376,11 @@ def router_cost(scoring: str, signature: FormatSignature, params: Params) -> Cos
     return Cost(scores, moved | {"ids": winners * (8 if scoring == "softmax" else 4)})
 
 
-def _register_router(mode: str, ids: torch.dtype, experts: int) -> None:
+def _register_router(op: Op[TopK], ids: torch.dtype, experts: int) -> None:
     register_definition(
         OpDefinition(
             family="moe",
-            mode=mode,
+            mode=op.mode,
             generator=RouterInputGenerator,
             tolerance=tolerance,
             standard_shapes=sized(
@@ -389,9 +394,9 @@ def _register_router(mode: str, ids: torch.dtype, experts: int) -> None:
             hazards=edge_cases,
             formats=lambda platform: {dtype_name(dtype): router_signature(dtype) for dtype in LOGIT_DTYPES},
             headline=("bf16",),
-            traits=partial(router_traits, SCORING[mode]),
+            problem=partial(_problem, op),
             features=pdl_features,
-            cost=partial(router_cost, SCORING[mode]),
+            cost=partial(router_cost, SCORING[op.mode]),
             canonical=canonical,
             for_reference=lambda inputs: {name: value for name, value in inputs.items() if name != "enable_pdl"},
             output_dtypes=lambda inputs: (torch.float32, ids),
@@ -400,5 +405,5 @@ def _register_router(mode: str, ids: torch.dtype, experts: int) -> None:
     )
 
 
-_register_router("softmax_topk", torch.int64, 128)
-_register_router("sigmoid_bias_topk", torch.int32, 256)
+_register_router(SOFTMAX_TOPK, torch.int64, 128)
+_register_router(SIGMOID_BIAS_TOPK, torch.int32, 256)

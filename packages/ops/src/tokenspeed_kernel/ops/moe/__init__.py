@@ -6,7 +6,7 @@ __path__[:] = extend_path(__path__, __name__)
 
 from tokenspeed_kernel.ops.moe.apply import moe_apply
 from tokenspeed_kernel.ops.moe.plan import moe_plan
-from tokenspeed_kernel.ops.moe.process import moe_process_weights
+from tokenspeed_kernel.ops.moe.preparation import moe_process_weights
 from tokenspeed_kernel.ops.moe.routers import moe_sigmoid_bias_topk, moe_softmax_topk
 from tokenspeed_kernel.profiling import kernel_scope
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tokenspeed_kernel.ops.moe.binding import OP, Call
+from tokenspeed_kernel.ops.moe.binding import OP
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing, on_device_of
 
@@ -20,7 +20,7 @@ _ALIGNMENT = 16  # of each field of a message, as vector loads need
 
 
 def exchange(
-    call: Call, layer: Layer, kernel: Callable[[Call], Any], overlap_fn: Callable[[], object] | None
+    call: dict[str, Any], layer: Layer, kernel: Callable[..., Any], overlap_fn: Callable[[], object] | None
 ) -> torch.Tensor:
     """The whole layer's result for this rank's tokens. Every rank must call it, with or without tokens."""
     group, x, ids = call["plan"]["process_group"], call["x"].detach(), call["topk_ids"]
@@ -60,7 +60,7 @@ def exchange(
         rows, weights, ids = message.fields(inbox)
         local = {"x": rows, "router_logits": None, "topk_weights": weights, "topk_ids": ids}
         sizes = {"num_tokens_global": None, "max_num_tokens_per_gpu": None}
-        answers = kernel(call | local | sizes).detach().contiguous() if len(rows) else x.new_empty(0, hidden)
+        answers = kernel(**call | local | sizes).detach().contiguous() if len(rows) else x.new_empty(0, hidden)
         replies = x.new_empty(sum(sent), hidden)
         dist.all_to_all_single(replies, answers, sent, received, group=group)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +16,7 @@ from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE
 Attributes = Mapping[str, Any]
 
 PREPARATION_ATTRIBUTE = "_tskernel_preparation"
+CORRECTION_BIAS = "w.routing_config['correction_bias']"  # as messages name it
 BIASES = ("w13_weight_bias", "w2_weight_bias")
 _PLAIN = ("w13_weight", "w2_weight", *BIASES)
 _MICROSCALED = (*_PLAIN, "w13_weight_scale", "w2_weight_scale", "w13_input_scale", "w2_input_scale")
@@ -66,6 +68,10 @@ def _computed(kind: Any) -> frozenset[str]:
     return frozenset(name for name in _NAMES if hasattr(kind, name))
 
 
+def tensors_in(found: Attributes, names: Iterable[str]) -> dict[str, torch.Tensor]:
+    return {name: tensor for name in names if isinstance(tensor := found.get(name), torch.Tensor)}
+
+
 def check_holder(op: str, w: object) -> None:
     if isinstance(w, Mapping | torch.Tensor) or not hasattr(w, "__dict__"):
         raise TypeError(
@@ -111,3 +117,119 @@ def holder(settings: Mapping[str, Any], correction_bias: torch.Tensor | None, ot
         "routing_config": {name: value for name, value in routing.items() if value is not None},
     }
     return Rebuilt(**found | dict(others))
+
+
+# What follows finds settings and tensors that a layer holds under another library's names, and that would be dropped in
+# silence. A layer may hold anything else. So may it hold these, beside the name that is read or with a value that
+# changes nothing. `torch.compile` traces all of this, and no tensor's values are read.
+
+_OTHER_BIASES = {
+    "w13_weight_bias": ("w13_bias", "gate_up_proj_bias"),
+    "w2_weight_bias": ("w2_bias", "down_proj_bias"),
+}
+_GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
+_UNREAD_SCALES = {
+    "unquant": ("weight_scale", "weight_scale_inv", *_GLOBAL_SCALES),
+    "fp8": _GLOBAL_SCALES,
+    "mxfp4": _GLOBAL_SCALES,
+}
+_ALPHAS = ("swiglu_alpha", "gemm1_alpha")
+_LIMITS = ("swiglu_limit", "gemm1_clamp_limit")
+_BETAS = ("swiglu_beta", "gemm1_beta")
+# By the key that is read: its other names, in `routing_config` or on `w`.
+_ROUTING = {
+    "routing_method_type": ("scoring_func", "score_func", "score_function"),
+    "normalize_topk_weights": ("norm_topk_prob", "renormalize", "route_norm"),
+    "correction_bias": ("e_score_correction_bias", "expert_bias", "routing_bias"),
+    "n_group": ("num_expert_group", "n_groups", "num_groups"),
+    "routed_scaling_factor": ("route_scale", "routed_scale", "scaling_factor"),
+}
+
+
+def check_all_read(op: str, w: Any, weight_dtype: str, routes: bool) -> None:
+    if fault := unread(w, weight_dtype, routes):
+        raise ValueError(f"{op}: {fault}")
+
+
+def unread(w: Any, weight_dtype: str, routes: bool) -> str | None:
+    """The first such name, and what to pass. Routing counts only if the op `routes`, in a call without a top-k."""
+    if isinstance(w, Rebuilt):  # Its original was checked in the trace.
+        return None
+    is_prepared = getattr(w, PREPARATION_ATTRIBUTE, None) is not None  # A preprocessor frees and adds tensors.
+    fault = None if is_prepared else _tensors(w, weight_dtype)
+    return fault or _swiglu(w) or (_routing(w) if routes else None)
+
+
+def _tensors(w: Any, weight_dtype: str) -> str | None:
+    for own, names in _OTHER_BIASES.items():
+        for name in names:
+            if _holds_values(getattr(w, name, None)) and getattr(w, own, None) is None:
+                return _advice(f"w.{name}", f"it as w.{own}")
+    for scale in _UNREAD_SCALES.get(weight_dtype, ()):
+        for name in f"w13_{scale}", f"w2_{scale}":
+            if _holds_values(getattr(w, name, None)):
+                return (
+                    f"w.{name} is not read by a plan for {weight_dtype} weights, which would change the result; "
+                    "make the plan for the weights' format, or set it to None if they already include it"
+                )
+    return None
+
+
+def _swiglu(w: Any) -> str | None:
+    arg = getattr(w, "swiglu_arg", None)
+    for own, given, names, neutral in (
+        ("swiglu_arg.alpha", _entry(arg, "alpha"), _ALPHAS, (1,)),
+        ("swiglu_arg.limit", _entry(arg, "limit"), _LIMITS, (0, math.inf)),
+        ("swiglu_beta", getattr(w, "swiglu_beta", None), _BETAS, (0,)),
+    ):
+        if given is not None:
+            continue
+        for name in names:
+            if _differs(getattr(w, name, None), neutral):
+                return _advice(f"w.{name}", f"it as w.{own}")
+        for name in (*names, "beta") if own == "swiglu_beta" else names:
+            if _differs(_entry(arg, name), neutral):
+                return _advice(f"w.swiglu_arg.{name}", f"it as w.{own}")
+    return None
+
+
+def _routing(w: Any) -> str | None:
+    config = getattr(w, "routing_config", None)
+    neutrals: dict[str, tuple[object, ...]] = {
+        "routing_method_type": ("softmax",),
+        "normalize_topk_weights": (_entry(config, "routing_method_type") != 0,),
+        "correction_bias": (),
+        "n_group": (0, 1),
+        "routed_scaling_factor": (1,),
+    }
+    for own, names in _ROUTING.items():
+        if _entry(config, own) is not None:
+            continue
+        right = f"it as w.routing_config['{own}']"
+        if own == "routing_method_type":
+            right = f"w.routing_config['{own}'], which is 2 for a sigmoid"
+        for name in names:
+            if _differs(_entry(config, name), neutrals[own]):
+                return _advice(f"w.routing_config['{name}']", right)
+        # An engine that keeps a factor on the layer may apply it to the result itself.
+        for name in () if own == "routed_scaling_factor" else (own, *names):
+            neutral = (1, 4) if name == "routing_method_type" else neutrals[own]
+            if _differs(getattr(w, name, None), neutral):
+                return _advice(f"w.{name}", right)
+    return None
+
+
+def _entry(settings: Any, name: str) -> Any:
+    return settings.get(name) if isinstance(settings, Mapping) else getattr(settings, name, None)
+
+
+def _holds_values(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() > 0
+
+
+def _differs(value: object, neutral: tuple[object, ...]) -> bool:
+    return value not in neutral if isinstance(value, (int, float, str)) else _holds_values(value)
+
+
+def _advice(name: str, right: str) -> str:
+    return f"{name} is not read, and would change the result; pass {right}, or set it to None"

@@ -1,62 +1,107 @@
-"""What `moe_apply` works out once for each kind of call: the checks, the kernel and the layer."""
+"""Binding a plan to a layer: the guards of each call, and what is worked out once for all layers that are alike."""
 
 from __future__ import annotations
 
 import functools
+from operator import itemgetter
 from typing import Any
 
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.core.dispatch import Dispatcher
-from tokenspeed_kernel.ops.core.scalars import describe
+from tokenspeed_kernel.ops.core.dispatch import PlanCache
+from tokenspeed_kernel.ops.core.plain import are_plain, check_plain
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.attributes import (
     BIASES,
+    CORRECTION_BIAS,
     PREPARATION_ATTRIBUTE,
     TENSORS,
     Attributes,
     attributes_of,
+    check_all_read,
     check_holder,
     correction_bias_in,
+    settings_of,
+    tensors_in,
 )
-from tokenspeed_kernel.ops.moe.layer import SILU, Layer
-from tokenspeed_kernel.ops.moe.plan import check_plan, kernel_on, traits_of
-from tokenspeed_kernel.ops.moe.routers import check_bias, check_logits
-from tokenspeed_kernel.ops.moe.settings import check_routable, read_layer
-from tokenspeed_kernel.ops.moe.weights import suits_kernels, tensors_in
+from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, SILU, Layer
+from tokenspeed_kernel.ops.moe.plan import REQUEST_KEYS, Plan, check_plan, kernel_on, traits_of
+from tokenspeed_kernel.ops.moe.weights import check_correction_bias, check_routable, read_layer, suits_kernels
 from tokenspeed_kernel.ops.tensors import check_tensors
-from tokenspeed_kernel.platform import platform_for_device
-from tokenspeed_kernel.registry import KernelSpec, misfits
-from tokenspeed_kernel.selection import NoKernelFoundError
-
-Call = dict[str, Any]  # a kernel's keyword arguments
+from tokenspeed_kernel.platform import Platform, platform_for_device
+from tokenspeed_kernel.registry import KernelRegistry, misfits
+from tokenspeed_kernel.selection import NoKernelFoundError, SelectedKernel
 
 OP = "moe_apply"
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Binding:
-    spec: KernelSpec
-    dispatcher: Dispatcher
+    kernel: SelectedKernel
     layer: Layer
+    traits: dict[str, object]
     plan_changes: dict[str, Any]  # if the kernel is not the plan's own
     op_routes: bool  # the call has no top-k, and the kernel needs it
     needs_stand_in: bool  # the kernel cannot take w's tensors as they are
+    can_fall_back: bool
 
 
-def bind(call: Call) -> Binding:
-    plan, x, w = call["plan"], call["x"], call["w"]
+_bindings: PlanCache[Binding] = PlanCache()
+_request = itemgetter("apply_kernel_name", *REQUEST_KEYS)
+
+
+def binding_of(plan: Plan, x: torch.Tensor, w: Any, topk_ids: object, exchanged: Binding | None) -> Binding:
+    """It runs on each call, so that a changed setting or tensor is never missed."""
+    if exchanged is not None:
+        return exchanged
+    has_topk = topk_ids is not None
+    try:
+        found = attributes_of(w)
+        prepared = found.get(PREPARATION_ATTRIBUTE)
+        is_untouched = prepared and prepared.watch and prepared.watch.is_untouched(found)
+        key = _key(plan, x.device, found, has_topk, is_untouched)
+        binding = _bindings.get(key)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        _bind(plan, x, w, has_topk)  # names the argument at fault
+        raise
+    if binding is None:
+        binding = _bindings.keep(key, _bind(plan, x, w, has_topk))
+    if prepared and not is_untouched:
+        prepared.check_contents(OP, w, found)
+    if found.get(LAYER_ATTRIBUTE) is not binding.layer:  # Equal layers share a binding, so each is checked here, once.
+        check_all_read(OP, w, binding.layer.weight_dtype, routes=not has_topk)
+        setattr(w, LAYER_ATTRIBUTE, binding.layer)
+    return binding
+
+
+def _key(plan: Plan, device: torch.device, found: Attributes, has_topk: bool, is_untouched: object) -> tuple[Any, ...]:
+    """All that `_bind` looks at."""
+    key: list[Any] = [KernelRegistry.generation, Platform.generation, device, has_topk, _request(plan)]
+    key += plan["weight_preprocessor"] is None, settings_of(found), type(found.get("swiglu_arg"))
+    names = TENSORS[plan["weight_dtype"]]
+    known_plain = len(names) if is_untouched else 0
+    if (preparation := found.get(PREPARATION_ATTRIBUTE)) is not None:
+        names += preparation.added_tensors
+        key.append(preparation.token)
+    tensors = *map(found.get, names), correction_bias_in(found)
+    if not are_plain(*tensors[known_plain:]):
+        check_plain(OP, dict(zip((*(f"w.{name}" for name in names), CORRECTION_BIAS), tensors, strict=True)))
+    for tensor in tensors:
+        key += (None,) if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    return tuple(key)
+
+
+def _bind(plan: Plan, x: torch.Tensor, w: Any, has_topk: bool) -> Binding:
     check_plan(OP, plan)
     check_holder(OP, w)
-    has_topk = check_call(call)
     found = attributes_of(w)
     preparation = found.get(PREPARATION_ATTRIBUTE)
     names = (*TENSORS[plan["weight_dtype"]], *(preparation.added_tensors if preparation else ()))
     check_tensors(OP, {"x": x}, {f"w.{name}": tensor for name, tensor in tensors_in(found, names).items()})
 
     kernel, changed = kernel_on(OP, plan, x.device)
-    spec, plan, signature = kernel.spec, {**plan, **changed}, formats.signature(x.dtype)
+    spec, plan, signature = kernel.spec, {**plan, **changed}, formats.signature(plan["input_dtype"])
     if reasons := misfits(spec, platform=platform_for_device(x.device), format_signature=signature):
         raise NoKernelFoundError(
             f"{OP}: the plan's kernel {spec.name} cannot run on {x.device}: {'; '.join(map(str, reasons))}. "
@@ -69,7 +114,6 @@ def bind(call: Call) -> Binding:
         raise ValueError(f"{OP}: {spec.name} needs its weights prepared; call moe_process_weights(plan, w) first")
     else:
         layer = read_layer(OP, plan, spec, found)
-    _check_sizes(call, layer, has_topk)
 
     if has_topk and "precomputed_topk" not in spec.traits.get("routing_mode", formats.ROUTING_MODES):
         raise ValueError(
@@ -78,62 +122,18 @@ def bind(call: Call) -> Binding:
         )
     if not has_topk:
         check_routable(OP, layer, found)
-        if (bias := correction_bias_in(found)) is not None:
-            check_bias(OP, "w.routing_config['correction_bias']", bias, layer.experts)
-            check_tensors(OP, {"x": x, "w.routing_config['correction_bias']": bias}, {})
-    exchanges = plan["a2a_backend"] == "torch"
-    if not call["do_finalize"] and not plan["supports_deferred_finalize"]:
-        reason = "a2a_backend='torch'" if exchanges else f"{spec.name}; plan with requires_deferred_finalize=True"
-        raise ValueError(f"{OP}: do_finalize=False is not possible with {reason}")
-
-    layer = _shared(layer, has_topk)
-    dispatcher = Dispatcher(
-        "moe",
-        "apply",
-        signature,
-        device=x.device,
-        dtype=x.dtype,
-        shape=functools.partial(_measure, layer),
-        size=lambda call: call["x"].shape[0],
+        check_correction_bias(OP, layer, found)
+        check_tensors(OP, {"x": x}, {CORRECTION_BIAS: correction_bias_in(found)})
+    return Binding(
+        kernel,
+        _shared(layer, has_topk),
         traits=traits_of(plan | _as_built(layer, found)),
-        kernel=kernel,
+        plan_changes=changed,
+        op_routes=not has_topk and (plan["a2a_backend"] == "torch" or not plan["support_routing"]),
+        needs_stand_in=preparation is None and not suits_kernels(plan, found),
+        # Prepared weights suit no other kernel.
+        can_fall_back=not (preparation or plan["requested_solution"] or plan["override"]),
     )
-    op_routes = not has_topk and (exchanges or not plan["support_routing"])
-    return Binding(spec, dispatcher, layer, changed, op_routes, preparation is None and not suits_kernels(plan, found))
-
-
-def check_call(call: Call) -> bool:
-    """The checks that need no layer. Returns whether the caller has routed."""
-    x, logits, weights, ids = (call[name] for name in ("x", "router_logits", "topk_weights", "topk_ids"))
-    if (weights is None) != (ids is None):
-        raise ValueError(f"{OP}: give both topk_weights and topk_ids, or neither")
-    if ids is None and logits is None:
-        raise ValueError(f"{OP}: give router_logits, or topk_weights and topk_ids")
-    routing = {"router_logits": logits} if ids is None else {"topk_weights": weights, "topk_ids": ids}
-    check_tensors(OP, {"x": x, **routing}, {})
-    if x.ndim != 2:
-        raise ValueError(f"{OP}: x must have shape [tokens, hidden], got {list(x.shape)}")
-    if x.dtype != call["plan"]["input_dtype"]:
-        raise ValueError(f"{OP}: x is {x.dtype}, but the plan is for input_dtype={call['plan']['input_dtype']}")
-    if ids is None:
-        check_logits(OP, logits)
-    elif ids.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"{OP}: topk_ids must be int32 or int64, got {ids.dtype}")
-    elif weights.dtype not in formats.FLOAT_DTYPES:
-        raise ValueError(f"{OP}: topk_weights must be a float tensor, got {weights.dtype}")
-    return ids is not None
-
-
-def _check_sizes(call: Call, layer: Layer, has_topk: bool) -> None:
-    top_k = ("top_k", layer.routing.top_k)
-    routing = (
-        {"topk_weights": top_k, "topk_ids": top_k} if has_topk else {"router_logits": ("num_experts", layer.experts)}
-    )
-    for name, (axis, size) in {"x": ("hidden_size", layer.hidden), **routing}.items():
-        if call[name].shape != (shape := (call["x"].shape[0], size)):
-            raise ValueError(
-                f"{OP}: {name} must have shape [tokens, {axis}] = {list(shape)}, got {describe(call[name])}"
-            )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -149,15 +149,4 @@ def _as_built(layer: Layer, found: Attributes) -> dict[str, object]:
         "with_bias": any(found.get(name) is not None for name in BIASES),
         "ep_size": layer.experts // layer.local_experts,
         "ispp": layer.inner,
-    }
-
-
-def _measure(layer: Layer, call: Call) -> dict[str, int]:
-    return {
-        "tokens": call["x"].shape[0],
-        "num_experts": layer.experts,
-        "top_k": layer.routing.top_k,
-        "hidden_size": layer.hidden,
-        "intermediate_size": layer.inner,
-        **({"ep_size": layer.experts // layer.local_experts} if layer.local_experts < layer.experts else {}),
     }

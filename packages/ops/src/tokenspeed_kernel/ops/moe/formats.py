@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -18,11 +19,13 @@ FLOAT_DTYPES = (*LOGIT_DTYPES, torch.float64)
 ROUTING_MODES = ("kernel_routing", "precomputed_topk")
 
 
+@functools.cache
 def signature(dtype: torch.dtype) -> FormatSignature:
     """The signature of `moe.apply`. The weights' format is a trait, since a plan is made before they exist."""
     return format_signature(x=dense_tensor_format(dtype))
 
 
+@functools.cache
 def router_signature(dtype: torch.dtype) -> FormatSignature:
     return format_signature(router_logits=dense_tensor_format(dtype))
 

@@ -1,4 +1,4 @@
-"""What a kernel needs to know about an expert layer, apart from its tensors."""
+"""What a kernel needs to know about a fused MoE layer, apart from its tensors."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ def moe_plan(
     deepep_low_latency_max_num_tokens_per_gpu: int | None = None,
     override: str | None = None,
 ) -> dict[str, Any]:
-    """Choose the kernel of an expert layer for the current platform, before its weights exist.
+    """Choose the kernel of a fused MoE layer for the current platform, before its weights exist.
 
     `weight_dtype` is "unquant", "fp8", "mxfp4" or "nvfp4", and `ispp` is the intermediate size on one rank. With
     `a2a_backend="torch"`, `moe_apply` exchanges tokens over `process_group` (by default the world). The plan's
@@ -134,7 +134,7 @@ def kernel_on(op: str, plan: Plan, device: torch.device) -> tuple[SelectedKernel
     return kernel, {}
 
 
-def step_aside(plan: Plan, device: torch.device, name: str, reason: str) -> bool:
+def fall_back(plan: Plan, device: torch.device, name: str, reason: str) -> bool:
     """The kernel of this name could not be built. Says whether the plan now stands for another."""
     signature = formats.signature(plan["input_dtype"])
     return Selector("moe", "apply", signature, device=device, traits=traits_of(plan)).fall_back(name, reason)

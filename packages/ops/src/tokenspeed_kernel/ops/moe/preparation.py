@@ -1,4 +1,4 @@
-"""The record that a kernel's preprocessor has run, which stays on `w` through copies, pickles and moves."""
+"""`moe_process_weights`, and its record of a preprocessor's work, which stays on `w` through copies and moves."""
 
 from __future__ import annotations
 
@@ -7,18 +7,39 @@ import weakref
 from typing import Any
 
 import attrs
+import torch
 
 from tokenspeed_kernel.ops.core.plain import are_plain
 from tokenspeed_kernel.ops.core.scalars import describe
-from tokenspeed_kernel.ops.moe.attributes import SETTINGS, TENSORS, Attributes, attributes_of, settings_of
-from tokenspeed_kernel.ops.moe.layer import Layer
-from tokenspeed_kernel.ops.moe.marks import Changes, Mark, changes, marks_of
-from tokenspeed_kernel.ops.moe.plan import Plan
-from tokenspeed_kernel.ops.moe.watch import IN_TRACE, Watch, count_all_writes
-from tokenspeed_kernel.ops.moe.weights import tensors_in
-from tokenspeed_kernel.ops.tensors import is_capturing
+from tokenspeed_kernel.ops.moe.attributes import (
+    PREPARATION_ATTRIBUTE,
+    SETTINGS,
+    TENSORS,
+    Attributes,
+    attributes_of,
+    check_all_read,
+    check_holder,
+    settings_of,
+    tensors_in,
+)
+from tokenspeed_kernel.ops.moe.fingerprint import (
+    IN_TRACE,
+    Changes,
+    Fingerprint,
+    Watch,
+    changes,
+    count_all_writes,
+    fingerprints_of,
+    not_covered,
+)
+from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, Layer, layer_of
+from tokenspeed_kernel.ops.moe.plan import Plan, check_plan, kernel_on
+from tokenspeed_kernel.ops.moe.weights import for_kernels, read_layer
+from tokenspeed_kernel.ops.tensors import check_tensors, is_capturing
+from tokenspeed_kernel.platform import LibraryUnavailableError
 
-RELOAD = "load all of its tensors again in the checkpoint's layout, and call moe_process_weights"
+_OP = "moe_process_weights"
+_RELOAD = "load all of its tensors again in the checkpoint's layout, and call moe_process_weights"
 
 _TARGET_KEYS = ("apply_kernel_name", "weight_dtype", "input_dtype", "internal_activation_dtype", "a2a_backend")
 
@@ -28,10 +49,10 @@ by_token: weakref.WeakValueDictionary[str, Preparation] = weakref.WeakValueDicti
 
 @attrs.define(eq=False, slots=False, kw_only=True)
 class Preparation:
-    target: tuple[Any, ...]  # see `target_of`
+    target: tuple[Any, ...]  # see `_target_of`
     layer: Layer
     settings: tuple[Any, ...]
-    marks: dict[str, Mark]  # of the checkpoint's attributes, as the preprocessor left them
+    fingerprints: dict[str, Fingerprint]  # of the checkpoint's attributes, as the preprocessor left them
     converted: Changes  # what it did to them
     supplied: tuple[str, ...]  # the optional ones that it filled in
     allocated: tuple[str, ...]  # the tensors that it put into new memory
@@ -40,7 +61,7 @@ class Preparation:
     added_objects: dict[str, Any]
     failure: str | None  # the error that stopped it half way
     token: str = attrs.field(init=False)
-    watch: Watch | None = attrs.field(init=False)  # of the tensors that last matched `marks`
+    watch: Watch | None = attrs.field(init=False)  # of the tensors that last matched `fingerprints`
 
     def __attrs_post_init__(self) -> None:
         self.token, self.watch = uuid.uuid4().hex, None
@@ -50,7 +71,7 @@ class Preparation:
         return vars(self) | {"watch": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"allocated": ()} | state)
+        vars(self).update({"allocated": (), "fingerprints": state.pop("marks", None)} | state)  # for older pickles
         self.__attrs_post_init__()  # a copy has its own `added_objects`
 
     @property
@@ -61,30 +82,30 @@ class Preparation:
         """Raise unless the plan's kernel can use these weights. No tensor's values are read."""
         kernel = self.target[0]
         if self.failure is not None:
-            raise ValueError(f"{op}: preparing w for {kernel} failed half way ({self.failure}); {RELOAD}")
-        for key, was, wanted in zip(_TARGET_KEYS, self.target, target_of(plan), strict=True):
+            raise ValueError(f"{op}: preparing w for {kernel} failed half way ({self.failure}); {_RELOAD}")
+        for key, was, wanted in zip(_TARGET_KEYS, self.target, _target_of(plan), strict=True):
             if was != wanted:
                 raise ValueError(
                     f"{op}: w was prepared for a plan whose {key} is {was!r}, but this call needs {wanted!r}. "
-                    f"Use that plan, on a device that runs it, or {RELOAD}"
+                    f"Use that plan, on a device that runs it, or {_RELOAD}"
                 )
         for name, was, now in zip(SETTINGS, self.settings, settings_of(found), strict=True):
             if was != now:
                 raise ValueError(
-                    f"{op}: w was prepared for {kernel} with {name}={was!r}, which is now {now!r}; {RELOAD}"
+                    f"{op}: w was prepared for {kernel} with {name}={was!r}, which is now {now!r}; {_RELOAD}"
                 )
         for name in *self.tensor_names, *self.added_tensors:
             was, now = self.outlines.get(name, "None"), describe(found.get(name))
             if was != now:
-                raise ValueError(f"{op}: w.{name} was {was} when prepared for {kernel}, and is now {now}; {RELOAD}")
+                raise ValueError(f"{op}: w.{name} was {was} when prepared for {kernel}, and is now {now}; {_RELOAD}")
 
     def start_watching(self, w: Any) -> None:
-        tensors = tensors_in(attributes_of(w), self.marks)
+        tensors = tensors_in(attributes_of(w), self.fingerprints)
         if not are_plain(*tensors.values()):  # `moe_apply` refuses such tensors, but does not look at watched ones.
             self.watch = None
             return
         count_all_writes(w, tensors)
-        self.watch = Watch(attributes_of(w), self.marks)
+        self.watch = Watch(attributes_of(w), self.fingerprints)
 
     def check_contents(self, op: str, w: Any, found: Attributes) -> None:
         """For tensors that were touched: raise if they were loaded again, and not just moved or copied."""
@@ -96,17 +117,167 @@ class Preparation:
                 f"{op}: w's tensors were written, moved or copied since they were prepared, and cannot be checked "
                 "during graph capture; call moe_process_weights(plan, w) first"
             )
-        if changed := changes(self.marks, marks_of(tensors)):
+        if changed := changes(self.fingerprints, fingerprints_of(tensors)):
             raise ValueError(
                 f"{op}: w.{next(iter(changed))} has changed since w was prepared for {self.target[0]}, which reads a "
                 "layout of its own; call moe_process_weights(plan, w) after loading weights"
             )
         if IN_TRACE in found:
-            self.watch = Watch(found, self.marks)
+            self.watch = Watch(found, self.fingerprints)
         else:
             self.start_watching(w)
 
 
-def target_of(plan: Plan) -> tuple[Any, ...]:
+def _target_of(plan: Plan) -> tuple[Any, ...]:
     """What a preprocessor's result may depend on."""
     return tuple(None if plan[key] == "none" else plan[key] for key in _TARGET_KEYS)
+
+
+def moe_process_weights(plan: Plan, w: Any) -> None:
+    """Check a loaded layer against the plan, and put its weights into the layout that the plan's kernel reads.
+
+    That may reorder, replace or free attributes of `w`. A second call changes nothing, unless the weights have been
+    loaded again since, in which case it prepares the new ones.
+    """
+    check_plan(_OP, plan)
+    check_holder(_OP, w)
+    found = dict(attributes_of(w))
+    earlier: Preparation | None = found.get(PREPARATION_ATTRIBUTE)
+    names = TENSORS[plan["weight_dtype"]]
+    held = (*names, *(earlier.added_tensors if earlier else ()))
+    device = next(iter([tensor.device for tensor in tensors_in(found, held).values()]), torch.device("cpu"))
+    kernel, changed = kernel_on(_OP, plan, device)
+    actual = {**plan, **changed} if changed else plan
+    leftovers: list[str] = []
+    homes: dict[str, torch.UntypedStorage] = {}
+    if earlier is not None:
+        fingerprints = fingerprints_of(tensors_in(found, earlier.tensor_names))
+        if not _is_reloaded(earlier, fingerprints, found):
+            earlier.check(_OP, actual, found)
+            earlier.start_watching(w)
+            return
+        homes = _homes(earlier, actual, found)
+        leftovers = [name for name in earlier.supplied if fingerprints.get(name) == earlier.fingerprints[name]]
+        found |= dict.fromkeys(leftovers)
+
+    layer = read_layer(_OP, actual, kernel.spec, found)
+    check_all_read(_OP, w, layer.weight_dtype, routes=False)
+    check_tensors(_OP, {f"w.{name}": tensor for name, tensor in tensors_in(found, names).items()}, {})
+    if earlier is None:
+        _check_unprepared(tensors_in(found, names))
+    has_preprocessor = actual["weight_preprocessor"] is not None
+    # Codes keep their dtype where they can, since a loader's copy_ into uint8 would convert their values.
+    for name, tensor in for_kernels(actual, found, as_bytes=has_preprocessor).items():
+        _replace(w, name, tensor)
+    for name in leftovers:
+        setattr(w, name, None)
+    del found  # so that a preprocessor can free the old tensors as it goes
+    setattr(w, LAYER_ATTRIBUTE, layer)
+    vars(w).pop(PREPARATION_ATTRIBUTE, None)
+    if has_preprocessor:
+        try:
+            _preprocess(actual, w, earlier, homes)
+        except LibraryUnavailableError:
+            # The failure has taken that library's kernels out of the running.
+            if PREPARATION_ATTRIBUTE in vars(w) or kernel_on(_OP, plan, device)[0].name == kernel.name:
+                raise
+            moe_process_weights(plan, w)
+
+
+def _is_reloaded(earlier: Preparation, fingerprints: dict[str, Fingerprint], found: Attributes) -> bool:
+    """Whether all that the preprocessor converted has been overwritten. A mixture of layouts is refused."""
+    since = changes(earlier.fingerprints, fingerprints)
+    if not since:
+        return not earlier.converted and earlier.settings != settings_of(found)
+    stale = [name for name in not_covered(earlier.converted, since) if name not in earlier.supplied]
+    # A cast changes every byte but not their order.
+    stale += [
+        name
+        for name, experts in earlier.converted.items()
+        if experts is not None and name in fingerprints and fingerprints[name].dtype != earlier.fingerprints[name].dtype
+    ]
+    if stale and earlier.failure is None:
+        raise ValueError(
+            f"{_OP}: w.{next(iter(since))} has changed since w was prepared for {earlier.target[0]}, but some or all "
+            f"of w.{stale[0]} is still in that kernel's layout; {_RELOAD}"
+        )
+    return not stale
+
+
+def _check_unprepared(tensors: dict[str, torch.Tensor]) -> None:
+    """Tied layers share tensors but not the record, and would convert them twice."""
+    for other in list(by_token.values()):
+        for name in other.converted.keys() & other.fingerprints.keys() & tensors.keys():
+            is_shared = other.watch and other.watch.covers(tensors[name])
+            if is_shared and fingerprints_of({name: tensors[name]})[name] == other.fingerprints[name]:
+                raise ValueError(
+                    f"{_OP}: w.{name} belongs to another layer, which has prepared it for {other.target[0]}; "
+                    "pass that layer as w, or give this one tensors of its own"
+                )
+
+
+def _homes(earlier: Preparation, plan: Plan, found: Attributes) -> dict[str, torch.UntypedStorage]:
+    """After a reload in place: the memory that the earlier preparation allocated, which a captured graph reads."""
+    is_alike = (earlier.target, earlier.settings) == (_target_of(plan), settings_of(found))
+    if not (is_alike and earlier.watch and earlier.watch.is_in_place(found)):
+        return {}
+    return {name: x.untyped_storage() for name, x in tensors_in(found, earlier.allocated).items()}
+
+
+def _move_home(found: Attributes, homes: dict[str, torch.UntypedStorage]) -> None:
+    for name, x in tensors_in(found, homes).items():
+        home, storage = homes[name], x.untyped_storage()
+        if home is not storage and (home.nbytes(), home.device) == (storage.nbytes(), storage.device):
+            home.copy_(storage)
+            x.data = x.new_empty(0).set_(home, x.storage_offset(), x.shape, x.stride())
+
+
+def _replace(w: Any, name: str, tensor: torch.Tensor) -> None:
+    """A parameter stays the same object, with whatever a loader has attached to it."""
+    old = getattr(w, name)
+    if isinstance(old, torch.nn.Parameter):
+        old.requires_grad_(old.requires_grad and tensor.is_floating_point()).data = tensor
+    else:
+        setattr(w, name, tensor)
+
+
+def _preprocess(plan: Plan, w: Any, earlier: Preparation | None, homes: dict[str, torch.UntypedStorage]) -> None:
+    """Run the preprocessor and record what it did, even if it fails, unless it fails before changing a tensor."""
+    names = TENSORS[plan["weight_dtype"]]
+    not_own = (*names, *((*earlier.added_tensors, *earlier.added_objects) if earlier else ()))
+    own = {name: value for name, value in attributes_of(w).items() if name not in not_own}
+    before, failure = fingerprints_of(tensors_in(attributes_of(w), names)), None
+    loaded = weakref.WeakSet(x.untyped_storage() for x in tensors_in(attributes_of(w), (*names, *own)).values())
+    try:
+        with torch.no_grad():
+            plan["weight_preprocessor"](plan=plan, w=w)
+            _move_home(attributes_of(w), homes)
+    except BaseException as error:
+        failure = f"{type(error).__name__}: {error}"
+        raise
+    finally:
+        found = attributes_of(w)
+        after = fingerprints_of(tensors_in(found, names))
+        if (converted := changes(before, after)) or failure is None:
+            added = [name for name in found if name not in names and not (name in own and own[name] is found[name])]
+            tensors = tensors_in(found, added)
+            preparation = Preparation(
+                target=_target_of(plan),
+                layer=layer_of(w),
+                settings=settings_of(found),
+                fingerprints=after,
+                converted=converted,
+                supplied=tuple(name for name in after if name not in before),
+                allocated=tuple(
+                    name for name in (*after, *tensors) if name in homes or found[name].untyped_storage() not in loaded
+                ),
+                outlines={name: describe(found[name]) for name in (*after, *tensors)},
+                added_tensors=tuple(tensors),
+                added_objects={name: found[name] for name in added if name not in tensors},
+                failure=failure,
+            )
+            if earlier and homes and failure is None:  # A shallow copy of w has that record, and the same memory.
+                earlier.__setstate__(vars(preparation))
+                preparation = earlier
+            setattr(w, PREPARATION_ATTRIBUTE, preparation)
+            preparation.start_watching(w)

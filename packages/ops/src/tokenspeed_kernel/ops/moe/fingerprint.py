@@ -1,4 +1,7 @@
-"""Telling, without reading them, that prepared weights may have been written or replaced.
+"""Telling what has happened to prepared weights: a `Fingerprint` by their contents, a `Watch` without reading them.
+
+Identity, addresses and version counters all change when a module is copied or moved, and none of them changes when a
+loader writes through `.data`. A sample of each expert's bytes does just the opposite.
 
 A write moves a tensor's version counter, except through `.data` and in inference tensors, and loaders use both. So a
 watched tensor's `.data` shares its counter, and an inference tensor becomes an ordinary one on the same memory.
@@ -7,21 +10,85 @@ watched tensor's `.data` shares its counter, and an inference tensor becomes an 
 from __future__ import annotations
 
 import functools
+import math
+import random
+import sys
 import weakref
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import attrs
 import torch
 
 from tokenspeed_kernel.ops.internals import version_of
-from tokenspeed_kernel.ops.moe.attributes import Attributes
-from tokenspeed_kernel.ops.moe.weights import tensors_in
+from tokenspeed_kernel.ops.moe.attributes import Attributes, tensors_in
+
+_SAMPLES = 1024
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# By attribute: the experts whose values differ, or None if the tensor came, went, or changed its shape or dtype.
+Changes = dict[str, frozenset[int] | None]
 
 # On the stand-in for `w` that a compiled call makes, which may hold aliases: whether w's own tensors count all writes.
 IN_TRACE = "_tskernel_in_trace"
 
-
 _address_of = torch.Tensor.data_ptr
+
+
+@attrs.frozen
+class Fingerprint:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    digests: tuple[int, ...]  # one for each index of the first axis
+
+
+# The pickles of prepared layers that users have saved name this class `marks.Mark`.
+Mark, sys.modules[f"{__package__}.marks"] = Fingerprint, sys.modules[__name__]
+
+
+def fingerprints_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Fingerprint]:
+    """This reads the tensors on the host."""
+    return {name: Fingerprint(tuple(x.shape), x.dtype, _digests(x)) for name, x in tensors.items()}
+
+
+def changes(old: Mapping[str, Fingerprint], new: Mapping[str, Fingerprint]) -> Changes:
+    found: Changes = {}
+    for name in sorted({*old, *new}):
+        a, b = old.get(name), new.get(name)
+        if a is None or b is None or (a.shape, a.dtype, len(a.digests)) != (b.shape, b.dtype, len(b.digests)):
+            found[name] = None
+        elif a.digests != b.digests:
+            found[name] = frozenset(i for i, digest in enumerate(a.digests) if digest != b.digests[i])
+    return found
+
+
+def not_covered(wanted: Changes, actual: Changes) -> list[str]:
+    """The attributes of which some part has changed in `wanted` but not in `actual`."""
+
+    def is_covered(name: str, experts: frozenset[int] | None) -> bool:
+        changed = actual.get(name, frozenset())
+        return changed is None or (experts is not None and experts <= changed)
+
+    return [name for name, experts in wanted.items() if not is_covered(name, experts)]
+
+
+def _digests(tensor: torch.Tensor) -> tuple[int, ...]:
+    if tensor.is_meta or not tensor.numel():
+        return ()
+    bits = torch.atleast_1d(tensor.detach().view(_INTEGERS[tensor.itemsize])).unsqueeze(-1)
+    places = torch.tensor(_places(math.prod(bits.shape[1:])), device=tensor.device)
+    sample = bits[(slice(None), *torch.unravel_index(places, bits.shape[1:]))]
+    rows = sample.flatten().view(torch.uint8).view(len(bits), -1).tolist()
+    return tuple(zlib.crc32(bytes(row)) for row in rows)
+
+
+@functools.lru_cache(maxsize=64)
+def _places(size: int) -> list[int]:
+    """Scattered, because a regular step could fall only on places that a shuffle leaves alone."""
+    generator = random.Random(0)
+    # Of the generator's methods, only random() gives the same sequence in every Python.
+    return list(range(size)) if size <= _SAMPLES else [int(generator.random() * size) for _ in range(_SAMPLES)]
 
 
 class Watch:
