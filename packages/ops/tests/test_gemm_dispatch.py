@@ -185,6 +185,14 @@ def test_a_new_m_is_not_checked_again_but_a_wrong_one_is(monkeypatch):
     assert call(42, 42, 42).shape == (42, 24)
 
 
+def test_flat_scales_that_start_as_a_does_vouch_for_no_other_shape():
+    keywords = {"B_scales": torch.ones(1, 1), "block_size": [128, 128], "solution": "reference"}
+    weight = B[:, :128].to(FP8)
+    tk.mm(torch.ones(8, 1, 128).to(FP8), weight, A_scales=torch.ones(8, 1), **keywords)
+    with pytest.raises(ValueError, match="A_scales must have shape"):
+        tk.mm(torch.ones(4, 2, 128).to(FP8), weight, A_scales=torch.ones(4, 2), **keywords)
+
+
 def test_a_new_m_finds_an_overlap_that_the_first_had_not():
     memory, weight, copied = torch.randn(110, 24), torch.randn(24, 24), []
 

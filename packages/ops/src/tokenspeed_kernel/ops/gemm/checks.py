@@ -119,7 +119,7 @@ def _quant(op: str, a: Call) -> str:
             raise ValueError(f"{op}: unknown quant {a.quant!r}; use one of {_QUANTS}, or None to infer it")
         if a.block_size is not None and a.quant != "mxfp8":
             raise ValueError(f"{op}: block_size needs quant='mxfp8', got quant={a.quant!r}")
-        return a.quant
+        return str(a.quant)
     if a.block_size is not None:
         return "mxfp8"
     if a.B_scales is None:
@@ -158,7 +158,7 @@ def _check_dtypes(op: str, a: Call, quant: str) -> None:
 
 def _b_is_kn(op: str, a: Call, quant: str, K: int, per_byte: int) -> bool:
     """The stated orientation, or the format's. B's shape confirms it, unless that is left to `check_squares`."""
-    layout = a.b_layout
+    layout: str | None = a.b_layout
     if layout is None:
         layout = "KN" if op == "mm" and quant in ("fp8", "nvfp4") else "NK"
     if layout not in ("NK", "KN"):
@@ -240,7 +240,7 @@ def _check_shape(op: str, name: str, tensor: torch.Tensor, shapes: list[Shape], 
 
 
 def _out_dtype(op: str, a: Call, quant: str) -> torch.dtype:
-    dtype = a.out_dtype
+    dtype: torch.dtype | None = a.out_dtype
     if a.out is not None:
         if dtype not in (None, a.out.dtype):
             raise ValueError(f"{op}: out is {a.out.dtype} but out_dtype is {dtype}; drop out_dtype")
@@ -256,7 +256,7 @@ def _microscaled_format(a: Call) -> str | None:
     """The microscaled format that the caller names or that the dtypes imply, if any."""
     scales = None if a.B_scales is None else a.B_scales.dtype
     if a.quant in ("mxfp4", "nvfp4"):
-        return a.quant
+        return str(a.quant)
     if a.quant is None and a.B.dtype in _PACKED and scales is not None:
         return "nvfp4" if scales == torch.float8_e4m3fn else "mxfp4"
     return "mxfp8" if a.quant in (None, "mxfp8") and scales in _UE8M0 else None

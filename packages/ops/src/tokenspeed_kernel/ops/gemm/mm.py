@@ -139,8 +139,8 @@ def _(a: Call, size: Sizes) -> Problem:
     traits = formats.mm_traits(size.M, size.N, size.K, a.out_dtype, has_alpha=a.alpha is not None)
     views = {} if a.A.ndim == 2 else {"A": (-1, a.A.shape[-1]), "out": (-1, size.N)}
     problem = _problem(a, size, traits, views)
-    if a.scaling in FORMATS and a.has_a_scales:  # Their shape tells their layout, and depends on M.
-        return problem
+    if a.has_a_scales and (a.scaling in FORMATS or (a.scaling == "block" and a.A_scales.ndim != a.A.ndim)):
+        return problem  # Swizzled or flat scales can start with A's leading axes by chance, at one M alone.
     return problem._replace(rows=("A", "out") if a.scaling == "tensor" else ("A", "A_scales", "out"))
 
 
@@ -260,12 +260,8 @@ def _microscaled(a: Call, swizzled: Sequence[bool], A: Any, B: Any, A_scales: An
     stored = FORMATS[a.scaling]
     if A_scales is not None:
         A, A_scales = _as_dtype(A, stored.dtype), _arranged(A_scales, a.a_scale_layout, stored.scale_dtype, swizzled[0])
-    return (
-        A,
-        _as_dtype(B, stored.dtype),
-        A_scales,
-        _arranged(B_scales, a.b_scale_layout, stored.scale_dtype, swizzled[1]),
-    )
+    B, B_scales = _as_dtype(B, stored.dtype), _arranged(B_scales, a.b_scale_layout, stored.scale_dtype, swizzled[1])
+    return A, B, A_scales, B_scales
 
 
 def _arranged(scales: torch.Tensor, given: checks.ScaleLayout, dtype: torch.dtype, swizzled: bool) -> torch.Tensor:
