@@ -9,6 +9,7 @@ import attrs
 import pytest
 import torch
 
+import tokenspeed_kernel as tk
 from tokenspeed_kernel.benchmark import cli as benchmark_cli
 from tokenspeed_kernel.benchmark.result import import_results
 from tokenspeed_kernel.cli import main
@@ -355,3 +356,25 @@ def test_so_do_compile_and_the_module_commands(tskernel, monkeypatch, capfd):
     for module, flags in (numerics_cli, []), (benchmark_cli, ["--warmup-iters", "0", "--bench-iters", "1"]):
         assert module.main([*case, *flags]) == 0
         assert "layernorm.rmsnorm" in capfd.readouterr().out
+
+
+# They plan for an op or prepare its arguments, and have no kernels.
+NO_OPS = {
+    "FusedSetKVBufferArg",
+    "NoKernelFoundError",
+    "mha_plan",
+    "moe_plan",
+    "moe_process_weights",
+    "nvfp4_global_scale",
+}
+
+
+def test_every_public_ops_python_name_finds_its_own_op(tskernel):
+    found = {}
+    for name in set(tk.__all__) - NO_OPS:
+        run = tskernel("list", name, "--json")
+        assert run.status == 0, run.err
+        (found[name],) = {record["op"] for record in run.data}
+    assert len(set(found.values())) == len(found)
+    assert (found["mm"], found["apply_rope"], found["moe_apply"]) == ("gemm.mm", "embedding.rope", "moe.apply")
+    assert found["quantize_fp8_with_scale"] == "quantization.fp8_with_scale"
