@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.platform import Platform
 from tokenspeed_kernel.profiling import shape_capture
 from tokenspeed_kernel.registry import KernelRegistry, Priority, load_builtin_kernels, register_kernel
 
@@ -92,6 +93,27 @@ def test_parameters_and_inference_mode(normal, op):
     with torch.inference_mode():
         again = CALLS[op](x.clone(), weight)
     assert all(torch.equal(a.float(), b.float()) for a, b in zip(results, again, strict=True))
+
+
+@pytest.mark.parametrize("leading", [[(5,), (7,), (8,)], [(2, 3), (1, 7), (4, 2)], [(31,), (32,), (17,)], [(1,), (2,)]])
+def test_lengths_of_one_shape_class_give_the_same_rows(normal, leading):
+    def results(x):
+        residual, how = x.flip(-1), {"solution": "reference"}
+        return (
+            *tk.rmsnorm(x, weight, EPS, residual, residual_out=residual, **how),
+            tk.silu_and_mul(x, **how),
+            tk.silu_and_mul(x, torch.empty_like(x)[..., :16], **how),
+            tk.quantize_fp8(x, 0.5, **how),
+            *tk.quantize_fp8_with_scale(x, "token_group", 16, column_major_scales=True, **how),
+            *tk.rmsnorm_quantize_fp8(x, weight, EPS, x, group_size=16, **how),
+            *tk.act_and_mul_quantize_fp8(x, group_size=16, scale_encoding="packed_ue8m0", **how),
+        )
+
+    weight, inputs = normal(32), [normal(*axes, 32) for axes in leading]
+    for x, shared in [(x, results(x)) for x in inputs]:
+        Platform.reset()  # which drops every plan
+        for got, wanted in zip(shared, results(x), strict=True):
+            assert got.stride() == wanted.stride() and torch.equal(got.double(), wanted.double())
 
 
 def test_calls_are_recorded_with_their_own_sizes(normal, tmp_path):

@@ -53,7 +53,7 @@ def _declare(mode: str, x: str = "x", **settings: Static) -> Op[torch.Tensor]:
     @op.describe
     def _(a: Call, size: Sizes) -> Problem:
         signature = formats.signature(getattr(a, x).dtype)
-        return Problem(signature, {"M": size.M, "K": size.K}, limits=formats.traits(size.K))
+        return Problem(signature, {"M": size.M, "K": size.K}, limits=formats.traits(size.K), rows=(x, "out"))
 
     return op
 
@@ -157,7 +157,8 @@ def _(a: Call, size: Sizes) -> None:
 @ACT_AND_MUL_QUANTIZE_FP8.describe
 def _(a: Call, size: Sizes) -> Problem:
     options = fused.traits(a) | {"activation": a.activation}
-    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, options, formats.traits(size.K))
+    shape = {"M": size.M, "K": size.K}
+    return Problem(formats.signature(a.x.dtype), shape, options, formats.traits(size.K), rows=fused.rows(a, "x"))
 
 
 def act_and_mul_quantize_fp8(

@@ -148,10 +148,10 @@ class Problem(NamedTuple):
     kernel: SelectedKernel | None = None
     """One that was chosen beforehand. It runs whatever overrides are in force."""
     rows: Collection[str] = ()
-    """The tensors that start with the first input's leading axes, as all results do, if kernels allocate those.
+    """The tensors that start with the first input's leading axes, as all results do.
 
     Naming them promises that only `shape["M"]` depends on these axes, and nothing on those inputs' strides. The plan
-    then serves every M of its shape class.
+    then serves every M of its shape class, so views use -1, and a `Layout.new` takes M from its tensor.
     """
     bounds: Callable[[Mapping[str, Any]], Mapping[str, int]] | None = None
     """From a call's operands by keyword, the recorded sizes that depend on a `Dynamic` value. Tuning ignores them."""

@@ -83,11 +83,14 @@ class Plan:
         leading = values[op.required[0]].shape[:-1]
         plan.problem = self.problem._replace(shape={**self.problem.shape, "M": math.prod(leading)})
         plan.layouts = {
-            name: Layout((*leading, *each.shape[len(leading) :]), each.dtype) for name, each in self.layouts.items()
+            name: Layout((*leading, *each.shape[len(leading) :]), each.dtype, each.new)
+            for name, each in self.layouts.items()
         }
         if self.written:
             plan.overlaps = Overlaps(op.name, op.tensor_names(values), op.written(values), op.outputs, values)
             plan.apart = plan.overlaps.apart
+        if not op.kernel_allocates:
+            plan.allocators = [_allocator(plan.layouts.get(name), values[op.required[0]]) for name in op.results]
         return plan
 
     def launcher(self, kernel: SelectedKernel) -> Launch:

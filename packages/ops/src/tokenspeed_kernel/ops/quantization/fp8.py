@@ -72,7 +72,9 @@ def scales_layout(a: Call, shape: tuple[int, ...]) -> Layout:
     if a.scale_encoding == "packed_ue8m0":
         shape = (*shape[:-1], ceil_div(shape[-1], 4))
     if a.column_major_scales and len(shape) == 2:
-        return Layout(shape, dtype, lambda x: formats.empty_column_major(shape[0], shape[1], dtype, x.device))
+        return Layout(
+            shape, dtype, lambda x: formats.empty_column_major(math.prod(x.shape[:-1]), shape[1], dtype, x.device)
+        )
     return Layout(shape, dtype)
 
 
@@ -105,7 +107,8 @@ def _(a: Call, size: Sizes) -> None:
 
 @QUANTIZE_FP8.describe
 def _(a: Call, size: Sizes) -> Problem:
-    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, {"has_scale": a.scale is not None})
+    options = {"has_scale": a.scale is not None}
+    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, options, rows=("x",))
 
 
 @QUANTIZE_FP8.adapt
@@ -164,7 +167,8 @@ def _(a: Call, size: Sizes) -> None:
 def _(a: Call, size: Sizes) -> Problem:
     traits = formats.dynamic_traits(a.granularity, a.group_size, a.scale_encoding, a.dtype)
     keywords = {"scale_encoding": traits["scale_encoding"]}
-    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, traits, keywords=keywords)
+    rows = ("x",) if a.x.ndim == 2 and a.granularity != "tensor" else ()  # Else the scales lack x's leading axes.
+    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, traits, keywords=keywords, rows=rows)
 
 
 @QUANTIZE_FP8_WITH_SCALE.adapt
