@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.ops.core.dispatch import Dispatcher
+from tokenspeed_kernel.ops.core.plan import Plan
 from tokenspeed_kernel.ops.gemm.fp8_utils import per_block_quant_fp8
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
 from tokenspeed_kernel.platform import Platform, builtin_platform
@@ -148,21 +148,20 @@ def test_mm_reads_the_results_where_they_lie(x, monkeypatch, op, options, quanti
     x = x.flatten(0, 1).bfloat16()
     weight = torch.randn(16, K, generator=torch.Generator().manual_seed(1)).to(x.device)
     (values, scales), (B, about_b) = fused(x, **options), quantize_weight(weight)
-    seen, run = [], Dispatcher.run
+    seen, bind = [], Plan._bind
 
-    def watched(self, invoke, args):
-        def call(kernel, args):
-            def impl(A, B, A_scales, *rest, **keywords):
-                seen.append((A.data_ptr(), A_scales.data_ptr()))
-                return kernel.impl(A, B, A_scales, *rest, **keywords)
+    def watched(plan, kernel):
+        def impl(A, B, A_scales, *rest, **keywords):
+            seen.append((A.data_ptr(), A_scales.data_ptr()))
+            return kernel.impl(A, B, A_scales, *rest, **keywords)
 
-            return invoke(SimpleNamespace(spec=kernel.spec, impl=impl), args)
+        return bind(plan, SimpleNamespace(name=kernel.name, spec=kernel.spec, impl=impl))
 
-        return run(self, call, args)
-
+    Platform.reset()  # which drops every plan, here and below
     with monkeypatch.context() as patch:
-        patch.setattr(Dispatcher, "run", watched)
+        patch.setattr(Plan, "_bind", watched)
         result = tk.mm(values, B, A_scales=scales, **about_b)
+    Platform.reset()
     assert seen == [(values.data_ptr(), scales.data_ptr())]
     if quantize_weight is per_block:
         assert to_column_major(scales) is scales  # as DeepGEMM needs them
