@@ -4,21 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
 from torch.nn.functional import pad
 
-from tokenspeed_kernel.ops.aiter_library import (
-    FP8_FORMS,
-    GFX950,
-    MAX_BYTES,
-    aiter_kernel,
-    call,
-    constant,
-    requiring,
-)
+from tokenspeed_kernel.ops.aiter_library import FP8_FORMS, GFX950, MAX_BYTES, aiter_kernel, call, constant, requiring
 from tokenspeed_kernel.ops.core.vendor import ON_REQUEST, dense
 from tokenspeed_kernel.ops.moe.formats import BF16, FP16, kernel_traits
 from tokenspeed_kernel.ops.moe.layer import Activation, layer_of
@@ -54,6 +46,15 @@ class Format:
     gate_mode: str = "separated"
     values_dtype: torch.dtype | None = None
     scales: str | None = None  # the end of their attributes' names
+
+
+class _Experts(NamedTuple):
+    """The weights of one call of aiter."""
+
+    form: Format
+    first: Projection
+    second: Projection
+    mask: torch.Tensor | None
 
 
 def _shuffled(values: torch.Tensor) -> torch.Tensor:
@@ -114,7 +115,7 @@ def _prepare(form: Format, plan: Mapping[str, Any], w: Any) -> None:
         # If aiter cannot build its kernels, find out while another kernel can still have the weights.
         x = torch.zeros((1, second.values.shape[1]), dtype=plan["input_dtype"], device=device)
         ids = torch.arange(top_k, dtype=torch.int32, device=device)[None]
-        _with_mask(form, first, second, mask, x, ids, torch.zeros_like(ids, dtype=torch.float32))
+        _with_mask(_Experts(form, first, second, mask), x, ids, torch.zeros_like(ids, dtype=torch.float32))
     replace_weights(w, first, second, {"aiter_expert_mask": mask})
 
 
@@ -134,9 +135,10 @@ def _apply(
     tokens, ids = pad_hidden(x, second.values.shape[1]), routes.ids.int()
     # aiter's sort follows any id without a check, so it runs bare only on our routers' choices among local experts.
     if topk_ids is None and layer.local_experts == layer.experts and first.values.nbytes <= _MAX_WEIGHT_BYTES:
-        out = _in_batches(form, first, second, None, tokens, ids, routes.weights)
+        out = _in_batches(_Experts(form, first, second, None), tokens, ids, routes.weights)
     else:
-        out = _with_mask(form, first, second, w.aiter_expert_mask, tokens, ids - layer.first_expert, routes.weights)
+        experts = _Experts(form, first, second, w.aiter_expert_mask)
+        out = _with_mask(experts, tokens, ids - layer.first_expert, routes.weights)
     return unpad_hidden(out, layer.hidden)
 
 
@@ -145,55 +147,32 @@ def _stored(form: Format, w: Any, prefix: str) -> Projection:
     return Projection(getattr(w, f"{prefix}_weight"), scales, getattr(w, f"{prefix}_weight_bias"))
 
 
-def _with_mask(
-    form: Format,
-    first: Projection,
-    second: Projection,
-    mask: torch.Tensor,
-    x: torch.Tensor,
-    ids: torch.Tensor,
-    weights: torch.Tensor,
-) -> torch.Tensor:
+def _with_mask(experts: _Experts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """`ids` count from this rank's first expert, and may lie outside it."""
-    experts, results = len(first.values), []
+    (form, first, second, mask), results = experts, []
+    assert mask is not None
     step = max(_MAX_WEIGHT_BYTES // first.values[0].nbytes, 1)
-    for start in range(0, experts, step):
-        count = min(step, experts - start)
+    for start in range(0, len(first.values), step):
+        count = min(step, len(first.values) - start)
         here = (ids >= start) & (ids < start + count)
         # aiter expects one more slot, which is always masked, and looks up its tuning without it.
         slots = pad(torch.where(here, ids - start, count), (0, 1), value=count), pad(weights.where(here, 0.0), (0, 1))
         group = partial(torch.narrow, dim=0, start=start, length=count)
-        results.append(_in_batches(form, first.map(group), second.map(group), mask[-count - 1 :], x, *slots))
+        results.append(_in_batches(_Experts(form, first.map(group), second.map(group), mask[-count - 1 :]), x, *slots))
     return results[0] if len(results) == 1 else torch.stack(results).sum(0)
 
 
-def _in_batches(
-    form: Format,
-    first: Projection,
-    second: Projection,
-    mask: torch.Tensor | None,
-    x: torch.Tensor,
-    ids: torch.Tensor,
-    weights: torch.Tensor,
-) -> torch.Tensor:
+def _in_batches(experts: _Experts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """As many tokens at a time as keep each token's rows for all of its experts within `MAX_BYTES`."""
-    token_bytes = ids.shape[1] * max(x.shape[1], first.values.shape[1]) * x.itemsize
+    token_bytes = ids.shape[1] * max(x.shape[1], experts.first.values.shape[1]) * x.itemsize
     step = 1 << (MAX_BYTES // token_bytes).bit_length() - 1
     batches = zip(x.split(step), ids.split(step), weights.split(step), strict=True)
-    results = [_fused_moe(form, first, second, mask, *batch) for batch in batches]
+    results = [_fused_moe(experts, *batch) for batch in batches]
     return results[0] if len(results) == 1 else torch.cat(results)
 
 
-def _fused_moe(
-    form: Format,
-    first: Projection,
-    second: Projection,
-    mask: torch.Tensor | None,
-    x: torch.Tensor,
-    ids: torch.Tensor,
-    weights: torch.Tensor,
-) -> torch.Tensor:
-    tokens = len(x)
+def _fused_moe(experts: _Experts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    (form, first, second, mask), tokens = experts, len(x)
     if mask is not None and form.quant_type == "per_1x128" and tokens < LEAST_MASKED_TOKENS:
         below = 0, 0, 0, LEAST_MASKED_TOKENS - tokens
         x, ids, weights = pad(x, below), pad(ids, below, value=len(mask) - 1), pad(weights, below)

@@ -60,10 +60,8 @@ from tokenspeed_kernel.ops.moe.formats import (
     FP8_BLOCK,
     FP16,
     FP32,
-    LOGIT_DTYPES,
     WEIGHT_DTYPES,
     Result,
-    signature,
 )
 from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, Activation, Layer, correction_bias_of, layer_of
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, dequantize
@@ -922,7 +920,7 @@ def _on_gpu(cases: _Cases, main: bool) -> Iterator[Case]:
     few, tokens, *_, many, most = _GPU_BATCHES
     yield from _together(cases, (few, tokens, many))
     yield from cases.case("extreme", tokens, {"values": "extreme"}, *_EVERY)
-    # Long sums, which a kernel is tempted to split in small batches.
+    # Long reductions, which a kernel is tempted to split in small batches.
     yield from _invariance(cases.resized(32, 4, 2048, 768), 1, 64, 300, 1100)
     yield from cases.resized(32, 4, 1024, 512).case("long sums", 1, {}, *_EVERY)
     yield from cases.case("CUDA graph", tokens, run=replayed_on_other_routes)
@@ -1058,7 +1056,7 @@ register_definition(
             interpreter=_shapes([(1, 4, 2, 128, 64)]),
         ),
         hazards=edge_cases,
-        formats=lambda platform: {dtype_name(dtype): signature(dtype) for dtype in LOGIT_DTYPES},
+        formats=lambda platform: {"bf16": BF16, "fp16": FP16, "fp32": FP32},
         headline=("bf16",),
         variant_trait="weight_dtype",
         variants=WEIGHT_DTYPES,

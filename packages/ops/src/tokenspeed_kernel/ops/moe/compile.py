@@ -35,7 +35,7 @@ _GROUP_KEYS = ("process_group", "deepep_group")
 # Which tensors a layer has is up to its preprocessor, and its settings may be of any type. So the operator takes values
 # sorted by type, and one string that names them and holds those that are strings.
 _SCHEMA = "(str names, Tensor[] tensors, bool[] bools, SymInt[] ints, float[] floats) -> Tensor[]"
-_KINDS = {"tensor": torch.Tensor, "bool": bool, "int": (int, torch.SymInt), "float": float}
+_KINDS: dict[str, Any] = {"tensor": torch.Tensor, "bool": bool, "int": (int, torch.SymInt), "float": float}
 
 Parts = dict[str, dict[str, Any]]
 

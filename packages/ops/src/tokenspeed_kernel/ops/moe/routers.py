@@ -10,9 +10,7 @@ from tokenspeed_kernel.ops.core.scalars import count, float32
 from tokenspeed_kernel.ops.moe.formats import FLOAT_DTYPES, TopK, router_signature
 from tokenspeed_kernel.ops.moe.layer import Routing
 
-
-def _positive(op: str, name: str, value: object) -> int:
-    return count(op, name, value, 1)
+_TOPK = Static(int, lambda op, name, value: count(op, name, value, 1))
 
 
 def optional_count(op: str, name: str, value: object) -> int | None:
@@ -25,7 +23,7 @@ SOFTMAX_TOPK: Op[TopK] = Op(
     varying=("tokens",),
     kernel_allocates=True,
     router_logits=Input("tokens experts", FLOATS),
-    topk=Static(int, _positive),
+    topk=_TOPK,
     renormalize=FLAG,
     routed_scaling_factor=Static(float, float32),
     enable_pdl=PDL,
@@ -39,7 +37,7 @@ SIGMOID_BIAS_TOPK: Op[TopK] = Op(
     kernel_allocates=True,
     router_logits=Input("tokens experts", FLOATS),
     correction_bias=Input("experts", FLOAT_DTYPES, optional=True),
-    topk=Static(int, _positive),
+    topk=_TOPK,
     routed_scaling_factor=Static(float, float32),
     normalize_topk_weights=FLAG,
     n_group=Static(int, optional_count),

@@ -71,7 +71,7 @@ def gluon_mxfp4_moe_apply(
         up, down = Projection.of(w, layer, gated=True), Projection.of(w, layer, gated=False)
         codes, scales = (part.view(torch.uint8) for part in quantize_mxfp8(x))
         inner, inner_scales = project(codes, scales, up, layer, schedule, token_rows, x.dtype)
-        rows, _ = project(inner, inner_scales, down, layer, schedule, token_rows, x.dtype)
+        rows = project(inner, inner_scales, down, layer, schedule, token_rows, x.dtype)[0]
         if do_finalize:
             return combine(rows, topk_weights, schedule.index, chain)
     return rows, topk_weights.float(), schedule.index

@@ -11,11 +11,7 @@ import torch
 
 from tokenspeed_kernel.ops.core.vendor import calling
 from tokenspeed_kernel.ops.moe.flashinfer import LIBRARY, deepep, moe_kernel
-from tokenspeed_kernel.ops.moe.flashinfer.weights import (
-    global_scales,
-    store,
-    swizzled,
-)
+from tokenspeed_kernel.ops.moe.flashinfer.weights import global_scales, store, swizzled
 from tokenspeed_kernel.ops.moe.formats import kernel_traits
 from tokenspeed_kernel.ops.moe.layer import SILU, layer_of
 from tokenspeed_kernel.ops.moe.padding import pad_hidden, projections, unpad_hidden

@@ -8,10 +8,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.moe.flashinfer import LIBRARY, cutlass, moe_kernel
-from tokenspeed_kernel.ops.moe.flashinfer.weights import (
-    activation_operands,
-    store,
-)
+from tokenspeed_kernel.ops.moe.flashinfer.weights import activation_operands, store
 from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK, kernel_traits
 from tokenspeed_kernel.ops.moe.layer import layer_of
 from tokenspeed_kernel.ops.moe.padding import projections, refusal

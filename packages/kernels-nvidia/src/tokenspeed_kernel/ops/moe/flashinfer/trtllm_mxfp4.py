@@ -9,11 +9,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.moe.flashinfer import trtllm
-from tokenspeed_kernel.ops.moe.flashinfer.weights import (
-    activation_operands,
-    store,
-    swizzled,
-)
+from tokenspeed_kernel.ops.moe.flashinfer.weights import activation_operands, store, swizzled
 from tokenspeed_kernel.ops.moe.formats import Result, kernel_traits
 from tokenspeed_kernel.ops.moe.layer import layer_of
 from tokenspeed_kernel.ops.moe.padding import projections

@@ -9,11 +9,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.ops.moe.layer import Activation, layer_of
-from tokenspeed_kernel.ops.moe.padding import (
-    Projection,
-    refusal,
-    replace_weights,
-)
+from tokenspeed_kernel.ops.moe.padding import Projection, refusal, replace_weights
 from tokenspeed_kernel.ops.quantization.microscaling import swizzle
 
 

@@ -109,7 +109,7 @@ def triton_moe(
         up, down = Projection.of(w, layer, gated=True), Projection.of(w, layer, gated=False)
         if strategy.fp8_activations:
             inner, scales = project_fp8(*_to_fp8(x, chain), up, layer, schedule, strategy.up, x.dtype, chain)
-            rows, _ = project_fp8(inner, scales, down, layer, schedule, strategy.down, x.dtype, chain)
+            rows = project_fp8(inner, scales, down, layer, schedule, strategy.down, x.dtype, chain)[0]
         else:
             inner = project(x, up, layer, schedule, strategy.up, chain)
             rows = project(inner, down, layer, schedule, strategy.down, chain)
