@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -30,6 +31,7 @@ ROLES = {
 }
 
 
+@functools.cache
 def signature(mode: str, q_dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> FormatSignature:
     first, *others = ROLES[mode]
     rest = dict.fromkeys(others, dense_tensor_format(kv_dtype or q_dtype))

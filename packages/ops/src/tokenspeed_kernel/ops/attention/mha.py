@@ -230,9 +230,8 @@ def _(a: Call, size: Sizes) -> None:
 
 @MHA_DECODE.describe
 def _(a: Call, size: Sizes) -> Problem:
-    geometry = _geometry(size, "page_size")
-    own = traits.mha_decode(*geometry.values(), a.max_seqlen_q)
-    return softmax.problem(MHA_DECODE.name, a, size, own, q_len=a.max_seqlen_q, **geometry)
+    own = traits.mha_decode(size.num_q_heads, size.num_kv_heads, size.head_dim, size.page_size, a.max_seqlen_q)
+    return softmax.problem(MHA_DECODE.name, a, size, own, q_len=a.max_seqlen_q, **_geometry(size, "page_size"))
 
 
 @MHA_DECODE.check_values

@@ -137,9 +137,9 @@ def _(a: Call, size: Sizes) -> None:
 
 @MLA_DECODE.describe
 def _(a: Call, size: Sizes) -> Problem:
-    widths = {"kv_lora_rank": a.kv_lora_rank, "qk_rope_head_dim": a.qk_rope_head_dim}
-    own = traits.mla_decode(size.num_q_heads, a.qk_nope_head_dim, *widths.values(), size.page_size, size.q_len)
-    geometry = {"num_q_heads": size.num_q_heads, **widths, "page_size": size.page_size}
+    heads, rank, rope = size.num_q_heads, a.kv_lora_rank, a.qk_rope_head_dim
+    own = traits.mla_decode(heads, a.qk_nope_head_dim, rank, rope, size.page_size, size.q_len)
+    geometry = {"num_q_heads": heads, "kv_lora_rank": rank, "qk_rope_head_dim": rope, "page_size": size.page_size}
     problem = softmax.problem(MLA_DECODE.name, a, size, own, q_len=size.q_len, **geometry)
     if a.kv_cache.ndim == 3:
         return problem._replace(views={**problem.views, "kv_cache": methodcaller("unsqueeze", 2)})
