@@ -148,8 +148,10 @@ def _packed_reads(op: Declaration, values: Values) -> list[Any]:
     args: list[Any] = []
     for name in _reads(op):
         each, value = op.arguments[name], None if name in replaced else values[name]
-        is_input = isinstance(value, torch.Tensor) and not has_two_slots(each)
-        args += [without_grad(value)] if is_input else packed(each, value)
+        if isinstance(value, torch.Tensor) and not has_two_slots(each):
+            args.append(without_grad(value))  # `packed` would always detach it.
+        else:
+            args += packed(each, value)
     return [*args, values["override"], values["solution"]]
 
 

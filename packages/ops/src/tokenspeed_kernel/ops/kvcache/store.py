@@ -53,7 +53,7 @@ STORE: Op[None] = Op(
 @STORE.check
 def _(a: Call, size: Sizes) -> None:
     a.views = store_views("store_kv_cache", a, ("k_src", "v_src", "k_dst", "v_dst", "loc"))
-    size.tokens, size.pages, size.page_size = a.views["loc"][0], *a.views["k_dst"][:2]
+    size.tokens, (size.pages, size.page_size) = a.views["loc"][0], a.views["k_dst"][:2]
 
 
 @STORE.describe
