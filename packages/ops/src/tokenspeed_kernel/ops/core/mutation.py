@@ -8,7 +8,7 @@ Tracing works around five faults of torch 2.11's compiler, each of which gives w
 - Of an op's graph inputs that lie in one allocation, it writes only the first in place and clones the others whole.
   So such inputs are written by one op each.
 - It clones a graph input from the wrong address unless that starts where its allocation does.
-- It merges graph inputs that may overlap, and fixes their offsets. `graph_inputs` keeps writes out of such graphs.
+- It merges graph inputs that may overlap, and fixes their offsets. `check_unmerged` keeps writes out of such graphs.
 
 Roots are known only once the graph's inputs are, so the op enters the graph as a composite, which is expanded then.
 """
@@ -34,15 +34,13 @@ mark_written = increment_version
 """Move the version counters of a tensor, or a tuple of them, that a kernel has written behind torch's back."""
 
 
-def copy_into(op: str, name: str, out: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
-    """In a trace: the result, in the caller's output if there is one."""
-    return copy_each(op, {name: out}, [result])[0]
-
-
 def copy_each(
     op: str, outputs: Mapping[str, torch.Tensor | None], results: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
-    """`copy_into` for all of an op's outputs at once, so that no graph break falls between them."""
+    """In a trace: each result, in the caller's output if there is one.
+
+    One composite copies them all, so that no graph break falls between them.
+    """
     pairs = list(zip(outputs.values(), results, strict=True))
     names = " ".join([name for name, out in outputs.items() if out is not None])
     if names:
