@@ -13,7 +13,7 @@ from tokenspeed_kernel.ops.attention import formats, traits
 from tokenspeed_kernel.ops.core.arguments import FLAG, FLOATS, PDL, Call, Input, Output, Problem, Sizes, Static
 from tokenspeed_kernel.ops.core.mutation import mark_written
 from tokenspeed_kernel.ops.core.op import Op
-from tokenspeed_kernel.ops.core.scalars import check_range, finite
+from tokenspeed_kernel.ops.core.scalars import check_range, float32
 from tokenspeed_kernel.selection import SelectedKernel
 
 State = tuple[torch.Tensor, torch.Tensor]
@@ -23,7 +23,7 @@ _LOG2_E = math.log2(math.e)
 
 def _factor(op: str, name: str, value: Any) -> float:
     check_range(op, name, value, divides=True)
-    if (factor := finite(op, name, value)) <= 0:
+    if (factor := float32(op, name, value)) <= 0:
         raise ValueError(f"{op}: {name} must be positive, got {factor}")
     return factor
 
