@@ -15,6 +15,7 @@ import torch
 from markdown_it import MarkdownIt
 
 import tokenspeed_kernel
+from tokenspeed_kernel.cli import main
 
 ROOT = Path(__file__).parents[1]
 RELEASED = ROOT / "tests" / "released"
@@ -141,6 +142,12 @@ def test_the_flags_in_the_examples_exist(capsys, monkeypatch):
     for command, rest in re.findall(r"\btskernel ([a-z]+) ([^`#\n]*)", text):
         if flags := set(re.findall(r"(?<!\S)--?[a-z][a-z-]*", rest)):
             assert flags - help_of(f"tokenspeed_kernel.cli {command}", capsys, monkeypatch) == set(), command
+
+
+def test_the_ops_and_kernels_in_the_examples_exist():
+    text = "\n".join(page.read_text() for page in PAGES)
+    names = set(re.findall(r"\btskernel (?:list|explain|verify|bench|compile|tune) (?!acme)([a-z][\w.]*)", text))
+    assert names and [name for name in names if main(["list", name]) != 0] == []
 
 
 def test_the_released_examples_run():
