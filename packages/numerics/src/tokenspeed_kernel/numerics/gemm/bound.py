@@ -1,4 +1,4 @@
-"""A GEMM in float64, and how far a right kernel can be from it. The manual derives each term."""
+"""A GEMM in float64, and how far a right kernel can be from it. docs/numerics.md explains it."""
 
 import math
 from typing import Any

@@ -1,4 +1,8 @@
-"""The FP8 GEMM, with one program for each SM. The next tile is copied in while this one is stored."""
+"""The FP8 GEMM, with one program for each SM. The next tile is copied in while this one is stored.
+
+With block scales at large M, shared memory and power are the limit: every wgmma reads both operands from shared memory,
+and without TMA multicast each SM fetches its own tiles.
+"""
 
 from __future__ import annotations
 
