@@ -81,17 +81,18 @@ def test_every_declared_op_and_output_is_reached(monkeypatch, device, kernels):
     reached = set()
 
     def watched(op, call):
-        def watch(*values):
-            given = dict(zip(op.parameters, values, strict=True))
+        def watch(*values, **named):
+            given = dict(zip(op.parameters, values, strict=False)) | named
             is_writing = any(given[name] is not None or given.get(each.when) for name, each in op.outputs.items())
             reached.update([op.name], [f"{op.name} writing"] * is_writing)
-            return call(*values)
+            return call(*values, **named)
 
         return watch
 
     ops = declared_ops().values()
     for op in ops:
-        monkeypatch.setattr(op, "call", watched(op, op.call))
+        for way in "call", "run":
+            monkeypatch.setattr(op, way, watched(op, getattr(op, way)))
     for name in CALLS:
         eager(*build(name, device, 3, seed=0))
     assert reached == {op.name for op in ops} | {f"{op.name} writing" for op in ops if op.outputs}
@@ -108,6 +109,22 @@ def test_an_empty_batch_gives_results_of_the_usual_kind(device, kernels, name):
     assert all(
         0 in x.shape or x.shape == y.shape for x, y in zip(tree_leaves(results), usual, strict=True) if x is not None
     )
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_new_length_gives_what_it_would_as_the_first_call(device, kernels, name):
+    """A plan may be made from that of another length. 128 tokens are also as many as the weights' rows."""
+
+    def forget_plans():
+        for op in declared_ops().values():
+            op.forget_plans()
+
+    for known, new in (5, 7), (128, 100), (100, 128):
+        forget_plans()
+        expected = eager(*(call := build(name, device, new, seed=0)))
+        forget_plans()
+        eager(*build(name, device, known, seed=1))
+        assert_same(eager(*call), expected)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import graphlib
 import importlib.metadata
 import importlib.util
 import subprocess
@@ -103,6 +104,16 @@ def test_members_import_only_lower_members(member):
         if HEIGHT[owner] >= HEIGHT[member]
     ]
     assert not upward
+
+
+@pytest.mark.parametrize("member", HEIGHT)
+def test_no_modules_import_each_other_in_a_circle(member):
+    """Imports inside functions and for type checking count too."""
+    modules = {str(path.relative_to(ROOT)): module for module, path in source_files(member)}
+    graph = graphlib.TopologicalSorter()
+    for found in imports_of(member):
+        graph.add(modules[found.where.rpartition(":")[0]], found.module)
+    graph.prepare()  # raises CycleError, with the circle
 
 
 @pytest.mark.parametrize("member", HEIGHT)

@@ -175,7 +175,7 @@ def test_an_inference_tensor_has_no_counter_to_move(operands):
 
 
 def test_calls_are_checked_without_torchs_layout_check(monkeypatch, operands):
-    monkeypatch.setattr("tokenspeed_kernel.ops.recent.torch_shortcuts", lambda device: None)
+    monkeypatch.setattr("tokenspeed_kernel.ops.core.op.torch_shortcuts", lambda device: None)
     x, w = operands[0][:3], operands[1][:7]
     for _ in range(2):
         torch.testing.assert_close(tk.mm(x, w), x @ w.T, rtol=1e-2, atol=5e-2)

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 
 from tokenspeed_kernel.ops.core.kernel import WRAPPED, kernel
 from tokenspeed_kernel.ops.core.vendor import calling
-from tokenspeed_kernel.ops.evidence import wrapper_evidence
 from tokenspeed_kernel.platform import CapabilityRequirement
-from tokenspeed_kernel.registry import Priority, register_kernel
+from tokenspeed_kernel.registry import Priority
 
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 Chips = tuple[tuple[int, int], ...]
 
 GFX942: Chips = ((9, 4),)
@@ -40,29 +38,6 @@ def requiring(chips: Chips, *, with_triton: bool = False) -> CapabilityRequireme
 aiter_kernel = functools.partial(
     kernel, solution="aiter", on=requiring(BOTH), shown=WRAPPED, priority=Priority.PERFORMANT + 2, tags={"throughput"}
 )
-
-
-def register(
-    op: str, name: str, chips: Chips = BOTH, *, with_triton: bool = False, **spec: Any
-) -> Callable[[Kernel], Kernel]:
-    """A kernel of `op` ("family.mode"). Unless `spec` has a priority, it ranks above the portable kernels and BLAS."""
-    capability = CapabilityRequirement(
-        vendors=frozenset({"amd"}),
-        min_arch_version=min(chips),
-        max_arch_version=max(chips),
-        required_features=frozenset({"lib:aiter", "lib:triton"} if with_triton else {"lib:aiter"}),
-    )
-    family, mode = op.split(".")
-    return register_kernel(
-        family,
-        mode,
-        name=f"aiter_{name}",
-        solution="aiter",
-        capability=capability,
-        evidence=wrapper_evidence(capability),
-        tags={"throughput"},
-        **{"priority": Priority.PERFORMANT + 2, **spec},
-    )
 
 
 def _find(path: str) -> Any:

@@ -24,7 +24,7 @@ from tokenspeed_kernel.numerics.harness.calling import Config, definition_of, la
 from tokenspeed_kernel.numerics.harness.check import case_misfits
 from tokenspeed_kernel.numerics.harness.classes import class_of
 from tokenspeed_kernel.numerics.harness.runners import SkipCase
-from tokenspeed_kernel.ops.core.dispatch import describe_build_error
+from tokenspeed_kernel.ops.core.build_errors import describe_build_error
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels

@@ -34,11 +34,6 @@ def _setting(name: str) -> str:
     return os.environ.get(f"TOKENSPEED_KERNEL_{name}", "").strip()
 
 
-def is_switched_on(name: str) -> bool:
-    """Whether `TOKENSPEED_KERNEL_<name>` is set to a yes. Anything but a yes or a no is off, with a warning."""
-    return env_flag(f"TOKENSPEED_KERNEL_{name}")
-
-
 def _config() -> ProfilingConfig:
     default = ProfilingConfig()
     hook = _setting("PROFILE_HOOK").lower() or default.hook

@@ -30,7 +30,7 @@ from tokenspeed_kernel.numerics.harness.results import CheckResult, Fault, Statu
 from tokenspeed_kernel.numerics.harness.runners import KernelFault, SkipCase, outputs_of, tensors
 from tokenspeed_kernel.numerics.inputs import Device, default_device
 from tokenspeed_kernel.numerics.tolerance import Tolerance, ToleranceFn, ToleranceOverride
-from tokenspeed_kernel.ops.core.dispatch import describe_build_error, is_build_error
+from tokenspeed_kernel.ops.core.build_errors import describe_build_error, is_build_error
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import (
     KernelRegistry,

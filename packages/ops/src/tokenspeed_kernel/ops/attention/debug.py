@@ -11,9 +11,9 @@ import torch
 from tokenspeed_kernel.ops.attention.formats import offsets_fault
 from tokenspeed_kernel.ops.core.arguments import Call
 from tokenspeed_kernel.ops.tensors import is_capturing
-from tokenspeed_kernel.profiling.environment import is_switched_on
+from tokenspeed_kernel.platform import env_flag
 
-switch = ContextVar("debug_attention", default=is_switched_on("DEBUG_ATTENTION"))  # noqa: B039
+switch = ContextVar("debug_attention", default=env_flag("TOKENSPEED_KERNEL_DEBUG_ATTENTION"))  # noqa: B039
 
 
 @contextmanager

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
-from tokenspeed_kernel.ops.core.dispatch import PlanCache
+from tokenspeed_kernel.ops.core.cache import PlanCache
 from tokenspeed_kernel.ops.core.mutation import composite
 from tokenspeed_kernel.ops.internals import example
-from tokenspeed_kernel.ops.tensors import ceil_div, check_writable, may_overlap, span
-
-Outputs = Mapping[str, int]
-"""An op's outputs under the caller's names, as indices into a sequence of tensors."""
+from tokenspeed_kernel.ops.tensors import ceil_div, may_overlap, span
 
 _MOST_ADDRESSES = 1024
 
-_verdicts: PlanCache[bool] = PlanCache()
 _known_apart: PlanCache[None] = PlanCache()
 
 
@@ -90,30 +86,6 @@ class Overlaps:
         if out.is_meta or not other.numel() or (is_same and (i, j) in self._replaceable):
             return False
         return may_share_elements(out, other)
-
-
-def collide(
-    op: str,
-    tensors: Sequence[torch.Tensor],
-    outputs: Outputs,
-    pairs: Sequence[tuple[int, int]] | None,
-    layout: Hashable,
-) -> bool:
-    """Whether the tensors at any of these pairs of indices may share elements. Raises if the `outputs` do.
-
-    None pairs each output with every other tensor. `layout` must determine the outputs, the pairs and every shape,
-    stride and dtype. The answer is kept for it and the addresses, which an allocator soon repeats.
-    """
-    key = (layout, *[tensor.data_ptr() for tensor in tensors])
-    verdict = _verdicts.get(key)
-    if verdict is None:
-        for name, index in outputs.items():
-            check_writable(op, name, tensors[index])
-        _check_apart(op, list(outputs), [tensors[index] for index in outputs.values()])
-        if pairs is None:
-            pairs = [(i, j) for i in range(len(tensors)) if i not in outputs.values() for j in outputs.values()]
-        verdict = _verdicts.keep(key, any(may_share_elements(tensors[i], tensors[j]) for i, j in pairs))
-    return verdict
 
 
 def check_apart(op: str, outputs: Mapping[str, torch.Tensor]) -> None:

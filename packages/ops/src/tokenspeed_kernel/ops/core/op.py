@@ -22,9 +22,9 @@ import torch
 
 from tokenspeed_kernel.ops.core import codegen
 from tokenspeed_kernel.ops.core.arguments import Call, Problem
+from tokenspeed_kernel.ops.core.cache import PlanCache
 from tokenspeed_kernel.ops.core.compile import functional
 from tokenspeed_kernel.ops.core.declaration import Checked, Declaration, Values
-from tokenspeed_kernel.ops.core.dispatch import PlanCache
 from tokenspeed_kernel.ops.core.plain import are_plain, made_plain
 from tokenspeed_kernel.ops.core.plan import Plan, returned
 from tokenspeed_kernel.ops.internals import layout_check, torch_shortcuts
@@ -69,6 +69,10 @@ class Op(Declaration, Generic[Returned]):
         if (problem := self._describe(self.checked(values), context)) is None:
             raise ValueError(f"{self.name}: a call with an empty axis runs no kernel")
         return problem
+
+    def forget_plans(self) -> None:
+        for cache in self.recent, self.plans, self._resizable:
+            cache.clear()
 
     def _describe(self, checked: Checked, context: Hashable) -> Problem | None:
         checked.call.context = context

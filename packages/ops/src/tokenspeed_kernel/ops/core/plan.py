@@ -13,8 +13,9 @@ import torch
 
 from tokenspeed_kernel.ops.core.aliasing import Overlaps
 from tokenspeed_kernel.ops.core.arguments import Call, Input, Layout, Output, Problem, Result
+from tokenspeed_kernel.ops.core.build_errors import describe_build_error, is_build_error
+from tokenspeed_kernel.ops.core.cache import PlanCache
 from tokenspeed_kernel.ops.core.declaration import Checked, Declaration, Values
-from tokenspeed_kernel.ops.core.dispatch import PlanCache, describe_build_error, is_build_error
 from tokenspeed_kernel.ops.core.mutation import mark_written
 from tokenspeed_kernel.ops.core.shapes import flattened
 from tokenspeed_kernel.platform import LibraryUnavailableError

@@ -11,7 +11,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.ops.core.arguments import FLAG, FLOATS, PDL, Call, Dynamic, Input, Problem, Sizes, Static
-from tokenspeed_kernel.ops.core.dispatch import describe_build_error, is_build_error
+from tokenspeed_kernel.ops.core.build_errors import describe_build_error, is_build_error
 from tokenspeed_kernel.ops.core.op import Op
 from tokenspeed_kernel.ops.core.scalars import describe, flag
 from tokenspeed_kernel.ops.core.shapes import check_dtype

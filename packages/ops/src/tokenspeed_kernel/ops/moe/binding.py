@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.ops.core.dispatch import PlanCache
+from tokenspeed_kernel.ops.core.cache import PlanCache
 from tokenspeed_kernel.ops.core.plain import are_plain, check_plain
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.attributes import (
