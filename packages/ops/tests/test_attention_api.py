@@ -377,3 +377,14 @@ def test_one_trace_serves_every_batch_if_the_host_offsets_are_a_tensor(device, a
         q, k, v, cu_seqlens, _, longest = batch.call()[1]
         assert_same_state([compiled(q, k, v, cu_seqlens, cu_seqlens.cpu(), longest)], batch.expected()[:1])
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_number_may_be_symbolic_in_a_trace(device, any_kernel, op):
+    batch = Batch(op, device, kv_lens=[9, 5])
+    function, args = batch.call()
+    numbers = {"softmax_scale": 0.2, "window_left": 6, "logit_cap": 2.0, "q_scale": 2, "k_scale": 0.75}
+    options = batch.defaults() | numbers | {"return_lse": True}
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *a, **k: function(*a, **k), fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_same_state(compiled(*args, **options), function(*args, **options))

@@ -16,7 +16,7 @@ def count(op: str, name: str, value: Any, least: int = 0) -> int:
 
 
 def finite(op: str, name: str, value: Any) -> float:
-    if not (type(value) is float or is_number(value, Real)) or not math.isfinite(value):
+    if not (type(value) is float or is_number(value, Real)) or not -math.inf < value < math.inf:
         raise ValueError(f"{op}: {name} must be a finite number, got {describe(value)}")
     return float(value)
 
