@@ -14,8 +14,8 @@ from collections.abc import Iterator
 
 import torch
 
+from tokenspeed_kernel.numerics.check import case_misfits, make_inputs
 from tokenspeed_kernel.numerics.definition import Case, get_definition
-from tokenspeed_kernel.numerics.harness.check import case_misfits, make_inputs
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels, misfits
 from tokenspeed_kernel.signature import FormatSignature

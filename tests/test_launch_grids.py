@@ -13,8 +13,8 @@ import types
 import pytest
 
 from tokenspeed_kernel.compiling import is_compilable
+from tokenspeed_kernel.numerics.check import case_misfits, is_main
 from tokenspeed_kernel.numerics.harness.calling import definition_of, launcher, make_inputs
-from tokenspeed_kernel.numerics.harness.check import case_misfits, is_main
 from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 

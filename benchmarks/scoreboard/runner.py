@@ -33,8 +33,8 @@ from scoreboard.shapes import parse_row
 from scoreboard.suites import ROWS
 from scoreboard.worker import Worker, WorkerLost
 from tokenspeed_kernel.benchmark.timing import GraphTimer, cold_calls
+from tokenspeed_kernel.numerics.check import check_launches
 from tokenspeed_kernel.numerics.definition import Case
-from tokenspeed_kernel.numerics.harness.check import check_launches
 from tokenspeed_kernel.numerics.harness.results import Status
 from tokenspeed_kernel.platform import current_platform
 from tokenspeed_kernel.registry import load_builtin_kernels

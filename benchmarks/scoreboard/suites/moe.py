@@ -17,8 +17,8 @@ from scoreboard.peers import moe as peers
 from scoreboard.peers.wheels import MOE_CONFIGS
 from scoreboard.row import Operands, Peer, Row
 from tokenspeed_kernel import moe_apply, moe_plan, moe_process_weights
-from tokenspeed_kernel.numerics.harness.runners import map_tensors
 from tokenspeed_kernel.numerics.inputs import get_input_generator
+from tokenspeed_kernel.numerics.runners import map_tensors
 from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK, signature
 
 Converted = TypeVar("Converted")

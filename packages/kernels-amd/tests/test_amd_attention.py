@@ -4,8 +4,8 @@ import attrs
 import pytest
 import torch
 
+from tokenspeed_kernel.numerics.check import check_kernel
 from tokenspeed_kernel.numerics.definition import get_definition
-from tokenspeed_kernel.numerics.harness.check import check_kernel
 from tokenspeed_kernel.numerics.harness.results import Status
 from tokenspeed_kernel.ops.attention.formats import signature
 from tokenspeed_kernel.platform import (

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.numerics.check import Status, check_kernel
 from tokenspeed_kernel.numerics.definition import Case, get_definition
-from tokenspeed_kernel.numerics.harness.check import Status, check_kernel
 from tokenspeed_kernel.ops.gemm.fp8_utils import per_block_quant_fp8, to_platform_fp8
 from tokenspeed_kernel.ops.moe.triton import fused_moe
 from tokenspeed_kernel.platform import Platform, builtin_platform

@@ -5,8 +5,8 @@ import torch
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import check_kernel, check_launches, definition_of, make_inputs
 from tokenspeed_kernel.numerics.definition import Case
-from tokenspeed_kernel.numerics.harness.check import check_kernel, check_launches, definition_of, make_inputs
 from tokenspeed_kernel.numerics.harness.results import Status
 from tokenspeed_kernel.numerics.moe import apply as exact
 from tokenspeed_kernel.ops.moe import formats

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.numerics.check import Status, check_kernel
 from tokenspeed_kernel.numerics.definition import get_definition
-from tokenspeed_kernel.numerics.harness.check import Status, check_kernel
 from tokenspeed_kernel.ops.attention import formats, traits
 from tokenspeed_kernel.ops.attention.flashinfer import kernels, plans
 from tokenspeed_kernel.platform import builtin_platform, library_failures

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from tokenspeed_kernel.numerics.harness.check import case_misfits, launch_cases
+from tokenspeed_kernel.numerics.check import case_misfits, launch_cases
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import builtin_platform

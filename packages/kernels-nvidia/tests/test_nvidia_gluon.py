@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.numerics.check import case_misfits, check_kernel, check_launches, definition_of
 from tokenspeed_kernel.numerics.definition import Case
-from tokenspeed_kernel.numerics.harness.check import case_misfits, check_kernel, check_launches, definition_of
 from tokenspeed_kernel.ops.attention import formats as attention_formats
 from tokenspeed_kernel.ops.attention.gluon_sm90 import decode_kernel, kv_scheduler, mla_kernel, prefill_kernel, softmax
 from tokenspeed_kernel.ops.attention.gluon_sm90.prefill import gluon_mha_prefill

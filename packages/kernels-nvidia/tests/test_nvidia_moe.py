@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.numerics.definition import get_definition
-from tokenspeed_kernel.numerics.harness.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.quantization.microscaling import dequantize
 from tokenspeed_kernel.platform import LibraryUnavailableError, builtin_platform, library_failures

@@ -5,8 +5,8 @@ These run on the stand-in. On a GPU with FlashInfer, the test of every registere
 
 import pytest
 
+from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.numerics.definition import get_definition
-from tokenspeed_kernel.numerics.harness.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.registry import KernelRegistry
 

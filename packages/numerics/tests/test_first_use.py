@@ -13,11 +13,11 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.numerics.check import blank_result, case_misfits, definition_of
 from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.numerics.harness import first_use
-from tokenspeed_kernel.numerics.harness.check import blank_result, case_misfits, definition_of
 from tokenspeed_kernel.numerics.harness.results import Fault, Status
-from tokenspeed_kernel.numerics.harness.runners import SkipCase
+from tokenspeed_kernel.numerics.runners import SkipCase
 from tokenspeed_kernel.ops.gemm.formats import dense, mm_traits
 from tokenspeed_kernel.ops.moe.plan import kernel_on
 from tokenspeed_kernel.platform import TARGETS, Platform, builtin_platform, platform_for_device

@@ -23,8 +23,8 @@ from tokenspeed_kernel.numerics.attention.problem import (
     MLA_DECODE,
     MLA_PREFILL,
 )
+from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel, make_inputs
 from tokenspeed_kernel.numerics.definition import Case, get_definition
-from tokenspeed_kernel.numerics.harness.check import Status, case_misfits, check_kernel, make_inputs
 from tokenspeed_kernel.ops.attention.formats import ROLES, output_dtype, signature
 from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.profiling import read_shapes, shape_capture

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel, make_inputs
 from tokenspeed_kernel.numerics.comparison import compare_outputs
 from tokenspeed_kernel.numerics.definition import Case, get_definition
 from tokenspeed_kernel.numerics.gemm import GemmInputGenerator, tolerance
-from tokenspeed_kernel.numerics.harness.check import Status, case_misfits, check_kernel, make_inputs
 from tokenspeed_kernel.numerics.reference.gemm import torch_mm
 from tokenspeed_kernel.numerics.verify import verdict, verify_kernels
 from tokenspeed_kernel.ops.gemm.formats import M_CLASSES, per_block

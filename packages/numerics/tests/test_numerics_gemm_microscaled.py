@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel, make_inputs
 from tokenspeed_kernel.numerics.definition import Case, get_definition
 from tokenspeed_kernel.numerics.gemm import tolerance
-from tokenspeed_kernel.numerics.harness.check import Status, case_misfits, check_kernel, make_inputs
 from tokenspeed_kernel.numerics.reference.gemm import torch_mm
 from tokenspeed_kernel.ops.gemm.formats import MICROSCALED
 from tokenspeed_kernel.ops.quantization.microscaling import dequantize, unswizzle

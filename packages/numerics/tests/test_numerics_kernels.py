@@ -5,8 +5,8 @@ import warnings
 import pytest
 import torch
 
+from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.numerics.definition import get_definition
-from tokenspeed_kernel.numerics.harness.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.numerics.verify import verdict
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels, misfits

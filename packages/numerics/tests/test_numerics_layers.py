@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from tokenspeed_kernel.numerics.activation.gated import torch_act_and_mul_quantize_fp8, torch_swiglu_oai
+from tokenspeed_kernel.numerics.check import Status, check_kernel
 from tokenspeed_kernel.numerics.definition import get_definition
-from tokenspeed_kernel.numerics.harness.check import Status, check_kernel
 from tokenspeed_kernel.numerics.layernorm.norm import torch_qk_rmsnorm, torch_rmsnorm, torch_rmsnorm_quantize_fp8
 from tokenspeed_kernel.numerics.quantization import fused
 from tokenspeed_kernel.numerics.rowwise import Exact, fp8_tolerances

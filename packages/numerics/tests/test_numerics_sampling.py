@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
+from tokenspeed_kernel.numerics.check import Status, check_kernel, make_inputs
 from tokenspeed_kernel.numerics.definition import Case, get_definition
-from tokenspeed_kernel.numerics.harness.check import Status, check_kernel, make_inputs
 from tokenspeed_kernel.numerics.sampling import sample
 from tokenspeed_kernel.ops.sampling.formats import signature
 from tokenspeed_kernel.platform import builtin_platform

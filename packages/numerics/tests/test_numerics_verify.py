@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from tokenspeed_kernel.numerics import cli, definition, inputs, moe
+from tokenspeed_kernel.numerics.check import Status, check_kernel
 from tokenspeed_kernel.numerics.definition import Case, get_definition, list_definitions
-from tokenspeed_kernel.numerics.harness.check import Status, check_kernel
 from tokenspeed_kernel.numerics.reference.gemm import torch_mm
 from tokenspeed_kernel.numerics.tolerance import Tolerance, get_family_tolerance, set_family_tolerance
 from tokenspeed_kernel.numerics.verify import (

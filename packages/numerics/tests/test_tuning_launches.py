@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.numerics.check import check_launches
 from tokenspeed_kernel.numerics.definition import Case, get_definition
-from tokenspeed_kernel.numerics.harness.check import check_launches
 from tokenspeed_kernel.numerics.harness.classes import class_of
 from tokenspeed_kernel.platform import builtin_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.numerics.definition import get_definition
-from tokenspeed_kernel.numerics.harness.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.ops.triton_support import jit, launching, tl
 from tokenspeed_kernel.ops.triton_support.e4m3 import decode, for_kernel, halved_fnuz_bytes, with_sticky_bit
 from tokenspeed_kernel.platform import Platform, platform_for_device

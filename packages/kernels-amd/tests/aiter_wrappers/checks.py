@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.numerics.definition import get_definition
-from tokenspeed_kernel.numerics.harness.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.platform import builtin_platform, library_failures
 from tokenspeed_kernel.registry import KernelRegistry
 

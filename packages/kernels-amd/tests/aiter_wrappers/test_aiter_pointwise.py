@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import tokenspeed_kernel as tk
+from tokenspeed_kernel.numerics.check import Status, check_kernel
 from tokenspeed_kernel.numerics.definition import Case
-from tokenspeed_kernel.numerics.harness.check import Status, check_kernel
 from tokenspeed_kernel.platform import CapabilityRequirement
 
 from .checks import assert_meets_definition, spec_of

@@ -16,10 +16,10 @@ from tokenspeed_kernel.benchmark.config import BenchmarkConfig
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
 from tokenspeed_kernel.benchmark.throughput import ThroughputCalculator, call_cost, ceiling_share
 from tokenspeed_kernel.benchmark.timing import GraphTimer, Timer, WallTimer, cold_calls
+from tokenspeed_kernel.numerics.check import Status, check_launches, main_dtype
 from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition
 from tokenspeed_kernel.numerics.harness.calling import Config, copy_inputs, generate_inputs, launcher
-from tokenspeed_kernel.numerics.harness.check import Status, check_launches, main_dtype
-from tokenspeed_kernel.numerics.harness.runners import SkipCase, tensors
+from tokenspeed_kernel.numerics.runners import SkipCase, tensors
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.profiling import kernel_scope
 from tokenspeed_kernel.registry import KernelSpec

@@ -11,12 +11,12 @@ import torch
 from tokenspeed_kernel.benchmark.config import BenchmarkConfig
 from tokenspeed_kernel.benchmark.measure import Workload, measure
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
+from tokenspeed_kernel.numerics.check import case_misfits
 from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition, list_definitions
 from tokenspeed_kernel.numerics.harness.calling import Config
-from tokenspeed_kernel.numerics.harness.check import case_misfits
 from tokenspeed_kernel.numerics.harness.classes import explain_call
 from tokenspeed_kernel.numerics.harness.options import shape_list
-from tokenspeed_kernel.numerics.harness.runners import SkipCase
+from tokenspeed_kernel.numerics.runners import SkipCase
 from tokenspeed_kernel.platform import PlatformInfo, current_platform, platform_for_device
 from tokenspeed_kernel.profiling import ProfilingConfig, profiling
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.numerics.check import definition_of
 from tokenspeed_kernel.numerics.definition import OpDefinition
-from tokenspeed_kernel.numerics.harness.check import definition_of
 from tokenspeed_kernel.ops.core.op import declared_ops
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform, current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec

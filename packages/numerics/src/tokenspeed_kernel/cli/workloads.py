@@ -16,8 +16,8 @@ from tokenspeed_kernel.cli.options import (
     chosen_variants,
     named_kernel,
 )
+from tokenspeed_kernel.numerics.check import case_misfits
 from tokenspeed_kernel.numerics.definition import dtype_option
-from tokenspeed_kernel.numerics.harness.check import case_misfits
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.workloads import Model, captured_workloads, load_model, model_workloads
 from tokenspeed_kernel.workloads.model import step_sizes

@@ -19,11 +19,11 @@ import triton.language as tl
 from tokenspeed_kernel.compiling.driver import OfflineDriver
 from tokenspeed_kernel.compiling.inspection import inspect_launch
 from tokenspeed_kernel.compiling.records import Effort, Launch
+from tokenspeed_kernel.numerics.check import case_misfits
 from tokenspeed_kernel.numerics.definition import Case, Inputs, Params
 from tokenspeed_kernel.numerics.harness.calling import Config, definition_of, launcher, main_dtype, make_inputs
-from tokenspeed_kernel.numerics.harness.check import case_misfits
 from tokenspeed_kernel.numerics.harness.classes import class_of
-from tokenspeed_kernel.numerics.harness.runners import SkipCase
+from tokenspeed_kernel.numerics.runners import SkipCase
 from tokenspeed_kernel.ops.core.build_errors import describe_build_error
 from tokenspeed_kernel.platform import PlatformInfo, builtin_platform
 from tokenspeed_kernel.plugins import discover_plugins

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
-from tokenspeed_kernel.numerics.harness.runners import SkipCase, require_memory
+from tokenspeed_kernel.numerics.runners import SkipCase, require_memory
 
 __all__ = [
     "AWKWARD",

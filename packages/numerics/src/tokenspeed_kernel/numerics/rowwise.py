@@ -14,19 +14,19 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import case_misfits, is_main
 from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, Params, dtype_name
-from tokenspeed_kernel.numerics.harness.check import case_misfits, is_main
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
 from tokenspeed_kernel.numerics.harness.options import pdl_features, without_hints
-from tokenspeed_kernel.numerics.harness.runners import (
+from tokenspeed_kernel.numerics.inputs import InputGenerator
+from tokenspeed_kernel.numerics.quantization.exact import power_of_two_below, round_to_fp8, scaled
+from tokenspeed_kernel.numerics.runners import (
     KernelFault,
     batch_invariant,
     in_cuda_graph,
     on_side_stream,
     require_memory,
 )
-from tokenspeed_kernel.numerics.inputs import InputGenerator
-from tokenspeed_kernel.numerics.quantization.exact import power_of_two_below, round_to_fp8, scaled
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, SIGNATURES, signature

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 import attrs
 import torch
 
+from tokenspeed_kernel.numerics.check import as_tolerance_fn as _as_tolerance_fn
+from tokenspeed_kernel.numerics.check import blank_result, check_kernel, definition_of, launch_cases
+from tokenspeed_kernel.numerics.check import find_reference as _compatible_reference_for_signature
 from tokenspeed_kernel.numerics.comparison import ComparisonResult, format_comparison
 from tokenspeed_kernel.numerics.definition import Case, Params
-from tokenspeed_kernel.numerics.harness.check import as_tolerance_fn as _as_tolerance_fn
-from tokenspeed_kernel.numerics.harness.check import blank_result, check_kernel, definition_of, launch_cases
-from tokenspeed_kernel.numerics.harness.check import find_reference as _compatible_reference_for_signature
 from tokenspeed_kernel.numerics.harness.options import shape_list
 from tokenspeed_kernel.numerics.harness.remote import Job, check_in_children
 from tokenspeed_kernel.numerics.harness.results import CheckResult, Status

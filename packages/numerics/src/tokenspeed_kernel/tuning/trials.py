@@ -15,12 +15,12 @@ import torch
 
 from tokenspeed_kernel.benchmark.measure import Workload, cold_inputs
 from tokenspeed_kernel.benchmark.timing import GraphTimer, Timer, WallTimer
+from tokenspeed_kernel.numerics.check import case_misfits, check_launches, make_inputs
 from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, Params
 from tokenspeed_kernel.numerics.harness.calling import Config, launcher
-from tokenspeed_kernel.numerics.harness.check import case_misfits, check_launches, make_inputs
 from tokenspeed_kernel.numerics.harness.first_use import proving
 from tokenspeed_kernel.numerics.harness.results import CheckResult, Status
-from tokenspeed_kernel.numerics.harness.runners import tensors
+from tokenspeed_kernel.numerics.runners import tensors
 from tokenspeed_kernel.platform import LibraryUnavailableError
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec
 from tokenspeed_kernel.selection import (

@@ -37,7 +37,7 @@ from tokenspeed_kernel.numerics.attention.problem import (
 )
 from tokenspeed_kernel.numerics.definition import Case, Inputs, Runner
 from tokenspeed_kernel.numerics.harness.memory import bits
-from tokenspeed_kernel.numerics.harness.runners import (
+from tokenspeed_kernel.numerics.runners import (
     KernelFault,
     on_side_stream,
     outputs_of,

@@ -26,14 +26,14 @@ from tokenspeed_kernel.numerics.definition import (
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
 from tokenspeed_kernel.numerics.harness.memory import bits
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
-from tokenspeed_kernel.numerics.harness.runners import (
+from tokenspeed_kernel.numerics.inputs import InputGenerator
+from tokenspeed_kernel.numerics.runners import (
     KernelFault,
     in_cuda_graph,
     on_side_stream,
     require_memory,
     tensors,
 )
-from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.attention import merge
 from tokenspeed_kernel.ops.attention.formats import PLAIN_DTYPES, plain_signatures, signature

@@ -15,6 +15,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import is_main, main_dtype
 from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
@@ -30,10 +31,8 @@ from tokenspeed_kernel.numerics.definition import (
     sizes,
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
-from tokenspeed_kernel.numerics.harness.check import is_main, main_dtype
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option, pdl_features, without_hints
-from tokenspeed_kernel.numerics.harness.runners import KernelFault, batch_invariant, tensors
 from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
     CACHES,
     COMMON_OPTIONS,
@@ -64,6 +63,7 @@ from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
 )
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import to_fp8
+from tokenspeed_kernel.numerics.runners import KernelFault, batch_invariant, tensors
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel

@@ -21,7 +21,7 @@ from tokenspeed_kernel.numerics.gemm.inputs import (
     with_linear_scales,
     with_scales_for,
 )
-from tokenspeed_kernel.numerics.harness.runners import batch_invariant, in_cuda_graph, on_side_stream
+from tokenspeed_kernel.numerics.runners import batch_invariant, in_cuda_graph, on_side_stream
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, M_CLASSES, scale_layouts, swapped_operands
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits

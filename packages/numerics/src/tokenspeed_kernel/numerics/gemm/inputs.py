@@ -20,8 +20,8 @@ import torch
 from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option, meta, sizes
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
-from tokenspeed_kernel.numerics.harness.runners import SkipCase
 from tokenspeed_kernel.numerics.inputs import InputGenerator
+from tokenspeed_kernel.numerics.runners import SkipCase
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.gemm.formats import (
     FLOAT_DTYPES,

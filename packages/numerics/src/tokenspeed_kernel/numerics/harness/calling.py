@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, find_definition
-from tokenspeed_kernel.numerics.harness.runners import map_tensors
 from tokenspeed_kernel.numerics.inputs import Device, get_input_generator
+from tokenspeed_kernel.numerics.runners import map_tensors
 from tokenspeed_kernel.registry import (
     KernelRegistry,
     KernelSpec,

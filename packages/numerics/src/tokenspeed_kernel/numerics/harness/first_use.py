@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from tokenspeed_kernel.numerics.check import case_misfits, check_kernel, launch_cases
 from tokenspeed_kernel.numerics.definition import Case, Params
 from tokenspeed_kernel.numerics.harness.calling import definition_of, main_dtype
-from tokenspeed_kernel.numerics.harness.check import case_misfits, check_kernel, launch_cases
 from tokenspeed_kernel.numerics.harness.isolation import apart_from_the_caller, real_device, unrecorded
 from tokenspeed_kernel.numerics.harness.remote import Checker
 from tokenspeed_kernel.numerics.harness.results import CheckResult, Status

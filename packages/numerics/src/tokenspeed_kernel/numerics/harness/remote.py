@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
+from tokenspeed_kernel.numerics.check import blank_result, check_kernel, device_works
 from tokenspeed_kernel.numerics.definition import Case
-from tokenspeed_kernel.numerics.harness.check import blank_result, check_kernel, device_works
 from tokenspeed_kernel.numerics.harness.child import Child, ChildLost, ChildRaised
 from tokenspeed_kernel.numerics.harness.results import CheckResult, Fault, Status
 from tokenspeed_kernel.plugins import discover_plugins

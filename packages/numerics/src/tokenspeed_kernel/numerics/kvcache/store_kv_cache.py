@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import is_main, main_dtype
 from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
@@ -25,7 +26,6 @@ from tokenspeed_kernel.numerics.definition import (
     sized,
     sizes,
 )
-from tokenspeed_kernel.numerics.harness.check import is_main, main_dtype
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
 from tokenspeed_kernel.numerics.harness.options import (
     choice,
@@ -35,9 +35,9 @@ from tokenspeed_kernel.numerics.harness.options import (
     pdl_features,
     without_hints,
 )
-from tokenspeed_kernel.numerics.harness.runners import in_cuda_graph, on_side_stream
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import VALUES, QuantizationInputGenerator, to_fp8
+from tokenspeed_kernel.numerics.runners import in_cuda_graph, on_side_stream
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel

@@ -12,6 +12,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import main_dtype
 from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
@@ -24,7 +25,6 @@ from tokenspeed_kernel.numerics.definition import (
     sized,
     sizes,
 )
-from tokenspeed_kernel.numerics.harness.check import main_dtype
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
 from tokenspeed_kernel.numerics.quantization import fused
 from tokenspeed_kernel.numerics.quantization.fp8 import row_shapes, stored_dtype

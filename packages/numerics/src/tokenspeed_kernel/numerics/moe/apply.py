@@ -25,16 +25,6 @@ from tokenspeed_kernel.numerics.definition import (
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP, accumulation_step
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option
-from tokenspeed_kernel.numerics.harness.runners import (
-    KernelFault,
-    SkipCase,
-    batch_invariant,
-    on_side_stream,
-    outputs_of,
-    replayed_after_other_calls,
-    require_memory,
-    same_bits_again,
-)
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.moe.routers import (
     EXP_STEP,
@@ -49,6 +39,16 @@ from tokenspeed_kernel.numerics.moe.routers import (
     reference_routes,
     role_dtype,
     router_inputs,
+)
+from tokenspeed_kernel.numerics.runners import (
+    KernelFault,
+    SkipCase,
+    batch_invariant,
+    on_side_stream,
+    outputs_of,
+    replayed_after_other_calls,
+    require_memory,
+    same_bits_again,
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.core.arguments import Problem

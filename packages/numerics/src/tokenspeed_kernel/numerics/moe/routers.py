@@ -24,14 +24,14 @@ from tokenspeed_kernel.numerics.definition import (
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option, number_option, pdl_features
-from tokenspeed_kernel.numerics.harness.runners import (
+from tokenspeed_kernel.numerics.inputs import InputGenerator
+from tokenspeed_kernel.numerics.runners import (
     KernelFault,
     batch_invariant,
     in_cuda_graph,
     on_side_stream,
     outputs_of,
 )
-from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel

@@ -30,7 +30,9 @@ from tokenspeed_kernel.numerics.definition import (
 )
 from tokenspeed_kernel.numerics.harness.memory import bits
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
-from tokenspeed_kernel.numerics.harness.runners import (
+from tokenspeed_kernel.numerics.inputs import InputGenerator
+from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8, scaled
+from tokenspeed_kernel.numerics.runners import (
     KernelFault,
     batch_invariant,
     in_cuda_graph,
@@ -38,8 +40,6 @@ from tokenspeed_kernel.numerics.harness.runners import (
     outputs_of,
     require_memory,
 )
-from tokenspeed_kernel.numerics.inputs import InputGenerator
-from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8, scaled
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel

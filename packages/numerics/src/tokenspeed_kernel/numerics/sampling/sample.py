@@ -13,6 +13,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import is_main, main_dtype
 from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
@@ -28,10 +29,10 @@ from tokenspeed_kernel.numerics.definition import (
     sizes,
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
-from tokenspeed_kernel.numerics.harness.check import is_main, main_dtype
 from tokenspeed_kernel.numerics.harness.memory import poison
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, pdl_features
-from tokenspeed_kernel.numerics.harness.runners import (
+from tokenspeed_kernel.numerics.inputs import InputGenerator
+from tokenspeed_kernel.numerics.runners import (
     KernelFault,
     batch_invariant,
     in_cuda_graph,
@@ -40,7 +41,6 @@ from tokenspeed_kernel.numerics.harness.runners import (
     replayed_after_other_calls,
     tensors,
 )
-from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel

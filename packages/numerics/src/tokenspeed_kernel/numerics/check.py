@@ -27,8 +27,8 @@ from tokenspeed_kernel.numerics.harness.calling import (
 from tokenspeed_kernel.numerics.harness.classes import call_of
 from tokenspeed_kernel.numerics.harness.memory import PoisonedAllocations, Snapshot
 from tokenspeed_kernel.numerics.harness.results import CheckResult, Fault, Status
-from tokenspeed_kernel.numerics.harness.runners import KernelFault, SkipCase, outputs_of, tensors
 from tokenspeed_kernel.numerics.inputs import Device, default_device
+from tokenspeed_kernel.numerics.runners import KernelFault, SkipCase, outputs_of, tensors
 from tokenspeed_kernel.numerics.tolerance import Tolerance, ToleranceFn, ToleranceOverride
 from tokenspeed_kernel.ops.core.build_errors import describe_build_error, is_build_error
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
