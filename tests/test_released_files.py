@@ -5,14 +5,23 @@ from pathlib import Path
 
 import attrs
 import pytest
+import torch
 
+import tokenspeed_kernel as tk
 from scoreboard.report import markdown
 from scoreboard.results import read_run
 from tokenspeed_kernel.benchmark.result import import_results
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.profiling import read_shapes
 from tokenspeed_kernel.registry import load_builtin_kernels
-from tokenspeed_kernel.selection import TuningFile, _get_config_override, clear_config_overrides, load_config_overrides
+from tokenspeed_kernel.selection import (
+    TuningFile,
+    _get_config_override,
+    clear_config_overrides,
+    load_config_overrides,
+    load_tuning_file,
+)
+from tokenspeed_kernel.selection.fingerprint import device_key
 from tokenspeed_kernel.workloads import captured_workloads
 
 RELEASED = Path(__file__).with_name("released")
@@ -35,6 +44,19 @@ def test_the_results_file():
 def test_the_tuning_file():
     measurements = TuningFile(RELEASED / "tuning.json").read().values()
     assert_whole([each.to_dict() for each in measurements], stored("tuning.json")["measurements"])
+
+
+def test_the_tuning_file_s_entries_are_reported_as_stale_and_kept(tmp_path, caplog):
+    path, here = tmp_path / "tuning.json", device_key(platform_for_device("cpu"))
+    path.write_text((RELEASED / "tuning.json").read_text().replace("CPU (AMD EPYC)", here))
+    before = TuningFile(path).read()
+    try:
+        load_tuning_file(path)
+        assert tk.mm(torch.ones(4, 64).bfloat16(), torch.ones(32, 64).bfloat16()).eq(64).all()
+    finally:
+        load_tuning_file()
+    assert f"Measurements of gemm.mm in {path} are stale" in caplog.text
+    assert TuningFile(path).read() == before
 
 
 def test_the_shapes_file_and_every_call_in_it():

@@ -155,7 +155,7 @@ def test_wrong_values_put_a_kernel_out_for_the_format_until_its_source_changes(
         change()
         assert {select(shape=each).name for each in others} == {"second"}
     assert [select(platform=builtin_platform(name)).name for name in ("h200", "b200")] == ["second", "first"]
-    assert ["off by one" in warning for warning in warned()] == [True]
+    assert ["off by one" in warning for warning in warned() if "stale" not in warning] == [True]
     assert "first is set aside: off by one" in str(why())
     registry = KernelRegistry.get()
     with pytest.warns(UserWarning, match="replaces"):
@@ -210,6 +210,29 @@ def test_a_measurement_is_stale_on_another_device_library_or_source(store, selec
     with pytest.warns(UserWarning, match="replaces"):
         registry.register(registry.get_by_name("second"), len)
     assert chosen().name == "first"
+
+
+def test_a_stale_measurement_is_reported_once_and_only_to_its_own_calls(store, select, versions, warned):
+    versions(triton="3.6")
+    store(shape(16), first=3.0, second=2.0)
+    select(shape=shape(16))
+    versions(triton="3.7")
+    select(shape=shape(16, N=8))
+    select(shape=shape(16), platform=builtin_platform("h200"))
+    assert not warned()
+    for _ in range(2):
+        KernelRegistry.get().clear_cache()
+        select(shape=shape(16))
+    assert [("stale" in warning, "tskernel tune" in warning) for warning in warned()] == [(True, True)]
+
+
+def test_a_measurement_that_was_made_again_is_not_reported(store, select, versions, warned, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tuning_lookup, "warn_once", lambda message, key: None)
+        for version in "3.6", "3.7":
+            versions(triton=version)
+            store(shape(16), first=3.0, second=2.0)
+    assert select(shape=shape(16)).name == "second" and not warned()
 
 
 def test_shipped_defaults_serve_an_architecture_and_yield_to_the_user_s(

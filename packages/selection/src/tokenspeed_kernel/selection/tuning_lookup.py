@@ -20,6 +20,7 @@ from tokenspeed_kernel.selection.fingerprint import (
     source_digest,
     versions_agree,
 )
+from tokenspeed_kernel.selection.log import warn_once
 from tokenspeed_kernel.selection.measurement import Measurement, Trial
 from tokenspeed_kernel.selection.shape_class import ShapeClass, plain_options
 from tokenspeed_kernel.selection.tuner import TuningRequest, autotune_frozen, offered_launches
@@ -100,6 +101,7 @@ def is_tuned(request: TuningRequest, *, same_timing: bool = False) -> bool:
 def find_evidence(request: TuningRequest) -> Evidence | None:
     """The nearest measurement that knows the best-ranked candidate. The user's comes before a shipped one."""
     own, origin, exact = _own(request), current_store().origin, request.serves_every_batch
+    _report_stale(request, own)
     if request.shape is None:
         return _overall(request, _complete(request, own), origin)
     offers = [(measurement, origin) for measurement in own]
@@ -183,6 +185,19 @@ def _own(request: TuningRequest) -> list[Measurement]:
     digests = {spec.name: source_digest(spec.name) for spec in request.candidates} if found else {}
     current = (measurement for measurement in found if not measurement.outdated(digests))
     return sorted(current, key=lambda measurement: measurement.measured_at, reverse=True)
+
+
+def _report_stale(request: TuningRequest, own: Sequence[Measurement]) -> None:
+    """Warn if this call was tuned on this device, but not since the code changed."""
+    store, device = current_store(), device_key(request.platform)
+    tuned = store.index.get((request.op, str(request.format_signature)), ())
+    was_tuned = any(each.device == device and _matches(request, each.shape) for each in tuned)
+    if was_tuned and not any(_matches(request, each.shape) for each in own):
+        warn_once(
+            f"Measurements of {request.op} in {store.origin} are stale, because a kernel or a library has changed. "
+            "They are kept, but their calls run untuned until `tskernel tune` measures them again.",
+            key=("stale", store.origin, request.op),
+        )
 
 
 def _shipped(op: str, signature: FormatSignature, platform: PlatformInfo) -> list[Measurement]:
