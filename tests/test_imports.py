@@ -79,7 +79,7 @@ def test_a_triton_that_fails_to_import_is_reported_once(tmp_path):
 
 
 @pytest.mark.gpu
-def test_without_a_c_compiler_triton_steps_aside(tmp_path):
+def test_without_a_c_compiler_triton_drops_out(tmp_path):
     child = run(CHECK_MM, "check_mm(DEVICE); check_mm(DEVICE)", CC="/bin/false", TRITON_CACHE_DIR=str(tmp_path))
     assert child.stderr.count("will not be selected: its driver did not start") == 1
     assert child.stderr.count("Other ops that need the same") == 1  # the warning that a reference runs

@@ -86,7 +86,7 @@ def test_a_right_kernel_is_checked_once_and_before_it_runs(bench, caplog):
 @pytest.mark.parametrize(
     ("spoil", "reason"), [(scaled, "outside their bound"), (raising(RuntimeError("no code object")), "no code object")]
 )
-def test_a_wrong_kernel_steps_aside_with_one_warning(bench, caplog, spoil, reason):
+def test_a_wrong_kernel_falls_back_with_one_warning(bench, caplog, spoil, reason):
     bench.plant("wrong", 19, spoil)
     bench.plant("next", 18)
     assert bench.mm() == bench.mm() == "next"

@@ -89,6 +89,7 @@ def capture(step):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = step()
+    torch.cuda.synchronize()  # torch resets its generator's offset on the capture's stream, and does not wait.
     return graph, result
 
 

@@ -325,7 +325,7 @@ class Passing(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def test_it_steps_aside_while_the_process_differs(driver, launcher, monkeypatch):
+def test_it_is_off_while_the_process_differs(driver, launcher, monkeypatch):
     x, runtime, seen = matrix(), triton.knobs.runtime, []
     assert driver.warm(launcher, x)
     for owner, name, value in (

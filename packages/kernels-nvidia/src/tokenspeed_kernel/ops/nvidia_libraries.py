@@ -1,4 +1,8 @@
-"""Declaring kernels that need an NVIDIA GPU or library."""
+"""Declaring kernels that need an NVIDIA GPU or library.
+
+Two of FlashInfer's functions cannot serve their op. `append_paged_kv_cache` neither skips a negative slot nor converts
+to FP8. The samplers seed their generator with the row's index, so a draw would depend on its place in the batch.
+"""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ def scaled_mm(
     out_dtype: torch.dtype,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
-    """cuBLAS's FP8 product. The public function has no `out`, and costs the host more."""
+    """cuBLAS's FP8 GEMM. The public function has no `out`, and costs the host more."""
     if hasattr(torch, "_scaled_mm"):
         return torch._scaled_mm(a, b, row_scales, column_scales, bias=bias, out_dtype=out_dtype, out=out)
     public: Any = torch.nn.functional

@@ -38,7 +38,7 @@ def _(a: Call, size: Sizes) -> None:
 def _(a: Call, size: Sizes) -> Problem | None:
     if a.logits.dtype not in LOGIT_DTYPES and not (a.override or a.solution):
         return None
-    return Problem(signature(a.logits.dtype), shape={"M": size.M, "V": size.V})
+    return Problem(signature(a.logits.dtype), shape={"M": size.M, "V": size.V}, rows=("logits", "out"))
 
 
 @ARGMAX.when_empty

@@ -107,6 +107,6 @@ def regained(sums: tl.tensor, source: tl.tensor, FNUZ: tl.constexpr) -> tl.tenso
 
 
 @jit()
-def widened(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def upcast(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The values of a tile of a `for_kernel` tensor."""
     return decode(tile, dtype) if tile.dtype == tl.uint8 else tile.to(dtype)

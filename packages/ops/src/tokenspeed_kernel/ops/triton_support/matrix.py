@@ -6,7 +6,7 @@ from tokenspeed_kernel.platform import PlatformInfo
 
 
 def matrix_options(warps: int, stages: int, platform: PlatformInfo, *, fp8: bool = False) -> dict[str, int]:
-    """CDNA gets the 16 x 16 instruction, as in AMD's own Triton products.
+    """CDNA gets the 16 x 16 instruction, as in AMD's own Triton GEMMs.
 
     Left alone, Triton picks the instruction by the tile, so the order of a sum would change with the batch.
     """

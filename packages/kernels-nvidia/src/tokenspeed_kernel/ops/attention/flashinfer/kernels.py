@@ -1,6 +1,12 @@
 """Prefill and extend through FlashInfer's FlashAttention-3 kernels, and decode through its XQA kernel.
 
 FlashInfer compiles each variant with nvcc on first use. `fix_up` turns what it returns into the op's answer.
+
+These have no wrapper:
+
+- MLA decode. The Hopper kernel is planned on the host from the lengths, which a decode step may not read.
+- `merge_state`. It takes only contiguous base-2 input, gives NaN for two empty states, and spreads the NaN of one.
+- A window over a paged cache. Both kernels read pages before the window, which an engine may have freed.
 """
 
 from __future__ import annotations

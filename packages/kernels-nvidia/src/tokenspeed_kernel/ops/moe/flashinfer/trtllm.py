@@ -1,4 +1,8 @@
-"""What the formats of FlashInfer's TensorRT-LLM kernels share: a row order, packed routes and deferred finalize."""
+"""What the formats of FlashInfer's TensorRT-LLM kernels share: a row order, packed routes and deferred finalize.
+
+The GEMMs ship as binaries. How they scale biases, beta and the limit follows the comments in `BatchedGemmInterface.h`,
+and the FP4 padding is a cautious guess.
+"""
 
 from __future__ import annotations
 

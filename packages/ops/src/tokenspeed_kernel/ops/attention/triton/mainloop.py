@@ -9,7 +9,7 @@ from __future__ import annotations
 from tokenspeed_kernel.ops.attention.triton.bounds import in_cache
 from tokenspeed_kernel.ops.attention.triton.problem import Heads
 from tokenspeed_kernel.ops.triton_support import jit, prefetch, tl
-from tokenspeed_kernel.ops.triton_support.e4m3 import widened
+from tokenspeed_kernel.ops.triton_support.e4m3 import upcast
 from tokenspeed_kernel.ops.triton_support.library import triton
 from tokenspeed_kernel.ops.triton_support.values import number
 
@@ -56,7 +56,7 @@ def _load_queries(
             inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
             main, rest = main * inverse, rest * inverse
             scales *= (exponent << 23).to(tl.float32, bitcast=True)
-        main, rest = widened(main, tl.float16), widened(rest, tl.float16)
+        main, rest = upcast(main, tl.float16), upcast(rest, tl.float16)
     return main, rest, scales
 
 
@@ -257,7 +257,7 @@ def _load_value_pairs(v: Heads, place: tl.tuple, F: tl.constexpr, T: tl.constexp
     both = _read(located, 1, 0, F.v_size // 2, T.v_size // 2)
     even = both.to(tl.uint8).to(v.data.dtype.element_ty, bitcast=True)
     odd = (both >> 8).to(tl.uint8).to(v.data.dtype.element_ty, bitcast=True)
-    return widened(even, tl.float16), widened(odd, tl.float16)
+    return upcast(even, tl.float16), upcast(odd, tl.float16)
 
 
 @jit()
@@ -336,11 +336,11 @@ def mainloop(
         if T.wide and F.contiguous and F.itemsize == 2:  # shared memory has no room to load further ahead
             _prefetch_keys(k, (head, coming, start + KEYS, span, pages), F, T)
         k_main, k_rest = _load_keys(k, place, F, T)
-        k_main = widened(k_main, q_main.dtype)
+        k_main = upcast(k_main, q_main.dtype)
 
         scores = tl.zeros((ROWS, KEYS), tl.float32)
         if F.rest:
-            scores = tl.dot(q_rest, widened(k_rest, q_main.dtype).T, input_precision="ieee")
+            scores = tl.dot(q_rest, upcast(k_rest, q_main.dtype).T, input_precision="ieee")
             # This branch changes no result. It hides from Triton that one GEMM feeds the next, which would make
             # both warp groups compute all of this one.
             if T.wide and start + KEYS > span[1]:
@@ -374,7 +374,7 @@ def mainloop(
         elif F.latent:
             values = k_main
         else:
-            values = widened(_load_values(v, place, F, T), q_main.dtype)
+            values = upcast(_load_values(v, place, F, T), q_main.dtype)
         acc = tl.dot(weights, values, acc * kept[:, None], input_precision="ieee")
 
     if T.pairs:
