@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from tokenspeed_kernel.ops import internals
 
@@ -11,6 +12,12 @@ from tokenspeed_kernel.ops import internals
 def test_the_installed_torch_has_every_shortcut():
     shortcuts = internals.torch_shortcuts("cpu")
     assert shortcuts.empty((2, 3), (1, 2), torch.int8).stride() == (1, 2) and shortcuts.dispatch_modes() == 0
+
+
+def test_the_mode_of_the_first_caller_does_not_turn_them_off(monkeypatch):
+    monkeypatch.setattr(internals, "_can_watch_tensors", internals._can_watch_tensors.__wrapped__)
+    with FakeTensorMode():
+        assert internals.torch_shortcuts("cpu") is not None
 
 
 @pytest.mark.parametrize("name", ["_len_torch_dispatch_stack", "_dynamo"])

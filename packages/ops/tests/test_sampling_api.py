@@ -249,7 +249,7 @@ def test_pdl_reaches_only_kernels_that_declare_it_and_no_rows_launch_nothing(ran
 @both_ops
 def test_a_recorded_call_has_its_rows_and_vocabulary(randn, op, monkeypatch):
     records = []
-    monkeypatch.setattr("tokenspeed_kernel.ops.core.dispatch.instrumentation.active", True)
+    monkeypatch.setattr("tokenspeed_kernel.profiling.instrumentation.active", True)
     monkeypatch.setattr(ShapeCapture, "record", lambda self, *record: records.append(record))
     getattr(tk, op)(randn(2, 3, 50), solution="reference")
     assert records == [("sampling", op, f"torch_{op}", torch.float32, {"M": 6, "V": 50})]

@@ -11,6 +11,7 @@ import functools
 import importlib
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from types import CellType, FunctionType, SimpleNamespace
@@ -159,17 +160,33 @@ def torch_shortcuts(device_type: str = "cuda") -> TorchShortcuts | None:
     return TorchShortcuts(_find(torch, "_C._cuda_getDevice") or torch.cuda.current_device, empty, dispatch_modes)
 
 
+def _holds_outside_modes(probe: Callable[[], bool]) -> bool:
+    """Asks on a new thread, since the answer is kept, and a torch mode that the first caller is in would change it."""
+    answers: list[bool] = []
+
+    def ask() -> None:
+        with suppress(Exception):
+            answers.append(probe())
+
+    thread = threading.Thread(target=ask)
+    with suppress(RuntimeError):  # no thread can start
+        thread.start()
+        thread.join()
+    return any(answers)
+
+
 @functools.cache
 def _can_watch_tensors() -> bool:
+    return _holds_outside_modes(_watches_tensors)
+
+
+def _watches_tensors() -> bool:
     seen: list[Operator] = []
-    try:
-        x = torch.empty(2, 2, dtype=torch.float32, device="cpu")
-        check = layout_check([x])
-        with watching_operators(lambda op, args, result: seen.append(op)):
-            x.new_empty(1).view(1, 1)
-        tells_apart = check(x.clone()) and not (check(x.T) or check(x[:1]) or check(x.int()))
-    except Exception:
-        return False
+    x = torch.empty(2, 2, dtype=torch.float32, device="cpu")
+    check = layout_check([x])
+    with watching_operators(lambda op, args, result: seen.append(op)):
+        x.new_empty(1).view(1, 1)
+    tells_apart = check(x.clone()) and not (check(x.T) or check(x[:1]) or check(x.int()))
     return tells_apart and [(op.name, op.is_view) for op in seen] == [("aten::new_empty", False), ("aten::view", True)]
 
 
@@ -241,9 +258,10 @@ def plain_launch_check(driver: Any) -> Callable[[], bool] | None:
         # Each is read here, since a hook that is set would keep `is_plain` from reaching the later ones.
         operator.attrgetter("launch_enter_hook", "launch_exit_hook", "debug", "add_stages_inspection_hook")(runtime)
         compilation.instrumentation_mode  # noqa: B018
-        return is_plain if _specializes_on_16_bytes(triton.compiler.make_backend(driver.get_current_target())) else None
+        backend = triton.compiler.make_backend(driver.get_current_target())
     except Exception:
         return None
+    return is_plain if _holds_outside_modes(lambda: _specializes_on_16_bytes(backend)) else None
 
 
 def _specializes_on_16_bytes(backend: Any) -> bool:
