@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.backends.registry import lookup_backend
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.operator_schemas import get_signature_for_torch_op
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_leaves
 
@@ -74,6 +75,14 @@ def kernels(request, device):
 
 def test_every_op_has_a_call():
     assert {name.split()[0] for name in CALLS} == OPS.keys() - RUN_NO_KERNEL
+
+
+def test_inductor_can_read_every_operator_s_schema():
+    """It binds the arguments by name, which the backends of a CPU's tests do not."""
+    ops, names = declared_ops(), list(torch.ops.tskernel)
+    assert len(names) >= len(ops)
+    for name in names:
+        assert get_signature_for_torch_op(getattr(torch.ops.tskernel, name).default), name
 
 
 def test_every_declared_op_and_output_is_reached(monkeypatch, device, kernels):

@@ -93,6 +93,7 @@ def test_scratch_does_not_grow_with_the_context_limit(device, op, objective):
 @pytest.mark.parametrize("op", PAGED)
 def test_batches_and_table_widths_cause_few_compiles(device, monkeypatch, op):
     triton, compiles = pytest.importorskip("triton"), []
+    monkeypatch.setenv("TOKENSPEED_KERNEL_FIRST_USE_CHECK", "0")  # Its cases have variants of their own.
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiles.append(event["repr"]))
     for batch in range(1, 65):
         step = Step(op, device, [PAGE] * batch, width=40)

@@ -190,6 +190,14 @@ def test_a_replay_sends_what_triton_sends(driver, launcher, launcher_type, caplo
     assert replay == sent()
 
 
+def test_calls_that_alternate_on_the_same_shapes_need_no_key(driver, launcher, monkeypatch):
+    x = matrix()
+    assert driver.warm(launcher, x, count=3) and driver.warm(launcher, x, count=5)
+    monkeypatch.setattr("tokenspeed_kernel.ops.triton_support.replay.cache.key_of", pytest.fail)
+    for count in 3, 5, 3:
+        assert driver.replays(launcher, x, count=count) and count in driver.sent[0].arguments
+
+
 def test_results_are_new_and_no_tensor_is_kept(driver, launcher):
     x = matrix()
     assert driver.warm(launcher, x)

@@ -28,9 +28,9 @@ def slots(name: str, argument: Argument) -> Iterator[str]:
     if isinstance(argument, Input) or has_two_slots(argument):
         yield f"Tensor? {name}"
     if isinstance(argument, Static | Dynamic):
-        yield f"{_TYPES[argument.type]}? {name}{'_value' if has_two_slots(argument) else ''}"
+        yield f"{_TYPES[argument.type]}? {'value_of_' * has_two_slots(argument)}{name}"
     if isinstance(argument, Output):
-        yield from (f"SymInt[]? {name}_shape", f"ScalarType? {name}_dtype")
+        yield from (f"SymInt[]? shape_of_{name}", f"ScalarType? dtype_of_{name}")  # An op may have an `out_dtype`.
 
 
 def packed(argument: Argument, value: Any) -> list[Any]:

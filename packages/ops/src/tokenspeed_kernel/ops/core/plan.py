@@ -218,9 +218,14 @@ def _viewer(view: Any, tensor: Any, is_written: bool) -> Callable[[Any], Any] | 
     if view is None or callable(view):
         return view  # type: ignore[no-any-return]
     # `view` is the quicker, and never gives a copy for a kernel to write into. Sizes are parsed faster than a tuple.
-    is_view = is_written or tensor is None or tensor.is_contiguous()
+    is_view = is_written or tensor is None or tensor.is_contiguous() or _splits_last_axis(tensor.shape, view)
     reshape = methodcaller("view" if is_view else "reshape", *(view or [()]))
     return (lambda x: reshape(x.detach())) if tensor is not None and tensor.requires_grad else reshape
+
+
+def _splits_last_axis(shape: tuple[int, ...], view: tuple[int, ...]) -> bool:
+    """That is a view at any strides."""
+    return len(view) > len(shape) > 0 and view[: len(shape) - 1] == shape[:-1]
 
 
 def _suits(op: Declaration, name: str, values: Values, views: dict[str, Any]) -> bool:

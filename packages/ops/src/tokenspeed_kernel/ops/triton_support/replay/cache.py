@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _PLAIN_CALLS = 7  # before a recording, which costs about as much as they did
 _MOST_KEYS = 4096
+_MOST_RECENT = 4
 _MOST_VARIANTS = 8  # Calls with one key can still differ, as in which arguments alias, or in inference mode.
 
 _one_recording = threading.Lock()
@@ -39,14 +40,14 @@ class _Entry:
 
 @attrs.define(eq=False)
 class _Cache:
-    """`recent` has the last replay for the shapes of two arguments, which are far quicker to read than a key.
+    """`recent` has the last replays for the shapes of two arguments, which are far quicker to read than a key.
 
     Each replay checks a call for itself, so a race between threads costs at most a slow call.
     """
 
     launcher: Callable[..., Any]
     entries: dict[Hashable, _Entry] = attrs.Factory(dict)
-    recent: dict[Hashable, Replay] = attrs.Factory(dict)
+    recent: dict[Hashable, tuple[Replay, ...]] = attrs.Factory(dict)
     first: int = 0
     second: int = 0
 
@@ -93,7 +94,9 @@ class _Cache:
     def _remember(self, values: tuple[Any, ...], replay: Replay) -> None:
         places = list(tensors_among(values))[:2]
         self.first, self.second = places[0], places[-1]
-        self.recent[values[places[0]].shape, values[places[-1]].shape] = replay
+        shapes = values[places[0]].shape, values[places[-1]].shape
+        others = [each for each in self.recent.get(shapes, ()) if each is not replay]
+        self.recent[shapes] = (replay, *others)[:_MOST_RECENT]
 
 
 def replayed(*, unused: tuple[str, ...] = ()) -> Callable[[Launcher], Launcher]:
@@ -117,11 +120,12 @@ def replayed(*, unused: tuple[str, ...] = ()) -> Callable[[Launcher], Launcher]:
                 return launcher(*args, **kwargs)
             values = (*args, *kwargs.values())
             try:
-                replay = cache.recent.get((values[cache.first].shape, values[cache.second].shape))
+                replays = cache.recent.get((values[cache.first].shape, values[cache.second].shape), ())
             except (AttributeError, IndexError, TypeError):
-                replay = None
-            if replay is not None and (result := replay(values, kwargs)) is not MISS:
-                return result
+                replays = ()
+            for replay in replays:
+                if (result := replay(values, kwargs)) is not MISS:
+                    return result
             return cache.call(values, args, kwargs)
 
         return cast(Launcher, launch)
