@@ -50,9 +50,13 @@ def locate(model: str, weights: bool = False) -> Path:
     """
     if Path(model).is_dir():
         return Path(model)
-    folder = download(model, "config.json").parent
+    is_offline = not hub_serves(model)
+    try:  # Older clients turn to the cache after only some kinds of failure to connect.
+        folder = download(model, "config.json", local_files_only=is_offline).parent
+    except NoSuchFile:  # The hub's own answer says more.
+        folder = download(model, "config.json").parent
     # The folder is named after its commit. Without the hub, each file that the cache lacks would be retried at length.
-    fetch = partial(download, model, revision=folder.name, local_files_only=not hub_serves(model))
+    fetch = partial(download, model, revision=folder.name, local_files_only=is_offline)
 
     def fetch_if_present(name: str) -> None:
         with suppress(NoSuchFile):
