@@ -1,6 +1,7 @@
 """Set-up shared by every test: the device to run kernels on, and no influence from the user's configuration."""
 
 import atexit
+import gc
 import os
 import re
 import tempfile
@@ -27,11 +28,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+# With torch and thousands of tests in memory, the collector's usual pace takes a twentieth of the run.
+gc.set_threshold(50_000)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
 
-# Ids of the tests that .ci/run has no time for, and .ci/full runs. `_is_slow` adds the installs and the fp16 twins.
+# Ids of the tests that .ci/run has no time for, and .ci/full runs. `_is_slow` adds the installs and the twins.
 _SLOW = re.compile(
     "|".join(
         [
@@ -40,21 +44,33 @@ _SLOW = re.compile(
             r"test_example_command\.py::test_(smollm2|the_command_answers)",
             # These sweep every kernel's launches in processes of their own.
             r"test_(cache_keys|launch_variants|workloads_variants)\.py",
-            r"test_launch_grids\.py::test_our_kernels",
+            r"test_launch_grids\.py::test_(our_kernels|every_kernel_meets)",
+            # These start several processes, or wait for one that hangs.
+            r"test_docs\.py::test_the_released_examples_run",
+            r"test_compile_command\.py::test_(each_fault_is_reported|a_compiler_that_aborts)",
+            r"test_moe_parallel\.py::test_ranks_agree_with_one_rank",
+            r"test_verification_record\.py::test_a_kernel_that_hangs",
+            # These test the definitions themselves, on kernels that are written to be wrong or only just right.
+            r"test_numerics_\w+\.py::test_(a_planted_fault|planted_bugs|a_faulty_sampler|a_kernel_that_makes_every)",
+            # These sweep what quicker tests sample.
+            r"test_every_op\.py::test_one_graph_serves_any_number",
+            r"test_nvidia_moe\.py::test_the_ops_hazards",
+            r"test_triton_tilings\.py::test_small_integers",
             # These compile for other targets than sm_90 and gfx942.
             r"test_compile_command\.py::test_(\w+_each_chips_own|a_chip_|float32_experts|one_amd_chips)",
         ]
     )
 )
 _INTERPRETED = re.compile(r"test_(numerics_kernels|\w+_gluon\w*)\.py")
+_TWINS = {"float16": "bfloat16", "fp16": "bf16", "fp32": "bf16", "fp8-tensor": "fp8-channel"}
 
 
 def _is_slow(item, ids):
     if "wheels" in item.fixturenames or _SLOW.search(item.nodeid):
         return True
-    # An interpreted fp16 case differs from its bf16 twin only in its loads and its last rounding.
+    # An interpreted case differs from its twin only in its loads and its last rounding.
     test, _, case = item.nodeid.partition("[")
-    twin = re.sub(r"\bfloat16\b", "bfloat16", re.sub(r"\bfp16\b", "bf16", case))
+    twin = re.sub(rf"\b({'|'.join(_TWINS)})\b", lambda match: _TWINS[match[0]], case)
     return bool(_INTERPRETED.search(test)) and twin != case and f"{test}[{twin}" in ids
 
 
