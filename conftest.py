@@ -54,6 +54,10 @@ _SLOW = re.compile(
             r"test_numerics_\w+\.py::test_(a_planted_fault|planted_bugs|a_faulty_sampler|a_kernel_that_makes_every)",
             # These sweep what quicker tests sample.
             r"test_every_op\.py::test_one_graph_serves_any_number",
+            r"test_every_op\.py::test_a_compiled_call_writes_into_the_views\w+\[(?!mm out)\w+ out\]",
+            r"test_coverage\.py::test_every_request_gets\w+\[\w+-(?!h100|mi300x)",
+            r"test_numerics_kernels\.py::\w+\[\w+_(bmm|by_row|invariant|splitkv)",
+            r"test_moe_weights\.py::test_(compiled_calls_do_not_read|a_copied_layer_that_only_runs)",
             r"test_nvidia_moe\.py::test_the_ops_hazards",
             r"test_triton_tilings\.py::test_small_integers",
             # These compile for other targets than sm_90 and gfx942.
