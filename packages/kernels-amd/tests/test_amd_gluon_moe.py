@@ -8,7 +8,7 @@ from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.check import check_kernel, check_launches, definition_of, make_inputs
 from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.numerics.harness.results import Status
-from tokenspeed_kernel.numerics.moe import apply as exact
+from tokenspeed_kernel.numerics.moe import bound as exact
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.gluon import configs, grouped_gemm, mxfp4
 from tokenspeed_kernel.ops.moe.layer import layer_of

@@ -16,8 +16,7 @@ from tokenspeed_kernel.cli import main
 from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel, make_inputs
 from tokenspeed_kernel.numerics.definition import Case, get_definition
-from tokenspeed_kernel.numerics.moe import apply as reference
-from tokenspeed_kernel.numerics.moe import routers
+from tokenspeed_kernel.numerics.moe import reference, routers
 from tokenspeed_kernel.numerics.runners import map_tensors, tensors
 from tokenspeed_kernel.ops.moe.formats import WEIGHT_DTYPES, router_signature, signature
 from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, Routing, correction_bias_of, layer_of

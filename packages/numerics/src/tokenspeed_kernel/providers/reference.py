@@ -10,7 +10,7 @@ KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.embedding.rope",
     "tokenspeed_kernel.numerics.kvcache.store_kv_cache",
     "tokenspeed_kernel.numerics.layernorm.norm",
-    "tokenspeed_kernel.numerics.moe.apply",
+    "tokenspeed_kernel.numerics.moe.reference",
     "tokenspeed_kernel.numerics.moe.routers",
     "tokenspeed_kernel.numerics.quantization.fp8",
     "tokenspeed_kernel.numerics.quantization.quantize_mx",
