@@ -169,14 +169,16 @@ def _is_current(measurement: Measurement, kernel: str) -> bool:
     return measurement.sources.get(kernel) == source_digest(kernel)
 
 
-def _from_here(request: TuningRequest) -> list[Measurement]:
-    """The store's measurements of this op and format, on this device and with these libraries."""
+def _on_this_device(request: TuningRequest) -> list[Measurement]:
+    """The store's measurements of this op and format on this device, stale or not."""
     device = device_key(request.platform)
-    return [
-        measurement
-        for measurement in current_store().index.get((request.op, str(request.format_signature)), ())
-        if measurement.device == device and versions_agree(measurement.libraries)
-    ]
+    stored = current_store().index.get((request.op, str(request.format_signature)), ())
+    return [measurement for measurement in stored if measurement.device == device]
+
+
+def _from_here(request: TuningRequest) -> list[Measurement]:
+    """Those that were made with these libraries."""
+    return [measurement for measurement in _on_this_device(request) if versions_agree(measurement.libraries)]
 
 
 def _own(request: TuningRequest) -> list[Measurement]:
@@ -189,9 +191,8 @@ def _own(request: TuningRequest) -> list[Measurement]:
 
 def _report_stale(request: TuningRequest, own: Sequence[Measurement]) -> None:
     """Warn if this call was tuned on this device, but not since the code changed."""
-    store, device = current_store(), device_key(request.platform)
-    tuned = store.index.get((request.op, str(request.format_signature)), ())
-    was_tuned = any(each.device == device and _matches(request, each.shape) for each in tuned)
+    store = current_store()
+    was_tuned = any(_matches(request, each.shape) for each in _on_this_device(request))
     if was_tuned and not any(_matches(request, each.shape) for each in own):
         warn_once(
             f"Measurements of {request.op} in {store.origin} are stale, because a kernel or a library has changed. "
