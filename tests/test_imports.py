@@ -71,12 +71,12 @@ def test_ops_run_and_kernels_register_without_triton():
     )
 
 
-def test_a_triton_that_fails_to_import_is_reported_once(tmp_path):
+def test_a_triton_that_fails_to_import_is_reported_once(tmp_path, device):
     (tmp_path / "triton").mkdir()
     (tmp_path / "triton" / "__init__.py").write_text("raise ImportError('built for another libc')")
     child = run(CHECK_MM, "check_mm(DEVICE); check_mm(DEVICE)", first_on_path=tmp_path, TRITON_INTERPRET="1")
-    assert child.stderr.count("The library 'triton' failed") == 1 and "built for another libc" in child.stderr
-    assert child.stderr.count("Other ops that need the same") <= 1  # On a GPU, the warning that a reference runs.
+    # On a GPU, the warning that a reference runs gives the cause too.
+    assert child.stderr.count("built for another libc") == 1 + (device.type == "cuda")
 
 
 @pytest.mark.gpu

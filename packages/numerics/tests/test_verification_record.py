@@ -129,8 +129,9 @@ def test_a_kernel_that_may_hang_never_runs_unchecked(machine, monkeypatch, caplo
         assert machine.select() == ("steady", []) and "cannot be checked" in caplog.text
     monkeypatch.setattr(gate, "_checker", lambda: None)
     monkeypatch.setattr(gate, "_real_targets", lambda: {Platform.get().target})
-    name, callers = machine.select()  # Where the shipped record holds, one of our GPU kernels comes first.
-    assert KernelRegistry.get().is_builtin(name) and not callers and "tskernel-numerics" in caplog.text
+    name, callers = machine.select()
+    is_recorded = machine.device.type == "cuda" and name == "hopper_mm_splitk"  # by the shipped record
+    assert (name == "torch_blas_mm" or is_recorded) and not callers and "tskernel-numerics" in caplog.text
     assert "moody" not in {entry["kernel"] for entry in json.loads(machine.record.read_text())["verifications"]}
 
 
