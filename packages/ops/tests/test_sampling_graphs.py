@@ -89,7 +89,6 @@ def capture(step):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = step()
-    torch.cuda.synchronize()  # torch resets its generator's offset on the capture's stream, and does not wait.
     return graph, result
 
 
@@ -185,3 +184,21 @@ def test_each_replay_without_a_seed_draws_anew(device, compiler, way):
             graph.replay()
             drawn.append(ids.clone())
     assert len(torch.cat(drawn).unique()) >= 62
+
+
+@pytest.mark.gpu
+def test_a_replay_draws_what_an_eager_call_would_while_the_capture_stream_is_busy(device):
+    logits, graph = torch.zeros(8, 32000, device=device), torch.cuda.CUDAGraph()
+    torch.manual_seed(0)
+    _, second = (tk.sample(logits, solution="triton") for _ in range(2))
+    torch.manual_seed(0)
+    tk.sample(logits, solution="triton")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # The capture zeroes the generator's offset after this, when the replay is under way.
+        torch.cuda._sleep(2**29)
+        graph.capture_begin()
+        torch.cuda._sleep(2**30)
+        ids = tk.sample(logits, solution="triton")
+        graph.capture_end()
+    graph.replay()
+    assert torch.equal(ids, second)

@@ -14,11 +14,10 @@ from tokenspeed_kernel.ops.core.arguments import PDL, Call, Input, Problem, Scal
 from tokenspeed_kernel.ops.core.compile import functional
 from tokenspeed_kernel.ops.core.declaration import Values
 from tokenspeed_kernel.ops.core.op import Op
-from tokenspeed_kernel.ops.core.plain import are_plain, made_plain
 from tokenspeed_kernel.ops.core.scalars import describe, is_number
 from tokenspeed_kernel.ops.sampling.argmax import IDS, check_ids
 from tokenspeed_kernel.ops.sampling.formats import ID_DTYPES, LOGIT_DTYPES, signature
-from tokenspeed_kernel.ops.tensors import check_tensors
+from tokenspeed_kernel.ops.sampling.noise import fresh_noise, make_captures_wait
 
 NAMES = ("temperature", "top_k", "top_p", "min_p", "seed", "offset")
 FILTERS = ("top_k", "top_p", "min_p")
@@ -107,6 +106,8 @@ def _(a: Call, size: Sizes) -> None:
 @SAMPLE.describe
 def _(a: Call, size: Sizes) -> Problem:
     """Kernels get a tensor with an entry for each row, and None for a filter that is off."""
+    if a.logits.is_cuda:  # A compiled call comes here too, and does not run `fresh_noise`.
+        make_captures_wait()
     rows, views = size.M, dict[str, Any]()
     for name in NAMES:
         if isinstance(value := getattr(a, name), torch.Tensor):
@@ -142,18 +143,5 @@ def sample(
     each of its tokens a new offset.
     """
     if seed is None or offset is None:
-        seed, offset = _fresh_noise(logits, seed, offset)
+        seed, offset = fresh_noise(logits, seed, offset)
     return SAMPLE.call(logits, temperature, top_k, top_p, min_p, seed, offset, out, enable_pdl, override, solution)
-
-
-def _fresh_noise(logits: torch.Tensor, seed: object, offset: object) -> tuple[torch.Tensor, int]:
-    """A seed for each row. It is drawn outside the operator, which a compiler may merge with an equal call."""
-    if seed is not None or offset is not None:
-        given, missing = ("offset", "seed") if seed is None else ("seed", "offset")
-        raise ValueError(
-            f"sample: {given} was given without {missing}. Pass neither for fresh noise, or both for a repeatable "
-            "draw: a seed for each request, and a new offset for each of its tokens"
-        )
-    if not (isinstance(logits, torch.Tensor) and are_plain(logits)):  # These name the fault, as torch would not.
-        check_tensors("sample", made_plain("sample", {"logits": logits}), {})
-    return torch.randint(2**62, logits.shape[:-1], device=logits.device), 0
