@@ -9,7 +9,16 @@ from pathlib import Path
 import attrs
 
 from scoreboard.row import Row
-from scoreboard.suites.attention import CONTEXT_LIMIT, LLAMA, Heads, decode_row, mla_row, prefill_row
+from scoreboard.suites.attention import (
+    CONTEXT_LIMIT,
+    LLAMA,
+    Chunks,
+    Heads,
+    decode_row,
+    extend_row,
+    mla_row,
+    prefill_row,
+)
 from scoreboard.suites.gemm import mm_row
 from scoreboard.suites.moe import QWEN3, Experts, moe_row
 from scoreboard.suites.pointwise import gate_row, norm_row
@@ -18,7 +27,8 @@ from scoreboard.suites.sampling import TOP_K, argmax_row, sample_row
 _SIZE = "[1-9][0-9]{0,6}"
 _N = f"({_SIZE})"
 _MM_FORMATS, _MOE_FORMATS = "bf16|fp8-channel|fp8-block|mxfp4|nvfp4", "bf16|fp8-block|mxfp4"
-_REQUESTS = rf"({_SIZE}x{_SIZE}(?:\+{_SIZE}x{_SIZE})*)(?: q{_N} kv{_N} d{_N})?"
+_HEADS, _CHUNKS = f"(?: q{_N} kv{_N} d{_N})?", f"{_SIZE}x{_SIZE} on (?:0|{_SIZE})"
+_REQUESTS = rf"({_SIZE}x{_SIZE}(?:\+{_SIZE}x{_SIZE})*){_HEADS}"
 
 
 def _require(holds: bool, rule: str) -> None:
@@ -37,11 +47,23 @@ def _context(length: int) -> int:
     return length
 
 
-def _mha(row: Callable[[str, list[int], Heads], Row], requests: str, *sizes: str) -> Row:
-    groups = [group.split("x") for group in requests.split("+")]
+def _heads(*sizes: str) -> Heads:
     heads = Heads(*map(int, sizes)) if sizes else LLAMA
     _require(heads.num_q_heads % heads.num_kv_heads == 0, "the query heads must be a multiple of the KV heads")
-    return row(requests, [_context(int(length)) for count, length in groups for _ in range(int(count))], heads)
+    return heads
+
+
+def _mha(row: Callable[[str, list[int], Heads], Row], requests: str, *sizes: str) -> Row:
+    groups = [group.split("x") for group in requests.split("+")]
+    lengths = [_context(int(length)) for count, length in groups for _ in range(int(count))]
+    return row(requests, lengths, _heads(*sizes))
+
+
+def _extend(page_size: str, requests: str, *sizes: str) -> Row:
+    chunks = [Chunks(*map(int, re.split("x| on ", group))) for group in requests.split("+")]
+    _context(max(each.cached + each.new for each in chunks))
+    _require(CONTEXT_LIMIT % int(page_size) == 0, f"the page size must divide {CONTEXT_LIMIT}")
+    return extend_row(requests, chunks, _heads(*sizes), int(page_size))
 
 
 def _moe(form: str, tokens: str, *sizes: str) -> Row:
@@ -62,6 +84,11 @@ _KINDS: dict[str, tuple[str, str, Callable[..., Row]]] = {
     "mm": (f"{_MM_FORMATS} MxNxK", f"({_MM_FORMATS}) {_N}x{_N}x{_N}", _mm),
     "decode": ("BATCHxCONTEXT[+...] [qHEADS kvHEADS dSIZE]", _REQUESTS, lambda *found: _mha(decode_row, *found)),
     "prefill": ("BATCHxTOKENS[+...] [qHEADS kvHEADS dSIZE]", _REQUESTS, lambda *found: _mha(prefill_row, *found)),
+    "extend": (
+        "pageSIZE BATCHxTOKENS on CACHED[+...] [qHEADS kvHEADS dSIZE]",
+        rf"page{_N} ({_CHUNKS}(?:\+{_CHUNKS})*){_HEADS}",
+        _extend,
+    ),
     "mla": ("hHEADS BATCHxCONTEXT", f"h{_N} {_N}x{_N}", lambda h, b, n: mla_row(int(h), int(b), _context(int(n)))),
     "moe": (
         f"{_MOE_FORMATS} TOKENS [eEXPERTS topK HIDDENxINTERMEDIATE]",

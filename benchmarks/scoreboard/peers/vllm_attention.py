@@ -15,9 +15,9 @@ from scoreboard.row import Call, Operands
 GRAPH_SPLITS, AUTO_SPLITS, NO_SPLITS = 32, 0, 1
 
 _UNUSED = dict.fromkeys(("k_new", "v_new", "cu_seqlens_k_new", "seqused_q", "kv_batch_idx", "leftpad_k", "out"))
-_UNUSED |= dict.fromkeys(("rotary_cos", "rotary_sin", "seqlens_rotary", "s_aux", "cp_tot_seqused_k"))
+_UNUSED |= dict.fromkeys(("rotary_cos", "rotary_sin", "seqlens_rotary", "cp_tot_seqused_k"))
 _ONE_GPU = {"cp_world_size": 1, "cp_rank": 0}
-_SETTINGS = {"is_causal": True, "window_size_left": -1, "window_size_right": -1, "pack_gqa": None, "sm_margin": 0}
+_SETTINGS = {"is_causal": True, "pack_gqa": None, "sm_margin": 0}
 
 
 def _fa3(
@@ -33,6 +33,8 @@ def _fa3(
     scheduled: bool = True,
     q_v: torch.Tensor | None = None,
     scale: float | None = None,
+    window_left: int = -1,
+    sinks: torch.Tensor | None = None,
 ) -> Call:
     """Causal attention. With no table, the keys lie as the queries do."""
     library, batch, kv_heads = ops("_vllm_fa3_C"), len(lengths), k.shape[-2]
@@ -42,6 +44,8 @@ def _fa3(
         "max_seqlen_q": longest_q,
         "max_seqlen_k": int(lengths.max()),
         "num_splits": splits,
+        "window_size_left": window_left,
+        "window_size_right": -1 if window_left < 0 else 0,
         **_SETTINGS,
     }
     schedule = partial(
@@ -75,6 +79,7 @@ def _fa3(
         v_descale=descale,
         softmax_scale=scale or q.shape[-1] ** -0.5,
         softcap=0.0,
+        s_aux=sinks,
         is_rotary_interleaved=True,
         scheduler_metadata=schedule() if scheduled else None,
         **shared,
@@ -88,24 +93,28 @@ def _one_query_each(q: torch.Tensor) -> torch.Tensor:
     return torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
 
 
+def _window(x: Operands) -> dict[str, Any]:
+    return {name: x[name] for name in ("window_left", "sinks") if name in x}
+
+
 def fa3_cached(x: Operands, splits: int) -> Call:
     """A decode or an extend."""
     q, k, v = x["q"], x["k_cache"], x["v_cache"]
     offsets = x["cu_seqlens_q"] if "cu_seqlens_q" in x else _one_query_each(q)
     keys = {"lengths": x["cache_seqlens"], "table": cut_table(x, k.shape[1])}
-    return _fa3(q, k, v, q_offsets=offsets, longest_q=x["max_seqlen_q"], splits=splits, **keys)
+    return _fa3(q, k, v, q_offsets=offsets, longest_q=x["max_seqlen_q"], splits=splits, **keys, **_window(x))
 
 
 def fa3_prefill(x: Operands, scheduled: bool) -> Call:
     requests = {"q_offsets": x["cu_seqlens"], "longest_q": x["max_seqlen"], "lengths": x["cu_seqlens"].diff()}
-    return _fa3(x["q"], x["k"], x["v"], table=None, splits=NO_SPLITS, scheduled=scheduled, **requests)
+    return _fa3(x["q"], x["k"], x["v"], table=None, splits=NO_SPLITS, scheduled=scheduled, **requests, **_window(x))
 
 
 def fa3_prefill_paged(x: Operands, page_size: int) -> Call:
     """vLLM stores a prompt's keys and values first, and attends to the cache. Storing them is not timed."""
     (k, v), table = paged([x["k"], x["v"]], x["cu_seqlens_cpu"], page_size)
     requests = {"q_offsets": x["cu_seqlens"], "longest_q": x["max_seqlen"], "lengths": x["cu_seqlens"].diff()}
-    return _fa3(x["q"], k, v, table=table, splits=AUTO_SPLITS, **requests)
+    return _fa3(x["q"], k, v, table=table, splits=AUTO_SPLITS, **requests, **_window(x))
 
 
 def fa3_mla(x: Operands, splits: int) -> Call:

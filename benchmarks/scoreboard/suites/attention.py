@@ -1,14 +1,15 @@
-"""The scoreboard's attention rows: the heads of Llama-3-8B, and the latent attention of DeepSeek-V3.
+"""The scoreboard's attention rows. Most have the heads of Llama-3-8B, or the latent attention of DeepSeek-V3.
 
 The ops are called as an engine calls them: `max_seqlen_k` is the context limit, and the page table is that wide.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,7 +36,20 @@ class Heads(NamedTuple):
     head_dim: int
 
 
-LLAMA = Heads(32, 8, 128)
+class Chunks(NamedTuple):
+    """Requests of one size in an extend."""
+
+    batch: int
+    new: int
+    cached: int
+
+
+LLAMA, GPT_OSS, GEMMA = Heads(32, 8, 128), Heads(64, 8, 64), Heads(16, 8, 256)
+# One step of chunked prefill: 60 running requests, a long prompt's next chunk, and two new prompts.
+MIXED = (
+    *(Chunks(12, 1, cached) for cached in (300, 900, 2000, 3500, 7000)),
+    *(Chunks(1, new, cached) for new, cached in ((2048, 6144), (1500, 0), (488, 0))),
+)
 
 
 def _normal(*shape: int, dtype: torch.dtype = BF16) -> torch.Tensor:
@@ -63,7 +77,16 @@ def decode(lengths: Sequence[int], heads: Heads, dtype: torch.dtype, page_size: 
     return {"q": _normal(len(lengths), q_heads, dim, dtype=dtype), "max_seqlen_q": 1, **cache}
 
 
-def prefill(lengths: Sequence[int], heads: Heads, dtype: torch.dtype) -> Operands:
+def _windowed(heads: Heads, window: int | None) -> Operands:
+    """A window of so many keys, with sinks that weigh about as much as the keys do."""
+    return {} if window is None else {"window_left": window - 1, "sinks": _normal(heads.num_q_heads) + math.log(window)}
+
+
+def _windowed_shape(window: int | None) -> dict[str, Any]:
+    return {} if window is None else {"window_left": window - 1, "sinks": "bf16"}
+
+
+def prefill(lengths: Sequence[int], heads: Heads, dtype: torch.dtype, window: int | None) -> Operands:
     q_heads, kv_heads, dim = heads
     offsets = [0, *accumulate(lengths)]
     q, k, v = (_normal(offsets[-1], count, dim, dtype=dtype) for count in (q_heads, kv_heads, kv_heads))
@@ -74,18 +97,20 @@ def prefill(lengths: Sequence[int], heads: Heads, dtype: torch.dtype) -> Operand
         "cu_seqlens": _int32(offsets),
         "cu_seqlens_cpu": offsets,
         "max_seqlen": max(lengths),
+        **_windowed(heads, window),
     }
 
 
-def extend(batch: int, new: int, cached: int, page_size: int) -> Operands:
-    q_heads, kv_heads, dim = LLAMA
+def extend(q_lens: Sequence[int], kv_lens: Sequence[int], heads: Heads, page_size: int, window: int | None) -> Operands:
+    q_heads, kv_heads, dim = heads
     return {
-        "q": _normal(batch * new, q_heads, dim),
-        "cu_seqlens_q": _int32([new * i for i in range(batch + 1)]),
-        "cu_seqlens_kv": _int32([(cached + new) * i for i in range(batch + 1)]),
-        "max_seqlen_q": new,
+        "q": _normal(sum(q_lens), q_heads, dim),
+        "cu_seqlens_q": _int32([0, *accumulate(q_lens)]),
+        "cu_seqlens_kv": _int32([0, *accumulate(kv_lens)]),
+        "max_seqlen_q": max(q_lens),
         "is_causal": True,
-        **_paged([cached + new] * batch, BF16, page_size, k_cache=(kv_heads, dim), v_cache=(kv_heads, dim)),
+        **_paged(kv_lens, BF16, page_size, k_cache=(kv_heads, dim), v_cache=(kv_heads, dim)),
+        **_windowed(heads, window),
     }
 
 
@@ -126,37 +151,43 @@ def decode_row(
     )
 
 
-def prefill_row(name: str, lengths: Sequence[int], heads: Heads = LLAMA, dtype: torch.dtype = BF16) -> Row:
+def prefill_row(
+    name: str, lengths: Sequence[int], heads: Heads = LLAMA, dtype: torch.dtype = BF16, window: int | None = None
+) -> Row:
     peers: dict[str, Peer] = {
         "vLLM-FA3": partial(vllm.fa3_prefill, scheduled=True),
         "vLLM-FA3-unplanned": partial(vllm.fa3_prefill, scheduled=False),
         "vLLM-FA3-paged": partial(vllm.fa3_prefill_paged, page_size=PAGE),
     }
-    if dtype == BF16:
+    if dtype == BF16 and window is None:
         peers["FlashInfer-FA3"] = flashinfer.prefill_fa3
-    if dtype == BF16 and len(set(lengths)) == 1:
-        peers["cuDNN"] = cudnn.prefill
+        if len(set(lengths)) == 1:
+            peers["cuDNN"] = cudnn.prefill
     return _row("mha_prefill", dtype)(
         name=f"prefill {_qualifiers(dtype)}{name}",
-        shape={"seq_lens": lengths, **heads._asdict()},
-        operands=partial(prefill, lengths, heads, dtype),
+        shape={"seq_lens": lengths, **heads._asdict(), **_windowed_shape(window)},
+        operands=partial(prefill, lengths, heads, dtype, window),
         ours=mha_prefill,
         peers=peers,
     )
 
 
-def extend_row(batch: int, new: int, cached: int, page_size: int = PAGE) -> Row:
+def extend_row(
+    name: str, chunks: Sequence[Chunks], heads: Heads = LLAMA, page_size: int = PAGE, window: int | None = None
+) -> Row:
+    q_lens = [each.new for each in chunks for _ in range(each.batch)]
+    kv_lens = [each.cached + each.new for each in chunks for _ in range(each.batch)]
     variants = _FA3_SPLITS | {"vLLM-FA3-nosplit": vllm.NO_SPLITS}
-    lengths = {"batch": batch, "q_len": new, "kv_len": cached + new}
+    peers: dict[str, Peer] = {peer: partial(vllm.fa3_cached, splits=splits) for peer, splits in variants.items()}
+    if window is None:
+        peers |= {f"FlashInfer-{b.upper()}": partial(flashinfer.extend_planned, backend=b) for b in ("fa2", "fa3")}
+    cache = {"kv_lens": kv_lens, "page_size": page_size, "max_seqlen_k": CONTEXT_LIMIT}
     return _row("mha_extend_with_kvcache")(
-        name=f"extend {_qualifiers(BF16, page_size)}{batch}x{new} on {cached}",
-        shape={**lengths, "is_causal": True, **LLAMA._asdict(), "page_size": page_size, "max_seqlen_k": CONTEXT_LIMIT},
-        operands=partial(extend, batch, new, cached, page_size),
+        name=f"extend {_qualifiers(BF16, page_size)}{name}",
+        shape={"q_lens": q_lens, "is_causal": True, **heads._asdict(), **cache, **_windowed_shape(window)},
+        operands=partial(extend, q_lens, kv_lens, heads, page_size, window),
         ours=mha_extend_with_kvcache,
-        peers={
-            **{peer: partial(vllm.fa3_cached, splits=splits) for peer, splits in variants.items()},
-            **{f"FlashInfer-{b.upper()}": partial(flashinfer.extend_planned, backend=b) for b in ("fa2", "fa3")},
-        },
+        peers=peers,
     )
 
 
@@ -179,7 +210,12 @@ def _uniform_decode_row(batch: int, context: int, dtype: torch.dtype = BF16, pag
     return decode_row(f"{batch}x{context}", [context] * batch, LLAMA, dtype, page_size)
 
 
+def _uniform_extend_row(batch: int, new: int, cached: int, page_size: int = PAGE) -> Row:
+    return extend_row(f"{batch}x{new} on {cached}", [Chunks(batch, new, cached)], LLAMA, page_size)
+
+
 def rows() -> list[Row]:
+    chunk = [Chunks(1, 2048, 8192)]
     return [
         *(_uniform_decode_row(*sizes) for sizes in ((1, 1024), (1, 32768), (16, 4096), (64, 4096), (256, 1024))),
         decode_row("skewed", [32768] + [512] * 63),
@@ -192,7 +228,12 @@ def rows() -> list[Row]:
         prefill_row("8x2048", [2048] * 8),
         prefill_row("ragged", [6000, 1500, 700] + [130] * 16),
         prefill_row("1x8192", [8192], dtype=FP8),
-        *(extend_row(*sizes) for sizes in ((1, 512, 32768), (8, 64, 8192), (1, 8192, 0), (32, 4, 4096))),
-        extend_row(1, 2048, 8192, page_size=16),
+        *(prefill_row(f"d{heads.head_dim} 2x4096", [4096] * 2, heads) for heads in (GPT_OSS, GEMMA)),
+        prefill_row("d64 window128 sinks 2x4096", [4096] * 2, GPT_OSS, window=128),
+        *(_uniform_extend_row(*sizes) for sizes in ((1, 512, 32768), (8, 64, 8192), (1, 8192, 0), (32, 4, 4096))),
+        *(_uniform_extend_row(1, 2048, 8192, page_size) for page_size in (16, 1)),
+        *(extend_row(f"d{heads.head_dim} 1x2048 on 8192", chunk, heads) for heads in (GPT_OSS, GEMMA)),
+        extend_row("d64 window128 sinks 1x2048 on 8192", chunk, GPT_OSS, window=128),
+        extend_row("mixed", MIXED, page_size=16),
         *(mla_row(*sizes) for sizes in ((16, 1, 32768), (16, 64, 4096), (128, 64, 4096))),
     ]
