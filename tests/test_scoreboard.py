@@ -102,7 +102,8 @@ def on_h100(scoreboard, monkeypatch):
 
 def test_every_rows_shape_is_a_case_of_its_op(scoreboard):
     shapes = "decode 1x900+3x70 q16 kv2 d64", "prefill 2x40", "mla h8 2x99", "moe fp8-block 3 e8 top2 256x128"
-    others = scoreboard.shapes.read_rows(Path(__file__).parents[1] / "benchmarks" / "other_shapes.txt")
+    files = (Path(__file__).parents[1] / "benchmarks" / name for name in ("other_shapes.txt", "attention_shapes.txt"))
+    others = [row for file in files for row in scoreboard.shapes.read_rows(file)]
     for row in (
         *(scoreboard.suites.ROWS[name] for name in scoreboard.__main__.CORE),
         *map(scoreboard.shapes.parse_row, shapes),
@@ -198,7 +199,7 @@ def test_one_command_gives_the_means_of_the_core_rows(scoreboard, on_h100, capsy
     on_h100["argmax 1x151936"] = 6 / 2**6
     assert scoreboard.__main__.main(["--core", "--in-process"]) == 0
     assert {
-        f"- Geometric mean of the 112 core rows, selected: {6 / 2 ** (6 / 112):.3f}",
+        f"- Geometric mean of the 120 core rows, selected: {6 / 2 ** (6 / 120):.3f}",
         "| GEMM | 54 | 6.000 | 0 | mm bf16 1x6144x4096 | 6.000 |",
         "| Sampling | 6 | 3.000 | 1 | argmax 1x151936 | 0.094 |",
     } <= set(capsys.readouterr().out.splitlines())
@@ -206,13 +207,13 @@ def test_one_command_gives_the_means_of_the_core_rows(scoreboard, on_h100, capsy
 
 @pytest.mark.parametrize(
     ("arguments", "flaw", "status", "missing"),
-    [(["--family", "gemm"], 6, 0, 58), (["--core"], RuntimeError("no luck"), 1, 1), (["--core"], None, 1, 1)],
+    [(["--family", "gemm"], 6, 0, 66), (["--core"], RuntimeError("no luck"), 1, 1), (["--core"], None, 1, 1)],
 )
 def test_anything_less_gives_no_mean(scoreboard, on_h100, capsys, arguments, flaw, status, missing):
     on_h100["decode skewed"] = flaw
     assert scoreboard.__main__.main([*arguments, "--in-process"]) == status
     printed = capsys.readouterr().out
-    assert "- Geometric mean" not in printed and f"No mean of the 112 core rows, selected: {missing} not run" in printed
+    assert "- Geometric mean" not in printed and f"No mean of the 120 core rows, selected: {missing} not run" in printed
     assert ("decode skewed: RuntimeError: no luck" in printed) == isinstance(flaw, Exception)
 
 
@@ -268,6 +269,8 @@ def test_other_shapes_have_a_mean_of_their_own(scoreboard, on_h100, capsys, tmp_
         (["--shape", "mm fp8-block 1x128x100"], "multiples of 128"),
         (["--shape", "decode 1x200000"], "at most 131072 tokens"),
         (["--shape", "prefill 1x8 q6 kv4 d64"], "a multiple of the KV heads"),
+        (["--shape", "extend page16 1x8 on 131070"], "at most 131072 tokens"),
+        (["--shape", "extend page48 1x8 on 0"], "the page size must divide"),
         (["--shape", "moe bf16 1 e4 top8 128x128"], "top-k cannot exceed"),
         (["--shape", "argmax 1x8", "--shape", "argmax  1x8"], "is there twice"),
         (["--shape", "argmax 1x8", "--core"], "take no filter"),
