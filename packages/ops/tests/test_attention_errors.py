@@ -71,11 +71,12 @@ def test_each_tensor_is_checked_for_type_device_rank_dtype_and_size(op):
         wrong += [
             (y, ValueError, rf"{name} must have shape \[.*got \[") for y in (x[None], x[..., None], x.flatten()[0])
         ]
-        wrong.append((x.long(), ValueError, f"{name} (must be|is) .*int64"))
+        wrong.append((x.short(), ValueError, f"{name} (must be|is) .*int16"))
         for axis in range(x.ndim):
             doubled = torch.cat([x, x], dim=axis)
             free = {(EXTEND, "q", 0), (MLA_PREFILL, "q", 0), (MLA_PREFILL, "v", 2), (op, "page_table", 1)}
             free |= {(MLA_DECODE, "q", 1), (MLA_DECODE, "kv_cache", 0), (MLA_DECODE, "kv_cache", 1)}
+            free |= {(PREFILL, "v", 2), (op, "v_cache", 3)}
             if (op, name, axis) not in free:
                 wrong.append((doubled, ValueError, rf"\b{name} (has|must have shape)"))
         for value, error, message in wrong:
@@ -87,7 +88,7 @@ def test_each_tensor_is_checked_for_type_device_rank_dtype_and_size(op):
     ("op", "changes", "message"),
     [
         (PREFILL, {"q": ones(10, 32)}, "q must have shape [tokens, num_q_heads, head_dim], got [10, 32]"),
-        (PREFILL, {"v": ones(10, 2, 4)}, "v must have shape [10, 2, 8], got [10, 2, 4]"),
+        (PREFILL, {"v": ones(10, 1, 4)}, "v must have shape [10, 2, v_head_dim], got [10, 1, 4]"),
         (PREFILL, {"q": ones(10, 3, 8)}, "the 3 query heads must be a multiple of the 2 KV heads"),
         (PREFILL, {"k": ones(10, 0, 8), "v": ones(10, 0, 8)}, "multiple of the 0 KV heads"),
         (PREFILL, dict.fromkeys("qkv", ones(10, 2, 0)), "head_dim must be at least 1"),
@@ -108,7 +109,7 @@ def test_each_tensor_is_checked_for_type_device_rank_dtype_and_size(op):
         (DECODE, {"q": ones(4, 4, 8, dtype=FP8)}, "one dtype, except for 16-bit queries on an FP8 cache"),
         (DECODE, {"q": ones(4, 4, 8, dtype=torch.float16)}, "q is torch.float16 but k_cache is torch.bfloat16"),
         (DECODE, {"k_cache": ones(5, 4, 2, 8, dtype=FP8)}, "v_cache must be torch.float8_e4m3fn, like k_cache"),
-        (DECODE, {"k_cache": ones(5, 4, 2, 8, dtype=torch.float8_e5m2)}, "k_cache must be bfloat16, float16"),
+        (DECODE, {"k_cache": ones(5, 4, 2, 8, dtype=torch.float8_e5m2fnuz)}, "k_cache must be bfloat16, float16"),
         (DECODE, dict.fromkeys(["k_cache", "v_cache"], ones(5, 0, 2, 8)), "page_size must be at least 1"),
         (DECODE, {"max_seqlen_q": 1}, "q has 4 rows, but 2 requests with max_seqlen_q=1 need 2"),
         (DECODE, {"max_seqlen_q": 8, "max_seqlen_k": 2}, "max_seqlen_k comes before max_seqlen_q"),
@@ -148,7 +149,7 @@ def test_bad_options(op):
 @pytest.mark.parametrize("op", SOFTMAX_OPS)
 def test_an_unsupported_scale_is_refused(op):
     for name in ["q_scale", "k_scale"] + ["v_scale"] * (op != MLA_DECODE):
-        for value in torch.ones(2), torch.ones(0), ones(4, 4, 1, dtype=torch.uint8), ones(1, dtype=torch.uint8), [1.0]:
+        for value in torch.ones(4), torch.ones(0), ones(4, 4, 1, dtype=torch.uint8), ones(1, dtype=torch.uint8), [1.0]:
             assert_refused(op, f"{name} must be a number or a float tensor of one element", {name: value})
         assert_refused(op, f"{name} must be a finite number", {name: math.inf})
         assert_refused(op, f"{name} is on meta but q is on cpu", {name: torch.ones(1, device="meta")})
@@ -254,7 +255,7 @@ def test_a_compiled_call_is_checked_too():
     compiled = torch.compile(lambda args: tk.mha_decode_with_kvcache(**args), fullgraph=True, backend="eager")
     with debug_attention(), pytest.raises(ValueError, match="max_seqlen_k is 1"):
         compiled(arguments(DECODE) | {"max_seqlen_k": 1})
-    with pytest.raises(ValueError, match="scales per head, token or block are not supported"):
-        compiled(arguments(DECODE) | {"max_seqlen_k": 1, "k_scale": torch.ones(2)})
+    with pytest.raises(ValueError, match="scales per token or block are not supported"):
+        compiled(arguments(DECODE) | {"max_seqlen_k": 1, "k_scale": torch.ones(4)})
     with pytest.raises(RuntimeError, match="k_scale must be a number or a float tensor of one element"):
         compiled(arguments(DECODE) | {"k_scale": [1.0]})

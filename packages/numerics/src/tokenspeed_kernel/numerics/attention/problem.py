@@ -154,7 +154,7 @@ def op_problem(mode: str, signature: FormatSignature, params: Params) -> Problem
         **dict(zip(ROLES[mode], (q, *stored), strict=False)),
         **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_kv"), meta((batch + 1,), torch.int32)),
         "cu_seqlens_cpu": [0, *accumulate(p.q_lens)],
-        "page_table": meta((batch, 1), torch.int32),
+        "page_table": meta((batch, 2), torch.int32),
         "cache_seqlens": meta((batch,), torch.int32),
         "max_seqlen_q": p.q_lens[0],
         "qk_nope_head_dim": params.get("qk_nope_head_dim", 128),

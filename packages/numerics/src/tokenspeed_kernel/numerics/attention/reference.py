@@ -19,12 +19,13 @@ from tokenspeed_kernel.ops.attention.formats import (
     PLAIN_DTYPES,
     Result,
     Scale,
+    e5m2_signatures,
     fp8_signatures,
     output_dtype,
     plain_signatures,
 )
+from tokenspeed_kernel.ops.attention.traits import FEATURES
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
-from tokenspeed_kernel.signature import FormatSignature
 
 Fetch = Callable[[int, int], tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]]
 """Gives a request's keys and values, each [keys, Hkv, D], for a half-open range of positions, and which are missing."""
@@ -32,19 +33,25 @@ Fetch = Callable[[int, int], tuple[torch.Tensor, torch.Tensor, torch.Tensor | No
 _TILE_KEYS = 4096
 # A CPU wants a tile that stays near its cache, and a GPU one that outweighs the launches.
 _TILE_SCORES = {"cpu": 2**21, "cuda": 2**26}
-
-_reference = partial(reference_kernel, tags={"determinism", "portability"})
+_SCALES = ("q_scale", "k_scale", "v_scale")
+# Past any cache, and a window added to it is still an int64.
+_LONGEST = 2**40
 
 
 @attrs.frozen
 class Request:
-    """Rows `first_row` to `end_row` of q are the tail of a sequence of `kv_len` keys. At most `capacity` are stored."""
+    """Rows `first_row` to `end_row` of q are the tail of a sequence of `kv_len` keys. At most `capacity` are stored.
+
+    The keys before `first_key` are padding. `tree` [rows, rows] says which of the tail's own keys each row sees.
+    """
 
     first_row: int
     end_row: int
     kv_len: int
     capacity: int
     fetch: Fetch
+    first_key: int = 0
+    tree: torch.Tensor | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -52,11 +59,26 @@ class Options:
     softmax_scale: float
     is_causal: bool = True
     window_left: int = -1
+    window_right: int = -1
     logit_cap: float = 0.0
     sinks: torch.Tensor | None = None
     q_scale: Scale = None
     k_scale: Scale = None
     v_scale: Scale = None
+
+    @property
+    def ahead(self) -> int:
+        """How many later keys a query sees, or -1 for all."""
+        return 0 if self.is_causal else self.window_right
+
+    def of_request(self, request: int, q_heads: int) -> "Options":
+        """With each scale that is a tensor as one factor, or as [q_heads, 1, 1]."""
+        scales = {}
+        for name in _SCALES:
+            if isinstance(scale := getattr(self, name), torch.Tensor) and scale.numel() > 1:
+                own = scale[request] if scale.ndim == 2 else scale
+                scales[name] = own.repeat_interleave(q_heads // len(own))[:, None, None]
+        return attrs.evolve(self, **scales)
 
 
 def _product(*factors: Scale, dtype: torch.dtype) -> float | torch.Tensor:
@@ -74,15 +96,26 @@ def _by_head(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _mask(scores: torch.Tensor, lead: int, options: Options) -> None:
     """Hides keys in `scores` [heads, rows, keys], whose first row sits `lead` positions after its first key."""
     rows, keys = scores.shape[1:]
-    ahead = options.is_causal and keys - 1 > lead
+    ahead = 0 <= options.ahead < keys - 1 - lead
     behind = 0 <= options.window_left < lead + rows - 1
     if ahead or behind:
         visible = torch.ones(rows, keys, dtype=torch.bool, device=scores.device)
         if ahead:
-            visible.tril_(lead)
+            visible.tril_(lead + options.ahead)
         if behind:
             visible.triu_(lead - options.window_left)
         scores.masked_fill_(~visible, -math.inf)
+
+
+def _mask_tree(scores: torch.Tensor, tree: torch.Tensor, row: int, node: int, window: int) -> None:
+    """The same by a tree. The first row is node `row`, and the first key node `node`: negative if it precedes all."""
+    rows, keys = scores.shape[1:]
+    nodes = torch.arange(node, node + keys, device=scores.device)
+    visible = (nodes < 0) | tree[row : row + rows, nodes.clamp_min(0)]
+    if window >= 0:
+        depths = (tree.sum(dim=1) - 1).clamp_min(0)
+        visible &= depths[row : row + rows, None] - nodes.where(nodes < 0, depths[nodes.clamp_min(0)]) <= window
+    scores.masked_fill_(~visible, -math.inf)
 
 
 def _attend_rows(
@@ -90,8 +123,10 @@ def _attend_rows(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The online softmax of q [heads, rows, D], whose first row sits at `position`."""
     heads, rows, _ = q.shape
-    first = max(0, position - options.window_left) if options.window_left >= 0 else 0
-    end = min(position + rows if options.is_causal else request.kv_len, request.capacity)
+    tree, root = request.tree, request.kv_len - request.end_row + request.first_row
+    lowest, highest = (position, position + rows) if tree is None else (root, request.kv_len)
+    first = max(request.first_key, lowest - options.window_left if options.window_left >= 0 else 0)
+    end = min(highest + options.ahead if options.ahead >= 0 else request.kv_len, request.kv_len, request.capacity)
     scale = _product(options.softmax_scale, options.q_scale, options.k_scale, dtype=q.dtype)
 
     # The state starts as the sink: one logit of weight 1, without a value.
@@ -108,7 +143,10 @@ def _attend_rows(
         scores = torch.bmm(q.view(len(k), -1, q.shape[2]), k.mT).view(heads, rows, -1).mul_(scale)
         if options.logit_cap > 0:
             scores.div_(options.logit_cap).tanh_().mul_(options.logit_cap)
-        _mask(scores, position - start, options)
+        if tree is None:
+            _mask(scores, position - start, options)
+        else:
+            _mask_tree(scores, tree, position - root, start - root, options.window_left)
         if missing is not None:
             scores.masked_fill_(missing, -math.inf)
             v.masked_fill_(missing[:, None], 0.0)
@@ -117,7 +155,8 @@ def _attend_rows(
         weights, decay = scores.sub_(base).exp_(), (earlier - base).exp_()
         total = total * decay + weights.sum(dim=-1, keepdim=True)
         out = out * decay + torch.bmm(weights.view(len(v), -1, v.shape[1]), v).view_as(out)
-    out = out / total.masked_fill(total == 0, 1.0) * _product(options.v_scale, dtype=q.dtype)
+    if first < end:
+        out = out / total.masked_fill(total == 0, 1.0) * _product(options.v_scale, dtype=q.dtype)
     return out.transpose(0, 1), (peak + total.log())[..., 0].T
 
 
@@ -133,16 +172,24 @@ def _attend(
         lse[:] = options.sinks
     budget = _TILE_SCORES.get(q.device.type, _TILE_SCORES["cpu"])
     with torch.autocast(q.device.type, enabled=False):
-        for request in requests:
+        for index, request in enumerate(requests):
+            own = options.of_request(index, heads)
             step = max(16, budget // (heads * min(max(request.kv_len, v_dim), _TILE_KEYS)))
             for row in range(request.first_row, request.end_row, step):
                 rows, position = slice(row, min(row + step, request.end_row)), request.kv_len - request.end_row + row
-                out[rows], lse[rows] = _attend_rows(_by_head(q[rows], wide), position, request, v_dim, options)
+                out[rows], lse[rows] = _attend_rows(_by_head(q[rows], wide), position, request, v_dim, own)
     return out, lse
 
 
-def _signatures(mode: str) -> list[FormatSignature]:
-    return [*plain_signatures(mode, PLAIN_DTYPES), *(each for fp8 in FP8_DTYPES for each in fp8_signatures(mode, fp8))]
+def _reference(mode: str) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    fp8 = [each for dtype in FP8_DTYPES for each in fp8_signatures(mode, dtype)]
+    return reference_kernel(
+        f"attention.{mode}",
+        name=f"torch_{mode.removesuffix('_with_kvcache')}",
+        formats=[*plain_signatures(mode, PLAIN_DTYPES), *fp8, *e5m2_signatures(mode)],
+        features=FEATURES[mode],
+        tags={"determinism", "portability"},
+    )
 
 
 def _run(
@@ -173,24 +220,33 @@ def _ragged(q_offsets: Sequence[int], kv_offsets: Sequence[int], k: torch.Tensor
 
 
 def _paged(
-    q_offsets: Sequence[int], page_table: torch.Tensor, cache_seqlens: torch.Tensor, *caches: torch.Tensor
+    q_offsets: Sequence[int],
+    page_table: torch.Tensor | None,
+    cache_seqlens: torch.Tensor,
+    *caches: torch.Tensor,
+    leftpad: torch.Tensor | None = None,
+    trees: torch.Tensor | None = None,
 ) -> list[Request]:
     """`caches` are those of the keys and of the values."""
-    count, page_size = caches[0].shape[:2]
+    (count, page_size), batch = caches[0].shape[:2], len(cache_seqlens)
+    table = torch.arange(batch, device=cache_seqlens.device)[:, None] if page_table is None else page_table
 
     def fetch(request: int, start: int, end: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        positions = torch.arange(start, end, device=page_table.device)
-        pages, offsets = page_table[request][positions // page_size].long(), positions % page_size
+        positions = torch.arange(start, end, device=table.device)
+        pages, offsets = table[request][positions // page_size].long(), positions % page_size
         nearest = pages.clamp(0, count - 1)
         k, v = (cache[nearest, offsets] for cache in caches)
         return k, v, nearest != pages
 
-    capacity = page_table.shape[1] * page_size
-    spans = zip(itertools.pairwise(q_offsets), cache_seqlens.tolist(), strict=True)
-    return [Request(*rows, length, capacity, partial(fetch, request)) for request, (rows, length) in enumerate(spans)]
+    capacity, lengths = table.shape[1] * page_size, cache_seqlens.long().clamp(0, _LONGEST).tolist()
+    firsts = [0] * batch if leftpad is None else leftpad.clamp_min(0).tolist()
+    return [
+        Request(*rows, lengths[b], capacity, partial(fetch, b), firsts[b], None if trees is None else trees[b])
+        for b, rows in enumerate(itertools.pairwise(q_offsets))
+    ]
 
 
-@_reference("attention.mha_prefill", name="torch_mha_prefill", formats=_signatures("mha_prefill"))
+@_reference("mha_prefill")
 def torch_mha_prefill(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -204,42 +260,42 @@ def torch_mha_prefill(
     return _run(q, _ragged(offsets, offsets, k, v), v.shape[-1], **options)
 
 
-@_reference(
-    "attention.mha_extend_with_kvcache", name="torch_mha_extend", formats=_signatures("mha_extend_with_kvcache")
-)
+@_reference("mha_extend_with_kvcache")
 def torch_mha_extend(
     q: torch.Tensor,
     cu_seqlens_q: torch.Tensor,
     k_cache: torch.Tensor,
     v_cache: torch.Tensor,
-    page_table: torch.Tensor,
+    page_table: torch.Tensor | None,
     cache_seqlens: torch.Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
+    cache_leftpad: torch.Tensor | None = None,
     **options: Any,
 ) -> Result:
-    requests = _paged(_within(cu_seqlens_q, q), page_table, cache_seqlens, k_cache, v_cache)
+    requests = _paged(_within(cu_seqlens_q, q), page_table, cache_seqlens, k_cache, v_cache, leftpad=cache_leftpad)
     return _run(q, requests, v_cache.shape[-1], **options)
 
 
-@_reference(
-    "attention.mha_decode_with_kvcache", name="torch_mha_decode", formats=_signatures("mha_decode_with_kvcache")
-)
+@_reference("mha_decode_with_kvcache")
 def torch_mha_decode(
     q: torch.Tensor,
     k_cache: torch.Tensor,
     v_cache: torch.Tensor,
-    page_table: torch.Tensor,
+    page_table: torch.Tensor | None,
     cache_seqlens: torch.Tensor,
     max_seqlen_k: int,
     max_seqlen_q: int,
+    cache_leftpad: torch.Tensor | None = None,
+    tree_mask: torch.Tensor | None = None,
     **options: Any,
 ) -> Result:
-    requests = _paged(range(0, len(q) + 1, max_seqlen_q), page_table, cache_seqlens, k_cache, v_cache)
+    offsets = range(0, len(q) + 1, max_seqlen_q)
+    requests = _paged(offsets, page_table, cache_seqlens, k_cache, v_cache, leftpad=cache_leftpad, trees=tree_mask)
     return _run(q, requests, v_cache.shape[-1], **options)
 
 
-@_reference("attention.mla_prefill", name="torch_mla_prefill", formats=_signatures("mla_prefill"))
+@_reference("mla_prefill")
 def torch_mla_prefill(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -253,13 +309,11 @@ def torch_mla_prefill(
     return _run(q, _ragged(_within(cu_seqlens_q, q), _within(cu_seqlens_kv, k), k, v), v.shape[-1], **options)
 
 
-@_reference(
-    "attention.mla_decode_with_kvcache", name="torch_mla_decode", formats=_signatures("mla_decode_with_kvcache")
-)
+@_reference("mla_decode_with_kvcache")
 def torch_mla_decode(
     q: torch.Tensor,
     kv_cache: torch.Tensor,
-    page_table: torch.Tensor,
+    page_table: torch.Tensor | None,
     cache_seqlens: torch.Tensor,
     max_seqlen_k: int,
     kv_lora_rank: int,

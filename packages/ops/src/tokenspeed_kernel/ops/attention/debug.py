@@ -52,21 +52,30 @@ def check_copy(op: str, name: str, copy: torch.Tensor, source: str, expected: to
 
 
 def check_pages(op: str, call: Call, cache: str, q_lens: torch.Tensor | int) -> None:
-    """Check `cache_seqlens`, and the id of every page that holds a key which some query sees."""
-    table, lengths = _on_host(call.page_table), _on_host(call.cache_seqlens)
+    """Check `cache_seqlens`, `cache_leftpad`, and the id of every page that holds a key which some query sees."""
+    lengths = _on_host(call.cache_seqlens)
+    table = torch.arange(len(lengths), device="cpu")[:, None] if call.page_table is None else _on_host(call.page_table)
     (pages, page_size), width = getattr(call, cache).shape[:2], table.shape[1]
     if (i := _first(lengths < 0)) is not None:
         raise ValueError(f"{op}: cache_seqlens[{i}] is {int(lengths[i])}, which is negative")
     if (i := _first(lengths > width * page_size)) is not None:
-        raise ValueError(
-            f"{op}: cache_seqlens[{i}] is {int(lengths[i])}, but a row of page_table holds {width * page_size} keys "
-            f"({width} pages of {page_size})"
-        )
+        room = f"a row of page_table holds {width * page_size} keys ({width} pages of {page_size})"
+        if call.page_table is None:
+            room = f"{cache} holds {page_size} keys for each request"
+        raise ValueError(f"{op}: cache_seqlens[{i}] is {int(lengths[i])}, but {room}")
     _check_maximum(op, call, "cache_seqlens", lengths, "max_seqlen_k")
 
     ends = lengths * (q_lens > 0)
     page_starts = torch.arange(width, device="cpu") * page_size
     in_use = page_starts < ends[:, None]
+    if (leftpad := getattr(call, "cache_leftpad", None)) is not None:
+        firsts = _on_host(leftpad)
+        if (i := _first((firsts < 0) | (firsts > lengths))) is not None:
+            raise ValueError(
+                f"{op}: cache_leftpad[{i}] is {int(firsts[i])}, but must lie between 0 and cache_seqlens[{i}], "
+                f"which is {int(lengths[i])} and counts the padding"
+            )
+        in_use &= (page_starts + page_size > firsts[:, None]) & (firsts < lengths)[:, None]
     if call.window_left >= 0:
         in_use &= page_starts + page_size > (lengths - q_lens - call.window_left)[:, None]
     if (i := _first((in_use & ((table < 0) | (table >= pages))).flatten())) is not None:
@@ -74,6 +83,15 @@ def check_pages(op: str, call: Call, cache: str, q_lens: torch.Tensor | int) -> 
         raise ValueError(
             f"{op}: page_table[{request}, {column}] is {int(table[request, column])}, but {cache} has {pages} pages"
         )
+
+
+def check_tree(op: str, call: Call) -> None:
+    """In each request that has keys, a node must see itself and no later node, since ancestors come first."""
+    mask, nodes = call.tree_mask.cpu(), call.max_seqlen_q
+    wrong = mask.triu() != torch.eye(nodes, dtype=torch.bool, device="cpu")
+    for request, row, column in (wrong & (_on_host(call.cache_seqlens) > 0)[:, None, None]).nonzero()[:1].tolist():
+        fault = "False, but a node sees itself" if row == column else "True, but a node's ancestors come before it"
+        raise ValueError(f"{op}: tree_mask[{request}, {row}, {column}] is {fault}")
 
 
 def _check_maximum(op: str, call: Call, name: str, lengths: torch.Tensor, maximum: str) -> None:

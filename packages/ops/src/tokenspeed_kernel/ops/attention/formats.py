@@ -19,6 +19,9 @@ Result = Any
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 PLAIN_DTYPES = (*HALF_DTYPES, torch.float32)
 FP8_DTYPES = tuple(FP8_MAX)
+E5M2 = torch.float8_e5m2
+FP8_CACHE_DTYPES = (*FP8_DTYPES, E5M2)
+"""e5m2 is for a cache under 16-bit queries alone."""
 
 # The first role holds the queries, and the others share one dtype.
 ROLES = {
@@ -46,6 +49,22 @@ def fp8_signatures(mode: str, fp8: torch.dtype) -> list[FormatSignature]:
     """Everything in FP8 and, for the ops that read a cache, 16-bit queries on an FP8 cache."""
     q_dtypes = (fp8, *HALF_DTYPES) if mode.endswith("_with_kvcache") else (fp8,)
     return [signature(mode, q_dtype, fp8) for q_dtype in q_dtypes]
+
+
+def e5m2_signatures(mode: str) -> list[FormatSignature]:
+    return [signature(mode, q_dtype, E5M2) for q_dtype in HALF_DTYPES if mode.endswith("_with_kvcache")]
+
+
+def is_dense(cache: torch.Tensor, page_table: torch.Tensor | None) -> bool:
+    """Whether each request has one page, whose size may change from call to call and so must decide nothing.
+
+    An ordinary paged cache has a table of one column too, while its requests are short. Its pages tell it apart: their
+    size is a power of two, and they hold one token after the other rather than one head after the other.
+    """
+    if page_table is None or page_table.shape[1] != 1:
+        return page_table is None
+    size = cache.shape[1]
+    return size & (size - 1) != 0 or (cache.ndim == 4 and cache.stride(2) >= size * cache.stride(1))
 
 
 def output_dtype(q_dtype: torch.dtype) -> torch.dtype:

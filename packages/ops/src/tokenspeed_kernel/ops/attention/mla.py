@@ -10,7 +10,16 @@ import torch
 
 from tokenspeed_kernel.ops.attention import debug, softmax, traits
 from tokenspeed_kernel.ops.attention.formats import Scale
-from tokenspeed_kernel.ops.attention.softmax import DTYPES, INDEX, MAXIMUM, OFFSETS, OPTIONS, PAGING, SCALE
+from tokenspeed_kernel.ops.attention.softmax import (
+    CACHE_DTYPES,
+    DTYPES,
+    INDEX,
+    MAXIMUM,
+    OFFSETS,
+    OPTIONS,
+    PAGING,
+    SCALE,
+)
 from tokenspeed_kernel.ops.core.arguments import FLAG, Call, Input, Output, Problem, Result, Sizes, Static
 from tokenspeed_kernel.ops.core.op import Op
 from tokenspeed_kernel.ops.core.scalars import count, float32
@@ -95,7 +104,7 @@ def mla_prefill(
 MLA_DECODE: Op[Any] = Op(
     "attention.mla_decode_with_kvcache",
     q=Input("batch q_len num_q_heads head_dim", DTYPES),
-    kv_cache=Input(dtypes=DTYPES),
+    kv_cache=Input(dtypes=CACHE_DTYPES),
     **PAGING,
     max_seqlen_k=MAXIMUM,
     qk_nope_head_dim=Static(int, count, keyword=None),
@@ -107,7 +116,7 @@ MLA_DECODE: Op[Any] = Op(
     lse=Result("batch q_len num_q_heads", torch.float32, given="return_lse"),
     varying=("batch",),
     bounds=("kv_len",),
-    keyed=("page_table",),
+    keyed=("page_table", "kv_cache"),
     kernel_allocates=True,
     checks_values=debug.is_on,
 )
@@ -138,8 +147,9 @@ def _(a: Call, size: Sizes) -> None:
 @MLA_DECODE.describe
 def _(a: Call, size: Sizes) -> Problem:
     heads, rank, rope = size.num_q_heads, a.kv_lora_rank, a.qk_rope_head_dim
-    own = traits.mla_decode(heads, a.qk_nope_head_dim, rank, rope, size.page_size, size.q_len)
-    geometry = {"num_q_heads": heads, "kv_lora_rank": rank, "qk_rope_head_dim": rope, "page_size": size.page_size}
+    page_size = softmax.page_size(MLA_DECODE.name, a, size)
+    own = traits.mla_decode(heads, a.qk_nope_head_dim, rank, rope, page_size, size.q_len)
+    geometry = {"num_q_heads": heads, "kv_lora_rank": rank, "qk_rope_head_dim": rope, "page_size": page_size}
     problem = softmax.problem(MLA_DECODE.name, a, size, own, q_len=size.q_len, **geometry)
     if a.kv_cache.ndim == 3:
         return problem._replace(views={**problem.views, "kv_cache": methodcaller("unsqueeze", 2)})
@@ -155,7 +165,7 @@ def _(a: Call) -> None:
 def mla_decode_with_kvcache(
     q: torch.Tensor,
     kv_cache: torch.Tensor,
-    page_table: torch.Tensor,
+    page_table: torch.Tensor | None,
     cache_seqlens: torch.Tensor,
     max_seqlen_k: int,
     qk_nope_head_dim: int,

@@ -2,6 +2,18 @@
 
 from __future__ import annotations
 
+_ANY_OP = frozenset({"int64_indices", "head_scales"})
+_MHA = _ANY_OP | {"window_right", "v_head_dim"}
+_CACHED = _MHA | {"dense_cache", "cache_leftpad"}
+FEATURES = {
+    "mha_prefill": _MHA | {"non_causal"},
+    "mha_extend_with_kvcache": _CACHED,
+    "mha_decode_with_kvcache": _CACHED | {"non_causal", "tree_mask"},
+    "mla_prefill": _ANY_OP,
+    "mla_decode_with_kvcache": _ANY_OP | {"dense_cache"},
+}
+"""The kinds of call that a kernel gets only if it declares them. docs/ops/attention.md says what each brings."""
+
 
 def option_traits(
     *,

@@ -57,6 +57,8 @@ class Input(Argument):
     optional: bool = attrs.field(default=False, kw_only=True)
     written: bool = attrs.field(default=False, kw_only=True)
     """The kernel updates it in place, as a cache."""
+    omitted: bool = attrs.field(default=False, kw_only=True)
+    """Kernels get no such keyword while it is None. A `Problem` that has it asks for a feature."""
 
 
 @attrs.frozen
@@ -157,6 +159,8 @@ class Problem(NamedTuple):
     """From a call's operands by keyword, the recorded sizes that depend on a `Dynamic` value. Tuning ignores them."""
     around: Callable[..., Any] | None = None
     """Gets the kernel's launch and then the operands, and gives the result. Its own work is not profiled."""
+    features: frozenset[str] = frozenset()
+    """What a kernel must declare. Unlike a trait, a feature shuts out the kernels that have never heard of it."""
 
     @property
     def traits(self) -> dict[str, object]:

@@ -124,7 +124,8 @@ def _gather(op: Declaration) -> Iterator[str]:
 
 def _key(op: Declaration) -> Iterator[str]:
     """With the tensors' layouts, this determines a plan. A few shapes keep the candidates under one key few."""
-    yield from (*(f"{name}.shape" for name in op.keyed), "Platform.generation", "override", "solution")
+    yield from (f"{name}.shape" if name in op.required else f"{name} is None or {name}.shape" for name in op.keyed)
+    yield from ("Platform.generation", "override", "solution")
     if op.context is not None:
         yield f"context_({', '.join(op.context_parameters)})"
     for name, argument in op.arguments.items():
@@ -167,7 +168,12 @@ def _operands(op: Declaration) -> Iterator[str]:
 
 
 def _launch(op: Declaration) -> str:
-    def written(names: list[str]) -> str:
+    omitted = [name for name, each in op.inputs.items() if each.omitted]
+
+    def written(names: list[str], *given: str) -> str:
+        if rare := next((name for name in names if name in omitted and name not in given), None):
+            without = written([name for name in names if name != rare], *given)
+            return f"({without} if {rare} is None else {written(names, rare, *given)})"
         keywords = [f"{op.arguments[name].keyword or name}=as_{name}_" for name in names if name not in op.positional]
         return f"launch_({', '.join([*(f'as_{name}_' for name in op.positional), *keywords])})"
 

@@ -175,7 +175,7 @@ def _selector(
     ]
     fixed = None if problem.kernel is None else problem.kernel.name
     key: Hashable = (op, problem.signature.text, device, repr(override), repr(solution), fixed, *sizes)
-    key = key, repr(problem.expected_kernel_name), *problem.options.items(), *problem.limits.items()
+    key = key, repr(problem.expected_kernel_name), problem.features, *problem.options.items(), *problem.limits.items()
     if found := _selectors.get(key):
         return found
     shape_class = op.shape_class(problem.shape, problem.options)
@@ -184,6 +184,7 @@ def _selector(
         op.mode,
         problem.signature,
         device=device,
+        features=problem.features,
         traits=None if fixed else problem.traits,
         solution=solution,
         override=override,

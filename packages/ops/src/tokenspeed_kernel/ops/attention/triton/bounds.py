@@ -1,7 +1,8 @@
 """Reading offsets, lengths and page ids. No host has checked them, so each is held to its tensor here.
 
-An offset counts as no lower than 0 and the offsets before it, and as no higher than its tensor's number of rows.
-`screened_lengths` keeps requests that reach outside the cache from a library that would follow them there.
+They may be int32 or int64, and come out as int32. An offset counts as no lower than 0 and the offsets before it,
+and as no higher than its tensor's number of rows. `screened_lengths` keeps requests that reach outside the cache from a
+library that would follow them there.
 """
 
 from __future__ import annotations
@@ -16,14 +17,22 @@ _LONGEST = tl and tl.constexpr(UNLIMITED)
 
 
 @jit()
+def narrow(index: tl.tensor) -> tl.tensor:
+    """An index as int32. One that does not fit stays negative, or past the end of everything."""
+    if index.dtype == tl.int64:
+        index = tl.minimum(tl.maximum(index, -1), 2147483647).to(tl.int32)
+    return index
+
+
+@jit()
 def _rows_of(
     offsets: tl.tensor, request: tl.tensor, batch: tl.tensor, rows: tl.tensor, some: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A request's first row and its count of them. Request -1 is the padding in front, and `batch` that behind."""
     highest = some * 0
-    end = tl.load(offsets + request + 1, mask=request < batch, other=rows)
+    end = narrow(tl.load(offsets + request + 1, mask=request < batch, other=rows))
     for first in range(0, request + 1, some.shape[0]):
-        highest = tl.maximum(highest, tl.load(offsets + first + some, mask=first + some <= request, other=0))
+        highest = tl.maximum(highest, narrow(tl.load(offsets + first + some, mask=first + some <= request, other=0)))
     start = tl.minimum(tl.max(highest, 0), rows)
     return start, tl.minimum(tl.maximum(end, start), rows) - start
 
@@ -45,7 +54,8 @@ def ragged_tile(
     """
     later = some * 0 + batch + 1
     for first in range(0, batch + 1, some.shape[0]):
-        offset = tl.minimum(tl.maximum(tl.load(offsets + first + some, mask=first + some <= batch, other=0), 0), tokens)
+        offset = narrow(tl.load(offsets + first + some, mask=first + some <= batch, other=0))
+        offset = tl.minimum(tl.maximum(offset, 0), tokens)
         # No request from this one on starts before this offset. So it bounds the first that starts after the tile.
         later = tl.minimum(later, tl.maximum(first + some, tile - offset * GROUP // ROWS))
     request = tl.min(later, 0) - 1
@@ -67,14 +77,23 @@ def load_lengths(
     lengths: tl.tensor, request: tl.tensor, batch: tl.tensor, capacity: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A request's length, which places its queries, and how many of those keys the page table has room for."""
-    length = tl.maximum(tl.load(lengths + request, mask=(request >= 0) & (request < batch), other=0), 0)
+    length = tl.maximum(narrow(tl.load(lengths + request, mask=(request >= 0) & (request < batch), other=0)), 0)
     return tl.minimum(length, _LONGEST), tl.minimum(length, capacity)
+
+
+@jit()
+def first_key(leftpad: tl.tensor | None, request: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    """Where a request's keys start, which may be past their end."""
+    if leftpad is None:
+        return 0
+    else:
+        return load_lengths(leftpad, request, batch, _LONGEST)[0]
 
 
 @jit()
 def in_cache(page: tl.tensor, pages: tl.tensor) -> tl.tensor:
     """As an unsigned number, a negative id is past the end."""
-    return page.to(tl.uint32) < tl.cast(pages, tl.uint32)
+    return narrow(page).to(tl.uint32) < tl.cast(pages, tl.uint32)
 
 
 def screened_lengths(

@@ -17,6 +17,8 @@ from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 from tokenspeed_kernel.platform import PlatformInfo
 
 MOST_ROWS = 128
+DENSE = 2**30
+"""The page size that stands for every length of a dense cache: all of a request's keys lie in its first page."""
 _SM_REGISTERS = 65536
 _SCRATCH_BYTES = 2048  # of shared memory, for reductions and barriers
 
@@ -48,7 +50,7 @@ class Form(NamedTuple):
     rest: int
     v_size: int
     latent: bool
-    page_size: int  # 0 for keys that are not paged
+    page_size: int  # 0 for keys that are not paged, or DENSE
     k_token_stride: int
     v_token_stride: int
     itemsize: int  # of keys and values
@@ -56,6 +58,7 @@ class Form(NamedTuple):
     contiguous: bool  # they can be copied 4 or more bytes at a time
     capped: bool
     late_scale: bool  # the scale is known to be positive, so it can wait until after the row maximum
+    tree_words: int = 0  # of 32 bits, for a row of the tree mask
 
 
 class Tiling(NamedTuple):

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokenspeed_kernel.ops.attention.formats import Result, Scale, output_dtype
+from tokenspeed_kernel.ops.attention.formats import Result, Scale, is_dense, output_dtype
 from tokenspeed_kernel.ops.attention.triton.bounds import UNLIMITED
-from tokenspeed_kernel.ops.attention.triton.configs import Form
-from tokenspeed_kernel.ops.tensors import next_power_of_2
+from tokenspeed_kernel.ops.attention.triton.configs import DENSE, Form
+from tokenspeed_kernel.ops.attention.triton.factors import split_scale
+from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import replayed
 from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
 from tokenspeed_kernel.platform import platform_for_device
@@ -49,20 +50,27 @@ class Options(NamedTuple):
     softmax_scale: float
     is_causal: bool = True
     window_left: int = -1
+    window_right: int = -1
     logit_cap: float = 0.0
     sinks: torch.Tensor | None = None
     return_lse: bool = False
     q_scale: Scale = None
     k_scale: Scale = None
     v_scale: Scale = None
+    cache_leftpad: torch.Tensor | None = None
+    tree_mask: torch.Tensor | None = None
     out: torch.Tensor | None = None
 
 
 class Problem:
     """`q` is [tokens, heads, channels] with `q_offsets`, and [batch, tokens, heads, channels] without.
 
-    With a `table`, k and v are paged and `kv_lengths` has each request's length. Without one it has their offsets.
-    A `latent` v is the first channels of k.
+    If k and v have an axis of pages, `kv_lengths` has each request's length, and without a `table` request b has page
+    b. Otherwise it has their offsets. A `latent` v is the first channels of k.
+
+    A query sees `behind` keys before its position and `ahead` after it, but none before its request's `leftpad`.
+    `scale` and `v_scale` are the numbers for its base-2 scores and its result, and `factors` the scales of q, k and v
+    that lie on the device, for `load_factor`.
     """
 
     def __init__(
@@ -88,18 +96,20 @@ class Problem:
         self.lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if options.return_lse else None
 
         (q_number, q_factor), (k_number, k_factor), (v_number, v_factor) = map(
-            _number_and_tensor, (options.q_scale, options.k_scale, options.v_scale)
+            split_scale, (options.q_scale, options.k_scale, options.v_scale)
         )
         self.scale = scale = options.softmax_scale * q_number * k_number * _LOG2_E
-        stored, page_size = k.shape[:2]
-        self.capacity = stored if table is None else min(table.shape[1] * page_size, UNLIMITED)
-        table_stride = 0 if table is None else table.stride(0)
-        self.behind = min(options.window_left, UNLIMITED) if options.window_left >= 0 else UNLIMITED
-        ahead = 0 if options.is_causal else UNLIMITED
+        self.factors, self.v_scale = (q_factor, k_factor, v_factor), v_number
+        self.leftpad, self.tree = options.cache_leftpad, options.tree_mask
+        (stored, page_size), paged = k.shape[:2], k.ndim == 4
+        width, table_stride = (1, 0) if table is None else (table.shape[1], table.stride(0))
+        self.capacity = min(width * page_size, UNLIMITED) if paged else stored
+        self.behind = _reach(options.window_left)
+        self.ahead = 0 if options.is_causal else _reach(options.window_right)
         # The run of arguments that both kernels take.
         self.scalars = (
-            *(q_factor, k_factor, v_factor, scale, v_number, options.logit_cap * _LOG2_E),
-            *(self.batch, self.q_len, table_stride, self.capacity, stored, self.behind, ahead, self.q_heads),
+            *(*self.factors, scale, v_number, options.logit_cap * _LOG2_E),
+            *(self.batch, self.q_len, table_stride, self.capacity, stored, self.behind, self.ahead, self.q_heads),
         )
 
         main, aligned = value if latent else _main_piece(size), _alignment(*self.views)
@@ -110,7 +120,7 @@ class Problem:
             rest=size - main,
             v_size=value,
             latent=latent,
-            page_size=0 if table is None else page_size,
+            page_size=0 if not paged else DENSE if is_dense(k, table) else page_size,
             k_token_stride=k.stride(-3),
             v_token_stride=v.stride(-3),
             itemsize=k.itemsize,
@@ -118,13 +128,12 @@ class Problem:
             contiguous=in_words and k.stride(-1) == v.stride(-1) == 1 and (k.data_ptr() | v.data_ptr()) % 16 == 0,
             capped=options.logit_cap > 0,
             late_scale=scale > 1e-30 and k.itemsize == 2 and q_factor is k_factor is None and not options.logit_cap,
+            tree_words=0 if self.tree is None else ceil_div(self.q_len, 32),
         )
 
 
-def _number_and_tensor(scale: Scale) -> tuple[float, torch.Tensor | None]:
-    if isinstance(scale, torch.Tensor):
-        return 1.0, scale
-    return 1.0 if scale is None else float(scale), None
+def _reach(window: int) -> int:
+    return min(window, UNLIMITED) if window >= 0 else UNLIMITED
 
 
 def _main_piece(size: int) -> int:
@@ -157,7 +166,7 @@ def mha_extend(
     cu_seqlens_q: torch.Tensor,
     k_cache: torch.Tensor,
     v_cache: torch.Tensor,
-    page_table: torch.Tensor,
+    page_table: torch.Tensor | None,
     cache_seqlens: torch.Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
@@ -172,7 +181,7 @@ def mha_decode(
     q: torch.Tensor,
     k_cache: torch.Tensor,
     v_cache: torch.Tensor,
-    page_table: torch.Tensor,
+    page_table: torch.Tensor | None,
     cache_seqlens: torch.Tensor,
     max_seqlen_k: int,
     max_seqlen_q: int,
@@ -204,7 +213,7 @@ def mla_decode(
     run: Run,
     q: torch.Tensor,
     kv_cache: torch.Tensor,
-    page_table: torch.Tensor,
+    page_table: torch.Tensor | None,
     cache_seqlens: torch.Tensor,
     max_seqlen_k: int,
     kv_lora_rank: int,
