@@ -122,6 +122,7 @@ _DTYPES = {
     "fp32": torch.float32,
     "fp8": torch.float8_e4m3fn,
     "fp8-fnuz": torch.float8_e4m3fnuz,
+    "e5m2": torch.float8_e5m2,
 }
 
 

@@ -13,7 +13,7 @@ import torch
 
 from tokenspeed_kernel.benchmark.measure import Workload
 from tokenspeed_kernel.numerics.definition import OpDefinition, find_definition
-from tokenspeed_kernel.numerics.harness.classes import call_of, class_of, explain_call
+from tokenspeed_kernel.numerics.harness.classes import call_of, class_of, explain_call, features_of
 from tokenspeed_kernel.numerics.harness.isolation import apart_from_the_caller, real_device
 from tokenspeed_kernel.platform import current_platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
@@ -165,9 +165,10 @@ def tune(
         """Made afresh each time, because a library that fails to load takes its kernels with it."""
         op, signature = workload.definition, workload.signature
         traits, shape = op.traits(signature, workload.shape), class_of(op, signature, workload.shape)
-        platform = platform_for_device(device)
+        platform, features = platform_for_device(device), features_of(op, signature, workload.shape)
+        about = op.family, op.mode, signature
         decision = explain(
-            op.family, op.mode, signature, platform=platform, objective=objective, traits=traits, shape=shape
+            *about, platform=platform, features=features, objective=objective, traits=traits, shape=shape
         )
         if (request := tuning_request(decision)) is None:
             return (decision.error or "no candidate is deterministic").splitlines()[0]

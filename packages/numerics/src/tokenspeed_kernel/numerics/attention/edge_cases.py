@@ -14,6 +14,7 @@ import torch
 from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.attention.batch import (
     OFFSETS,
+    by_request,
     key_index,
     key_rows,
     keys_and_values,
@@ -45,7 +46,7 @@ from tokenspeed_kernel.numerics.runners import (
     require_memory,
     tensors,
 )
-from tokenspeed_kernel.ops.attention.formats import FP8_DTYPES, ROLES
+from tokenspeed_kernel.ops.attention.formats import E5M2, FP8_CACHE_DTYPES, ROLES
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits
 from tokenspeed_kernel.signature import FormatSignature
@@ -86,6 +87,7 @@ _SCALES = {"q_scale": 0.6, "k_scale": 0.3, "v_scale": 1.7}
 _CONTEXT_LIMIT = 131072
 _LARGER_BATCH = 256
 _PADDING_ROWS = 5
+_SEVERAL = 7  # queries of a decode
 
 
 def _by_row(inputs: Inputs, result: Any) -> list[torch.Tensor]:
@@ -158,13 +160,33 @@ def with_stale_host_offsets(kernel: Kernel, inputs: Inputs) -> Any:
     return kernel(**inputs | {"cu_seqlens_cpu": [offset // 2 for offset in inputs["cu_seqlens_cpu"]]})
 
 
+def _far_outside(indices: torch.Tensor) -> tuple[int, int]:
+    """A value far below zero and one far past any end. Cut to 32 bits, those for int64 would be 3 and 1."""
+    return (3 - 2**32, 2**32 + 1) if indices.dtype == torch.int64 else (-(2**31), 2**31 - 1)
+
+
 def with_offsets_outside(kernel: Kernel, inputs: Inputs) -> Any:
     """The first offsets lie far before their tensor and the last far after it, which counts as its ends."""
     call = dict(inputs)
     for name in inputs.keys() & OFFSETS:
         call[name] = inputs[name].clone()
-        call[name][0], call[name][-1] = -(2**31), 2**31 - 1
+        call[name][0], call[name][-1] = _far_outside(call[name])
     return kernel(**call)
+
+
+def with_lengths_outside(kernel: Kernel, inputs: Inputs) -> Any:
+    """Empty requests have a length far below zero. The others, one query on a full table row, have one far past it."""
+    lengths = inputs["cache_seqlens"]
+    low, high = _far_outside(lengths)
+    return kernel(**inputs | {"cache_seqlens": torch.full_like(lengths, high).masked_fill_(lengths == 0, low)})
+
+
+def with_leftpad_outside(kernel: Kernel, inputs: Inputs) -> Any:
+    """No padding is given as far less than none, and all of a request as far more."""
+    leftpad = inputs["cache_leftpad"]
+    low, high = _far_outside(leftpad)
+    outside = leftpad.masked_fill(leftpad == 0, low).masked_fill_(leftpad == inputs["cache_seqlens"], high)
+    return kernel(**inputs | {"cache_leftpad": outside})
 
 
 def with_falling_offsets(kernel: Kernel, inputs: Inputs) -> Any:
@@ -172,7 +194,7 @@ def with_falling_offsets(kernel: Kernel, inputs: Inputs) -> Any:
     call = dict(inputs)
     for name in inputs.keys() & OFFSETS:
         call[name] = torch.cat([inputs[name], inputs[name].new_tensor([0, 1, 3])])
-    for name in inputs.keys() & {"page_table", "cache_seqlens"}:
+    for name in by_request(inputs):
         call[name] = torch.cat([inputs[name], *[inputs[name][:1]] * 3])
     if "cu_seqlens_cpu" in inputs:
         call["cu_seqlens_cpu"] = inputs["cu_seqlens_cpu"] + inputs["cu_seqlens_cpu"][-1:] * 3
@@ -196,8 +218,9 @@ def reverse_requests(inputs: Inputs) -> Inputs:
     """Overwrites the lengths and the page table: the requests come in reverse, with at most one cached key each."""
     for name in inputs.keys() & OFFSETS:
         inputs[name].copy_(inputs[name][-1] - inputs[name].flip(0))
-    if "page_table" in inputs:
+    if inputs.get("page_table") is not None:
         inputs["page_table"].copy_(inputs["page_table"].flip(0))
+    if "cache_seqlens" in inputs:
         inputs["cache_seqlens"].copy_(inputs["cache_seqlens"].flip(0).clamp_max(1))
     return inputs | ({"cu_seqlens_cpu": inputs["cu_seqlens"].tolist()} if "cu_seqlens" in inputs else {})
 
@@ -241,7 +264,7 @@ class _Kernel:
         if not case.params.keys() <= {*GEOMETRY[self.spec.mode], *OPTIONS[self.spec.mode]}:
             return False
         wanted = op_problem(self.spec.mode, self.signature, case.params).traits
-        return not misfits(self.spec, features=features(case.params), traits=wanted)
+        return not misfits(self.spec, features=features(self.spec.mode, case.params), traits=wanted)
 
     def nearest(self, trait: str, wanted: Any) -> Any:
         return min(sorted(self.spec.traits.get(trait, [wanted])), key=lambda value: abs(value - wanted))
@@ -261,10 +284,14 @@ class _Kernel:
         geometry: int = 0,
         run: Runner | None = None,
         placed: dict[str, layouts.Layout] | None = None,
+        sizes: dict[str, int] | None = None,
         wishes: tuple[dict[str, Any], ...] = (),
         **options: Any,
     ) -> Case:
-        """A case with `options`, with the LSE if the kernel gives one, and with each of `wishes` that it grants."""
+        """A case with `options`, with the LSE if the kernel gives one, and with each of `wishes` that it grants.
+
+        `sizes` replace those of the geometry, whether or not the kernel takes them.
+        """
         mode = self.spec.mode
         q_lens, kv_lens = map(list, zip(*(requests or self.requests), strict=True))
         own: dict[str, Any] = {"q_lens": q_lens, "kv_lens": kv_lens}
@@ -273,15 +300,17 @@ class _Kernel:
         elif mode in DECODES:
             own = {"q_len": self.nearest("q_len", 1), "kv_lens": kv_lens}
         for key, wanted in ("is_causal", True), ("qk_nope_head_dim", 128):
-            if key in OPTIONS[mode]:
+            if key in OPTIONS[mode] and (key != "is_causal" or mode in (MHA_EXTEND, MLA_PREFILL)):
                 own[key] = self.nearest(key, wanted)
-        case = Case(self._shape(geometry), own | options, name=name, run=run, layouts=placed or {})
+        case = Case(self._shape(geometry) | (sizes or {}), own | options, name=name, run=run, layouts=placed or {})
         for wish in ({"return_lse": True}, *wishes):
             if self.takes(wider := attrs.evolve(case, options={**case.options, **wish})):
                 case = wider
         return case
 
-    def with_every_option(self, name: str, requests: Requests | None = None, **options: Any) -> Case:
+    def with_every_option(
+        self, name: str, requests: Requests | None = None, *more: dict[str, Any], **options: Any
+    ) -> Case:
         """On slices of wider tensors, as an engine passes them."""
         wishes: tuple[dict[str, Any], ...] = (
             {"window_left": self.window},
@@ -291,8 +320,25 @@ class _Kernel:
             {"softmax_scale": 0.11},
             {"out": True},
             {"q_len": 3} if self.spec.mode in DECODES else {},
+            *more,
         )
         return self.case(name, requests, placed=self._placed(layouts.padded), wishes=wishes, **options)
+
+    def with_every_feature(self, name: str, requests: Requests, **options: Any) -> Case:
+        """Every option, and each feature that goes with the others."""
+        several = {"q_len": _SEVERAL} if self.spec.mode in DECODES else {}
+        wishes: tuple[dict[str, Any], ...] = (
+            {"index_dtype": "int64"},
+            {"head_scales": "mixed"},
+            {"cache_leftpad": True},
+            {"v_head_dim": self._shape(0).get("head_dim", 2) // 2},
+            {"is_causal": False, "window_right": 2} | several,
+            {"padding_rows": 2},
+        )
+        return self.with_every_option(name, requests, *wishes, **options)
+
+    def uses_a_feature(self, case: Case) -> bool:
+        return bool(features(self.spec.mode, case.params) - {"out"})
 
     def _placed(self, layout: layouts.Layout) -> dict[str, layouts.Layout]:
         """The op makes the table's rows and `out` contiguous, so they keep to that."""
@@ -337,7 +383,7 @@ def _every_signature(kernel: _Kernel) -> Iterator[Case]:
     mode = kernel.spec.mode
     q_dtype, kv_dtype = dtypes(mode, kernel.signature)
     yield kernel.with_every_option("every option", kernel.few)
-    if kv_dtype in FP8_DTYPES:
+    if kv_dtype in FP8_CACHE_DTYPES:
         numbers = {key: scale for key, scale in _SCALES.items() if key in OPTIONS[mode]}
         yield kernel.case("gentle scores", [(5, 5)], values="gentle", wishes=(numbers,))
     elif kernel.on_gpu or q_dtype == torch.float16:  # In bf16 only the LSE can tell 135.5 from 135.
@@ -347,17 +393,39 @@ def _every_signature(kernel: _Kernel) -> Iterator[Case]:
     yield kernel.case("plain")
     yield kernel.case("empty requests", _empty_requests(kernel), wishes=({"padding_rows": 3},))
     yield kernel.case("extreme scores", values="extreme")
+    if kv_dtype == E5M2:  # It has the tiles of any FP8 type.
+        yield kernel.case("sizes", geometry=1)
+        return
     yield kernel.case("skewed", [(1, 20011), (1500, 1500), *[(2, 70)] * 30], wishes=({"max_seqlen_k": _CONTEXT_LIMIT},))
     if mode in PAGED:
         yield kernel.far(0, ROLES[mode][1])
     for geometry in 1, 2:
         yield kernel.case("sizes", geometry=geometry)
-    if mode == MLA_PREFILL and kv_dtype in FP8_DTYPES:
+    if mode == MLA_PREFILL and kv_dtype in FP8_CACHE_DTYPES:
         yield kernel.case("narrow values", geometry=5, wishes=({"logit_cap": 8.0},))
     if "determinism" in kernel.spec.tags:
         requests = [(1 + 5 * index, 1 + 97 * index) for index in range(64)]
         requests[20], requests[41] = (3000 if mode == MHA_PREFILL else 300, 3000), (7, 9001)
         yield kernel.case("batch invariance", requests, run=each_alone(1, 20, 63))
+
+
+def _both_sides(kernel: _Kernel) -> Iterator[Case]:
+    """Queries that see later keys."""
+    mode = kernel.spec.mode
+    later: dict[str, Any] = {"is_causal": False} | ({"q_len": _SEVERAL} if mode in DECODES else {})
+    # An interpreter would be slow on a whole prompt, or on several queries for each of many requests.
+    requests = kernel.requests if kernel.on_gpu or mode in (MHA_EXTEND, MLA_PREFILL) else []
+    yield kernel.case("not causal", [*requests, (5, 2), (2, 0)] if requests else kernel.few, **later)
+    if requests:
+        yield kernel.case("not causal, window", [*requests, (5, 2)], window_left=kernel.window, **later)
+    # With q = 0 and value i at key i, a row in the middle is its own position.
+    edges: dict[str, Any] = (
+        {"window_left": 8, "window_right": 8} if kernel.on_gpu else {"window_left": 3, "window_right": 3}
+    )
+    yield kernel.case("window edges", [(64, 64)] if kernel.on_gpu else [(10, 35)], values="flat", **edges, **later)
+    if kernel.on_gpu:
+        for window in 1, 130, 2**30:
+            yield kernel.case(f"right window of {window}", [*requests, (5, 2), (2, 0)], window_right=window, **later)
 
 
 def _options(kernel: _Kernel) -> Iterator[Case]:
@@ -378,9 +446,8 @@ def _options(kernel: _Kernel) -> Iterator[Case]:
     if kernel.spec.mode in DECODES:
         # Most queries of the request with 2 keys see none.
         requests = [*kernel.requests, *_empty_requests(kernel)] if kernel.on_gpu else [(7, 35), (7, 2)]
-        yield kernel.case("several queries", requests, q_len=7)
-    yield kernel.case("not causal", [*kernel.requests, (5, 2), (2, 0)], is_causal=False)
-    yield kernel.case("not causal, window", [*kernel.requests, (5, 2)], is_causal=False, window_left=kernel.window)
+        yield kernel.case("several queries", requests, q_len=_SEVERAL)
+    yield from _both_sides(kernel)
     if kernel.on_gpu:
         yield _window_edge(kernel, 0)
         yield kernel.case("window past the start", window_left=2**30)
@@ -464,11 +531,103 @@ def _outside(kernel: _Kernel) -> Iterator[Case]:
             yield kernel.case("missing pages", requests, geometry=geometry, missing_pages=True, table_width=4500)
 
 
+def _padded_requests(kernel: _Kernel) -> Requests:
+    """One for each amount of left padding, with more queries than keys after it in the third, and an empty one."""
+    if kernel.on_gpu:
+        return [(150, 1100), (70, 300), (3, 130), (37, 37), (2, 65), (2, 0)]
+    return [(3, 70), (1, 2), (2, 3), (1, 2), (1, 1)]
+
+
+def _head_sizes(kernel: _Kernel) -> Iterator[Case]:
+    """Those of MHA that have tiles of their own."""
+    mode, is_main = kernel.spec.mode, kernel.signature == main_signature(kernel.spec)
+    wide = {"num_q_heads": 8, "num_kv_heads": 1, "head_dim": 512}
+    if not kernel.on_gpu:
+        yield kernel.case("head size 512", [(2, 5)], sizes=wide)
+        return
+    yield kernel.case("narrower values", sizes={"head_dim": 192, "v_head_dim": 128})
+    yield kernel.case("head size 512", sizes=wide)
+    if is_main:
+        # Four warps take 32 rows, and from 64 on Hopper's warp groups share them.
+        several = {"q_len": 9} if mode in DECODES else {}
+        pages = {"page_size": 16} if mode in PAGED else {}
+        yield kernel.case("head size 512, small pages", sizes=wide | pages, wishes=(several, {"window_left": 300}))
+        yield kernel.case("wider values", sizes={"head_dim": 96, "v_head_dim": 320}, wishes=(several,))
+
+
+def _wide_indices(kernel: _Kernel) -> Iterator[Case]:
+    if kernel.spec.mode not in DECODES:
+        yield kernel.case("int64 offsets outside", kernel.few, run=with_offsets_outside, index_dtype="int64")
+    if kernel.spec.mode not in PAGED:
+        return
+    page = kernel.case("").shape["page_size"]
+    full = [(1, 2 * page), (1, 0)]
+    yield kernel.case("int64 lengths outside", full, run=with_lengths_outside, index_dtype="int64", wild_pages=True)
+    requests = [(2, 5 * page + 1), *(kernel.requests if kernel.on_gpu else [])]
+    yield kernel.case("int64 missing pages", requests, index_dtype="int64", missing_pages=True)
+    if kernel.on_gpu:  # Several pages to a tile.
+        wishes = ({"cache_leftpad": True},)
+        for name, options in ("missing", {"missing_pages": True}), ("wild", {"wild_pages": True}):
+            requests = _padded_requests(kernel)
+            yield kernel.case(
+                f"{name} small pages", requests, geometry=4, index_dtype="mixed", wishes=wishes, **options
+            )
+
+
+def _dense_caches(kernel: _Kernel) -> Iterator[Case]:
+    requests, dense = _padded_requests(kernel), {"page_size": 0}
+    scales = {name: scale for name, scale in _SCALES.items() if name in OPTIONS[kernel.spec.mode]}
+    wishes = {"cache_leftpad": True}, scales | {"head_scales": "request"}
+    case = kernel.case("dense cache", requests, sizes=dense, dense_cache=True, wishes=wishes)
+    yield attrs.evolve(case, run=with_leftpad_outside) if "cache_leftpad" in case.params else case
+    if not kernel.on_gpu:
+        return
+    yield kernel.case("one page each, some missing", requests, sizes=dense, missing_pages=True)
+    if kernel.spec.solution != "reference":
+        options = {**case.options, "graph_capture": True}
+        yield attrs.evolve(case, options=options, name="CUDA graph, dense cache", run=replayed_on_other_requests)
+
+
+def _trees(kernel: _Kernel) -> Iterator[Case]:
+    """A window of 2 ends within the tree. The larger tree has more nodes than a word has bits."""
+    requests = [*_padded_requests(kernel), (1, 3)] if kernel.on_gpu else [(1, 35)]
+    yield kernel.case("tree", requests, q_len=_SEVERAL, tree_mask=True)
+    yield kernel.case("tree, short window", requests, q_len=_SEVERAL, tree_mask=True, window_left=2)
+    if not kernel.on_gpu:
+        return
+    for window in 9, kernel.window:
+        wishes = {"window_left": window}, {"cache_leftpad": True}, {"sinks": "fp32"}
+        case = kernel.case(f"large tree, window of {window}", requests, q_len=45, tree_mask=True, wishes=wishes)
+        yield case
+    if kernel.spec.solution != "reference":
+        options = {**case.options, "graph_capture": True}
+        yield attrs.evolve(case, options=options, name="CUDA graph, tree", run=replayed_on_other_requests)
+
+
+def _features(kernel: _Kernel) -> Iterator[Case]:
+    """Several at a time, since most of them cost a compilation."""
+    mode, stored = kernel.spec.mode, dtypes(kernel.spec.mode, kernel.signature)[1]
+    is_main = kernel.signature == main_signature(kernel.spec)
+    if kernel.on_gpu or (is_main and stored not in FP8_CACHE_DTYPES):
+        requests = _padded_requests(kernel) if kernel.on_gpu else [(3, 40), (2, 0)]
+        yield from filter(kernel.uses_a_feature, [kernel.with_every_feature("every feature", requests)])
+        if mode not in (MLA_PREFILL, MLA_DECODE) and stored != E5M2:
+            yield from _head_sizes(kernel)
+    if not is_main or stored in FP8_CACHE_DTYPES:
+        return
+    if mode == MHA_DECODE:
+        yield from _trees(kernel)
+    if mode in PAGED:
+        yield from _dense_caches(kernel)
+    yield from _wide_indices(kernel)
+
+
 def _cases(kernel: _Kernel) -> Iterator[Case]:
     yield from _every_signature(kernel)
+    yield from _features(kernel)
     if kernel.signature != main_signature(kernel.spec):
         return
-    fp8 = dtypes(kernel.spec.mode, kernel.signature)[1] in FP8_DTYPES
+    fp8 = dtypes(kernel.spec.mode, kernel.signature)[1] in FP8_CACHE_DTYPES
     if not fp8:
         yield from _options(kernel)
         yield from _geometries_and_layouts(kernel)
@@ -481,7 +640,7 @@ def main_signature(spec: KernelSpec) -> FormatSignature:
 
     def rank(signature: FormatSignature) -> tuple[bool, bool, str]:
         stored = dtypes(spec.mode, signature)[1]
-        return stored in FP8_DTYPES, stored != torch.bfloat16, str(signature)
+        return stored in FP8_CACHE_DTYPES, stored != torch.bfloat16, str(signature)
 
     return min(spec.format_signatures, key=rank)
 

@@ -50,8 +50,34 @@ class Block:
     out: torch.Tensor
 
 
-def _factor(inputs: Inputs, *names: str) -> float:
-    return math.prod(float(inputs[name]) for name in names if inputs.get(name) is not None)
+def _factors(inputs: Inputs, batch: int, *names: str) -> torch.Tensor:
+    """[requests, Hkv]: the product of these scales."""
+    product: torch.Tensor = inputs["q"].new_ones((batch, keys_and_values(inputs)[0].shape[-2]), dtype=torch.float64)
+    for name in names:
+        if inputs.get(name) is not None:
+            product *= inputs[name]
+    return product
+
+
+def _ahead(inputs: Inputs) -> int:
+    """How many later keys a query sees, or -1 for all."""
+    return 0 if inputs.get("is_causal", True) else int(inputs.get("window_right", -1))
+
+
+def _hidden(inputs: Inputs, requests: list[int], root: int, tokens: range, keys: range) -> torch.Tensor:
+    """[requests or 1, tokens, keys]: what the windows and the tree hide. Token 0 is key `root`."""
+    device, window, ahead = inputs["q"].device, inputs.get("window_left", -1), _ahead(inputs)
+    token, key = (torch.arange(each.start, each.stop, device=device) for each in (tokens, keys))
+    if "tree_mask" in inputs:
+        tree, node = inputs["tree_mask"][requests], (key - root).clamp_min(0)
+        place = root + (tree.sum(dim=2) - 1).clamp_min(0)
+        age = place[:, token, None] - key.where(key < root, place[:, node])[:, None]
+        hidden = (key >= root) & ~tree[:, token][:, :, node]
+    else:
+        age = (root + token[:, None] - key)[None]
+        hidden = (age < -ahead) & (ahead >= 0)
+    result: torch.Tensor = hidden | (age > window) & (window >= 0)
+    return result
 
 
 def _sinks(inputs: Inputs) -> torch.Tensor:
@@ -60,18 +86,11 @@ def _sinks(inputs: Inputs) -> torch.Tensor:
     return wide
 
 
-def _softmax(
-    inputs: Inputs, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, missing: torch.Tensor, lead: int
-) -> Block:
-    """q is [requests, tokens, Hq, D], and its first token sits `lead` positions after the first key."""
-    tokens, (kv_heads, keys) = q.shape[1], k.shape[1:3]
-    q = q.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
+def _softmax(inputs: Inputs, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, hidden: torch.Tensor) -> Block:
+    """q is [requests, tokens, Hkv, query heads of each, D], and `hidden` [requests, tokens, keys]."""
+    (tokens, kv_heads, group), cap = q.shape[1:4], inputs.get("logit_cap", 0.0)
+    q, hidden = q.transpose(1, 2).flatten(2, 3), hidden.repeat_interleave(group, dim=1)[:, None]
     dots = q @ k.mT
-    cap, window = inputs.get("logit_cap", 0.0), inputs.get("window_left", -1)
-
-    position = lead + torch.arange(q.shape[2], device=q.device) // (q.shape[2] // tokens)
-    age = position[:, None] - torch.arange(keys, device=q.device)
-    hidden = (age < 0) & inputs.get("is_causal", True) | (age > window) & (window >= 0) | missing
     scores = ((dots / cap).tanh() * cap if cap > 0 else dots).masked_fill(hidden, -math.inf)
     sink = _sinks(inputs).view(1, kv_heads, -1, 1).repeat(1, 1, tokens, 1)
     lse = scores.logsumexp(dim=-1, keepdim=True).logaddexp(sink)
@@ -83,8 +102,9 @@ def _blocks(inputs: Inputs) -> Iterator[tuple[torch.Tensor, Block]]:
     """Each block that sees a key, after the rows [requests, tokens] of q that it holds."""
     q, stored, rows = inputs["q"].flatten(0, -3), keys_and_values(inputs), query_rows(inputs)
     budget, window = _CPU_BLOCK if q.is_cpu else _GPU_BLOCK, inputs.get("window_left", -1)
-    q_factor = _factor(inputs, "softmax_scale", "q_scale", "k_scale")
-    v_factor = _factor(inputs, "k_scale" if "kv_cache" in inputs else "v_scale")
+    q_factors = _factors(inputs, len(rows), "softmax_scale", "q_scale", "k_scale")
+    v_factors = _factors(inputs, len(rows), "k_scale" if "kv_cache" in inputs else "v_scale")
+    ahead, has_tree = _ahead(inputs), "tree_mask" in inputs
     alike = collections.defaultdict(list)
     for request, (own_rows, keys) in enumerate(zip(rows, key_rows(inputs), strict=True)):
         if own_rows and keys:
@@ -100,17 +120,18 @@ def _blocks(inputs: Inputs) -> Iterator[tuple[torch.Tensor, Block]]:
         for group in (requests[start : start + together] for start in range(0, len(requests), together)):
             index, missing = key_index(inputs, group, read)
             k, v = (part[index].double().masked_fill_(missing[..., None, None], 0.0) for part in stored)
-            k, v = k.transpose(1, 2).contiguous(), v.transpose(1, 2).contiguous() * v_factor
+            k, v = k.transpose(1, 2).contiguous(), v.transpose(1, 2).contiguous() * v_factors[group, :, None, None]
             origins = torch.tensor([rows[request].start for request in group], device=q.device)
             for token in range(0, q_len, tokens):
                 count, position = min(tokens, q_len - token), kv_len - q_len + token
-                first, end = first_key(position), position + count if inputs.get("is_causal", True) else kv_len
+                first = read.start if has_tree else first_key(position)
+                end = kv_len if has_tree or ahead < 0 else min(position + count + ahead, kv_len)
                 if first < end:
                     held = origins[:, None] + torch.arange(token, token + count, device=q.device)
                     seen = slice(first - read.start, end - read.start)
-                    queries = q[held].double() * q_factor
-                    part = k[:, :, seen], v[:, :, seen], missing[:, None, None, seen]
-                    yield held, _softmax(inputs, queries, *part, position - first)
+                    queries = q[held].double().unflatten(2, (k.shape[1], -1)) * q_factors[group, None, :, None, None]
+                    hidden = _hidden(inputs, group, kv_len - q_len, range(token, token + count), range(first, end))
+                    yield held, _softmax(inputs, queries, k[:, :, seen], v[:, :, seen], hidden | missing[:, None, seen])
 
 
 @torch.no_grad()

@@ -28,7 +28,7 @@ from tokenspeed_kernel.numerics.definition import (
     register_definition,
     sized,
 )
-from tokenspeed_kernel.ops.attention.formats import HALF_DTYPES, PLAIN_DTYPES, output_dtype, signature
+from tokenspeed_kernel.ops.attention.formats import E5M2, HALF_DTYPES, PLAIN_DTYPES, output_dtype, signature
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -51,6 +51,14 @@ _SWITCHES: dict[str, Params] = {
     "support_sinks": {"sinks": "fp32"},
     "support_scales": {"k_scale": 0.75},
     "return_lse": {"return_lse": True},
+    "dense_cache": {"dense_cache": True},
+    "cache_leftpad": {"cache_leftpad": True},
+    "tree_mask": {"tree_mask": True},
+}
+# For the features that a shape class does not tell apart, the shape keys of a call that uses them.
+_FEATURE_KEYS: dict[str, Params] = {
+    "int64_indices": {"index_dtype": "int64"},
+    "head_scales": {"k_scale": 0.75, "head_scales": "request"},
 }
 # The lengths of a paged batch are known only on the device. Real ones are uneven, which some kernels take badly, so
 # these stand in for them.
@@ -64,6 +72,7 @@ def _formats(mode: str, platform: PlatformInfo) -> dict[str, FormatSignature]:
     formats = {dtype_name(dtype): signature(mode, dtype) for dtype in PLAIN_DTYPES} | {"fp8": signature(mode, fp8)}
     if mode in PAGED:
         formats |= {f"{dtype_name(dtype)}-fp8kv": signature(mode, dtype, fp8) for dtype in HALF_DTYPES}
+        formats |= {f"{dtype_name(dtype)}-e5m2kv": signature(mode, dtype, E5M2) for dtype in HALF_DTYPES}
     return formats
 
 
@@ -75,8 +84,8 @@ def _shapes(mode: str, geometry: tuple[int, ...], *rows: tuple[int, ...], **opti
 def _widest(mode: str) -> list[dict[str, Any]]:
     if mode == MLA_DECODE:  # Its benchmark shapes are the widest.
         return []
-    heads = (16, 16, 256, 256) if mode == MLA_PREFILL else (32, 8, 256, 64)
-    return _shapes(mode, heads, (2, *[1024] * (len(_LENGTHS[mode]) - 1)))
+    widest = [(16, 16, 256, 256)] if mode == MLA_PREFILL else [(32, 8, 256, 64), (32, 4, 512, 64)]
+    return [shape for heads in widest for shape in _shapes(mode, heads, (2, *[1024] * (len(_LENGTHS[mode]) - 1)))]
 
 
 def _for_reference(inputs: Inputs) -> Inputs:
@@ -116,9 +125,9 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             headline=("bf16", "fp8") if mode in DECODES else ("bf16",),
             problem=partial(problem.op_problem, mode),
             keys_for=_keys_for,
-            small_sizes={"window_left": 47},
-            features=problem.features,
-            feature_keys={"out": {"out": True}} if "out" in problem.OPTIONS[mode] else {},
+            small_sizes={"window_left": 47, "window_right": 47},
+            features=partial(problem.features, mode),
+            feature_keys=_FEATURE_KEYS | ({"out": {"out": True}} if "out" in problem.OPTIONS[mode] else {}),
             cost=partial(problem.cost, mode),
             writes=frozenset({"out"}),
             for_reference=_for_reference,

@@ -11,7 +11,7 @@ from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.selection import Explanation, ShapeClass, explain
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["call_of", "class_of", "explain_call"]
+__all__ = ["call_of", "class_of", "explain_call", "features_of"]
 
 
 def class_of(op: OpDefinition, signature: FormatSignature, params: Params) -> ShapeClass:
@@ -22,9 +22,15 @@ def class_of(op: OpDefinition, signature: FormatSignature, params: Params) -> Sh
     return shape_class(op.mode, _sizes(op, params), op.traits(signature, params))
 
 
+def features_of(op: OpDefinition, signature: FormatSignature, params: Params) -> frozenset[str]:
+    """Those that the public op asks of selection for such a call."""
+    return op.problem(signature, params).features if op.problem else frozenset()
+
+
 def explain_call(op: OpDefinition, signature: FormatSignature, params: Params, **request: Any) -> Explanation:
     """What the public op would run for such a call. `request` has further keywords of `explain`."""
     about, shape = (op.family, op.mode, signature), class_of(op, signature, params)
+    request = {"features": features_of(op, signature, params), **request}
     decision = explain(*about, traits=op.traits(signature, params), shape=None if op.planned else shape, **request)
     if not op.planned or decision.selected is None:
         return decision

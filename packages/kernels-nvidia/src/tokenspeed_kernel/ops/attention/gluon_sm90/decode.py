@@ -93,7 +93,7 @@ def _few_rows(p: Problem, platform: PlatformInfo) -> None:
         (p.kv_heads, per_sm * platform.sm_count // p.kv_heads),
         (heads(for_tma(p.q)), *(tiles_of(x, 1, 1, 64, width) for x, width in sources)),
         *(p, platform),
-        F=Form(p.form.page_size, p.form.group, max(next_power_of_2(rows), 8), p.form.latent),
+        F=Form(k.shape[2], p.form.group, max(next_power_of_2(rows), 8), p.form.latent),
         STAGES=stages,
         maxnreg=128 if stages == 3 else 168,
     )
@@ -116,13 +116,14 @@ def _many_rows(p: Problem, platform: PlatformInfo) -> None:
         (programs, platform.sm_count // programs),
         [tiles_of(x, 1, 64, width) for x in (q, cache) for width in (256, 64)],
         *(p, platform),
-        F=MlaForm(p.form.page_size, p.form.late_scale),
+        F=MlaForm(cache.shape[1], p.form.late_scale),
     )
 
 
 @sm90_kernel(
     "attention.mha_decode_with_kvcache",
     name="gluon_mha_decode",
+    features={"int64_indices"},
     formats=plain_signatures("mha_decode_with_kvcache"),
     traits={"head_dim": {64, 128, 256}, **_TRAITS},
     tags={"latency", "throughput", MAY_HANG},
@@ -134,7 +135,7 @@ def gluon_mha_decode(*operands: Any, **call: Any) -> Result:
 @sm90_kernel(
     "attention.mla_decode_with_kvcache",
     name="gluon_mla_decode",
-    features={"out"},
+    features={"out", "int64_indices"},
     formats=plain_signatures("mla_decode_with_kvcache"),
     traits={"kv_lora_rank": {512}, "qk_rope_head_dim": {64}, **_TRAITS},
     tags={"latency", "throughput", MAY_HANG},

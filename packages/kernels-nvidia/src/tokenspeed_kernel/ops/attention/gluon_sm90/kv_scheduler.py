@@ -11,7 +11,7 @@ only zeros, and the group that computes the weights looks up the id again to hid
 
 from __future__ import annotations
 
-from tokenspeed_kernel.ops.attention.triton.bounds import in_cache, load_lengths
+from tokenspeed_kernel.ops.attention.triton.bounds import in_cache, load_lengths, narrow
 from tokenspeed_kernel.ops.sm90.language import lanes
 from tokenspeed_kernel.ops.sm90.work_queue import WorkQueue, number, post
 from tokenspeed_kernel.ops.triton_support import prefetch, tl
@@ -109,4 +109,4 @@ def page_of(paging: gl.tuple, request: gl.tensor, key: gl.tensor, PAGE: gl.const
 def locate(paging: gl.tuple, request: gl.tensor, key: gl.tensor, length: gl.tensor, PAGE: gl.constexpr) -> gl.tuple:
     """The page of the step from `key` on, and its first row there."""
     page = page_of(paging, request, key, PAGE)
-    return gl.where(in_cache(page, paging[5]), page, -1), key % PAGE - gl.maximum(key + 64 - length, 0)
+    return gl.where(in_cache(page, paging[5]), narrow(page), -1), key % PAGE - gl.maximum(key + 64 - length, 0)

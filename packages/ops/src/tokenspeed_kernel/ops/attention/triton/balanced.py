@@ -15,10 +15,12 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.attention.triton import configs, problem
-from tokenspeed_kernel.ops.attention.triton.bounds import load_lengths
+from tokenspeed_kernel.ops.attention.triton.bounds import first_key, load_lengths
 from tokenspeed_kernel.ops.attention.triton.combine import combine, new_parts
-from tokenspeed_kernel.ops.attention.triton.mainloop import mainloop, store_final, store_part, times, visible
+from tokenspeed_kernel.ops.attention.triton.factors import Factor, times
+from tokenspeed_kernel.ops.attention.triton.mainloop import mainloop, store_final, store_part, visible
 from tokenspeed_kernel.ops.attention.triton.problem import VARYING, Heads, Problem
+from tokenspeed_kernel.ops.attention.triton.tree import load_tree
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import TRITON, has_pdl, jit, launching, tl, triton_kernel
 from tokenspeed_kernel.platform import CapabilityRequirement, PlatformInfo
@@ -29,6 +31,7 @@ from tokenspeed_kernel.signature import FormatSignature
 @jit()
 def _work(
     lengths: tl.tensor,
+    leftpad: tl.tensor | None,
     request: tl.tensor,
     batch: tl.tensor,
     capacity: tl.tensor,
@@ -37,7 +40,7 @@ def _work(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A request's range of visible keys, its cost in tiles, and its length. Starting a request costs one more tile."""
     length, high = load_lengths(lengths, request, batch, capacity)
-    low = tl.minimum(tl.maximum(length - reach, 0), high)
+    low = tl.minimum(tl.maximum(length - reach, first_key(leftpad, request, batch)), high)
     return low, high, tl.where(request < batch, tl.cdiv(high, T.keys) - low // T.keys + 1, 0), length
 
 
@@ -48,15 +51,17 @@ def balanced_attention_kernel(
     v: Heads,
     slots: tl.tensor,
     kv_lengths: tl.tensor,
-    table: tl.tensor,
+    table: tl.tensor | None,
+    leftpad: tl.tensor | None,
+    tree: tl.tensor | None,
     out: tl.tensor,
     lse: tl.tensor | None,
     parts: tl.tensor,
     part_lse: tl.tensor,
     sinks: tl.tensor | None,
-    q_factor: tl.tensor | None,
-    k_factor: tl.tensor | None,
-    v_factor: tl.tensor | None,
+    q_factor: Factor,
+    k_factor: Factor,
+    v_factor: Factor,
     scale: tl.tensor,
     v_scale: tl.tensor,
     cap: tl.tensor,
@@ -81,10 +86,10 @@ def balanced_attention_kernel(
     group: tl.constexpr = F.group
     worker, reach = tl.program_id(1), q_len + behind
     some = tl.arange(0, 256)
-    first_costs = _work(kv_lengths, some, batch, capacity, reach, T)[2]
+    first_costs = _work(kv_lengths, leftpad, some, batch, capacity, reach, T)[2]
     all_costs = first_costs
     for first in range(256, batch, 256):
-        all_costs += _work(kv_lengths, first + some, batch, capacity, reach, T)[2]
+        all_costs += _work(kv_lengths, leftpad, first + some, batch, capacity, reach, T)[2]
     total = tl.sum(all_costs)
     workers = tl.minimum(tl.num_programs(1), total)
     if worker >= workers:
@@ -98,7 +103,7 @@ def balanced_attention_kernel(
     request, at = tl.sum(passed.to(tl.int32)), tl.sum(tl.where(passed, first_costs, 0))
     searched = 256
     while request == searched:
-        costs = _work(kv_lengths, searched + some, batch, capacity, reach, T)[2]
+        costs = _work(kv_lengths, leftpad, searched + some, batch, capacity, reach, T)[2]
         also = at + tl.cumsum(costs, 0) <= begin
         request += tl.sum(also.to(tl.int32))
         at += tl.sum(tl.where(also, costs, 0))
@@ -106,28 +111,41 @@ def balanced_attention_kernel(
 
     row_tiles = tl.cdiv(q_len * group, T.rows)
     kv_head = tl.program_id(0) // row_tiles
-    scale, v_scale = times(scale, q_factor, k_factor), times(v_scale, v_factor, None)
+    if not F.head_scales:
+        scale, v_scale = times(scale, q_factor, k_factor, 0, 0), times(v_scale, v_factor, None, 0, 0)
     while at < end:
         # Counted from the batch's start, the rows change with the request. Otherwise the compiler would lift their
         # addresses out of this loop, and hold them in registers that the inner loop needs.
         packed = request * q_len * group + tl.program_id(0) % row_tiles * T.rows + tl.arange(0, T.rows)
         token, head = packed // group - request * q_len, kv_head * group + packed % group
         inside = token < q_len
-        low, high, cost, length = _work(kv_lengths, request, batch, capacity, reach, T)
+        low, high, cost, length = _work(kv_lengths, leftpad, request, batch, capacity, reach, T)
         first_tile = low // T.keys - 1 - at
         span = tl.maximum(low, (first_tile + begin) * T.keys), tl.minimum(high, (first_tile + end) * T.keys)
-        shared = visible(length - 1, high, behind, ahead)[0], visible(length - q_len, high, behind, ahead)[1]
-        own = visible(length - q_len + token, high, behind, ahead)
-        origin = table + request.to(tl.int64) * table_stride
+        cached, start = length - q_len, first_key(leftpad, request, batch)
+        shared_low = visible(length - 1, high, behind, ahead, start)[0]
+        if tree is None:
+            shared = shared_low, visible(cached, high, behind, ahead)[1]
+            own, drafts = visible(cached + token, high, behind, ahead, start), None
+        else:
+            back, words = load_tree(tree, request, token, q_len, behind, F.tree_words)
+            shared = shared_low, tl.minimum(cached, high)
+            own, drafts = (tl.maximum(cached - back, start), high), (cached, words)
+        own_scale, own_v_scale = scale, v_scale
+        if F.head_scales:
+            owner = tl.where(high > 0, request, -1)
+            own_scale = times(scale, q_factor, k_factor, owner, kv_head)
+            own_v_scale = times(v_scale, v_factor, None, owner, kv_head)
+        origin = request if table is None else table + request.to(tl.int64) * table_stride
         rows = request, token, head, inside
-        state = mainloop(q, k, v, rows, kv_head, origin, pages, span, shared, own, scale, cap, F, T)
+        state = mainloop(q, k, v, rows, kv_head, origin, pages, span, shared, own, drafts, own_scale, cap, F, T)
 
         if at >= begin and at + cost <= end:
             row = (request.to(tl.int64) * q_len + token) * q_heads + head
-            store_final(state, out, lse, sinks, v_scale, row, head, inside, F, T)
+            store_final(state, out, lse, sinks, own_v_scale, row, head, inside, F, T)
         else:
             row = ((request + worker).to(tl.int64) * q_len + token) * q_heads + head
-            store_part(state, parts, part_lse, v_scale, row, inside, F, T)
+            store_part(state, parts, part_lse, own_v_scale, row, inside, F, T)
         tl.store(slots + 2 * request, request + worker, mask=(at >= begin) & (tl.program_id(0) == 0))
         tl.store(slots + 2 * request + 1, request + worker, mask=(at + cost <= end) & (tl.program_id(0) == 0))
         at += cost
@@ -146,7 +164,7 @@ def balanced(p: Problem, platform: PlatformInfo, programs_per_sm: int | None = N
     slots = p.q.new_empty((p.batch, 2), dtype=torch.int32)
     with launching(p.q):
         balanced_attention_kernel[programs, workers](
-            *(*p.views, slots, p.kv_lengths, p.table, p.out, p.lse, *parts, p.sinks, *p.scalars),
+            *(*p.views, slots, p.kv_lengths, p.table, p.leftpad, p.tree, p.out, p.lse, *parts, p.sinks, *p.scalars),
             *(p.form, t, has_pdl(platform)),
             **configs.launch_options(t, platform),
         )

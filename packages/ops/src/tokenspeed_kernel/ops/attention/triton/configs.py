@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokenspeed_kernel.ops.attention.formats import PLAIN_DTYPES, fp8_signatures, plain_signatures
+from tokenspeed_kernel.ops.attention.formats import PLAIN_DTYPES, e5m2_signatures, fp8_signatures, plain_signatures
+from tokenspeed_kernel.ops.attention.traits import FEATURES
 from tokenspeed_kernel.ops.tensors import next_power_of_2
 from tokenspeed_kernel.ops.triton_support.matrix import matrix_options
 from tokenspeed_kernel.platform import PlatformInfo
@@ -22,19 +23,23 @@ DENSE = 2**30
 _SM_REGISTERS = 65536
 _SCRATCH_BYTES = 2048  # of shared memory, for reductions and barriers
 
-_HEAD_SIZES = frozenset(range(1, 257))
+_MHA_SIZES = dict.fromkeys(("head_dim", "v_head_dim"), frozenset(range(1, 513)))
 _MLA_SIZES = {
-    "mla_prefill": {"qk_head_dim": _HEAD_SIZES, "v_head_dim": _HEAD_SIZES},
+    "mla_prefill": dict.fromkeys(("qk_head_dim", "v_head_dim"), frozenset(range(1, 257))),
     "mla_decode_with_kvcache": {"kv_lora_rank": frozenset(range(1, 513)), "qk_rope_head_dim": frozenset(range(129))},
 }
 
 
 def accepted(mode: str, fp8: torch.dtype | None) -> dict[str, Any]:
-    """What a kernel declares of the calls that there are tiles for: those in one FP8 type, or those without any."""
+    """What a kernel declares of the calls that there are tiles for: those in one FP8 type, or those without any.
+
+    Every chip can read e5m2, so it goes with e4m3fn, which every chip has kernels for.
+    """
+    formats = fp8_signatures(mode, fp8) if fp8 else plain_signatures(mode, PLAIN_DTYPES)
     return {
-        "formats": fp8_signatures(mode, fp8) if fp8 else plain_signatures(mode, PLAIN_DTYPES),
-        "traits": _MLA_SIZES.get(mode, {"head_dim": _HEAD_SIZES}),
-        "features": {"out"} if mode in _MLA_SIZES else set(),
+        "formats": formats + (e5m2_signatures(mode) if fp8 == torch.float8_e4m3fn else []),
+        "traits": _MLA_SIZES.get(mode, _MHA_SIZES),
+        "features": FEATURES[mode] | ({"out"} if mode in _MLA_SIZES else set()),
     }
 
 
@@ -58,6 +63,7 @@ class Form(NamedTuple):
     contiguous: bool  # they can be copied 4 or more bytes at a time
     capped: bool
     late_scale: bool  # the scale is known to be positive, so it can wait until after the row maximum
+    head_scales: bool = False  # a scale differs between KV heads or requests
     tree_words: int = 0  # of 32 bits, for a row of the tree mask
 
 

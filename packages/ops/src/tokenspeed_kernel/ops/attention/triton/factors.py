@@ -38,3 +38,8 @@ def load_factor(factor: Factor, request: tl.tensor, kv_head: tl.tensor) -> tl.te
     else:
         offset = request.to(tl.int64) * factor.request_stride + kv_head.to(tl.int64) * factor.head_stride
         return tl.load(factor.data + offset, mask=request >= 0, other=1.0)
+
+
+@jit()
+def times(number: tl.tensor, first: Factor, second: Factor, request: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    return number * load_factor(first, request, kv_head) * load_factor(second, request, kv_head)

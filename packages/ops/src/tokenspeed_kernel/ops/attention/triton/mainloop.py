@@ -6,8 +6,9 @@ Scores, their maxima and the partial LSEs are in base 2.
 
 from __future__ import annotations
 
-from tokenspeed_kernel.ops.attention.triton.bounds import in_cache
+from tokenspeed_kernel.ops.attention.triton.bounds import in_cache, narrow
 from tokenspeed_kernel.ops.attention.triton.problem import Heads
+from tokenspeed_kernel.ops.attention.triton.tree import allowed
 from tokenspeed_kernel.ops.triton_support import jit, prefetch, tl
 from tokenspeed_kernel.ops.triton_support.e4m3 import upcast
 from tokenspeed_kernel.ops.triton_support.library import triton
@@ -61,19 +62,11 @@ def _load_queries(
 
 
 @jit()
-def times(factor: tl.tensor, first: tl.tensor | None, second: tl.tensor | None) -> tl.tensor:
-    """A number times the factors that are held on the device."""
-    if first is not None:
-        factor *= tl.load(first)
-    if second is not None:
-        factor *= tl.load(second)
-    return factor
-
-
-@jit()
-def visible(position: tl.tensor, end: tl.tensor, behind: tl.tensor, ahead: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The first key that a query at this position sees, and the one after its last. The keys stop at `end`."""
-    return tl.maximum(position - behind, 0), tl.maximum(tl.minimum(position + ahead + 1, end), 0)
+def visible(
+    position: tl.tensor, end: tl.tensor, behind: tl.tensor, ahead: tl.tensor, begin: tl.tensor = 0
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first key that a query at this position sees, and the one after its last, of those from `begin` to `end`."""
+    return tl.maximum(position - behind, begin), tl.maximum(tl.minimum(position + ahead + 1, end), 0)
 
 
 @jit()
@@ -163,7 +156,7 @@ def _from_first_page(start: tl.tensor, F: tl.constexpr, T: tl.constexpr) -> tl.t
 def _load_pages(origin: tl.tensor, start: tl.tensor, span: tl.tuple, F: tl.constexpr, T: tl.constexpr) -> tl.tensor:
     """The one page that holds a tile's keys, or each key's page, which is -1 outside `span`.
 
-    Without pages, the request's first token.
+    Without a page table it is `origin`. An int64 id is narrowed where it is used, so that nothing waits for it here.
     """
     page = origin
     if F.page_size % T.keys != 0:
@@ -171,7 +164,7 @@ def _load_pages(origin: tl.tensor, start: tl.tensor, span: tl.tuple, F: tl.const
         inside = (tl.arange(0, T.keys) + (start - span[0])).to(tl.uint32) < count
         first = origin + start.to(tl.uint32) // F.page_size
         page = tl.load(first + _from_first_page(start, F, T) // F.page_size, mask=inside, other=-1)
-    elif F.page_size:
+    elif origin.dtype.is_ptr():
         page = tl.load(origin + _stand_ins(start, span, T.keys)[0] // F.page_size, mask=start < span[1], other=0)
     return page
 
@@ -205,10 +198,10 @@ def _locate(
     if F.page_size == 0:
         offset += (page + first).to(tl.int64) * TOKEN_STRIDE
     elif F.page_size % T.keys == 0:
-        offset += _unsigned(page) * _unsigned(x.page_stride) + (first % F.page_size).to(tl.int64) * TOKEN_STRIDE
+        offset += _unsigned(narrow(page)) * _unsigned(x.page_stride) + (first % F.page_size).to(tl.int64) * TOKEN_STRIDE
     else:
         tokens = (_from_first_page(start, F, T) % F.page_size).to(tl.int64)
-        rows = tl.multiple_of(_unsigned(page) * _unsigned(x.page_stride) + tokens * TOKEN_STRIDE, ALIGNMENT)
+        rows = tl.multiple_of(_unsigned(narrow(page)) * _unsigned(x.page_stride) + tokens * TOKEN_STRIDE, ALIGNMENT)
     if F.page_size:
         stored &= in_cache(page, pages)
     return x.data + tl.multiple_of(offset, ALIGNMENT), rows, stored
@@ -261,10 +254,12 @@ def _load_value_pairs(v: Heads, place: tl.tuple, F: tl.constexpr, T: tl.constexp
 
 
 @jit()
-def _prefetch_keys(k: Heads, place: tl.tuple, F: tl.constexpr, T: tl.constexpr) -> None:
-    """Ask an NVIDIA GPU to bring a tile of 16-bit keys into L2, by one address in each 128-byte line."""
-    pointer, rows, _ = _locate(k, place, F.k_token_stride, F.alignment, F, T)
-    channels = tl.minimum(tl.arange(0, 16) * 64, F.main + F.rest - 1)
+def _prefetch_tile(
+    x: Heads, place: tl.tuple, TOKEN_STRIDE: tl.constexpr, SIZE: tl.constexpr, F: tl.constexpr, T: tl.constexpr
+) -> None:
+    """Ask an NVIDIA GPU to bring a tile of 16-bit keys or values into L2, by one address in each 128-byte line."""
+    pointer, rows, _ = _locate(x, place, TOKEN_STRIDE, F.alignment, F, T)
+    channels = tl.minimum(tl.arange(0, 16 if SIZE > 512 else 8) * 64, SIZE - 1)
     lines = pointer + rows[:, None] + channels[None, :]
     prefetch(lines)
 
@@ -291,6 +286,7 @@ def mainloop(
     span: tl.tuple,
     shared: tl.tuple,
     own: tl.tuple,
+    drafts: tl.tuple | None,
     scale: tl.tensor,
     cap: tl.tensor,
     F: tl.constexpr,
@@ -298,9 +294,9 @@ def mainloop(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each row's weighted sum of values, largest score and total weight over the keys of `span`.
 
-    `rows` is as for `_load_queries`. `origin` is the request's row of the page table, or its first token. No key
-    outside `span` or the cache's `pages` is read or seen. `own` is each row's range of keys, and `shared` the part
-    that is in every row's.
+    `rows` is as for `_load_queries`. `origin` is the request's row of the page table, its one page, or its first
+    token. No key outside `span` or the cache's `pages` is read or seen. `own` is each row's range of keys, and `shared`
+    the part that every row sees. `drafts` is the key that is a tree's first node, and the words of `load_tree`.
     """
     ROWS: tl.constexpr = T.rows
     KEYS: tl.constexpr = T.keys
@@ -328,13 +324,16 @@ def mainloop(
         place = head, coming, start, span, pages
         whole = True  # none of the tile's pages is outside the cache
         if STRADDLES:
-            whole = in_cache(tl.max(distinct.to(tl.uint32)), pages)
+            whole = in_cache(tl.max(narrow(distinct).to(tl.uint32)), pages)
             distinct = _load_distinct_pages(origin, start + KEYS, span, F, T)
         elif F.page_size:
             whole = in_cache(coming, pages)
         coming = _load_pages(origin, start + KEYS, span, F, T)
         if T.wide and F.contiguous and F.itemsize == 2:  # shared memory has no room to load further ahead
-            _prefetch_keys(k, (head, coming, start + KEYS, span, pages), F, T)
+            following = head, coming, start + KEYS, span, pages
+            _prefetch_tile(k, following, F.k_token_stride, F.main + F.rest, F, T)
+            if not F.latent:
+                _prefetch_tile(v, following, F.v_token_stride, F.v_size, F, T)
         k_main, k_rest = _load_keys(k, place, F, T)
         k_main = upcast(k_main, q_main.dtype)
 
@@ -357,6 +356,8 @@ def mainloop(
             seen = (tl.arange(0, KEYS)[None, :] + (start - own[0])[:, None]).to(tl.uint32) < ends[:, None]
             if STRADDLES and not whole:  # Only then does each thread look up the pages of its own scores.
                 seen &= in_cache(_load_pages(origin, start, span, F, T), pages)[None, :]
+            if drafts is not None:
+                seen &= allowed(drafts[1], tl.arange(0, KEYS) + (start - drafts[0]))
             scores = tl.where(seen, scores, float("-inf"))
         if F.late_scale:
             higher = tl.maximum(peak, tl.max(scores, 1) * scale)

@@ -11,7 +11,7 @@ import torch
 from tokenspeed_kernel.ops.attention.formats import Result, Scale, is_dense, output_dtype
 from tokenspeed_kernel.ops.attention.triton.bounds import UNLIMITED
 from tokenspeed_kernel.ops.attention.triton.configs import DENSE, Form
-from tokenspeed_kernel.ops.attention.triton.factors import split_scale
+from tokenspeed_kernel.ops.attention.triton.factors import HeadFactors, split_scale
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import replayed
 from tokenspeed_kernel.ops.triton_support.e4m3 import for_kernel
@@ -128,6 +128,7 @@ class Problem:
             contiguous=in_words and k.stride(-1) == v.stride(-1) == 1 and (k.data_ptr() | v.data_ptr()) % 16 == 0,
             capped=options.logit_cap > 0,
             late_scale=scale > 1e-30 and k.itemsize == 2 and q_factor is k_factor is None and not options.logit_cap,
+            head_scales=HeadFactors in map(type, self.factors),
             tree_words=0 if self.tree is None else ceil_div(self.q_len, 32),
         )
 

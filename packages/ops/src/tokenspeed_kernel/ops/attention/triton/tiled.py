@@ -11,10 +11,12 @@ from functools import partial
 import torch
 
 from tokenspeed_kernel.ops.attention.triton import configs, problem
-from tokenspeed_kernel.ops.attention.triton.bounds import load_lengths, ragged_keys, ragged_tile
+from tokenspeed_kernel.ops.attention.triton.bounds import first_key, load_lengths, ragged_keys, ragged_tile
 from tokenspeed_kernel.ops.attention.triton.combine import combine, new_parts
-from tokenspeed_kernel.ops.attention.triton.mainloop import mainloop, store_final, store_part, times, visible
+from tokenspeed_kernel.ops.attention.triton.factors import Factor, times
+from tokenspeed_kernel.ops.attention.triton.mainloop import mainloop, store_final, store_part, visible
 from tokenspeed_kernel.ops.attention.triton.problem import VARYING, Heads, Problem
+from tokenspeed_kernel.ops.attention.triton.tree import load_tree
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import TRITON, has_pdl, jit, launching, tl, triton_kernel
 from tokenspeed_kernel.platform import CapabilityRequirement, PlatformInfo
@@ -36,14 +38,16 @@ def tiled_attention_kernel(
     q_offsets: tl.tensor | None,
     kv_lengths: tl.tensor,
     table: tl.tensor | None,
+    leftpad: tl.tensor | None,
+    tree: tl.tensor | None,
     out: tl.tensor,
     lse: tl.tensor | None,
     parts: tl.tensor | None,
     part_lse: tl.tensor | None,
     sinks: tl.tensor | None,
-    q_factor: tl.tensor | None,
-    k_factor: tl.tensor | None,
-    v_factor: tl.tensor | None,
+    q_factor: Factor,
+    k_factor: Factor,
+    v_factor: Factor,
     scale: tl.tensor,
     v_scale: tl.tensor,
     cap: tl.tensor,
@@ -62,7 +66,7 @@ def tiled_attention_kernel(
     PDL: tl.constexpr,
     LEAST_KEYS: tl.constexpr = _LEAST_SPLIT_KEYS,
 ) -> None:
-    """Without `q_offsets` every request has `q_len` tokens. Without `table`, `kv_lengths` holds offsets.
+    """Without `q_offsets` every request has `q_len` tokens. Without pages, `kv_lengths` holds offsets.
 
     A query sees `behind` keys before its position and `ahead` after it. `capacity` counts the rows of k, or the
     keys that a row of the table has room for. With `PDL`, the launch of `combine_kernel` overlaps this kernel.
@@ -83,32 +87,40 @@ def tiled_attention_kernel(
     if tile < 0 or tile * T.rows >= q_len * group:
         return
 
-    if table is None:
+    if F.page_size == 0:
         origin, length = ragged_keys(kv_lengths, request, batch, capacity, tl.arange(0, 256))
         end = length
     else:
-        origin = table + request.to(tl.int64) * table_stride
+        origin = request if table is None else table + request.to(tl.int64) * table_stride
         length, end = load_lengths(kv_lengths, request, batch, capacity)
 
     packed = tile * T.rows + tl.arange(0, T.rows)
     token, head, inside = packed // group, kv_head * group + packed % group, packed < q_len * group
-    rows, scale = (q_page, q_start + token, head, inside), times(scale, q_factor, k_factor)
+    rows, owner = (q_page, q_start + token, head, inside), tl.where(end > 0, request, -1)
+    scale = times(scale, q_factor, k_factor, owner, kv_head)
 
-    cached = length - q_len
-    low, shared_high = visible(cached + tile * T.rows // group, end, behind, ahead)
+    cached, begin = length - q_len, first_key(leftpad, request, batch)
+    low, shared_high = visible(cached + tile * T.rows // group, end, behind, ahead, begin)
     last_token = tl.minimum((tile * T.rows + T.rows - 1) // group, q_len - 1)
-    shared_low, high = visible(cached + last_token, end, behind, ahead)
+    shared_low, high = visible(cached + last_token, end, behind, ahead, begin)
+    if tree is not None:  # A node may have any depth.
+        low, high = tl.maximum(cached - behind, begin), end
+        shared_low, shared_high = tl.maximum(length - 1 - behind, begin), tl.minimum(cached, end)
     split, splits = tl.program_id(2), tl.num_programs(2)
     if parts is not None:
         aligned = low // T.keys * T.keys
         share = tl.cdiv(tl.maximum(tl.cdiv(high - aligned, splits), LEAST_KEYS), T.keys) * T.keys
         low, high = tl.maximum(low, aligned + split * share), tl.minimum(high, aligned + (split + 1) * share)
-    own = visible(cached + token, end, behind, ahead)
+    if tree is None:
+        own, drafts = visible(cached + token, end, behind, ahead, begin), None
+    else:
+        back, words = load_tree(tree, request, token, q_len, behind, F.tree_words)
+        own, drafts = (tl.maximum(cached - back, begin), end), (cached, words)
     shared = shared_low, shared_high
-    state = mainloop(q, k, v, rows, kv_head, origin, pages, (low, high), shared, own, scale, cap, F, T)
+    state = mainloop(q, k, v, rows, kv_head, origin, pages, (low, high), shared, own, drafts, scale, cap, F, T)
 
     token = (first_token + token).to(tl.int64)
-    v_scale = times(v_scale, v_factor, None)
+    v_scale = times(v_scale, v_factor, None, owner, kv_head)
     if parts is None:
         store_final(state, out, lse, sinks, v_scale, token * q_heads + head, head, inside, F, T)
     elif low < high:
@@ -126,8 +138,17 @@ def _launch(p: Problem, t: configs.Tiling, splits: int, platform: PlatformInfo) 
     parts = new_parts(p, p.tokens * splits * p.q_heads) if splits > 1 else None
     with launching(p.q):
         tiled_attention_kernel[tiles * abreast, p.kv_heads // abreast, splits](
-            *(*p.views, p.q_offsets, p.kv_lengths, p.table, p.out, p.lse, *(parts or (None, None)), p.sinks),
-            *(*p.scalars, p.tokens, abreast, p.form, t, has_pdl(platform) and splits > 1),
+            *(*p.views, p.q_offsets, p.kv_lengths, p.table, p.leftpad, p.tree, p.out, p.lse),
+            *(
+                *(parts or (None, None)),
+                p.sinks,
+                *p.scalars,
+                p.tokens,
+                abreast,
+                p.form,
+                t,
+                has_pdl(platform) and splits > 1,
+            ),
             **configs.launch_options(t, platform),
         )
         if parts is not None:
@@ -151,7 +172,7 @@ def split_kv(p: Problem, platform: PlatformInfo) -> None:
     longest = max((p.tokens - p.batch + 1) * p.form.group, average)
     t = configs.choose(p.form, 16 if longest <= 16 else max(average, 64), platform)
     splits = platform.sm_count * t.per_sm // (p.batch * ceil_div(average, t.rows) * p.kv_heads)
-    if p.table is None:
+    if p.form.page_size == 0:
         splits = min(splits, ceil_div(p.capacity, _LEAST_SPLIT_KEYS))
     _launch(p, t, min(max(splits, 1), _MOST_SPLITS), platform)
 
