@@ -1,7 +1,8 @@
 """Choosing tiles for a form, a number of rows and a GPU.
 
 The choices were timed on an H200. Other chips get the same ones, shrunk to fit their shared memory, and have not been
-timed. Nor have CDNA's, which were chosen by the registers and instructions of the compiled code.
+timed. Nor have CDNA's and those for heads past 256, which were chosen by the registers and instructions of the compiled
+code.
 """
 
 from __future__ import annotations
@@ -111,6 +112,8 @@ def _cdna(form: Form, rows: int, lds: int) -> Tiling:
     if form.itemsize == 4:
         return _float32(t)
     channels = t.main + t.rest + t.v_size
+    if _has_large_heads(form):
+        return t._replace(rows=min(rows, 32), keys=32, stages=1)
     if t.v_size > 256:  # In a pipeline, a latent tile would be read as values one element at a time.
         has_room = rows == 16 and 64 * t.main * form.itemsize < lds
         return t._replace(rows=min(rows, 32), keys=64 if has_room else 32, stages=1)
@@ -133,7 +136,9 @@ def _choose(form: Form, rows: int, hopper: bool, amd: bool, shared_memory: int) 
 
     if form.itemsize == 4:
         return _float32(t)
-    if t.v_size > 256:
+    if _has_large_heads(form):
+        t = _large_heads(form, t, hopper)
+    elif t.v_size > 256:
         t = _latent(form, t, hopper)
     elif rows < 64:
         t = _few_rows(form, t)
@@ -181,6 +186,17 @@ def _latent(form: Form, t: Tiling, hopper: bool) -> Tiling:
     if form.itemsize == 1 and t.rows <= 16:
         return t._replace(stages=2, per_sm=2)
     return t._replace(rows=min(t.rows, 32), warps=8)
+
+
+def _has_large_heads(form: Form) -> bool:
+    return not form.latent and max(form.main + form.rest, form.v_size) > 256
+
+
+def _large_heads(form: Form, t: Tiling, hopper: bool) -> Tiling:
+    """As for a latent cache, but the values take as much shared memory again, so a tile has half as many keys."""
+    if t.rows >= 64 and t.v_size > 256 and hopper:
+        return t._replace(rows=64, keys=32, warps=8, stages=2, wide=True)
+    return t._replace(rows=min(t.rows, 32), keys=64 // form.itemsize, warps=8)
 
 
 def _equal_lines(t: Tiling) -> Tiling:

@@ -18,10 +18,7 @@ class HeadFactors(NamedTuple):
     head_stride: int
 
 
-Factor = HeadFactors | torch.Tensor | None
-
-
-def split_scale(scale: Scale) -> tuple[float, Factor]:
+def split_scale(scale: Scale) -> tuple[float, HeadFactors | torch.Tensor | None]:
     """The part of a scale that the host knows, and the part for `load_factor`."""
     if not isinstance(scale, torch.Tensor):
         return 1.0 if scale is None else float(scale), None
@@ -29,7 +26,7 @@ def split_scale(scale: Scale) -> tuple[float, Factor]:
 
 
 @jit()
-def load_factor(factor: Factor, request: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+def load_factor(factor: HeadFactors | tl.tensor | None, request: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
     """1 for None. Pass a negative request for rows without keys, whose own factor may be missing or NaN."""
     if factor is None:
         return 1.0
@@ -41,5 +38,11 @@ def load_factor(factor: Factor, request: tl.tensor, kv_head: tl.tensor) -> tl.te
 
 
 @jit()
-def times(number: tl.tensor, first: Factor, second: Factor, request: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+def times(
+    number: tl.tensor,
+    first: HeadFactors | tl.tensor | None,
+    second: HeadFactors | tl.tensor | None,
+    request: tl.tensor,
+    kv_head: tl.tensor,
+) -> tl.tensor:
     return number * load_factor(first, request, kv_head) * load_factor(second, request, kv_head)

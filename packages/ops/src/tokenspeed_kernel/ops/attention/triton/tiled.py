@@ -13,7 +13,7 @@ import torch
 from tokenspeed_kernel.ops.attention.triton import configs, problem
 from tokenspeed_kernel.ops.attention.triton.bounds import first_key, load_lengths, ragged_keys, ragged_tile
 from tokenspeed_kernel.ops.attention.triton.combine import combine, new_parts
-from tokenspeed_kernel.ops.attention.triton.factors import Factor, times
+from tokenspeed_kernel.ops.attention.triton.factors import HeadFactors, times
 from tokenspeed_kernel.ops.attention.triton.mainloop import mainloop, store_final, store_part, visible
 from tokenspeed_kernel.ops.attention.triton.problem import VARYING, Heads, Problem
 from tokenspeed_kernel.ops.attention.triton.tree import load_tree
@@ -45,9 +45,9 @@ def tiled_attention_kernel(
     parts: tl.tensor | None,
     part_lse: tl.tensor | None,
     sinks: tl.tensor | None,
-    q_factor: Factor,
-    k_factor: Factor,
-    v_factor: Factor,
+    q_factor: HeadFactors | tl.tensor | None,
+    k_factor: HeadFactors | tl.tensor | None,
+    v_factor: HeadFactors | tl.tensor | None,
     scale: tl.tensor,
     v_scale: tl.tensor,
     cap: tl.tensor,
