@@ -1,224 +1,321 @@
-"""Causal attention over a ragged batch, with one program for each SM.
+"""Attention of many rows over ragged or paged keys, with one program for each SM.
 
-A tile is 128 tokens of one head. One warp draws tiles from a counter and copies their operands by TMA. Two warp groups
-take 64 rows each, and compute the softmax of one step while the tensor cores multiply the values of the step before.
-
-The rows after a request's last key belong to another request, and a NaN there would survive a weight of 0. So the
-descriptors of k and v have an axis of 128 rows that can start at any token, and a short last step starts at a negative
-place on it: TMA fills the first rows with zeros, and the keys end at row 127.
+One warp schedules and three load. Each of two or three warp groups takes 64 rows of a tile, and they use the tensor
+cores in turn. A group's turn multiplies its queries by one step's keys, and the weights of the step before by their
+values. That holds across tiles too, so the tensor cores also work while a group stores its result.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tokenspeed_kernel.ops.attention.gluon_sm90.softmax import advance, as_operand, hide, rescaled, start, times_rows
-from tokenspeed_kernel.ops.attention.triton.bounds import ragged_tile
-from tokenspeed_kernel.ops.attention.triton.mainloop import with_sinks
+from tokenspeed_kernel.ops.attention.gluon_sm90.producers import (
+    Paging,
+    load_keys,
+    load_queries,
+    new_stream,
+    pages_of,
+    viewed,
+)
+from tokenspeed_kernel.ops.attention.gluon_sm90.softmax import advance, as_operand, columns_between, keep, rescaled, start, times_rows
+from tokenspeed_kernel.ops.attention.gluon_sm90.tile_scheduler import Batch, Item, Items, new_items, next_item, schedule
+from tokenspeed_kernel.ops.attention.triton.bounds import in_cache
+from tokenspeed_kernel.ops.attention.triton.factors import HeadFactors
+from tokenspeed_kernel.ops.attention.triton.mainloop import _tanh, visible, with_sinks
+from tokenspeed_kernel.ops.attention.triton.problem import Heads
 from tokenspeed_kernel.ops.sm90.language import (
+    column_numbers,
     for_storing,
     hopper,
     lanes,
+    mbarrier,
     pinned,
     row_numbers,
-    store_rows,
     tma,
-    tma_load,
     zero_sums,
 )
-from tokenspeed_kernel.ops.sm90.pipeline import (
-    Pipeline,
-    Stream,
-    consumer_release,
-    consumer_wait,
-    hold,
-    new_pipeline,
-    producer_acquire,
-    producer_acquire_tma,
-    producer_commit,
-)
-from tokenspeed_kernel.ops.sm90.work_queue import WorkQueue, new_work_queue, number, post, read
+from tokenspeed_kernel.ops.sm90.pipeline import Stream, consumer_release, consumer_wait, hold
+from tokenspeed_kernel.ops.triton_support import tl
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 
 class Staged(NamedTuple):
-    """Shared memory. `turns` holds no data: it makes the two groups use the tensor cores alternately."""
+    """Shared memory. `turns` has a barrier for each group, at which the group before it arrives."""
 
-    queue: WorkQueue
+    items: Items
     q: Stream
     k: Stream
     v: Stream
-    turns: Pipeline
+    gaps: Any
+    turns: Any
+
+
+class Results(NamedTuple):
+    """With several splits, `out` and `lse` are the parts for `combine`, which also adds the sinks."""
+
+    out: Any
+    lse: Any
+    sinks: Any
 
 
 @jit()
-def _steps(place: gl.tensor, keys: gl.tensor, behind: gl.tensor) -> gl.tensor:
-    """A tile's steps go from its own keys back to the first that it sees."""
-    return gl.where(keys > 0, place // 128 - gl.maximum(place - behind, 0) // 128 + 1, 1)
+def _queries(stream: Stream, done: gl.tensor, zeros: gl.tensor, F: gl.constexpr, GROUP: gl.constexpr) -> gl.tuple:
+    """A group's pieces. wgmma reads less shared memory for those that are held in registers."""
+    WIDTH: gl.constexpr = stream.tiles.shape[2]
+    PIECES: gl.constexpr = F.k_size // WIDTH
+    operand: gl.constexpr = gl.DotOperandLayout(0, zeros.type.layout, 32 // stream.tiles.dtype.primitive_bitwidth)
+    slot, pieces = consumer_wait(stream.pipeline, done), ()
+    for piece in gl.static_range(PIECES):
+        rows = viewed(stream, (slot * PIECES + piece) * F.tiling.groups + GROUP, 64, WIDTH)
+        pieces = pieces + (rows.load(operand) if piece < F.tiling.held else rows,)  # noqa: RUF005
+    return pieces
 
 
 @jit()
-def _copy_keys(
-    stream: Stream,
-    step: gl.tensor,
-    source: tma.tensor_descriptor,
-    token: gl.tensor,
-    head: gl.tensor,
-    missing: gl.tensor,
-) -> None:
-    slot, full = producer_acquire_tma(stream.pipeline, step, 2 * 128 * source.block_shape[3])
-    tma_load(source, [token, head, -missing, 0], full, stream.tiles.index(slot))
+def _at_barrier(PTX: gl.constexpr, GROUP: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(PTX, "=r,n", [gl.to_tensor(13 + GROUP)], gl.int32, False, 1)
 
 
 @jit()
-def _copy(staged: Staged, sources: gl.tuple, offsets: gl.tensor, counter: gl.tensor, sizes: gl.tuple) -> None:
-    q, k, v = sources
-    batch, tokens, heads, group, behind = sizes
-    items = (tokens // 128 + batch + 2) * heads
-    item, posted, step = gl.program_id(0), 0, 0
-    while item < items:
-        # The last tiles of a request see the most keys, so they go first.
-        tile, head = (items - 1 - item) // heads, item % heads
-        request, origin, count, tile = ragged_tile(offsets, tile, batch, tokens, lanes(128), 1, 128)
-        keys, place = gl.where((request >= 0) & (request < batch), count, 0), tile * 128
-        if (place >= 0) & (place < count):
-            steps, missing = _steps(place, keys, behind), gl.minimum(gl.maximum(place + 128 - keys, 0), 128)
-            post(staged.queue, posted, (steps, origin + place, count - place, missing, head))
-            token, kv_head = origin + place, head // group
-            _copy_keys(staged.k, step, k, token, kv_head, missing)
-            _, full = producer_acquire_tma(staged.q.pipeline, posted, 2 * 128 * q.block_shape[2])
-            for half in gl.static_range(2):
-                tma_load(q, [head, token + 64 * half, 0], full, staged.q.tiles.index(half))
-            for _ahead in range(steps - 1):
-                _copy_keys(staged.k, step + 1, k, token - 128, kv_head, 0)
-                _copy_keys(staged.v, step, v, token, kv_head, missing)
-                token, missing, step = token - 128, missing * 0, step + 1
-            _copy_keys(staged.v, step, v, token, kv_head, missing)
-            posted, step = posted + 1, step + 1
-        item = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
-    post(staged.queue, posted, (0,))
+def _take_turn(staged: Staged, step: gl.tensor, F: gl.constexpr, GROUP: gl.constexpr) -> None:
+    if F.tiling.take_turns == 2:
+        _at_barrier("bar.sync $1, 256; mov.b32 $0, 0;", GROUP)
+    elif F.tiling.take_turns:
+        mbarrier.wait(staged.turns.index(GROUP), (step & 1) ^ (GROUP == 0))
 
 
 @jit()
-def _keys(stream: Stream, step: gl.tensor) -> gl.shared_memory_descriptor:
-    return stream.tiles.index(consumer_wait(stream.pipeline, step)).reshape([128, stream.tiles.shape[4]])
+def _pass_turn(staged: Staged, F: gl.constexpr, GROUP: gl.constexpr) -> None:
+    if F.tiling.take_turns == 2:
+        _at_barrier("bar.arrive $1, 256; mov.b32 $0, 0;", (GROUP + 1) % F.tiling.groups)
+    elif F.tiling.take_turns:
+        mbarrier.arrive(staged.turns.index((GROUP + 1) % F.tiling.groups))
+
+
+@jit()
+def _has_gap(staged: Staged, slot: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    if F.page_size:
+        return gl.sum(staged.gaps.index(slot).load(lanes(1).type.layout), 0) != 0
+    else:
+        return False
+
+
+@jit()
+def _times_keys(staged: Staged, slot: gl.tensor, queries: gl.tuple, zeros: gl.tensor) -> gl.tensor:
+    """It starts one wgmma group for each piece."""
+    pending = zeros
+    for piece in gl.static_range(len(queries)):
+        keys = viewed(staged.k, slot * len(queries) + piece, zeros.shape[1], staged.k.tiles.shape[2]).permute((1, 0))
+        pending = hopper.warpgroup_mma(queries[piece], keys, pending, use_acc=piece > 0, is_async=True)
+    return pending
+
+
+@jit()
+def _times_values(staged: Staged, slot: gl.tensor, weights: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    return hopper.warpgroup_mma(weights, viewed(staged.v, slot, weights.shape[1], acc.shape[1]), acc, is_async=True)
+
+
+@jit()
+def _scores(products: gl.tensor, scale: gl.tensor, cap: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    """With `late_scale`, they still lack the scale."""
+    if F.capped:
+        products = cap * _tanh(products * (scale / cap))
+    elif not F.late_scale:
+        products *= scale
+    return products
+
+
+@jit()
+def _masked(scores: gl.tensor, own: gl.tuple, key: gl.tensor, gap: gl.tensor, keys: gl.tuple, F: gl.constexpr) -> gl.tensor:
+    """For the step that starts at `key`. Each row sees its `own` range of keys, but for the pages outside the cache."""
+    paging, item = keys
+    masks = columns_between(own[0] - key, own[1] - key)
+    if F.page_size and gap:
+        at, end = gl.maximum(key, item.first), gl.minimum(key + F.tiling.keys, item.end)
+        while at < end:
+            after = gl.minimum((at // F.page_size + 1) * F.page_size, end)
+            if not in_cache(pages_of(paging, item, at, at < end, F), paging.pages):
+                masks &= ~columns_between(at - key, after - key)
+            at = after
+    return keep(scores, masks)
+
+
+@jit()
+def _out_rows(tile: gl.tensor, place: gl.tuple, batch: Batch, F: gl.constexpr) -> gl.tuple:
+    """Where a tile's rows go, their query heads, and whether they exist."""
+    first, count, kv_head, split, _v_scale = place
+    row = (first + row_numbers(tile)).to(gl.uint32)
+    token, head = row // F.group, kv_head * F.group + (row % F.group).to(gl.int32)
+    heads = batch.kv_heads * F.group
+    target = token.to(gl.int64) * (heads * batch.splits).to(gl.uint32).to(gl.int64) + (split * heads + head)
+    return target, head, row_numbers(tile) < count
+
+
+@jit()
+def _store(results: Results, state: gl.tuple, place: gl.tuple, batch: Batch, F: gl.constexpr) -> None:
+    acc, peak, total, like = state
+    DTYPE: gl.constexpr = results.out.dtype.element_ty
+    target, head, inside = _out_rows(like, place, batch, F)
+    factor, log_total = with_sinks(peak, total, results.sinks, head)
+    if results.lse is not None:
+        gl.store(results.lse + target, log_total * (1.0 if DTYPE == gl.float32 else 0.6931471805599453), mask=inside)
+    values = times_rows(acc, factor * place[4]).to(DTYPE)
+    if DTYPE != gl.float32 and F.tiling.transposed:
+        values = for_storing(values)
+    target, _, inside = _out_rows(values, place, batch, F)
+    gl.store(results.out + target[:, None] * F.v_size + column_numbers(values)[None, :], values, mask=inside[:, None])
 
 
 @jit()
 def _attend(
     staged: Staged,
-    out: gl.tensor,
-    lse: gl.tensor | None,
-    sinks: gl.tensor | None,
-    scale: gl.tensor,
-    heads: gl.tensor,
-    behind: gl.tensor,
+    batch: Batch,
+    paging: Paging,
+    cap: gl.tensor,
+    results: Results,
     F: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    SIZE: gl.constexpr = staged.q.tiles.shape[3]
-    queries = staged.q.tiles.index(GROUP).reshape([64, SIZE])
-    zeros = zero_sums(128, 16)
-    rows = 64 * GROUP + row_numbers(zeros)
-    item, step, turn = 0, 0, 0
-    posted = read(staged.queue, item)
-    while number(posted, 0) > 0:
-        steps, missing = number(posted, 0), number(posted, 3)
-        consumer_wait(staged.q.pipeline, item)
-        pending = hopper.warpgroup_mma(
-            queries, _keys(staged.k, step).permute((1, 0)), zeros, use_acc=False, is_async=True
-        )
+    """A tile's first step ends the tile before it. So the first of all ends one of no rows, and one follows the last."""
+    KEYS: gl.constexpr = F.tiling.keys
+    zeros, acc = zero_sums(KEYS, 256 // staged.k.tiles.dtype.primitive_bitwidth), zero_sums(F.v_size, 16)
+    operand = as_operand(zeros, acc, staged.v.tiles.dtype)
+    peak, total = start(zeros)
+    none = gl.to_tensor(0)
+    place, done, step, steps = (none, none, none, none, gl.to_tensor(0.0)), 0, 0, 1
+    if F.tiling.take_turns == 2 and GROUP == F.tiling.groups - 1:
+        _at_barrier("bar.arrive $1, 256; mov.b32 $0, 0;", 0)
+    while steps > 0:
+        item = next_item(staged.items, done)
+        queries = _queries(staged.q, done, zeros, F, GROUP)
+        if F.tiling.held >= len(queries):
+            consumer_release(staged.q.pipeline, done)
+        slot = consumer_wait(staged.v.pipeline, step)
+        _take_turn(staged, step, F, GROUP)
+        summing = _times_values(staged, slot, operand, acc)
+        slot = consumer_wait(staged.k.pipeline, step)
+        pending, gap = _times_keys(staged, slot, queries, zeros), _has_gap(staged, slot, F)
+        _pass_turn(staged, F, GROUP)
+        acc, _operand = hopper.warpgroup_mma_wait(len(queries), deps=[summing, operand])
+        consumer_release(staged.v.pipeline, step)
+        _store(results, (acc, peak, total, zeros), place, batch, F)
+
+        row, reach = item.row + 64 * GROUP, (item.end, batch.behind, batch.ahead, item.first)
+        own = visible(((row + row_numbers(zeros)).to(gl.uint32) // F.group).to(gl.int32) + item.shift, *reach)
+        scale = item.scale
+        late = scale if F.late_scale else 1.0
         scores = hopper.warpgroup_mma_wait(0, deps=[pending])
         consumer_release(staged.k.pipeline, step)
-        if not F.late_scale:
-            scores *= scale
-        scores = hide(scores, gl.maximum(rows - behind, 0) + missing, rows + 1 + missing)
-        peak, total = start(scores)
-        weights, _, peak, total = advance(scores, scale if F.late_scale else 1.0, peak, total)
-        acc = zero_sums(SIZE, 16)
-        operand = as_operand(weights, acc, queries.dtype)
+        scores = _masked(_scores(scores, scale, cap, F), own, item.top, gap, (paging, item), F)
+        weights, _, peak, total = advance(scores, late, *start(zeros))
+        operand, acc = as_operand(weights, acc, operand.dtype), zero_sums(F.v_size, 16)
+        place = row, item.rows - 64 * GROUP, item.kv_head, item.split, item.v_scale
+        step += 1
 
-        for back in range(128, 128 * steps, 128):
-            keys = _keys(staged.k, step + 1).permute((1, 0))
-            if F.take_turns:
-                if GROUP == 0:
-                    producer_acquire(staged.turns, turn)
-                else:
-                    consumer_wait(staged.turns, turn)
-            pending = hopper.warpgroup_mma(queries, keys, zeros, use_acc=False, is_async=True)
-            summing = hopper.warpgroup_mma(operand, _keys(staged.v, step), acc, is_async=True)
-            if F.take_turns:
-                if GROUP == 0:
-                    producer_commit(staged.turns, turn)
-                else:
-                    consumer_release(staged.turns, turn)
+        # Every row of the group sees these keys.
+        low = visible((row + 63) // F.group + item.shift, *reach)[0]
+        high = visible(row // F.group + item.shift, *reach)[1]
+        for back in range(KEYS, KEYS * item.steps, KEYS):
+            slot = consumer_wait(staged.k.pipeline, step)
+            _take_turn(staged, step, F, GROUP)
+            pending, gap = _times_keys(staged, slot, queries, zeros), _has_gap(staged, slot, F)
+            summing = _times_values(staged, consumer_wait(staged.v.pipeline, step), operand, acc)
+            _pass_turn(staged, F, GROUP)
             scores = hopper.warpgroup_mma_wait(1, deps=[pending])
-            consumer_release(staged.k.pipeline, step + 1)
-            if not F.late_scale:
-                scores *= scale
-            if F.windowed:
-                scores = hide(scores, gl.maximum(rows + back - behind, 0), rows * 0 + 128)
-            weights, kept, peak, total = advance(scores, scale if F.late_scale else 1.0, peak, total, SLACK=4)
+            consumer_release(staged.k.pipeline, step)
+            key, scores = item.top - back, _scores(scores, scale, cap, F)
+            if (key < low) | (key + KEYS > high) | gap:
+                scores = _masked(scores, own, key, gap, (paging, item), F)
+            weights, kept, peak, total = advance(scores, late, peak, total, SLACK=4)
             weights = pinned(weights)
             hold(staged.v.pipeline, step)
             acc, _operand = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
             consumer_release(staged.v.pipeline, step)
-            operand, acc = as_operand(weights, acc, queries.dtype), rescaled(acc, kept)
-            step, turn = step + 1, turn + 1
-
-        consumer_release(staged.q.pipeline, item)
-        summing = hopper.warpgroup_mma(operand, _keys(staged.v, step), acc, is_async=True)
-        acc, _operand = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
-        consumer_release(staged.v.pipeline, step)
-
-        token, count, head = number(posted, 1) + 64 * GROUP, number(posted, 2) - 64 * GROUP, number(posted, 4)
-        factor, log_total = with_sinks(peak, total, sinks, head)
-        first = token.to(gl.int64) * heads + head
-        result = for_storing(times_rows(acc, factor).to(queries.dtype))
-        store_rows(out + first * SIZE, heads * SIZE, result, count)
-        if lse is not None:
-            own = row_numbers(zeros)
-            gl.store(lse + first + own * heads, log_total * 0.6931471805599453, mask=own < count)
-        item, step = item + 1, step + 1
-        posted = read(staged.queue, item)
+            operand, acc = as_operand(weights, acc, operand.dtype), rescaled(acc, kept)
+            step += 1
+        if F.tiling.held < len(queries):
+            consumer_release(staged.q.pipeline, done)
+        done, steps = done + 1, item.steps
 
 
-@jit(varying=("batch", "tokens", "heads", "group", "behind"))
+@jit(
+    varying=(
+        *("size", "tokens", "table_stride", "capacity", "pages"),
+        *("behind", "ahead", "kv_heads", "abreast", "splits"),
+    )
+)
 def prefill_kernel(
-    q: tma.tensor_descriptor,
-    k: tma.tensor_descriptor,
-    v: tma.tensor_descriptor,
-    offsets: gl.tensor,
-    counter: gl.tensor,
-    out: gl.tensor,
-    lse: gl.tensor | None,
-    sinks: gl.tensor | None,
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    k_boxes: tma.tensor_descriptor | None,
+    v_boxes: tma.tensor_descriptor | None,
+    q_factor: HeadFactors | gl.tensor | None,
+    k_factor: HeadFactors | gl.tensor | None,
+    v_factor: HeadFactors | gl.tensor | None,
     scale: gl.tensor,
-    batch: gl.tensor,
+    v_scale: gl.tensor,
+    cap: gl.tensor,
+    results: Results,
+    counter: gl.tensor,
+    q_offsets: gl.tensor,
+    kv_lengths: gl.tensor,
+    leftpad: gl.tensor | None,
+    table: gl.tensor | None,
+    table_stride: gl.tensor,
+    pages: gl.tensor,
+    size: gl.tensor,
     tokens: gl.tensor,
-    heads: gl.tensor,
-    group: gl.tensor,
+    capacity: gl.tensor,
     behind: gl.tensor,
+    ahead: gl.tensor,
+    kv_heads: gl.tensor,
+    abreast: gl.tensor,
+    splits: gl.tensor,
     F: gl.constexpr,
 ) -> None:
-    """`counter` starts at 0. A query sees `behind` keys before its own."""
-    SIZE: gl.constexpr = q.block_shape[2]
-    STAGES: gl.constexpr = 256 // SIZE
-    queue = new_work_queue(2)
+    """`counter` starts at 0. The axes of the boxes are pages, heads, tokens and channels."""
+    if results.out.dtype.element_ty == gl.float32:
+        tl.extra.cuda.gdc_launch_dependents()
+    T: gl.constexpr = F.tiling
+    batch = Batch(q_offsets, kv_lengths, leftpad, size, tokens, capacity, behind, ahead, kv_heads, abreast, splits)
+    paging = Paging(table, table_stride, pages)
     staged = Staged(
-        queue,
-        Stream(new_pipeline(1, 2), gl.allocate_shared_memory(q.dtype, [2, 1, 64, SIZE], q.layout)),
-        Stream(new_pipeline(STAGES, 2), gl.allocate_shared_memory(k.dtype, [STAGES, 1, 1, 128, SIZE], k.layout)),
-        Stream(new_pipeline(STAGES, 2), gl.allocate_shared_memory(v.dtype, [STAGES, 1, 1, 128, SIZE], v.layout)),
-        new_pipeline(1, 1) if F.take_turns else queue.pipeline,  # The memory of an unused barrier would be given away.
+        new_items(T.groups + 3),
+        new_stream(q, T.q_slots, 64 * T.groups, F.k_size, T.groups),
+        new_stream(k, T.k_slots, T.keys, F.k_size, T.groups),
+        new_stream(v, T.v_slots, T.keys, F.v_size, T.groups),
+        gl.allocate_shared_memory(gl.int32, [T.k_slots, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.int64, [T.groups, 1], mbarrier.MBarrierLayout()),
     )
+    if T.take_turns == 1:
+        for group in gl.static_range(gl.constexpr(T.groups)):
+            mbarrier.init(staged.turns.index(group), count=1)
     hopper.fence_async_shared()
-    gl.warp_specialize(
-        [
-            (_attend, (staged, out, lse, sinks, scale, heads, behind, F, 0)),
-            (_attend, (staged, out, lse, sinks, scale, heads, behind, F, 1)),
-            (_copy, (staged, (q, k, v), offsets, counter, (batch, tokens, heads, group, behind))),
-        ],
-        [4, 1],
-        [232, 40],
-    )
+    if T.groups == 2:
+        gl.warp_specialize(
+            [
+                (_attend, (staged, batch, paging, cap, results, F, 0)),
+                (_attend, (staged, batch, paging, cap, results, F, 1)),
+                (schedule, (staged.items, batch, counter, scale, v_scale, q_factor, k_factor, v_factor, F)),
+                (load_queries, (staged.items, staged.q, q, F)),
+                (load_keys, (staged.items, staged.k, staged.gaps, (k, k_boxes), paging, F, False)),
+                (load_keys, (staged.items, staged.v, staged.gaps, (v, v_boxes), paging, F, True)),
+            ],
+            [4, 1, 1, 1, 1],
+            [T.registers] + [504 - 2 * T.registers] * 4,
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_attend, (staged, batch, paging, cap, results, F, 0)),
+                (_attend, (staged, batch, paging, cap, results, F, 1)),
+                (_attend, (staged, batch, paging, cap, results, F, 2)),
+                (schedule, (staged.items, batch, counter, scale, v_scale, q_factor, k_factor, v_factor, F)),
+                (load_queries, (staged.items, staged.q, q, F)),
+                (load_keys, (staged.items, staged.k, staged.gaps, (k, k_boxes), paging, F, False)),
+                (load_keys, (staged.items, staged.v, staged.gaps, (v, v_boxes), paging, F, True)),
+            ],
+            [4, 4, 1, 1, 1, 1],
+            [T.registers] * 2 + [512 - 3 * T.registers] * 4,
+        )

@@ -14,12 +14,32 @@ def start(scores: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @jit()
+def _columns_before(end: gl.tensor) -> gl.tensor:
+    """wgmma gives a thread two of every eight columns of a row. This has a bit for each of those, in their order."""
+    own = gl.inline_asm_elementwise("mov.b32 $0, %laneid;", "=r", [], gl.int32, True, 1) % 4 * 2
+    end = gl.maximum(end, 0)
+    count = (end >> 3) * 2 + gl.minimum(gl.maximum((end & 7) - own, 0), 2)
+    return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, True, 1)
+
+
+@jit()
+def columns_between(first: gl.tensor, end: gl.tensor) -> gl.tensor:
+    """A mask for `keep`, of up to 128 columns. It differs among the threads that share a row."""
+    return _columns_before(end) & ~_columns_before(first)
+
+
+@jit()
+def keep(scores: gl.tensor, masks: gl.tensor) -> gl.tensor:
+    """One instruction turns seven bits into predicates, where a range takes two comparisons for each score."""
+    column = column_numbers(scores)
+    bits = 1 << (column >> 3) * 2 + (column & 1)
+    return gl.where(masks[:, None] & bits[None, :] != 0, scores, float("-inf"))
+
+
+@jit()
 def hide(scores: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.tensor:
     """Each row keeps its columns from `first` up to `end`."""
-    # As unsigned numbers, the columns before a row's range come after it: one comparison tests both ends.
-    counts = gl.maximum(end - first, 0).to(gl.uint32)
-    seen = (column_numbers(scores)[None, :] - first[:, None]).to(gl.uint32) < counts[:, None]
-    return gl.where(seen, scores, float("-inf"))
+    return keep(scores, columns_between(first, end))
 
 
 @jit()

@@ -101,6 +101,7 @@ class Problem:
         self.scale = scale = options.softmax_scale * q_number * k_number * _LOG2_E
         self.factors, self.v_scale = (q_factor, k_factor, v_factor), v_number
         self.leftpad, self.tree = options.cache_leftpad, options.tree_mask
+        self.cap = options.logit_cap * _LOG2_E
         (stored, page_size), paged = k.shape[:2], k.ndim == 4
         width, table_stride = (1, 0) if table is None else (table.shape[1], table.stride(0))
         self.capacity = min(width * page_size, UNLIMITED) if paged else stored
@@ -108,7 +109,7 @@ class Problem:
         self.ahead = 0 if options.is_causal else _reach(options.window_right)
         # The run of arguments that both kernels take.
         self.scalars = (
-            *(*self.factors, scale, v_number, options.logit_cap * _LOG2_E),
+            *(*self.factors, scale, v_number, self.cap),
             *(self.batch, self.q_len, table_stride, self.capacity, stored, self.behind, self.ahead, self.q_heads),
         )
 
