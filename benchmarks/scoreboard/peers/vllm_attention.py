@@ -89,6 +89,23 @@ def _fa3(
     return lambda: forward()[0]
 
 
+def fa3_forward(q: torch.Tensor, **arguments: Any) -> list[torch.Tensor]:
+    """One call by the names of the library's schema, with flash-attn's defaults. The output and the LSE come first."""
+    absent = ("q_v", "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "max_seqlen_q", "max_seqlen_k", "page_table", "s_aux")
+    defaults: dict[str, Any] = dict.fromkeys((*absent, "q_descale", "k_descale", "v_descale", "scheduler_metadata"))
+    defaults |= {
+        **_UNUSED,
+        **_ONE_GPU,
+        **_SETTINGS,
+        "is_causal": False,
+        "window_size_left": -1,
+        "window_size_right": -1,
+    }
+    defaults |= {"softmax_scale": q.shape[-1] ** -0.5, "softcap": 0.0, "is_rotary_interleaved": True}
+    results: list[torch.Tensor] = ops("_vllm_fa3_C").fwd(q=q, **defaults | {"num_splits": NO_SPLITS} | arguments)
+    return results
+
+
 def _one_query_each(q: torch.Tensor) -> torch.Tensor:
     return torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
 
