@@ -9,7 +9,13 @@ from itertools import accumulate
 import pytest
 import torch
 
-from tokenspeed_kernel.flash_attn import attend, flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from tokenspeed_kernel.flash_attn import (
+    append,
+    attend,
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+)
 from tokenspeed_kernel.ops.attention import debug_attention
 from tokenspeed_kernel.selection import kernel_override
 
@@ -332,13 +338,21 @@ def test_the_rotary_positions(q_len, new, keywords):
     check_append(Store("block_table", [17, 0, 6]), [q_len] * 3, [new] * 3, **keywords)
 
 
+@pytest.mark.parametrize(("width", "op"), [(0, "store_kv_cache"), (16, "apply_rope")])
+def test_one_op_rotates_and_appends(monkeypatch, width, op):
+    calls = []
+    for name in "store_kv_cache", "apply_rope":
+        real = getattr(append, name)
+        monkeypatch.setattr(append, name, lambda *args, real=real: calls.append(real.__name__) or real(*args))
+    check_append(Store("block_table", [17, 0, 6]), [3] * 3, [3] * 3, width=width, causal=True)
+    assert calls == [op]
+
+
 def test_a_long_rotary_table_is_not_joined_whole(monkeypatch):
-    sizes, join = [], torch.cat
-    monkeypatch.setattr(
-        torch, "cat", lambda *args, **keywords: sizes.append((x := join(*args, **keywords)).numel()) or x
-    )
+    rows, rope = [], append.apply_rope
+    monkeypatch.setattr(append, "apply_rope", lambda *args: rows.append(len(args[4])) or rope(*args))
     check_append(Store("dense", [17, 0]), [3, 3], [3, 3], width=16, first=[139_000, 5], rows=140_000, causal=True)
-    assert max(sizes) < 140_000
+    assert rows == [6]
 
 
 @pytest.mark.parametrize("keywords", [{}, {"width": 16, "causal": True}, {"width": 16}], ids=str)
