@@ -42,10 +42,10 @@ from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.kvcache import formats
-from tokenspeed_kernel.ops.kvcache.formats import Scale
+from tokenspeed_kernel.ops.kvcache.formats import CACHE_MAX, Scale
 from tokenspeed_kernel.ops.kvcache.store import STORE
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
-from tokenspeed_kernel.ops.tensors import as_factor, ceil_div
+from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
@@ -55,6 +55,7 @@ SLOTS = ("scattered", "skipped", "all skipped", "repeated")
 COMMON_OPTIONS = ("values", "index_dtype", "tensor_scales", "enable_pdl")
 STORE_OPTIONS = ("cache_dtype", "page_size", "v_head_dim", "slots", "k_scale", "v_scale")
 _INDEX_DTYPES = {"int64": torch.int64, "int32": torch.int32}
+_CACHE_DTYPES = ("same", "fp8", "fp8-fnuz", "e5m2")
 CACHES = ("k_cache", "v_cache")
 # Many 16-bit values over 7 / 32 are exact ties, which a multiplication by the reciprocal misses. 0.3 is no float32.
 SCALES = {"k_scale": 7 / 32, "v_scale": 0.3}
@@ -98,8 +99,8 @@ def scale_option(params: Params, key: str) -> float | None:
 
 
 def store_options(params: Params, dtype: torch.dtype, head_dim: int) -> StoreOptions:
-    """`cache_dtype` is "same", "fp8" or "fp8-fnuz". FP8 sources are always copied."""
-    name = choice("cache_dtype", params.get("cache_dtype", "same"), ("same", "fp8", "fp8-fnuz"))
+    """FP8 sources are always copied, whatever the `cache_dtype`."""
+    name = choice("cache_dtype", params.get("cache_dtype", "same"), _CACHE_DTYPES)
     cache_dtype = dtype if name == "same" or dtype in FP8_MAX else dtype_option(name)
     scales = scale_option(params, "k_scale"), scale_option(params, "v_scale")
     if cache_dtype == dtype and scales != (None, None):
@@ -115,21 +116,38 @@ def store_options(params: Params, dtype: torch.dtype, head_dim: int) -> StoreOpt
 
 def dimensions(params: Params) -> tuple[int, ...]:
     common_options(params)
-    return sizes(params, *KEYS, options=(*COMMON_OPTIONS, *STORE_OPTIONS))
+    return sizes(params, *KEYS, options=(*COMMON_OPTIONS, *STORE_OPTIONS, "head_scales"))
+
+
+def _scales_by_head(params: Params) -> list[str]:
+    return [name for name in SCALES if flag_option(params, "head_scales") and params.get(name) is not None]
+
+
+def _divisor(scale: torch.Tensor | float, device: torch.device) -> torch.Tensor:
+    """[heads or 1, 1], in float32."""
+    if isinstance(scale, torch.Tensor):
+        return scale.float().reshape(-1, 1)
+    return torch.full((1, 1), scale, dtype=torch.float32, device=device)
 
 
 class StoreInputGenerator(QuantizationInputGenerator):
-    """Shape keys `tokens`, `num_kv_heads` and `head_dim`, and the options in `COMMON_OPTIONS` and `STORE_OPTIONS`."""
+    """Shape keys `tokens`, `num_kv_heads` and `head_dim`, and the options in `COMMON_OPTIONS` and `STORE_OPTIONS`.
+
+    With `head_scales`, each scale that is given differs from head to head.
+    """
 
     def generate(self, **shape: Any) -> Inputs:
         tokens, heads, head_dim = dimensions(shape)
         common, store = common_options(shape), store_options(shape, self.dtype, head_dim)
         k = self.heads(tokens, heads, head_dim, common, store.cache_dtype)
-        return {"k": k} | self.store(k, common, store) | self.hints(common)
+        inputs = {"k": k} | self.store(k, common, store) | self.hints(common)
+        for name in _scales_by_head(shape):
+            inputs[name] = shape[name] * (torch.arange(heads, dtype=torch.float32, device=self.device) / 2 + 1)
+        return inputs
 
     def heads(self, tokens: int, heads: int, size: int, common: CommonOptions, target: torch.dtype) -> torch.Tensor:
         """Values whose special ones are those of `target`, if that is an FP8 type."""
-        fp8 = target if target in FP8_MAX else torch.float8_e4m3fn
+        fp8 = target if target in CACHE_MAX else torch.float8_e4m3fn
         return self.matrix(tokens, heads * size, common.values, fp8).view(tokens, heads, size)
 
     def store(self, k: torch.Tensor, common: CommonOptions, store: StoreOptions) -> Inputs:
@@ -181,6 +199,7 @@ class StoreInputGenerator(QuantizationInputGenerator):
     "kvcache.store_kv_cache",
     name="torch_store_kv_cache",
     formats=[formats.signature(dtype) for dtype in (*FLOAT_DTYPES, *FP8_MAX)],
+    features=formats.FEATURES,
     tags={"determinism", "portability"},
 )
 def torch_store_kv_cache(
@@ -204,7 +223,7 @@ def torch_store_kv_cache(
     slots = slots[tokens] * any_valid
     for x, cache, scale in (k, k_cache, k_scale), (v, v_cache, v_scale):
         if x.dtype != cache.dtype:
-            x = to_fp8(x.float() if scale is None else x.float() / as_factor(scale, x.device), cache.dtype)
+            x = to_fp8(x.float() if scale is None else x.float() / _divisor(scale, x.device), cache.dtype)
         stored = bits(cache)
         stored[slots // page_size, slots % page_size] = bits(x)[tokens].where(any_valid, stored[0, 0])
 
@@ -219,7 +238,7 @@ def _stored(inputs: Inputs, name: str, x: torch.Tensor) -> tuple[torch.Tensor, t
     cache, scale, slots = inputs[f"{name}_cache"], inputs[f"{name}_scale"], inputs["slots"].long()
     values = x.double()
     if scale is not None:
-        values = divide_in_fp32(values, as_factor(scale, x.device))
+        values = divide_in_fp32(values, _divisor(scale, x.device))
     if cache.dtype != x.dtype:
         values = round_to_fp8(values, cache.dtype)
     inside = (slots >= 0) & (slots < cache.shape[0] * cache.shape[1])
@@ -249,8 +268,8 @@ def _tolerance(dtype: torch.dtype, *, inputs: Inputs, **shape: Any) -> tuple[Tol
 
 
 def cache_dtypes(spec: KernelSpec, dtype: torch.dtype) -> list[str]:
-    """The values of the option `cache_dtype` that lead to this kernel."""
-    names = ["same"] if dtype in FP8_MAX else ["same", "fp8", "fp8-fnuz"]
+    """The values of the option `cache_dtype` that lead to this kernel, but for e5m2, which takes a feature."""
+    names = ["same"] if dtype in FP8_MAX else [name for name in _CACHE_DTYPES if name != "e5m2"]
     accepted = spec.traits.get("conversion", formats.CONVERSIONS)
     caches = {name: dtype if name == "same" else dtype_option(name) for name in names}
     return [name for name, cache in caches.items() if formats.conversion(dtype, cache) in accepted]
@@ -342,6 +361,28 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
         yield from (Case(shape(*size), plain, name=f"sizes{suffix}") for size in sizes)
 
 
+def _feature_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
+    """An e5m2 cache, and scales for each head. Eleven heads of 128 make two tiles, of which one is partial."""
+    dtype, base = main_dtype(signature), dict(zip(KEYS, (6, 11, 128), strict=True))
+    converted = [name for name in cache_dtypes(spec, dtype) if name != "same"]
+    if "e5m2_cache" in spec.features and dtype in FLOAT_DTYPES and "e5m2" in spec.traits.get("conversion", ["e5m2"]):
+        converted.append("e5m2")
+        yield Case(base, {"cache_dtype": "e5m2", "values": "special"}, name="special values, e5m2 cache")
+        yield Case(base, {"cache_dtype": "e5m2", "values": "huge", **SCALES}, name="overflow, e5m2 cache")
+    for name in converted if "head_scales" in spec.features and is_main(spec, signature) else ():
+        guarded: dict[str, layouts.Layout] = dict.fromkeys((*_OPERANDS, *SCALES), layouts.padded)
+        yield Case(base, every_option(name) | {"head_scales": True}, name=f"head scales, {name} cache", layouts=guarded)
+
+
+def _hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
+    yield from _edge_cases(spec, signature, platform)
+    yield from _feature_cases(spec, signature, platform)
+
+
+def _features(params: Params) -> frozenset[str]:
+    return pdl_features(params) | _problem(formats.signature(torch.bfloat16), params).features
+
+
 def with_features(
     cases: Callable[[KernelSpec, FormatSignature, PlatformInfo], Iterator[Case]],
 ) -> Callable[..., list[Case]]:
@@ -387,7 +428,8 @@ def _problem(signature: FormatSignature, params: Params) -> Problem:
     store = store_options(params, dtype, head_dim)
     k = meta((tokens, heads, head_dim), dtype)
     v, k_cache, v_cache, slots = meta_store(k, store)
-    return STORE.problem(k_src=k, v_src=v, k_dst=k_cache, v_dst=v_cache, loc=slots)
+    scales = dict.fromkeys(_scales_by_head(params), meta((heads,), torch.float32))
+    return STORE.problem(k_src=k, v_src=v, k_dst=k_cache, v_dst=v_cache, loc=slots, **scales)
 
 
 def meta_store(k: torch.Tensor, store: StoreOptions) -> tuple[torch.Tensor, ...]:
@@ -423,12 +465,12 @@ register_definition(
         tolerance=_tolerance,
         standard_shapes=with_caches(_STANDARD, None, "fp8"),
         timing_shapes=with_caches(_TIMING, "same", "fp8"),
-        hazards=with_features(_edge_cases),
+        hazards=with_features(_hazards),
         formats=_formats,
         headline=("bf16",),
         problem=_problem,
         keys_for=cache_keys,
-        features=pdl_features,
+        features=_features,
         cost=_cost,
         writes=frozenset(CACHES),
         for_reference=without_hints,

@@ -8,7 +8,11 @@ import torch
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
 
 _EXPONENT_MASK = 0x7FF << 52
-_STEPS_PER_OCTAVE = 8
+
+
+def fp8_max(dtype: torch.dtype) -> float:
+    """Where a conversion saturates."""
+    return FP8_MAX.get(dtype, torch.finfo(dtype).max)
 
 
 def power_of_two_below(values: torch.Tensor) -> torch.Tensor:
@@ -17,12 +21,12 @@ def power_of_two_below(values: torch.Tensor) -> torch.Tensor:
 
 def fp8_step(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The distance between the two FP8 numbers around each float64 value."""
-    return power_of_two_below(values).clamp_min(torch.finfo(dtype).smallest_normal) / _STEPS_PER_OCTAVE
+    return power_of_two_below(values).clamp_min(torch.finfo(dtype).smallest_normal) * torch.finfo(dtype).eps
 
 
 def round_to_fp8(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Saturate, and round to the nearest step with ties to even."""
-    values = values.clamp(-FP8_MAX[dtype], FP8_MAX[dtype])
+    values = values.clamp(-fp8_max(dtype), fp8_max(dtype))
     step = fp8_step(values, dtype)
     return (values / step).round() * step
 

@@ -31,7 +31,7 @@ from tokenspeed_kernel.numerics.definition import (
 from tokenspeed_kernel.numerics.harness.memory import bits
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
 from tokenspeed_kernel.numerics.inputs import InputGenerator
-from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8, scaled
+from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, fp8_max, round_to_fp8, scaled
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
     batch_invariant,
@@ -119,7 +119,8 @@ class QuantizationInputGenerator(InputGenerator):
             limits = torch.finfo(self.dtype)
             self._fill(x, [[limits.max, -1.0, -limits.max / 3], [limits.smallest_normal / 4, -limits.smallest_normal]])
         elif values == "special":
-            largest, numbers = FP8_MAX[fp8], torch.arange(127, dtype=torch.uint8).view(fp8).float()
+            largest, numbers = fp8_max(fp8), torch.arange(127, dtype=torch.uint8).view(fp8).float()
+            numbers = numbers[numbers.isfinite()]
             ties = ((numbers[1:] + numbers[:-1]) / 2).tolist()
             # With the format's largest value in every group the scale is 1, so these stay exact ties.
             on_ties = [value for index, tie in enumerate(ties) for value in (largest, tie * (-1) ** (index // 2))]
@@ -134,7 +135,7 @@ class QuantizationInputGenerator(InputGenerator):
 
 
 def to_fp8(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return values.clamp(-FP8_MAX[dtype], FP8_MAX[dtype]).to(dtype).contiguous()
+    return values.clamp(-fp8_max(dtype), fp8_max(dtype)).to(dtype).contiguous()
 
 
 @reference_quantizer("quantization.fp8", name="torch_quantize_fp8")

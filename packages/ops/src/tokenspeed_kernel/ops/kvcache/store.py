@@ -14,7 +14,7 @@ from tokenspeed_kernel.ops.core.compile_in_place import ONLY, in_place
 from tokenspeed_kernel.ops.core.op import Op
 from tokenspeed_kernel.ops.core.scalars import LARGEST, SMALLEST_NORMAL, describe, is_number
 from tokenspeed_kernel.ops.kvcache import formats
-from tokenspeed_kernel.ops.kvcache.formats import Scale
+from tokenspeed_kernel.ops.kvcache.formats import CACHE_MAX, Scale
 from tokenspeed_kernel.ops.quantization.formats import FP8_MAX
 from tokenspeed_kernel.selection import SelectedKernel
 
@@ -59,11 +59,14 @@ def _(a: Call, size: Sizes) -> None:
 @STORE.describe
 def _(a: Call, size: Sizes) -> Problem:
     _, heads, head_dim = a.views["k_src"]
+    by_head = any(isinstance(scale, torch.Tensor) and scale.numel() > 1 for scale in (a.k_scale, a.v_scale))
+    used = {"e5m2_cache": a.k_dst.dtype == torch.float8_e5m2, "head_scales": by_head}
     return Problem(
         formats.signature(a.k_src.dtype),
         shape={"tokens": size.tokens, "num_kv_heads": heads, "head_dim": head_dim, "page_size": size.page_size},
         options={"conversion": formats.conversion(a.k_src.dtype, a.k_dst.dtype)},
         views=a.views,
+        features=frozenset(filter(used.get, used)),
     )
 
 
@@ -93,7 +96,8 @@ def store_kv_cache(
     """Write token i's keys and values into slot `loc[i]` of the caches. A slot outside the cache is skipped.
 
     The sources are [T, H, D] or [T, H * D]. The caches are [slots, H, D], [slots, H * D] or [pages, P, H, D], where
-    slot = page * P + offset. They have the sources' dtype, or are FP8 and get `x / scale`, saturated.
+    slot = page * P + offset. They have the sources' dtype, or are FP8 and get `x / scale`, saturated. A scale is a
+    number, or a tensor of one element or of [H].
     """
     STORE.call(k_src, v_src, k_dst, v_dst, loc, k_scale, v_scale, None, enable_pdl, override, solution)
 
@@ -118,27 +122,33 @@ def count_tokens(op: str, a: Call, rows: Sequence[str], indices: str) -> int:
     return tokens
 
 
-def scale_views(op: str, a: Call, *names: str) -> Views:
-    """Kernels take a scale that is a tensor as float32 of shape (1,)."""
+def scale_views(op: str, a: Call, *names: str, heads: int = 1) -> Views:
+    """Kernels take a scale that is a tensor as contiguous float32, of one element or of one for each of `heads`."""
     views: Views = {}
     for name in names:
         if isinstance(scale := getattr(a, name), torch.Tensor):
-            if scale.numel() != 1:
-                raise ValueError(f"{op}: {name} must have one element, got shape {list(scale.shape)}")
-            views[name] = (1,) if scale.dtype == torch.float32 else lambda x: x.detach().reshape(1).float()
+            if scale.numel() != 1 and scale.shape != (heads,):
+                other = f", or shape [{heads}] for the {heads} heads" if heads > 1 else ""
+                raise ValueError(f"{op}: {name} must have one element{other}, got shape {list(scale.shape)}")
+            is_ready = scale.dtype == torch.float32 and scale.is_contiguous()
+            views[name] = (scale.numel(),) if is_ready else lambda x: x.detach().reshape(-1).float().contiguous()
     return views
 
 
 def store_views(op: str, a: Call, names: Sequence[str], heads: int | None = None) -> Views:
-    """Check a store. `names` are the op's for the keys, the values, their caches and the slots."""
+    """Check a store. `names` are the op's for the keys, the values, their caches and the slots.
+
+    A store that is fused into another op has neither e5m2 nor scales for each head.
+    """
+    is_fused = op != STORE.name
     k_name, v_name, k_cache_name, v_cache_name, slots_name = names
     k, v, k_cache, v_cache, _ = (getattr(a, name) for name in names)
     tokens = count_tokens(op, a, (k_name, v_name), slots_name)
-    converts = k.dtype in FLOATS and k_cache.dtype in FP8_MAX
+    converts = k.dtype in FLOATS and k_cache.dtype in (FP8_MAX if is_fused else CACHE_MAX)
     if not converts and k_cache.dtype != k.dtype:
         raise ValueError(
             f"{op}: {k_name} is {k.dtype} but {k_cache_name} is {k_cache.dtype}; a cache has the dtype of its source, "
-            "or is float8_e4m3fn or float8_e4m3fnuz for a wider one"
+            f"or is float8_e4m3fn or float8_e4m3fnuz for a wider one, which {STORE.name} also writes as float8_e5m2"
         )
     for name in "k_scale", "v_scale":
         if getattr(a, name) is not None and not converts:
@@ -156,7 +166,9 @@ def store_views(op: str, a: Call, names: Sequence[str], heads: int | None = None
             f"got shapes {list(k_cache.shape)} and {list(v_cache.shape)}"
         )
     shapes = (tokens, *k_pages[2:]), (tokens, *v_pages[2:]), k_pages, v_pages, (tokens,)
-    return dict(zip(names, shapes, strict=True)) | scale_views(op, a, "k_scale", "v_scale")
+    return dict(zip(names, shapes, strict=True)) | scale_views(
+        op, a, "k_scale", "v_scale", heads=1 if is_fused else heads
+    )
 
 
 def _paged(op: str, name: str, source: torch.Size, cache_name: str, cache: torch.Size, heads: int) -> tuple[int, ...]:

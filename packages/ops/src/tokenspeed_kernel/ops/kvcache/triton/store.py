@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokenspeed_kernel.ops.kvcache.formats import Scale, signature
+from tokenspeed_kernel.ops.kvcache.formats import CACHE_MAX, FEATURES, Scale, signature
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
-from tokenspeed_kernel.ops.quantization.triton.rounding import divide, storable
+from tokenspeed_kernel.ops.quantization.triton.rounding import as_bits, as_float, divide, saturate, storable
 from tokenspeed_kernel.ops.tensors import ceil_div, next_power_of_2
 from tokenspeed_kernel.ops.triton_support import (
     View,
@@ -30,7 +30,7 @@ register_store = partial(
     triton_kernel,
     "kvcache.store_kv_cache",
     formats=[signature(dtype) for dtype in FLOAT_DTYPES],
-    features={"pdl"},
+    features={"pdl", *FEATURES},
     tags={"determinism", "portability"},
 )
 
@@ -63,12 +63,25 @@ def cache(tensor: torch.Tensor) -> Cache:
 
 def fp8_max(tensor: torch.Tensor) -> float:
     """Where a store into this tensor saturates, or 0 if it is not FP8."""
-    return FP8_MAX.get(tensor.dtype, 0.0)
+    return CACHE_MAX.get(tensor.dtype, 0.0)
 
 
 def heads_per_tile(heads: int, channels: int) -> int:
     """Enough for each of 128 threads to move 16 bytes of a 16-bit type."""
     return min(next_power_of_2(heads), max(1024 // next_power_of_2(channels), 1))
+
+
+@jit()
+def _e5m2(x: tl.tensor) -> tl.tensor:
+    """A saturated float32, rounded to nearest even, which not every GPU's own conversion does.
+
+    Adding a number that counts in quarters of x's octave rounds x. Then e5m2 is the upper byte of float16.
+    """
+    octave = tl.maximum(as_bits(x) & 0x7F800000, 113 << 23)  # below 2^-14 the steps stop shrinking
+    counter = as_float(octave + (21 << 23))
+    size = ((tl.abs(x) + counter) - counter).to(tl.float16).to(tl.uint16, bitcast=True) >> 8
+    codes = tl.where(x == x, size | (as_bits(x) >> 24 & 0x80), 0x7F)
+    return codes.to(tl.uint8).to(tl.float8e5, bitcast=True)
 
 
 @jit()
@@ -87,7 +100,10 @@ def put(
         values = values.to(tl.float32)
         if scale is not None:
             values = divide(values, number(scale), inside)
-        values = storable(values, to.data, FP8_MAX)
+        if to.data.dtype.element_ty == tl.float8e5:
+            values = _e5m2(saturate(values, FP8_MAX))
+        else:
+            values = storable(values, to.data, FP8_MAX)
     start = to.data + slot // PAGE * to.page_stride + slot % PAGE * to.slot_stride
     at = start + head.to(tl.int64) * to.head_stride + channel.to(tl.int64) * to.channel_stride
     tl.store(at, values, mask=inside)
@@ -117,6 +133,8 @@ def _store_kernel(
     V_SPAN: tl.constexpr,
     PAGE: tl.constexpr,
     FP8_MAX: tl.constexpr,
+    K_BY_HEAD: tl.constexpr,
+    V_BY_HEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     if PDL:
@@ -127,12 +145,16 @@ def _store_kernel(
     keys, k_channel, k_inside = get(k, token, head, HEADS, K_SPAN)
     values, v_channel, v_inside = get(v, token, head, HEADS, V_SPAN)
     exists = (slot >= 0) & (slot < capacity)
+    if K_BY_HEAD:
+        k_scale = tl.load(k_scale + head, mask=head < HEADS, other=1.0)
+    if V_BY_HEAD:
+        v_scale = tl.load(v_scale + head, mask=head < HEADS, other=1.0)
     put(keys, k_cache, slot, head, k_channel, k_inside & exists, k_scale, PAGE, FP8_MAX)
     put(values, v_cache, slot, head, v_channel, v_inside & exists, v_scale, PAGE, FP8_MAX)
 
 
 @register_store(formats=[signature(dtype) for dtype in (*FLOAT_DTYPES, *FP8_MAX)], traits={"conversion": {"none"}})
-@register_store(name="triton_store_kv_cache_fp8", traits={"conversion": {"fp8"}})
+@register_store(name="triton_store_kv_cache_fp8", traits={"conversion": {"fp8", "e5m2"}})
 @replayed()
 def store_kv_cache(
     k: torch.Tensor,
@@ -152,5 +174,6 @@ def store_kv_cache(
         _store_kernel[(tokens * ceil_div(heads, tile),)](
             *(view(k), view(v), cache(k_cache), cache(v_cache), view(slots), pages * page_size, k_scale, v_scale),
             *(heads, tile, span(0, k_size), span(0, v_size), page_size, fp8_max(k_cache)),
+            *(isinstance(scale, torch.Tensor) and scale.numel() > 1 for scale in (k_scale, v_scale)),
             **early(k, enable_pdl),
         )
