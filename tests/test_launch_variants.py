@@ -51,8 +51,17 @@ def decoder(tokens):
     tk.sample(empty(tokens, 128256), top_k=ids, top_p=0.9, seed=tokens, offset=tokens, solution="triton")
 
 
+def dense_cache(length):
+    """[B, H, L, D], with and without a table."""
+    cache, lengths = empty(2, 8, length, 128).transpose(1, 2), empty(2, dtype=torch.int64)
+    q, offsets, options = empty(2, 32, 128), empty(3, dtype=torch.int64), {"cache_leftpad": lengths}
+    for table in None, empty(2, 1, dtype=torch.int32):
+        tk.mha_decode_with_kvcache(q, cache, cache, table, lengths, length, 1, **options)
+        tk.mha_extend_with_kvcache(q, offsets, None, cache, cache, table, lengths, 1, length, True, **options)
+
+
 def new_variants(call):
-    """How many the batches of 1 to 64 add to those of a batch of 64."""
+    """How many the sizes 1 to 63 add to those of 64."""
     variants = set()
 
     def skip_the_compile(*, fn, key, **_):
@@ -72,7 +81,7 @@ def test_small_batches_share_their_kernels():
     child = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr[-4000:]
     counts = json.loads(child.stdout)
-    for name, most in ("product", 10), ("experts", 12), ("decoder", 4):
+    for name, most in ("product", 10), ("experts", 12), ("decoder", 4), ("dense_cache", 0):
         first, added = counts[name]
         assert first and added <= most, counts
 
@@ -81,4 +90,4 @@ if __name__ == "__main__":
     from tokenspeed_kernel.compiling.driver import OfflineDriver
 
     OfflineDriver(builtin_platform("h100")).install()
-    print(json.dumps({call.__name__: new_variants(call) for call in (product, experts, decoder)}))
+    print(json.dumps({call.__name__: new_variants(call) for call in (product, experts, decoder, dense_cache)}))

@@ -12,7 +12,7 @@ import tokenspeed_kernel
 from tokenspeed_kernel.benchmark.throughput import ThroughputCalculator
 from tokenspeed_kernel.cli import main
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.attention import batch, edge_cases, problem
+from tokenspeed_kernel.numerics.attention import batch, edge_cases, problem, reference
 from tokenspeed_kernel.numerics.attention.exact import evaluate
 from tokenspeed_kernel.numerics.attention.merge import torch_attn_merge_state
 from tokenspeed_kernel.numerics.attention.problem import (
@@ -25,10 +25,12 @@ from tokenspeed_kernel.numerics.attention.problem import (
 )
 from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel, make_inputs
 from tokenspeed_kernel.numerics.definition import Case, get_definition
+from tokenspeed_kernel.numerics.harness.classes import call_of, class_of, explain_call
 from tokenspeed_kernel.ops.attention.formats import ROLES, output_dtype, signature
+from tokenspeed_kernel.ops.attention.traits import FEATURES
 from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.profiling import read_shapes, shape_capture
-from tokenspeed_kernel.registry import KernelRegistry, register_kernel
+from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels, register_kernel
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 MODES = [MHA_PREFILL, MHA_EXTEND, MHA_DECODE, MLA_PREFILL, MLA_DECODE]
@@ -176,6 +178,44 @@ def test_a_planted_fault_fails(fault, mode):
     assert any(result.status is Status.FAILED for result in results(*kernel))
 
 
+def mishandled(fault, mode, **call):
+    """The reference, with one feature read wrongly."""
+    name = fault.split()[-1]
+    for key, value in list(call.items()):
+        if fault == f"ignores {key}" and not (mode == MHA_EXTEND and key == "is_causal"):
+            del call[key]
+        elif fault == f"adds 1 to {key}":
+            call[key] = value + 1
+        elif not isinstance(value, torch.Tensor):
+            continue
+        elif fault == f"wraps {key}":
+            call[key] = value.int()
+        elif key == name and fault.startswith("takes the first") and value.numel() > 1:
+            call[key] = value[:1].expand(value.shape)
+    if fault == "windows a tree by index" and "tree_mask" in call and (window := call["window_left"]) >= 0:
+        call["tree_mask"] = call["tree_mask"].triu(-window)
+    return getattr(reference, f"torch_{mode.removesuffix('_with_kvcache')}")(**call)
+
+
+CACHED = [MHA_EXTEND, MHA_DECODE]
+FAULTS_IN_FEATURES = {
+    "ignores is_causal": [MHA_PREFILL, MHA_DECODE],
+    **dict.fromkeys(["ignores window_right", "adds 1 to window_right"], (MHA_PREFILL, *CACHED)),
+    **dict.fromkeys(["ignores cache_leftpad", "adds 1 to cache_leftpad", "wraps cache_leftpad"], CACHED),
+    **dict.fromkeys(["ignores tree_mask", "windows a tree by index"], (MHA_DECODE,)),
+    **dict.fromkeys(["wraps page_table", "wraps cache_seqlens"], problem.PAGED),
+    **dict.fromkeys(["takes the first k_scale", "takes the first v_scale"], (MHA_PREFILL, *CACHED, MLA_PREFILL)),
+    "wraps cu_seqlens": [MHA_PREFILL],
+    "wraps cu_seqlens_q": [MHA_EXTEND, MLA_PREFILL],
+}
+
+
+@pytest.mark.parametrize(("fault", "mode"), [(f, mode) for f, modes in FAULTS_IN_FEATURES.items() for mode in modes])
+def test_a_planted_fault_in_a_feature_fails(fault, mode):
+    kernel = plant(mode, partial(mishandled, fault, mode), features=FEATURES[mode])
+    assert any(result.status is Status.FAILED for result in results(*kernel))
+
+
 @pytest.mark.parametrize("q_dtype", [BF16, FP8], ids=str)
 def test_an_fp8_cache_does_not_excuse_fp8_weights(q_dtype):
     checked = results(*plant(MHA_DECODE, partial(flash, "FP8 weights"), q_dtype, FP8))
@@ -235,17 +275,33 @@ def specialisation(mode, case):
     return sizes, given, flags, queries, layout, params.get("softmax_scale", 1) > 0
 
 
+def is_of_a_further_kind(mode, case):
+    """It needs a feature, or has the sizes of a large head or of a dense cache."""
+    sizes = case.params.get("head_dim", 0) > 256 or case.params.get("page_size") == 0
+    return sizes or problem.features(mode, case.params) - {"out"}
+
+
+def further_specialisation(mode, case):
+    """Windows and causality are numbers to a kernel."""
+    params = {key: value for key, value in case.params.items() if not key.startswith("window") and key != "is_causal"}
+    keys = "v_head_dim", "index_dtype", "head_scales", "dense_cache", "cache_leftpad", "tree_mask"
+    return specialisation(mode, Case(params, name=case.name, layouts=case.layouts)), *map(params.get, keys)
+
+
 @pytest.mark.parametrize("names", [("bf16", "fp16", "fp8"), ("fp8", "bf16-fp8kv")], ids=["16-bit", "only FP8"])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_gpu_kernel_is_compiled_few_times(mode, names):
     definition = get_definition("attention", mode)
     formats = {name: found for name, found in definition.formats(H100).items() if name in names}
-    declared = {"features": {"out"}, "tags": {"determinism"}, "signatures": set(formats.values())}
+    declared = {"features": {"out", *FEATURES[mode]}, "tags": {"determinism"}, "signatures": set(formats.values())}
     register_kernel("attention", mode, name="planted", solution="planted", **declared)(flash)
     spec = KernelRegistry.get().get_by_name("planted")
     for name, found in formats.items():
-        compiled = {specialisation(mode, case) for case in definition.cases(spec, found, H100)}
-        assert len(compiled) <= (25 if name == "bf16" else 8), name
+        cases = definition.cases(spec, found, H100)
+        usual = [case for case in cases if not is_of_a_further_kind(mode, case)]
+        assert len({specialisation(mode, case) for case in usual}) <= (25 if name == "bf16" else 8), name
+        with_further, without = ({further_specialisation(mode, case) for case in each} for each in (cases, usual))
+        assert len(with_further - without) <= (12 if name == "bf16" else 3), name
 
 
 def test_a_narrow_kernel_meets_the_hazards_at_its_own_sizes():
@@ -276,7 +332,16 @@ def test_a_graph_is_captured_on_a_valid_call_with_another_answer(mode):
 
 
 @pytest.mark.parametrize("window_left", [-1, 0, 2])
-@pytest.mark.parametrize(("mode", "options"), [*((mode, {}) for mode in MODES), (MHA_EXTEND, {"is_causal": False})])
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        *((mode, {}) for mode in MODES),
+        (MHA_EXTEND, {"is_causal": False}),
+        (MHA_PREFILL, {"window_right": 1, "v_head_dim": 8}),
+        (MHA_EXTEND, {"cache_leftpad": True}),
+        (MHA_DECODE, {"q_len": 6, "window_right": 1, "cache_leftpad": True}),
+    ],
+)
 def test_flops_count_the_visible_scores(mode, options, window_left):
     inputs, cost = small_call(mode, values="flat", window_left=window_left, **options)
     out, lse = evaluate(inputs)
@@ -314,6 +379,32 @@ def test_a_captured_shape_can_be_explained_verified_and_timed(mode, tmp_path, ca
             assert main([*command, *case]) == 0, capfd.readouterr()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window_right": 1},
+        {"is_causal": False},
+        {"v_head_dim": 64},
+        {"k_scale": 0.5, "head_scales": "head"},
+        {"page_size": 0},
+        {"page_size": 0, "dense_cache": True},
+        {"cache_leftpad": True},
+        {"tree_mask": True},
+    ],
+    ids=str,
+)
+def test_a_call_with_a_feature_is_explained_and_can_be_tuned(options):
+    definition, formats = get_definition("attention", MHA_DECODE), signature(MHA_DECODE, BF16)
+    load_builtin_kernels()
+    params = GEOMETRY | {"page_size": 64, "batch": 2, "q_len": 4, "kv_len": 99} | options
+    decision = explain_call(definition, formats, params, platform=H100)
+    assert decision.features == definition.features(params)
+    assert decision.selected == "triton_mha_decode_balanced"
+    shape = class_of(definition, formats, params)
+    remade = call_of(definition, formats, {**shape.batch, **shape.sizes}, shape.options, H100)
+    assert class_of(definition, formats, remade) == shape
+
+
 @pytest.mark.parametrize("mode", [*MODES, MERGE])
 def test_explain_needs_only_the_op(mode, capfd):
     assert main(["explain", f"attention.{mode}", "--platform", "h100"]) == 0
@@ -331,6 +422,10 @@ def test_explain_needs_only_the_op(mode, capfd):
         ({"window_left": -2}, "at least -1"),
         ({"logit_cap": -1}, "must not be negative"),
         ({"sinks": True}, "not a dtype"),
+        ({"dense_cache": True}, "needs page_size=0"),
+        ({"is_causal": True, "window_right": 1}, "needs is_causal=false"),
+        ({"is_causal": False, "tree_mask": True}, "needs is_causal=true"),
+        ({"index_dtype": "int16"}, "must be one of"),
         ({"out": True}, "unknown shape keys"),
     ],
 )

@@ -8,6 +8,7 @@ import torch
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.ops import attention
 from tokenspeed_kernel.ops.attention import formats
+from tokenspeed_kernel.ops.attention.traits import FEATURES
 from tokenspeed_kernel.ops.core import plan
 from tokenspeed_kernel.platform import CapabilityRequirement, Platform, builtin_platform
 from tokenspeed_kernel.profiling import read_shapes, shape_capture
@@ -18,27 +19,40 @@ PREFILL, EXTEND, DECODE, MLA_PREFILL, MLA_DECODE, MERGE = MODES = list(formats.R
 OPTIONS = {"softmax_scale", "window_left", "logit_cap", "sinks", "return_lse", "q_scale", "k_scale", "v_scale"}
 
 
-def call(mode, batch=2, length=6, width=3, device="cpu", **options):
+# For each feature, the options of a call that needs it, and the keywords that a kernel then gets as well.
+USES = {
+    "non_causal": ({"is_causal": False}, {"is_causal"}),
+    "window_right": ({"is_causal": False, "window_right": 1}, {"is_causal", "window_right"}),
+    "v_head_dim": ({"v_size": 8}, set()),
+    "int64_indices": ({"index": torch.int64}, set()),
+    "head_scales": ({"k_scale": torch.ones(2, 2)}, set()),
+    "dense_cache": ({"width": None}, set()),
+    "cache_leftpad": ({"cache_leftpad": torch.zeros(2, dtype=torch.int32)}, {"cache_leftpad"}),
+    "tree_mask": ({"tree_mask": torch.eye(2, dtype=torch.bool).expand(2, 2, 2)}, {"tree_mask"}),
+}
+
+
+def call(mode, batch=2, length=6, width=3, device="cpu", index=torch.int32, v_size=16, **options):
     """Each request has `length` keys, and 2 queries except in `mha_prefill`. The indices are all strided."""
 
     def ones(*shape):
         return torch.ones(shape, device=device)
 
     def spread(step):
-        return (torch.arange(batch + 1, dtype=torch.int32, device=device) * step).repeat_interleave(2)[::2]
+        return (torch.arange(batch + 1, dtype=index, device=device) * step).repeat_interleave(2)[::2]
 
     q, k, cache = ones(batch * 2, 4, 16), ones(batch * length, 2, 16), ones(batch + 1, 4, 2, 16)
-    table = torch.zeros(width, batch, dtype=torch.int32, device=device).T
+    table = width and torch.zeros(width, batch, dtype=index, device=device).T
     lengths, host = spread(length)[1:2].expand(batch), list(range(0, batch * length + 1, length))
     args = {
-        PREFILL: (ones(batch * length, 4, 16), k, k, spread(length), host, length),
-        EXTEND: (q, spread(2), spread(length), cache, cache, table, lengths, 2, length, False),
-        DECODE: (q, cache, cache, table, lengths, 131072, 2),
+        PREFILL: (ones(batch * length, 4, 16), k, k[..., :v_size], spread(length), host, length),
+        EXTEND: (q, spread(2), spread(length), cache, cache[..., :v_size], table, lengths, 2, length),
+        DECODE: (q, cache, cache[..., :v_size], table, lengths, 131072, 2),
         MLA_PREFILL: (q, k, k[..., :8], spread(2), spread(length), 2, length, 0.5, lengths),
         MLA_DECODE: (q.view(batch, 2, 4, 16), cache[:, :, 0], table, lengths, length, 8, 12, 4, 0.5),
         MERGE: (q, q[..., 0], q, q[..., 0]),
     }
-    return getattr(tk, mode)(*args[mode], **options)
+    return getattr(tk, mode)(*args[mode], **({"is_causal": False} if mode == EXTEND else {}) | options)
 
 
 @pytest.fixture
@@ -115,6 +129,53 @@ def test_a_kernel_never_gets_an_option_that_it_declines(plugin, mode, trait, opt
     calls = plugin(mode, traits={trait: {False}})
     call(mode)
     call(mode, **option)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(("mode", "feature"), [(mode, name) for mode in MODES[:-1] for name in sorted(FEATURES[mode])])
+def test_a_feature_and_its_keywords_reach_only_a_kernel_that_declares_it(plugin, mode, feature):
+    options, keywords = USES[feature]
+    if (mode, feature) == (MLA_DECODE, "head_scales"):
+        options = {"k_scale": torch.ones(2, 1)}
+    released = plugin(mode, "released", Priority.PLUGIN + 2)
+    lacking = plugin(mode, "lacking", Priority.PLUGIN + 1, features=FEATURES[mode] - {feature})
+    calls = plugin(mode, features=FEATURES[mode])
+    call(mode)
+    call(mode, **options)
+    assert (len(released), len(lacking), len(calls)) == (1, 0, 1)
+    assert calls[0].keys() == released[0].keys() | keywords
+    with pytest.raises(tk.NoKernelFoundError, match=f"lacks .*{feature}"):
+        call(mode, **options, override="released")
+
+
+@pytest.mark.parametrize("mode", [PREFILL, EXTEND, DECODE])
+def test_a_right_window_of_0_is_the_causal_call(plugin, mode):
+    calls = plugin(mode)
+    for options in {"is_causal": False, "window_right": 0}, {"is_causal": True, "window_right": 0}:
+        call(mode, **options)
+    assert [(got.get("is_causal", True), "window_right" in got) for got in calls] == [(True, False)] * 2
+
+
+def test_a_lone_query_needs_no_feature_to_see_later_keys(plugin):
+    calls, cache, indices = plugin(DECODE), torch.ones(3, 4, 2, 16), torch.ones(1, 2, dtype=torch.int32)
+    tk.mha_decode_with_kvcache(cache[0, :1], cache, cache, indices, indices[:, 0], 8, 1, is_causal=False)
+    assert "is_causal" not in calls[0]
+
+
+@pytest.mark.parametrize("table", [None, torch.zeros(1, 1, dtype=torch.int32)])
+def test_one_selection_serves_every_length_of_a_dense_cache(plugin, monkeypatch, table):
+    paged = plugin(DECODE, "paged", Priority.PLUGIN + 1, traits={"page_size": {64}})
+    calls = plugin(DECODE, features={"dense_cache"})
+    for length in 1, 2, 3, 63, 64, 65:
+        cache, lengths = torch.ones(1, 2, length, 16).transpose(1, 2), torch.tensor([length], dtype=torch.int32)
+        tk.mha_decode_with_kvcache(torch.ones(1, 4, 16), cache, cache, table, lengths, length, 1)
+        monkeypatch.setattr(plan, "Selector", None)
+    assert (len(paged), len(calls)) == (0, 6)
+
+
+def test_a_paged_cache_keeps_its_kernel_while_its_table_has_one_column(plugin):
+    calls = plugin(DECODE, traits={"page_size": {4}})
+    call(DECODE, width=1)
     assert len(calls) == 1
 
 
@@ -228,7 +289,10 @@ def test_mha_plan_asks_for_a_fast_prefill_kernel_that_fits(plugin, simulate, gpu
     assert plan() == plan(solution="fast") == ("prewrite" if gpu == "mi300x" else "postwrite")
     misfits = [{"window_left": 0}, {"logit_cap": 30.0}, {"sinks": torch.ones(4)}, {"return_lse": True}]
     misfits += [{"head_dim": 64}, {"solution": "slow"}, *({"dtype": dtype} for dtype in formats.FP8_DTYPES)]
-    assert {plan(**misfit) for misfit in misfits} == {"prewrite"}
+    featured = [{"is_causal": False}, {"is_causal": False, "window_right": 8}, {"v_head_dim": 64}]
+    assert {plan(**misfit) for misfit in [*misfits, *featured, {"dtype": formats.E5M2}]} == {"prewrite"}
+    plugin(PREFILL, "full", Priority.PERFORMANT, features=FEATURES[PREFILL])
+    assert {plan(**options) for options in featured} == {"postwrite"}
     assert not calls
 
 

@@ -27,6 +27,14 @@ def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
 
 
+def caches(pages, page_size):
+    return dict.fromkeys(["k_cache", "v_cache"], ones(pages, page_size, 2, 8))
+
+
+def trees(nodes):
+    return torch.ones(2, nodes, nodes, dtype=torch.bool).tril()
+
+
 def arguments(op):
     """A right call with two requests, of 3 and 7 keys."""
     q, cache, lse = ones(4, 4, 8), ones(5, 4, 2, 8), torch.ones(4, 4)
@@ -113,6 +121,17 @@ def test_each_tensor_is_checked_for_type_device_rank_dtype_and_size(op):
         (DECODE, dict.fromkeys(["k_cache", "v_cache"], ones(5, 0, 2, 8)), "page_size must be at least 1"),
         (DECODE, {"max_seqlen_q": 1}, "q has 4 rows, but 2 requests with max_seqlen_q=1 need 2"),
         (DECODE, {"max_seqlen_q": 8, "max_seqlen_k": 2}, "max_seqlen_k comes before max_seqlen_q"),
+        *((op, {"is_causal": True, "window_right": 1}, "pass is_causal=False") for op in (PREFILL, EXTEND, DECODE)),
+        (EXTEND, {"window_right": -2}, "window_right must be an integer of 0 or more, or -1 for none"),
+        (EXTEND, {"k_scale": torch.ones(2, 1)}, "[num_kv_heads] or [batch, num_kv_heads], here [2, 2], got"),
+        (EXTEND, {"cache_leftpad": ints(0)}, "cache_leftpad must have shape [2], got [1]"),
+        (EXTEND, {"cache_leftpad": ones(2)}, "cache_leftpad must be int32 or int64"),
+        (DECODE, {"q": ones(4, 4, 8, dtype=torch.float8_e5m2)}, "q must be bfloat16"),
+        (DECODE, {"page_table": None} | caches(1, 8), "request b has page b, but k_cache has 1 pages for 2 requests"),
+        (DECODE, {"tree_mask": ones(2, 2, 2)}, "tree_mask must be bool"),
+        (DECODE, {"tree_mask": trees(2)[0]}, "tree_mask must have shape [2, nodes, nodes], got [2, 2]"),
+        (DECODE, {"tree_mask": trees(3)}, "tree_mask must have shape [2, 2, 2] for max_seqlen_q=2, got [2, 3, 3]"),
+        (DECODE, {"tree_mask": trees(2), "is_causal": False}, "pass is_causal=True"),
         (MLA_PREFILL, {"q": ones(4, 3, 8)}, "the 3 query heads"),
         (MLA_PREFILL, {"softmax_scale": None}, "softmax_scale must be a finite number, got None"),
         (MLA_PREFILL, {"out": ones(4, 4, 4)}, "out must have shape [4, 4, 8], got [4, 4, 4]"),
@@ -173,7 +192,9 @@ def test_an_unknown_kernel_is_reported(op, keyword):
     [
         ({"dtype": "bf16"}, "dtype must be"),
         ({"head_dim": 0}, "head_dim must be at least 1"),
+        ({"v_head_dim": 0}, "v_head_dim must be at least 1"),
         ({"window_left": -2}, "window_left must be"),
+        ({"window_right": 2}, ".*pass is_causal=False"),
         ({"logit_cap": -1.0}, "logit_cap must be"),
     ],
 )
@@ -191,6 +212,13 @@ def test_mha_plan_checks_its_arguments(changes, message):
         (PAGED, {"cache_seqlens": ints(3, 9)}, "is 9, but a row of page_table holds 8 keys (2 pages of 4)"),
         (PAGED, {"page_table": ints([], [])}, "a row of page_table holds 0 keys"),
         (PAGED, {"cache_seqlens": ints(-3, 7)}, "cache_seqlens[0] is -3, which is negative"),
+        (PAGED, {"page_table": torch.tensor([[2**32, 0], [1, 2]])}, "page_table[0, 0] is 4294967296"),
+        (PAGED, {"cache_seqlens": torch.tensor([3, 2**32 + 7])}, "cache_seqlens[1] is 4294967303"),
+        (PAGED, {"page_table": None}, "cache holds 4 keys for each request"),
+        ([EXTEND, DECODE], {"cache_leftpad": ints(-1, 0)}, "cache_leftpad[0] is -1"),
+        ([EXTEND, DECODE], {"cache_leftpad": ints(3, 8)}, "cache_leftpad[1] is 8, but must lie between 0 and"),
+        ([DECODE], {"tree_mask": trees(2).mT}, "tree_mask[0, 0, 1] is True, but a node's ancestors come before it"),
+        ([DECODE], {"tree_mask": trees(2).tril(-1)}, "tree_mask[0, 0, 0] is False, but a node sees itself"),
         (PAGED, {"max_seqlen_k": 6}, "cache_seqlens gives request 1 7 tokens, but max_seqlen_k is 6"),
         ([EXTEND, MLA_PREFILL], {"cu_seqlens_q": ints(1, 2, 4)}, "cu_seqlens_q must start at 0, got 1"),
         ([EXTEND, MLA_PREFILL], {"cu_seqlens_q": ints(0, 2, 1)}, "cu_seqlens_q falls from 2 to 1 at request 1"),
@@ -215,6 +243,12 @@ def test_the_debug_switch_checks_contents(ops, changes, message):
 def test_the_debug_switch_allows_any_id_for_a_page_that_is_not_read(op):
     with debug_attention():
         assert (call(op, page_table=ints([4, -1], [99, 2]), window_left=1) == 1).all()
+
+
+def test_the_debug_switch_allows_any_id_for_a_page_of_left_padding():
+    with debug_attention():
+        out = call(DECODE, page_table=ints([-1, -1], [99, 2]), cache_leftpad=ints(3, 4), tree_mask=trees(2))
+    assert out[:, 0, 0].tolist() == [0, 0, 1, 1]
 
 
 def test_the_debug_switch_passes_over_the_pages_of_a_request_without_queries():

@@ -541,16 +541,17 @@ def _padded_requests(kernel: _Kernel) -> Requests:
 def _head_sizes(kernel: _Kernel) -> Iterator[Case]:
     """Those of MHA that have tiles of their own."""
     mode, is_main = kernel.spec.mode, kernel.signature == main_signature(kernel.spec)
+    is_fp8 = dtypes(mode, kernel.signature)[1] in FP8_CACHE_DTYPES
     wide = {"num_q_heads": 8, "num_kv_heads": 1, "head_dim": 512}
     if not kernel.on_gpu:
         yield kernel.case("head size 512", [(2, 5)], sizes=wide)
         return
     yield kernel.case("narrower values", sizes={"head_dim": 192, "v_head_dim": 128})
-    yield kernel.case("head size 512", sizes=wide)
-    if is_main:
+    pages = {"page_size": 16} if mode in PAGED else {}
+    yield kernel.case("head size 512", sizes=wide | pages if is_fp8 else wide)
+    if is_main and not is_fp8:
         # Four warps take 32 rows, and from 64 on Hopper's warp groups share them.
         several = {"q_len": 9} if mode in DECODES else {}
-        pages = {"page_size": 16} if mode in PAGED else {}
         yield kernel.case("head size 512, small pages", sizes=wide | pages, wishes=(several, {"window_left": 300}))
         yield kernel.case("wider values", sizes={"head_dim": 96, "v_head_dim": 320}, wishes=(several,))
 
@@ -577,7 +578,7 @@ def _wide_indices(kernel: _Kernel) -> Iterator[Case]:
 def _dense_caches(kernel: _Kernel) -> Iterator[Case]:
     requests, dense = _padded_requests(kernel), {"page_size": 0}
     scales = {name: scale for name, scale in _SCALES.items() if name in OPTIONS[kernel.spec.mode]}
-    wishes = {"cache_leftpad": True}, scales | {"head_scales": "request"}
+    wishes = {"cache_leftpad": True}, scales | {"head_scales": "request"}, {"index_dtype": "mixed"}
     case = kernel.case("dense cache", requests, sizes=dense, dense_cache=True, wishes=wishes)
     yield attrs.evolve(case, run=with_leftpad_outside) if "cache_leftpad" in case.params else case
     if not kernel.on_gpu:
@@ -609,7 +610,7 @@ def _features(kernel: _Kernel) -> Iterator[Case]:
     mode, stored = kernel.spec.mode, dtypes(kernel.spec.mode, kernel.signature)[1]
     is_main = kernel.signature == main_signature(kernel.spec)
     if kernel.on_gpu or (is_main and stored not in FP8_CACHE_DTYPES):
-        requests = _padded_requests(kernel) if kernel.on_gpu else [(3, 40), (2, 0)]
+        requests = _padded_requests(kernel) if kernel.on_gpu else [(2, 0), (3, 40)]
         yield from filter(kernel.uses_a_feature, [kernel.with_every_feature("every feature", requests)])
         if mode not in (MLA_PREFILL, MLA_DECODE) and stored != E5M2:
             yield from _head_sizes(kernel)
