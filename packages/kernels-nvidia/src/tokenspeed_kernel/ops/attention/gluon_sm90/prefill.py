@@ -66,6 +66,7 @@ def _splits(p: Problem, t: Tiling, platform: PlatformInfo) -> int:
 def _run(p: Problem, platform: PlatformInfo, may_split: bool = True, tiling: Any = None, splits: Any = None) -> None:
     # These import Gluon, which a process that runs none of its kernels need not wait for.
     from tokenspeed_kernel.ops.attention.gluon_sm90.prefill_kernel import Results, prefill_kernel
+    from tokenspeed_kernel.ops.attention.gluon_sm90.tile_scheduler import clear_kernel
     from tokenspeed_kernel.ops.sm90.language import tiles_of
     from tokenspeed_kernel.ops.triton_support.gluon import require_gluon
 
@@ -88,16 +89,19 @@ def _run(p: Problem, platform: PlatformInfo, may_split: bool = True, tiling: Any
     targets = (p.out, p.lse, p.sinks) if parts is None else (*parts, None)
     most_items = (p.tokens * form.group // (64 * t.groups) + p.batch + 2) * p.kv_heads * splits
     abreast = max(n for n in range(1, _MOST_HEADS_ABREAST + 1) if p.kv_heads % n == 0)
+    counter = q.new_empty(1, dtype=torch.int32)
     with launching(q):
+        clear_kernel[(1,)](counter, num_warps=1)
         prefill_kernel[(min(most_items, platform.sm_count),)](
             *(heads(q), heads(k), heads(v), boxes(k), boxes(v)),
             *(*p.factors, p.scale, p.v_scale, p.cap),
             Results(*targets),
-            *(q.new_zeros(1, dtype=torch.int32), p.q_offsets, p.kv_lengths, p.leftpad),
+            *(counter, p.q_offsets, p.kv_lengths, p.leftpad),
             *(p.table, 0 if p.table is None else p.table.stride(0), len(k)),
             *(p.batch, p.tokens, p.capacity, p.behind, p.ahead, p.kv_heads, abreast, splits),
             Form(t, form.group, k.shape[-1], form.v_size, form.page_size, box, form.late_scale, form.capped),
             num_warps=4,
+            launch_pdl=True,
         )
         if parts is not None:
             combine(p, parts, None, p.q_heads, splits, platform)

@@ -17,7 +17,7 @@ from tokenspeed_kernel.ops.attention.gluon_sm90.producers import (
     pages_of,
     viewed,
 )
-from tokenspeed_kernel.ops.attention.gluon_sm90.softmax import advance, as_operand, columns_between, keep, rescaled, start, times_rows
+from tokenspeed_kernel.ops.attention.gluon_sm90.softmax import advance_lazily, unpaired, columns_between, keep, row_max, start, times_rows, weigh
 from tokenspeed_kernel.ops.attention.gluon_sm90.tile_scheduler import Batch, Item, Items, new_items, next_item, schedule
 from tokenspeed_kernel.ops.attention.triton.bounds import in_cache
 from tokenspeed_kernel.ops.attention.triton.factors import HeadFactors
@@ -29,12 +29,11 @@ from tokenspeed_kernel.ops.sm90.language import (
     hopper,
     lanes,
     mbarrier,
-    pinned,
     row_numbers,
     tma,
     zero_sums,
 )
-from tokenspeed_kernel.ops.sm90.pipeline import Stream, consumer_release, consumer_wait, hold
+from tokenspeed_kernel.ops.sm90.pipeline import Stream, consumer_release, consumer_wait
 from tokenspeed_kernel.ops.triton_support import tl
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
@@ -101,32 +100,35 @@ def _has_gap(staged: Staged, slot: gl.tensor, F: gl.constexpr) -> gl.tensor:
 
 
 @jit()
-def _times_keys(staged: Staged, slot: gl.tensor, queries: gl.tuple, zeros: gl.tensor) -> gl.tensor:
-    """It starts one wgmma group for each piece."""
-    pending = zeros
+def _multiply(staged: Staged, step: gl.tensor, operands: gl.tuple, F: gl.constexpr, GROUP: gl.constexpr) -> gl.tuple:
+    """A group's turn. It gives the accumulator, the products with the keys still under way, and their `gaps` entry."""
+    pairs, acc, queries, pending = operands
+    weights = unpaired(pairs, acc, staged.v.tiles.dtype)
+    values = viewed(staged.v, consumer_wait(staged.v.pipeline, step), F.tiling.keys, F.v_size)
+    slot = consumer_wait(staged.k.pipeline, step)
+    _take_turn(staged, step, F, GROUP)
+    summing = hopper.warpgroup_mma(weights, values, acc, is_async=True)
     for piece in gl.static_range(len(queries)):
-        keys = viewed(staged.k, slot * len(queries) + piece, zeros.shape[1], staged.k.tiles.shape[2]).permute((1, 0))
+        keys = viewed(staged.k, slot * len(queries) + piece, F.tiling.keys, staged.k.tiles.shape[2]).permute((1, 0))
         pending = hopper.warpgroup_mma(queries[piece], keys, pending, use_acc=piece > 0, is_async=True)
-    return pending
+    _pass_turn(staged, F, GROUP)
+    gap = _has_gap(staged, slot, F)
+    acc, _weights = hopper.warpgroup_mma_wait(len(queries), deps=[summing, weights])
+    consumer_release(staged.v.pipeline, step)
+    return acc, pending, gap
 
 
 @jit()
-def _times_values(staged: Staged, slot: gl.tensor, weights: gl.tensor, acc: gl.tensor) -> gl.tensor:
-    return hopper.warpgroup_mma(weights, viewed(staged.v, slot, weights.shape[1], acc.shape[1]), acc, is_async=True)
-
-
-@jit()
-def _scores(products: gl.tensor, scale: gl.tensor, cap: gl.tensor, F: gl.constexpr) -> gl.tensor:
-    """With `late_scale`, they still lack the scale."""
+def _scores(products: gl.tensor, scale: gl.tensor, cap: gl.tensor, F: gl.constexpr) -> gl.tuple:
+    """And the factor that they still lack, which costs nothing in the exponential."""
     if F.capped:
-        products = cap * _tanh(products * (scale / cap))
-    elif not F.late_scale:
-        products *= scale
-    return products
+        return cap * _tanh(products * (scale / cap)), gl.to_tensor(1.0)
+    else:
+        return products, scale
 
 
 @jit()
-def _masked(scores: gl.tensor, own: gl.tuple, key: gl.tensor, gap: gl.tensor, keys: gl.tuple, F: gl.constexpr) -> gl.tensor:
+def _masked(scores: gl.tensor, scale: gl.tensor, own: gl.tuple, key: gl.tensor, gap: gl.tensor, keys: gl.tuple, F: gl.constexpr) -> gl.tuple:
     """For the step that starts at `key`. Each row sees its `own` range of keys, but for the pages outside the cache."""
     paging, item = keys
     masks = columns_between(own[0] - key, own[1] - key)
@@ -137,7 +139,9 @@ def _masked(scores: gl.tensor, own: gl.tuple, key: gl.tensor, gap: gl.tensor, ke
             if not in_cache(pages_of(paging, item, at, at < end, F), paging.pages):
                 masks &= ~columns_between(at - key, after - key)
             at = after
-    return keep(scores, masks)
+    if not F.late_scale:  # -inf needs a positive factor.
+        scores, scale = scores * scale, gl.to_tensor(1.0)
+    return keep(scores, masks), scale
 
 
 @jit()
@@ -153,7 +157,8 @@ def _out_rows(tile: gl.tensor, place: gl.tuple, batch: Batch, F: gl.constexpr) -
 
 @jit()
 def _store(results: Results, state: gl.tuple, place: gl.tuple, batch: Batch, F: gl.constexpr) -> None:
-    acc, peak, total, like = state
+    acc, peak, totals, like = state
+    total = gl.convert_layout(gl.sum(totals, 1), peak.type.layout, assert_trivial=True)
     DTYPE: gl.constexpr = results.out.dtype.element_ty
     target, head, inside = _out_rows(like, place, batch, F)
     factor, log_total = with_sinks(peak, total, results.sinks, head)
@@ -179,8 +184,9 @@ def _attend(
     """A tile's first step ends the tile before it. So the first of all ends one of no rows, and one follows the last."""
     KEYS: gl.constexpr = F.tiling.keys
     zeros, acc = zero_sums(KEYS, 256 // staged.k.tiles.dtype.primitive_bitwidth), zero_sums(F.v_size, 16)
-    operand = as_operand(zeros, acc, staged.v.tiles.dtype)
-    peak, total = start(zeros)
+    DTYPE: gl.constexpr = staged.v.tiles.dtype
+    peak = start(zeros)[0]
+    operand, totals = weigh(zeros, 1.0, -peak, DTYPE)
     none = gl.to_tensor(0)
     place, done, step, steps = (none, none, none, none, gl.to_tensor(0.0)), 0, 0, 1
     if F.tiling.take_turns == 2 and GROUP == F.tiling.groups - 1:
@@ -190,25 +196,16 @@ def _attend(
         queries = _queries(staged.q, done, zeros, F, GROUP)
         if F.tiling.held >= len(queries):
             consumer_release(staged.q.pipeline, done)
-        slot = consumer_wait(staged.v.pipeline, step)
-        _take_turn(staged, step, F, GROUP)
-        summing = _times_values(staged, slot, operand, acc)
-        slot = consumer_wait(staged.k.pipeline, step)
-        pending, gap = _times_keys(staged, slot, queries, zeros), _has_gap(staged, slot, F)
-        _pass_turn(staged, F, GROUP)
-        acc, _operand = hopper.warpgroup_mma_wait(len(queries), deps=[summing, operand])
-        consumer_release(staged.v.pipeline, step)
-        _store(results, (acc, peak, total, zeros), place, batch, F)
+        acc, pending, gap = _multiply(staged, step, (operand, acc, queries, zeros), F, GROUP)
+        _store(results, (acc, peak, totals, zeros), place, batch, F)
 
         row, reach = item.row + 64 * GROUP, (item.end, batch.behind, batch.ahead, item.first)
         own = visible(((row + row_numbers(zeros)).to(gl.uint32) // F.group).to(gl.int32) + item.shift, *reach)
-        scale = item.scale
-        late = scale if F.late_scale else 1.0
         scores = hopper.warpgroup_mma_wait(0, deps=[pending])
         consumer_release(staged.k.pipeline, step)
-        scores = _masked(_scores(scores, scale, cap, F), own, item.top, gap, (paging, item), F)
-        weights, _, peak, total = advance(scores, late, *start(zeros))
-        operand, acc = as_operand(weights, acc, operand.dtype), zero_sums(F.v_size, 16)
+        scores, scale = _masked(*_scores(scores, item.scale, cap, F), own, item.top, gap, (paging, item), F)
+        peak, acc = gl.maximum(start(zeros)[0], row_max(scores) * scale), zero_sums(F.v_size, 16)
+        operand, totals = weigh(scores, scale, peak, DTYPE)
         place = row, item.rows - 64 * GROUP, item.kv_head, item.split, item.v_scale
         step += 1
 
@@ -216,22 +213,14 @@ def _attend(
         low = visible((row + 63) // F.group + item.shift, *reach)[0]
         high = visible(row // F.group + item.shift, *reach)[1]
         for back in range(KEYS, KEYS * item.steps, KEYS):
-            slot = consumer_wait(staged.k.pipeline, step)
-            _take_turn(staged, step, F, GROUP)
-            pending, gap = _times_keys(staged, slot, queries, zeros), _has_gap(staged, slot, F)
-            summing = _times_values(staged, consumer_wait(staged.v.pipeline, step), operand, acc)
-            _pass_turn(staged, F, GROUP)
-            scores = hopper.warpgroup_mma_wait(1, deps=[pending])
+            acc, pending, gap = _multiply(staged, step, (operand, acc, queries, zeros), F, GROUP)
+            scores = hopper.warpgroup_mma_wait(0, deps=[pending])
             consumer_release(staged.k.pipeline, step)
-            key, scores = item.top - back, _scores(scores, scale, cap, F)
+            key = item.top - back
+            scores, scale = _scores(scores, item.scale, cap, F)
             if (key < low) | (key + KEYS > high) | gap:
-                scores = _masked(scores, own, key, gap, (paging, item), F)
-            weights, kept, peak, total = advance(scores, late, peak, total, SLACK=4)
-            weights = pinned(weights)
-            hold(staged.v.pipeline, step)
-            acc, _operand = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
-            consumer_release(staged.v.pipeline, step)
-            operand, acc = as_operand(weights, acc, operand.dtype), rescaled(acc, kept)
+                scores, scale = _masked(scores, scale, own, key, gap, (paging, item), F)
+            operand, acc, peak, totals = advance_lazily(scores, scale, (acc, peak, totals), DTYPE)
             step += 1
         if F.tiling.held < len(queries):
             consumer_release(staged.q.pipeline, done)

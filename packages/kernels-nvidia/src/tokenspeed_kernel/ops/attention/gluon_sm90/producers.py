@@ -64,17 +64,18 @@ def _gather(
     stream: Stream,
     slot: gl.tensor,
     run: gl.tensor,
-    source: gl.tuple,
+    data: gl.tensor,
+    offsets: gl.tensor,
+    inside: gl.tensor | None,
     ROWS: gl.constexpr,
     SIZE: gl.constexpr,
 ) -> None:
-    """Start copying a run of a tile. `source` is a pointer, each row's offset from it, and whether it may be read."""
-    data, offsets, inside = source
+    """Start copying a run of a tile. `offsets` are in bytes, and the rows that are not `inside` become zeros."""
     WIDTH: gl.constexpr = stream.tiles.shape[2]
-    first = gl.multiple_of(data + offsets, 16)[:, None] + _run_places(stream)[1][None, :]
+    first = gl.multiple_of((data.to(gl.pointer_type(gl.int8)) + offsets).to(data.dtype), 16)[:, None] + _run_places(stream)[1][None, :]
     for piece in gl.static_range(SIZE // WIDTH):
         target = stream.tiles.index((slot * (SIZE // WIDTH) + piece) * (ROWS // 16) + run)
-        async_load(target, first + piece * WIDTH, mask=inside[:, None], cache_modifier=".cg")
+        async_load(target, first + piece * WIDTH, mask=None if inside is None else inside[:, None], cache_modifier=".cg")
 
 
 @jit()
@@ -85,10 +86,15 @@ def _commit_gathered(stream: Stream, slot: gl.tensor) -> None:
 
 
 @jit()
-def _times(count: gl.tensor, stride: gl.tensor) -> gl.tensor:
-    """For numbers that are not negative. Two of 32 bits then take one instruction."""
-    wide = gl.to_tensor(stride)
-    return count.to(gl.uint32).to(gl.int64) * (wide.to(gl.uint32) if wide.dtype == gl.int32 else wide).to(gl.int64)
+def _bytes(count: gl.tensor, stride: gl.tensor, x: Heads) -> gl.tensor:
+    """Of so many strides. Neither is negative, so one instruction does for the product and the sum that it joins."""
+    ITEM: gl.constexpr = x.data.dtype.element_ty.primitive_bitwidth // 8
+    step = gl.to_tensor(stride)
+    if step.dtype == gl.int64:
+        return count.to(gl.int64) * step * ITEM
+    else:
+        operands = [count.to(gl.uint32), step.to(gl.uint32) * ITEM]
+        return gl.inline_asm_elementwise("mul.wide.u32 $0, $1, $2;", "=l,r,r", operands, gl.int64, True, 1)
 
 
 @jit()
@@ -98,12 +104,12 @@ def load_queries(items: Items, stream: Stream, q: Heads, F: gl.constexpr) -> Non
     item = next_item(items, done)
     while item.steps > 0:
         slot = producer_acquire(stream.pipeline, done)
-        data = q.data + _times(item.kv_head * F.group, q.head_stride)
+        data = q.data + (item.kv_head * F.group).to(gl.int64) * q.head_stride
         for run in range(ROWS // 16):
             own = 16 * run + _run_places(stream)[0]
             row = (item.row + own).to(gl.uint32)
-            offsets = _times(row // F.group, q.token_stride) + _times(row % F.group, q.head_stride)
-            _gather(stream, slot, run, (data, offsets, own < item.rows), ROWS, F.k_size)
+            offsets = _bytes(row // F.group, q.token_stride, q) + _bytes(row % F.group, q.head_stride, q)
+            _gather(stream, slot, run, data, offsets, own < item.rows, ROWS, F.k_size)
         _commit_gathered(stream, slot)
         done += 1
         item = next_item(items, done)
@@ -119,7 +125,7 @@ def pages_of(paging: Paging, item: Item, key: gl.tensor, inside: gl.tensor, F: g
     elif paging.table is None:
         return gl.where(inside, item.request, 0)
     else:
-        row = paging.table + _times(item.request, paging.stride)
+        row = paging.table + item.request.to(gl.int64) * paging.stride
         return narrow(gl.load(row + key.to(gl.uint32) // F.page_size, mask=inside, other=0))
 
 
@@ -177,13 +183,36 @@ def _gather_keys(
     stream: Stream, slot: gl.tensor, x: Heads, place: gl.tuple, SIZE: gl.constexpr, F: gl.constexpr
 ) -> None:
     item, start, paging = place
-    data, key = x.data + _times(item.kv_head, x.head_stride), start + _run_places(stream)[0]
+    data, key = x.data + item.kv_head.to(gl.int64) * x.head_stride, start + _run_places(stream)[0]
     coming = pages_of(paging, item, key, _is_inside(item, key), F)
     for run in range(F.tiling.keys // 16):
         page, coming = coming, pages_of(paging, item, key + 16, _is_inside(item, key + 16), F)
-        offsets = _times(page, x.page_stride) + _times(_row_in_page(item, key, F), x.token_stride)
-        _gather(stream, slot, run, (data, offsets, _is_inside(item, key) & in_cache(page, paging.pages)), F.tiling.keys, SIZE)
+        offsets = _bytes(page, x.page_stride, x) + _bytes(_row_in_page(item, key, F), x.token_stride, x)
+        _gather(stream, slot, run, data, offsets, _is_inside(item, key) & in_cache(page, paging.pages), F.tiling.keys, SIZE)
         key += 16
+    _commit_gathered(stream, slot)
+
+
+@jit()
+def _gather_whole(
+    stream: Stream, slot: gl.tensor, x: Heads, place: gl.tuple, SIZE: gl.constexpr, F: gl.constexpr
+) -> None:
+    """`_gather_keys` for small pages that need no check. For the usual sizes, a row takes a load and a product."""
+    item, start, paging = place
+    KEYS: gl.constexpr = F.tiling.keys
+    data, own = x.data + item.kv_head.to(gl.int64) * x.head_stride, _run_places(stream)[0]
+    columns = paging.table + item.request.to(gl.int64) * paging.stride + start // F.page_size
+    if KEYS % F.page_size:
+        own += start % F.page_size
+    coming = gl.load(columns + own // F.page_size)
+    for run in gl.static_range(KEYS // 16):
+        page, key = coming, own + 16 * run
+        if 16 * (run + 1) < KEYS:
+            coming = gl.load(columns + (key + 16) // F.page_size)
+        offsets = _bytes(page, x.page_stride, x)
+        if F.page_size > 1:
+            offsets += _bytes(key % F.page_size, x.token_stride, x)
+        _gather(stream, slot, run, data, offsets, None, KEYS, SIZE)
     _commit_gathered(stream, slot)
 
 
@@ -220,10 +249,12 @@ def load_keys(
             slot = producer_acquire(stream.pipeline, step)
             if F.page_size and not VALUES:
                 gaps.index(slot).store(gl.full([1], 0, gl.int32, _boxes(F).type.layout) + (~stored).to(gl.int32))
-            if F.box and stored & (start >= item.first) & (start + KEYS <= item.end):
+            if ~stored | (start < item.first) | (start + KEYS > item.end):
+                _gather_keys(stream, slot, x, (item, start, paging), SIZE, F)
+            elif F.box:
                 _copy_boxes(stream, slot, boxes, (item, start, pages), SIZE, F)
             else:
-                _gather_keys(stream, slot, x, (item, start, paging), SIZE, F)
+                _gather_whole(stream, slot, x, (item, start, paging), SIZE, F)
             step += 1
         done += 1
         item = next_item(items, done)

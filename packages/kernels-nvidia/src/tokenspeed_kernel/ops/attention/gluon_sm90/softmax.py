@@ -30,7 +30,6 @@ def columns_between(first: gl.tensor, end: gl.tensor) -> gl.tensor:
 
 @jit()
 def keep(scores: gl.tensor, masks: gl.tensor) -> gl.tensor:
-    """One instruction turns seven bits into predicates, where a range takes two comparisons for each score."""
     column = column_numbers(scores)
     bits = 1 << (column >> 3) * 2 + (column & 1)
     return gl.where(masks[:, None] & bits[None, :] != 0, scores, float("-inf"))
@@ -54,6 +53,64 @@ def advance(
     higher = gl.where(largest > peak + SLACK, largest, peak) if SLACK else gl.maximum(peak, largest)
     weights, kept = gl.exp2(scores * scale - higher[:, None]), gl.exp2(peak - higher)
     return weights, kept, higher, total * kept + gl.sum(weights, 1)
+
+
+@jit()
+def by_thread(weights: gl.tensor) -> gl.tensor:
+    """The sums of a row's columns in each of its four threads, which takes no shuffle."""
+    return gl.sum(gl.sum(weights.reshape(64, weights.shape[1] // 8, 4, 2), 1), 2)
+
+
+@jit()
+def row_max(scores: gl.tensor) -> gl.tensor:
+    """In several short chains. In one, each comparison would wait for the last."""
+    largest = gl.max(gl.max(scores.reshape(64, scores.shape[1] // 16, 16), 1), 1)
+    return gl.convert_layout(largest, gl.SliceLayout(1, scores.type.layout), assert_trivial=True)
+
+
+@jit()
+def _any_in_warp(sums: gl.tensor, LIMIT: gl.constexpr) -> gl.tensor:
+    """Whether a warp has a sum above LIMIT. A reduction in Gluon would join all four warps, through shared memory.
+
+    So the vote leaves the tensor as a predicate, in a PTX scope that the first statement opens and the second closes.
+    """
+    vote: gl.constexpr = "{ .reg .pred above; setp.gt.f32 above, $2, $4; setp.gt.or.f32 above, $3, $4, above;"
+    gl.inline_asm_elementwise(vote, "=r,=r,f,f,f,f", [sums, gl.to_tensor(LIMIT)], gl.int32, False, 2)
+    result: gl.constexpr = "vote.sync.any.pred above, above, -1; selp.b32 $0, 1, 0, above; }"
+    return gl.inline_asm_elementwise(result, "=r", [], gl.int32, False, 1) != 0
+
+
+@jit()
+def weigh(scores: gl.tensor, scale: gl.tensor, peak: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
+    """The weights in pairs, and their sums `by_thread`. LLVM would take 16-bit values apart to carry them round a loop."""
+    weights = gl.exp2(scores * scale - peak[:, None])
+    cvt: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    even, odd = weights.reshape(64, weights.shape[1] // 2, 2).split()
+    return gl.inline_asm_elementwise(cvt, "=r,f,f", [even, odd], gl.int32, False, 1), by_thread(weights)
+
+
+@jit()
+def unpaired(pairs: gl.tensor, acc: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """The weights of `weigh`, `as_operand`."""
+    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).reshape(64, 2 * pairs.shape[1])
+    return as_operand(halves.to(DTYPE, bitcast=True), acc, DTYPE)
+
+
+@jit()
+def advance_lazily(scores: gl.tensor, scale: gl.tensor, state: gl.tuple, DTYPE: gl.constexpr) -> gl.tuple:
+    """The weights of these scores, and the new accumulator, peaks and totals `by_thread`.
+
+    A peak need not be a row's largest score, if no weight overflows. So a warp tries the peaks that it has, and looks
+    for the maxima only if a thread's weights add up to more than 1024. That is rare, and saves a third of the work.
+    """
+    acc, peak, totals = state
+    weights, sums = weigh(scores, scale, peak, DTYPE)
+    if _any_in_warp(sums, 1024.0):
+        higher = gl.maximum(peak, row_max(scores * scale))
+        weights, sums = weigh(scores, scale, higher, DTYPE)
+        kept = gl.exp2(peak - higher)
+        acc, peak, totals = times_rows(acc, kept), higher, times_rows(totals, kept)
+    return weights, acc, peak, totals + sums
 
 
 @jit()

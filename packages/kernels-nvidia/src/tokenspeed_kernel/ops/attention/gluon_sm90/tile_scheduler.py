@@ -13,6 +13,7 @@ from tokenspeed_kernel.ops.attention.triton.factors import HeadFactors, times
 from tokenspeed_kernel.ops.attention.triton.mainloop import visible
 from tokenspeed_kernel.ops.sm90.language import lanes, mbarrier
 from tokenspeed_kernel.ops.sm90.work_queue import WorkQueue, new_work_queue, number, post, read
+from tokenspeed_kernel.ops.triton_support import tl
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 
@@ -56,6 +57,13 @@ class Items(NamedTuple):
     keys: WorkQueue
     rows: WorkQueue
     wanted: Any
+
+
+@jit()
+def clear_kernel(counter: gl.tensor) -> None:
+    """It starts when all earlier work has ended. So the kernel after it need wait for it only to use the counter."""
+    tl.extra.cuda.gdc_launch_dependents()
+    gl.store(counter, 0)
 
 
 @jit()
@@ -156,6 +164,7 @@ def schedule(items: Items, batch: Batch, counter: gl.tensor, scale: gl.tensor, v
             values = times(v_scale, v_factor, None, numbers[5], numbers[6]).to(gl.int32, bitcast=True)
             post(items.rows, posted, numbers[8:] + (scores, values))  # noqa: RUF005
             mbarrier.wait(items.wanted, posted & 1)
+            tl.extra.cuda.gdc_wait()
             drawn, posted = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed"), posted + 1
     post(items.keys, posted, (0,))
     post(items.rows, posted, (0,))
