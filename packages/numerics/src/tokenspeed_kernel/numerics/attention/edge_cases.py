@@ -567,12 +567,9 @@ def _wide_indices(kernel: _Kernel) -> Iterator[Case]:
     requests = [(2, 5 * page + 1), *(kernel.requests if kernel.on_gpu else [])]
     yield kernel.case("int64 missing pages", requests, index_dtype="int64", missing_pages=True)
     if kernel.on_gpu:  # Several pages to a tile.
-        wishes = ({"cache_leftpad": True},)
-        for name, options in ("missing", {"missing_pages": True}), ("wild", {"wild_pages": True}):
-            requests = _padded_requests(kernel)
-            yield kernel.case(
-                f"{name} small pages", requests, geometry=4, index_dtype="mixed", wishes=wishes, **options
-            )
+        options: dict[str, Any] = {"geometry": 4, "index_dtype": "mixed", "wishes": ({"cache_leftpad": True},)}
+        yield kernel.case("missing small pages", _padded_requests(kernel), missing_pages=True, **options)
+        yield kernel.case("wild small pages", _padded_requests(kernel), wild_pages=True, **options)
 
 
 def _dense_caches(kernel: _Kernel) -> Iterator[Case]:

@@ -73,7 +73,7 @@ class Options:
 
     def of_request(self, request: int, q_heads: int) -> "Options":
         """With each scale that is a tensor as one factor, or as [q_heads, 1, 1]."""
-        scales = {}
+        scales: dict[str, Any] = {}
         for name in _SCALES:
             if isinstance(scale := getattr(self, name), torch.Tensor) and scale.numel() > 1:
                 own = scale[request] if scale.ndim == 2 else scale

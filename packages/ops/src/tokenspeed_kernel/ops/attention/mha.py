@@ -285,7 +285,7 @@ def _(a: Call, size: Sizes) -> None:
 @MHA_DECODE.describe
 def _(a: Call, size: Sizes) -> Problem:
     geometry = _paged_geometry(MHA_DECODE.name, a, size)
-    own = traits.mha_decode(*geometry.values(), q_len=a.max_seqlen_q)
+    own = traits.mha_decode(size.num_q_heads, size.num_kv_heads, size.head_dim, geometry["page_size"], a.max_seqlen_q)
     return softmax.problem(MHA_DECODE.name, a, size, own, q_len=a.max_seqlen_q, **geometry)
 
 

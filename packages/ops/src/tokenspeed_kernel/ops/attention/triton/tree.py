@@ -37,14 +37,16 @@ def load_tree(
 ) -> tuple[tl.tensor, tl.tuple]:
     """How far before the first node each row's keys start, and the words whose bits are the nodes that it sees."""
     mask = tree + request.to(tl.int64) * nodes * nodes
-    count, given = tl.zeros(node.shape, tl.int32), ()
+    count = tl.zeros(node.shape, tl.int32)
+    given: tl.tuple = ()
     for word in tl.static_range(WORDS):
         entries = _entries(mask, node, 32 * word, nodes)
         count += tl.sum(entries, 1)
-        given = given + (_word(entries),)  # noqa: RUF005
-    depth, words = tl.maximum(count - 1, 0), ()
+        given += (_word(entries),)
+    depth = tl.maximum(count - 1, 0)
+    words: tl.tuple = ()
     for word in tl.static_range(WORDS):
-        words = words + (given[word] & _in_window(mask, depth, 32 * word, nodes, behind),)  # noqa: RUF005
+        words += (given[word] & _in_window(mask, depth, 32 * word, nodes, behind),)
     return tl.maximum(behind - depth, 0), words
 
 
