@@ -11,6 +11,7 @@ from tokenspeed_kernel.ops.core.arguments import FLOATS, PDL, Input, Output, Pro
 from tokenspeed_kernel.ops.core.scalars import count, float32
 from tokenspeed_kernel.ops.quantization.formats import signature
 from tokenspeed_kernel.registry import KernelRegistry, register_kernel
+from tokenspeed_kernel.selection import NoKernelFoundError, kernel_override
 
 X, BIAS = torch.arange(24.0).reshape(2, 3, 4), torch.ones(4)
 
@@ -122,3 +123,23 @@ def test_a_compiled_call_takes_each_kind_of_argument(shift):
     results = torch.compile(both, fullgraph=True, backend="aot_eager")(X, torch.tensor(2.0), out)
     torch.testing.assert_close(results, ((2 * X + 3, (2 * X + 3).sum(2)), X / 2))
     assert torch.equal(out, 2 * X + 3)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_hook_stands_in_when_no_kernel_fits_and_none_was_asked_for(shift, compiled):
+    x, out = X.bfloat16(), torch.zeros_like(X, dtype=torch.bfloat16)
+    with pytest.raises(NoKernelFoundError):
+        shift(x)
+    shift.op.when_no_kernel(lambda a, result: result.copy_(a.x + a.steps))
+
+    def both(x, out):
+        return shift(x, steps=1), shift(x, steps=2, out=out)
+
+    torch.compiler.reset()
+    call = torch.compile(both, fullgraph=True, backend="aot_eager") if compiled else both
+    for _ in range(3):
+        torch.testing.assert_close((*call(x, out.zero_()), out), (x + 1, x + 2, x + 2))
+    with pytest.raises(NoKernelFoundError):
+        shift.op.call(x, None, None, 0, None, True, None, "test")
+    with kernel_override("transform", "shift", "test"), pytest.raises(NoKernelFoundError):
+        call(x, out)

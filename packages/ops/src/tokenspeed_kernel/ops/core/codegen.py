@@ -17,11 +17,20 @@ from tokenspeed_kernel.ops.core.arguments import Dynamic, Input, Output, Scalar,
 from tokenspeed_kernel.ops.core.mutation import mark_written
 from tokenspeed_kernel.platform import Platform
 from tokenspeed_kernel.profiling import instrumentation, kernel_scope
+from tokenspeed_kernel.selection import NoKernelFoundError
 
 if TYPE_CHECKING:
     from tokenspeed_kernel.ops.core.declaration import Declaration
 
-__all__ = ["Platform", "generate", "instrumentation", "is_compiling", "kernel_scope", "mark_written"]
+__all__ = [
+    "NoKernelFoundError",
+    "Platform",
+    "generate",
+    "instrumentation",
+    "is_compiling",
+    "kernel_scope",
+    "mark_written",
+]
 
 data_ptr = Tensor.data_ptr
 
@@ -42,17 +51,22 @@ if plan_ is None or not ({usable}):
     if plan_ is None:
         return result_
 {operands}
-while True:
-    kernel_, launch_ = plan_.ready
-    chosen_ = plan_.select()
-    if chosen_ is not kernel_ or instrumentation.active or plan_.package.kernel_scope is not kernel_scope:
-        launch_ = plan_.launcher(chosen_)
-    try:
-        result_ = {launch}
-        break
-    except Exception as error_:
-        if not plan_.falls_back(chosen_, error_):
-            raise
+try:
+    while True:
+        kernel_, launch_ = plan_.ready
+        chosen_ = plan_.select()
+        if chosen_ is not kernel_ or instrumentation.active or plan_.package.kernel_scope is not kernel_scope:
+            launch_ = plan_.launcher(chosen_)
+        try:
+            result_ = {launch}
+            break
+        except Exception as error_:
+            if not plan_.falls_back(chosen_, error_):
+                raise
+except NoKernelFoundError:
+    if not plan_.can_do_without_kernel({first}.device):
+        raise
+    return fill_(plan_, {values}, "when_no_kernel")
 {finish}
 """
 
@@ -86,6 +100,7 @@ def generate(op: Declaration, **constants: Any) -> tuple[Callable[..., Any], Cal
         values=values,
         operands="\n".join(operands),
         launch=_launch(op),
+        first=op.required[0],
         finish="\n".join(_finish(op)),
     )
     source = _FUNCTIONS.format(

@@ -107,6 +107,13 @@ class Declaration:
         """`hook(call, *results)` fills the new results of a call that needs no kernel."""
         return self.hooks.setdefault("when_empty", hook)  # type: ignore[return-value]
 
+    def when_no_kernel(self, hook: Hook) -> Hook:
+        """`hook(call, *results)` fills the new results if no kernel fits, in place of a `NoKernelFoundError`.
+
+        The error stays if the call names a kernel or a solution, or if an override is in force.
+        """
+        return self.hooks.setdefault("when_no_kernel", hook)  # type: ignore[return-value]
+
     def adapt(
         self, hook: Callable[[SelectedKernel, Call, dict[str, Any]], Callable[..., Any]]
     ) -> Callable[..., Callable[..., Any]]:

@@ -53,7 +53,12 @@ class Op(Declaration, Generic[Returned]):
         self.plans: PlanCache[Plan] = PlanCache()
         self._resizable: PlanCache[Plan] = PlanCache()
         self.call, self.run, self.source = codegen.generate(
-            self, recent_=self.recent, prepare_=self._prepare, trace_=trace(self), check_values_=self._check_values
+            self,
+            recent_=self.recent,
+            prepare_=self._prepare,
+            fill_=self._fill,
+            trace_=trace(self),
+            check_values_=self._check_values,
         )
         _declared[self.name] = self
 
@@ -85,7 +90,9 @@ class Op(Declaration, Generic[Returned]):
                 return None, self.run(**self._made_plain(values))
             plan = self._find(key, tensors, values)
         if plan.problem is None:
-            return None, self._run_empty(plan, values)
+            if self.checks_values is not None and self.checks_values():
+                self._check_values(values)
+            return None, self._fill(plan, values, "when_empty")
         overlapped = plan.overlaps.among(tensors) if plan.written else ()
         if not (overlapped or plan.unsuited):
             return plan, None
@@ -148,13 +155,12 @@ class Op(Declaration, Generic[Returned]):
             parts += x.dtype, x.device, x.requires_grad
         return tuple(parts)
 
-    def _run_empty(self, plan: Plan, values: Values) -> Any:
-        first, fill = values[self.required[0]], self.hooks.get("when_empty")
+    def _fill(self, plan: Plan, values: Values, hook: str) -> Any:
+        """The results of a call that runs no kernel, from the hook of this name if the op has it."""
+        first, fill = values[self.required[0]], self.hooks.get(hook)
         given = [values.get(name) for name in plan.layouts]
         pairs = zip(given, plan.layouts.values(), strict=True)
         results = [layout.allocate(first) if out is None or fill else out for out, layout in pairs]
-        if self.checks_values is not None and self.checks_values():
-            self._check_values(values)
         if fill:
             fill(Call(**values | vars(plan.call)), *results)
             for index, out in enumerate(given):

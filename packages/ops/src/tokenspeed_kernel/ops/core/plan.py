@@ -18,11 +18,11 @@ from tokenspeed_kernel.ops.core.cache import PlanCache
 from tokenspeed_kernel.ops.core.declaration import Checked, Declaration, Values
 from tokenspeed_kernel.ops.core.mutation import mark_written
 from tokenspeed_kernel.ops.core.shapes import flattened
-from tokenspeed_kernel.platform import LibraryUnavailableError
+from tokenspeed_kernel.platform import LibraryUnavailableError, platform_for_device
 from tokenspeed_kernel.profiling import ShapeCapture, instrumentation, kernel_scope
 from tokenspeed_kernel.profiling.capture import CallShape
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
-from tokenspeed_kernel.selection import SelectedKernel, Selector, ShapeClass
+from tokenspeed_kernel.selection import SelectedKernel, Selector, ShapeClass, explain
 
 Launch = Callable[..., Any]
 
@@ -141,6 +141,16 @@ class Plan:
         if isinstance(error, LibraryUnavailableError):  # That has taken the library's kernels out of the running.
             return bool(self.select().name != kernel.name)
         return is_build_error(error) and self.selector.fall_back(kernel.name, describe_build_error(error))
+
+    def can_do_without_kernel(self, device: torch.device) -> bool:
+        """Whether the op has a hook for that, and no call, scope, variable or configuration file asks for a kernel."""
+        assert self.problem is not None
+        op = self.op
+        if "when_no_kernel" not in op.hooks or self.call.override or self.call.solution:
+            return False
+        return (
+            explain(op.family, op.mode, self.problem.signature, platform=platform_for_device(device)).override is None
+        )
 
     def deliver(self, result: Any, out: torch.Tensor | None, target: torch.Tensor | None) -> Any:
         """What a kernel returned, in the op's shapes and in `out`, which the kernel was offered as `target`."""

@@ -5,14 +5,11 @@ from __future__ import annotations
 import math
 
 import torch
-from torch.compiler import is_compiling
 
 from tokenspeed_kernel.ops.core.arguments import PDL, Call, Input, Output, Problem, Sizes
 from tokenspeed_kernel.ops.core.op import Op
 from tokenspeed_kernel.ops.core.scalars import describe
 from tokenspeed_kernel.ops.sampling.formats import ID_DTYPES, LOGIT_DTYPES, signature
-from tokenspeed_kernel.platform import platform_for_device
-from tokenspeed_kernel.selection import NoKernelFoundError, explain
 
 IDS = Output("*M", lambda a: torch.int64 if a.out is None else a.out.dtype)
 
@@ -42,26 +39,11 @@ def _(a: Call, size: Sizes) -> Problem | None:
 
 
 @ARGMAX.when_empty
+@ARGMAX.when_no_kernel
 def _(a: Call, ids: torch.Tensor) -> None:
-    """No kernel takes this dtype, or there is no row."""
+    """There is no row, or no kernel for this dtype or device."""
     if ids.numel():
         ids.copy_(first_best(a.logits))
-
-
-def _run_or_fall_back(
-    logits: torch.Tensor, out: torch.Tensor | None, enable_pdl: bool, override: str | None, solution: str | None
-) -> torch.Tensor:
-    try:
-        return _run(logits, out, enable_pdl, override, solution)
-    except NoKernelFoundError:
-        if override or solution or _is_overridden(logits):
-            raise
-    ids = first_best(logits)
-    return ids if out is None else out.copy_(ids)
-
-
-# A compiled graph calls `ARGMAX.run`, and must fall back too.
-_run, ARGMAX.run = ARGMAX.run, _run_or_fall_back
 
 
 def argmax(
@@ -77,7 +59,7 @@ def argmax(
     Ties go to the lowest id and NaN ranks below -inf, so an id is always in range. Where no kernel fits and none was
     asked for, torch gives the same answer.
     """
-    return (ARGMAX.call if is_compiling() else ARGMAX.run)(logits, out, enable_pdl, override, solution)
+    return ARGMAX.call(logits, out, enable_pdl, override, solution)
 
 
 def first_best(logits: torch.Tensor) -> torch.Tensor:
@@ -87,9 +69,3 @@ def first_best(logits: torch.Tensor) -> torch.Tensor:
         return values.argmax(-1)
     best = values.masked_fill(values.isnan(), -math.inf).amax(-1, keepdim=True)
     return (values == best).byte().argmax(-1)
-
-
-def _is_overridden(logits: torch.Tensor) -> bool:
-    """Whether a scope, the environment or the configuration file names a kernel."""
-    platform = platform_for_device(logits.device)
-    return explain("sampling", "argmax", signature(logits.dtype), platform=platform).override is not None
