@@ -53,7 +53,7 @@ def _declare(mode: str, x: str = "x", **settings: Static) -> Op[torch.Tensor]:
     @op.describe
     def _(a: Call, size: Sizes) -> Problem:
         signature = formats.signature(getattr(a, x).dtype)
-        return Problem(signature, {"M": size.M, "K": size.K}, limits=formats.traits(size.K), rows=(x, "out"))
+        return Problem(signature, {"M": size.M, "K": size.K}, limits=formats.traits(size.K))
 
     return op
 
@@ -158,7 +158,7 @@ def _(a: Call, size: Sizes) -> None:
 def _(a: Call, size: Sizes) -> Problem:
     options = fused.traits(a) | {"activation": a.activation}
     shape = {"M": size.M, "K": size.K}
-    return Problem(formats.signature(a.x.dtype), shape, options, formats.traits(size.K), rows=fused.rows(a, "x"))
+    return Problem(formats.signature(a.x.dtype), shape, options, formats.traits(size.K))
 
 
 def act_and_mul_quantize_fp8(

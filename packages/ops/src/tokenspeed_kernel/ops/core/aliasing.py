@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import combinations
+from operator import add
 from typing import Any
 
 import torch
@@ -26,14 +27,20 @@ def may_share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
     low = a if distance >= 0 else b
     if abs(distance) >= low.nbytes if low.is_contiguous() else not may_overlap(a, b):
         return False
-    periods = (stride * a.itemsize for stride in a.stride() if stride)
-    return not any(_width(a, period) <= distance % period <= period - _width(b, period) for period in periods)
+    for stride in a.stride():
+        period = stride * a.itemsize
+        if period and _width(a, period) <= distance % period <= period - _width(b, period):
+            return False
+    return True
 
 
 def _width(tensor: torch.Tensor, period: int) -> int:
     """The bytes that a tensor spans if steps of whole periods count for nothing."""
-    steps = ((size - 1, stride * tensor.itemsize) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.itemsize + sum(count * step for count, step in steps if step % period)
+    width = itemsize = tensor.itemsize
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        if stride * itemsize % period:
+            width += (size - 1) * stride * itemsize
+    return width
 
 
 class Overlaps:
@@ -58,20 +65,23 @@ class Overlaps:
             self._replaceable |= {(place, names.index(twin)) for twin in twins}
         self.written = list(self._shown)
         self._spans = [span(values[name]) for name in names]
-        self._pairs = [(i, j) for i in self.written for j in range(len(names)) if j not in self._shown or i < j]
+        self._rivals = [(i, [j for j in range(len(names)) if j not in self._shown or i < j]) for i in self.written]
         self._verdicts: PlanCache[bool] = PlanCache()
         self.apart: set[tuple[int, ...]] = set()
         """The addresses of earlier calls that had no overlap. An allocator soon repeats them."""
 
     def among(self, tensors: Sequence[torch.Tensor]) -> list[str]:
         """The inputs that must be copied first. Raises if two outputs share a byte."""
-        addresses, spans, found = tuple([x.data_ptr() for x in tensors]), self._spans, []
-        for i, j in self._pairs:
-            if -spans[j] < (distance := addresses[j] - addresses[i]) < spans[i]:
-                if (verdict := self._verdicts.get((i, j, distance))) is None:
-                    verdict = self._verdicts.keep((i, j, distance), self._clash(i, j, tensors[i], tensors[j]))
-                if verdict:
-                    found.append(self._names[j])
+        addresses, found = tuple(map(torch.Tensor.data_ptr, tensors)), []
+        ends = list(map(add, addresses, self._spans))
+        for i, rivals in self._rivals:
+            start, end = addresses[i], ends[i]
+            for j in rivals:
+                if start < ends[j] and addresses[j] < end:
+                    if (verdict := self._verdicts.get(key := (i, j, addresses[j] - start))) is None:
+                        verdict = self._verdicts.keep(key, self._clash(i, j, tensors[i], tensors[j]))
+                    if verdict:
+                        found.append(self._names[j])
         if not found and all(addresses):
             if len(self.apart) >= _MOST_ADDRESSES:
                 self.apart.clear()
@@ -80,7 +90,8 @@ class Overlaps:
 
     def _clash(self, i: int, j: int, out: torch.Tensor, other: torch.Tensor) -> bool:
         if j in self._shown:
-            _check_apart(self._op, [self._shown[i], self._shown[j]], [out, other])
+            if may_share_elements(out, other):  # The exact test is much the slower.
+                _check_apart(self._op, [self._shown[i], self._shown[j]], [out, other])
             return False
         is_same = (out.data_ptr(), out.shape, out.stride()) == (other.data_ptr(), other.shape, other.stride())
         if out.is_meta or not other.numel() or (is_same and (i, j) in self._replaceable):

@@ -91,7 +91,7 @@ class Output(Result):
     when: str | None = None
     """A `FLAG`, declared before it, without which `default` does not apply."""
     suits: Callable[[torch.Tensor], bool] | None = None
-    """Whether kernels can write a tensor with these strides, once flattened. By default they take any."""
+    """Whether kernels can write a tensor with these strides, once flattened. They take a contiguous one."""
 
 
 @attrs.frozen
@@ -106,7 +106,7 @@ class Static(Argument):
     feature: str | None = attrs.field(default=None, kw_only=True)
     """Kernels get it only if it is set and they declare this feature."""
     key: Callable[[Any], Hashable] | None = attrs.field(default=None, kw_only=True)
-    """Makes a value other than None hashable, on each call."""
+    """Makes a value other than None hashable, on each call. It may change with the lengths, as offsets do."""
     or_tensor: bool = attrs.field(default=False, kw_only=True)
     """It may be a tensor that the host reads, which `key` and `check` then get."""
 
@@ -147,12 +147,6 @@ class Problem(NamedTuple):
     expected_kernel_name: str | None = None
     kernel: SelectedKernel | None = None
     """One that was chosen beforehand. It runs whatever overrides are in force."""
-    rows: Collection[str] = ()
-    """The tensors that start with the first input's leading axes, as all results do.
-
-    Naming them promises that only `shape["M"]` depends on these axes, and nothing on those inputs' strides. The plan
-    then serves every M of its shape class, so views use -1, and a `Layout.new` takes M from its tensor.
-    """
     bounds: Callable[[Mapping[str, Any]], Mapping[str, int]] | None = None
     """From a call's operands by keyword, the recorded sizes that depend on a `Dynamic` value. Tuning ignores them."""
     around: Callable[..., Any] | None = None

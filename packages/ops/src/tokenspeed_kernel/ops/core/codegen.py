@@ -57,17 +57,15 @@ try:
         chosen_ = plan_.select()
         if chosen_ is not kernel_ or instrumentation.active or plan_.package.kernel_scope is not kernel_scope:
             launch_ = plan_.launcher(chosen_)
-        try:
-            result_ = {launch}
-            break
+        try: result_ = {launch}; break
         except Exception as error_:
             if not plan_.falls_back(chosen_, error_):
                 raise
+{finish}
 except NoKernelFoundError:
-    if not plan_.can_do_without_kernel({first}.device):
+    if not plan_.can_do_without_kernel():
         raise
     return fill_(plan_, {values}, "when_no_kernel")
-{finish}
 """
 
 _FUNCTIONS = """\
@@ -100,8 +98,7 @@ def generate(op: Declaration, **constants: Any) -> tuple[Callable[..., Any], Cal
         values=values,
         operands="\n".join(operands),
         launch=_launch(op),
-        first=op.required[0],
-        finish="\n".join(_finish(op)),
+        finish=textwrap.indent("\n".join(_finish(op)), " " * 4),
     )
     source = _FUNCTIONS.format(
         constants=", ".join(constants),
@@ -138,13 +135,20 @@ def _gather(op: Declaration) -> Iterator[str]:
 
 
 def _key(op: Declaration) -> Iterator[str]:
-    """With the tensors' layouts, this determines a plan. A few shapes keep the candidates under one key few."""
-    yield from (*(f"{name}.shape" for name in op.keyed), "Platform.generation", "override", "solution")
+    """With the tensors' layouts, this determines a plan. A few shapes keep the candidates under one key few.
+
+    It starts with the parts that change with a call's lengths.
+    """
+    yield from (f"{name}.shape" for name in op.keyed)
+    yield from (f"{name} is None or key_{name}_({name})" for name in op.keyed_values)
+    yield from ("Platform.generation", "override", "solution")
     if op.context is not None:
         yield f"context_({', '.join(op.context_parameters)})"
     for name, argument in op.arguments.items():
-        if isinstance(argument, Static) and (argument.key or argument.type is list):
-            yield f"{name} is None or {f'key_{name}_' if argument.key else 'tuple'}({name})"
+        if name in op.keyed_values:
+            yield f"{name} is None"
+        elif isinstance(argument, Static) and argument.type is list:
+            yield f"{name} is None or tuple({name})"
         elif isinstance(argument, Static):
             yield f"{name}, type({name})" if argument.type in (int, float) else name  # True equals 1, but is no count.
         elif isinstance(argument, Scalar):

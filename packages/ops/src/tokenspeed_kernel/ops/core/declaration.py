@@ -77,6 +77,7 @@ class Declaration:
         self.scalars = [name for name, each in arguments.items() if isinstance(each, Scalar)]
         self.required = [name for name, each in self.inputs.items() if not each.optional]
         self.keyed = keyed or self.required[:1]
+        self.keyed_values = [name for name, each in self.statics.items() if each.key]
         self.parameters = [name for name, each in arguments.items() if type(each) is not Result]
         self.parameters += "override", "solution"
         self.operands = [
@@ -97,9 +98,10 @@ class Declaration:
         return self.hooks.setdefault("check", hook)  # type: ignore[return-value]
 
     def describe(self, hook: Callable[[Call, Sizes], Problem | None]) -> Callable[[Call, Sizes], Problem | None]:
-        """It runs once for each combination of layouts and static values, unless a named axis is empty.
+        """It runs at most once for each combination of layouts and static values, and not if a named axis is empty.
 
-        It reads no tensor's contents. None stands for a call that needs no kernel.
+        It reads no tensor's contents. None stands for a call that needs no kernel. Like `check`, it also runs on the
+        symbols of `resizing`, so it has no side effects.
         """
         return self.hooks.setdefault("describe", hook)
 
@@ -117,7 +119,7 @@ class Declaration:
     def adapt(
         self, hook: Callable[[SelectedKernel, Call, dict[str, Any]], Callable[..., Any]]
     ) -> Callable[..., Callable[..., Any]]:
-        """`hook(kernel, call, constants)` gives what is called with the operands. `call` has no tensors.
+        """`hook(kernel, call, constants)` gives what is called with the operands. `call` has no tensors or views.
 
         By default that is `functools.partial(kernel.impl, **constants)`.
         """
@@ -132,8 +134,13 @@ class Declaration:
         optional |= {name: values[name] for name in self.scalars if isinstance(values[name], torch.Tensor)}
         check_tensors(self.name, {name: values[name] for name in self.required}, optional)
 
-    def checked(self, values: Mapping[str, Any], *, traced: bool = False) -> Checked:
-        """Raise for a bad call. In a `traced` one the static values have been checked, and may be symbolic."""
+    def checked(
+        self, values: Mapping[str, Any], *, traced: bool = False, check: Callable[[Call, Sizes], None] | None = None
+    ) -> Checked:
+        """Raise for a bad call. In a `traced` one the static values have been checked, and may be symbolic.
+
+        `check` runs in place of the op's hook.
+        """
         op, values = self.name, dict(values)
         self.check_types(values)
         sizes = measure(op, self.inputs, values)
@@ -141,8 +148,8 @@ class Declaration:
             if static.check is not None:
                 values[name] = static.check(op, name, values[name])
         call, layouts = Call(**values, traced=traced), {}
-        if "check" in self.hooks:
-            self.hooks["check"](call, sizes)
+        if check := check or self.hooks.get("check"):
+            check(call, sizes)
         for name, result in self.results.items():
             given = values.get(name)
             if result.exists(values):
@@ -156,6 +163,10 @@ class Declaration:
         for name, shown in self.written(values).items():
             check_writable(op, shown, values[name])
         return Checked(call, sizes, layouts)
+
+    def described(self, checked: Checked, context: Hashable) -> Problem | None:
+        checked.call.context = context
+        return None if 0 in vars(checked.sizes).values() else self.hooks["describe"](checked.call, checked.sizes)
 
     def written(self, values: Mapping[str, Any]) -> dict[str, str]:
         """The arguments that a call writes, each with the name under which the caller passed it."""

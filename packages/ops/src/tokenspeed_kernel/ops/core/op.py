@@ -4,7 +4,7 @@ A call finds its plan at the first of three levels that has one:
 
 1. `recent` compares the tensors' layouts in C++, which is quicker than reading them for a key.
 2. `plans` has every plan by its exact layouts.
-3. A plan of the same shape class is resized, if its `Problem` has `rows`.
+3. One of the `resizers` builds it, if the call differs from earlier ones only in its lengths.
 
 Otherwise a new plan is checked and described. It shares the `Selector` of its shape class.
 """
@@ -13,8 +13,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
@@ -24,13 +23,13 @@ from tokenspeed_kernel.ops.core import codegen
 from tokenspeed_kernel.ops.core.arguments import Call, Problem
 from tokenspeed_kernel.ops.core.cache import PlanCache
 from tokenspeed_kernel.ops.core.compile import functional
-from tokenspeed_kernel.ops.core.declaration import Checked, Declaration, Values
+from tokenspeed_kernel.ops.core.declaration import Declaration, Values
 from tokenspeed_kernel.ops.core.plain import are_plain, made_plain
 from tokenspeed_kernel.ops.core.plan import Plan, returned
+from tokenspeed_kernel.ops.core.resizing import Resizers, Tensors
 from tokenspeed_kernel.ops.internals import layout_check, torch_shortcuts
 
 Returned = TypeVar("Returned")
-Tensors = Sequence[torch.Tensor]
 Trace = Callable[[Values], Any]
 
 _MOST_LAYOUTS = 8
@@ -51,7 +50,8 @@ class Op(Declaration, Generic[Returned]):
         super().__init__(id, **declaration)
         self.recent: PlanCache[tuple[tuple[Callable[..., bool], Plan], ...]] = PlanCache()
         self.plans: PlanCache[Plan] = PlanCache()
-        self._resizable: PlanCache[Plan] = PlanCache()
+        self.resizers = Resizers()
+        self._varying_parts = len(self.keyed) + len(self.keyed_values)  # of a key, which starts with them
         self.call, self.run, self.source = codegen.generate(
             self,
             recent_=self.recent,
@@ -71,17 +71,14 @@ class Op(Declaration, Generic[Returned]):
         for name, each in self.outputs.items():
             if each.default and values[name] is None and (each.when is None or values[each.when]):
                 values[name] = values[each.default]
-        if (problem := self._describe(self.checked(values), context)) is None:
+        if (problem := self.described(self.checked(values), context)) is None:
             raise ValueError(f"{self.name}: a call with an empty axis runs no kernel")
         return problem
 
     def forget_plans(self) -> None:
-        for cache in self.recent, self.plans, self._resizable:
-            cache.clear()
-
-    def _describe(self, checked: Checked, context: Hashable) -> Problem | None:
-        checked.call.context = context
-        return None if 0 in vars(checked.sizes).values() else self.hooks["describe"](checked.call, checked.sizes)
+        self.recent.clear()
+        self.plans.clear()
+        self.resizers.forget()
 
     def _prepare(self, plan: Plan | None, key: Hashable, tensors: Tensors, values: Values) -> tuple[Plan | None, Any]:
         """For a call that the generated code cannot launch at once: its plan, or else None and its result."""
@@ -111,49 +108,35 @@ class Op(Declaration, Generic[Returned]):
         tensors = {name: values[name] for name in (*self.inputs, *self.scalars, *self.outputs)}
         return values | made_plain(self.name, tensors, written.values())
 
-    def _find(self, key: Hashable, tensors: Tensors, values: Values) -> Plan:
+    def _find(self, key: Any, tensors: Tensors, values: Values) -> Plan:
         try:
-            exact = key, *[(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
-            plan = self.plans.get(exact)
+            layouts = tuple([(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors])
+            plan = self.plans.get(exact := (key, layouts))
         except (AttributeError, TypeError):  # The checks name the argument at fault.
-            key = plan = None
+            key = None
+        if key is None:
+            return self._new_plan(values)[0]
         if plan is None:
-            plan = self._new_plan(key, tensors, values)
-            return plan if key is None else self.plans.keep(exact, plan)
+            kind = key[self._varying_parts :], layouts[0][0][-1:]  # The last axis keeps the resizers to try few.
+            for resize in self.resizers.get(kind, ()):
+                if plan := resize(layouts, tensors, values):
+                    return self.plans.keep(exact, plan)
+            plan, context = self._new_plan(values)
+            if plan.problem is not None:
+                self.resizers.learn(kind, plan, layouts, tensors, values, context)
+            return self.plans.keep(exact, plan)
         if plan.problem is not None and not plan.unsuited and torch_shortcuts("cpu") is not None:
             known = self.recent.get(key, ())
             if len(known) < _MOST_LAYOUTS and all(map(codegen.data_ptr, tensors)):
                 self.recent.keep(key, (*known, (_fits(tensors), plan)))
         return plan
 
-    def _new_plan(self, key: Any, tensors: Tensors, values: Values) -> Plan:
-        if key and self._resizable and (similar := self._resizable.get(self._class_key(key, tensors, values))):
-            return similar.resized(values)
+    def _new_plan(self, values: Values) -> tuple[Plan, Hashable]:
+        """With the call's context."""
         checked = self.checked(values)
         context = self.context and self.context(*[values[name] for name in self.context_parameters])
-        plan = Plan(self, checked, self._describe(checked, context))
-        if key and plan.problem and (rows := plan.problem.rows):
-            leading, names = tensors[0].shape[:-1], self.tensor_names(values)
-            # A weight can start with the same sizes by chance.
-            if all((values[name].shape[: len(leading)] == leading) == (name in rows) for name in names):
-                self._resizable.keep(self._class_key(key, tensors, values), plan)
-        return plan
-
-    def _class_key(self, key: Any, tensors: Tensors, values: Values) -> Hashable:
-        """A call's key and layouts, with a power of two in place of the first input's leading axes."""
-        leading = tensors[0].shape[:-1]
-        count, rows = len(leading), math.prod(leading)
-        parts = [key[1:], count, rows and (2 * rows - 1).bit_length()]  # A key starts with the first input's shape.
-        for x in tensors:
-            shape, strides = x.shape, x.stride()
-            if shape[:count] != leading:
-                parts += shape, strides
-            elif x.is_contiguous() or not any(x is values[name] for name in self.outputs):
-                parts += shape[count:], x.is_contiguous()
-            else:  # Its strides decide whether a kernel can write it.
-                parts += shape[1:], (None, *strides)
-            parts += x.dtype, x.device, x.requires_grad
-        return tuple(parts)
+        plan = Plan(self, checked, self.described(checked, context))
+        return plan.choose() if plan.problem else plan, context
 
     def _fill(self, plan: Plan, values: Values, hook: str) -> Any:
         """The results of a call that runs no kernel, from the hook of this name if the op has it."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter, methodcaller
@@ -30,9 +29,12 @@ _selectors: PlanCache[tuple[Selector, ShapeClass]] = PlanCache()
 
 
 class Plan:
-    """It keeps no tensor. Without a `problem` the call needs no kernel, and only `call` and `layouts` are set."""
+    """It keeps no tensor. Without a `problem` the call needs no kernel, and only `call` and `layouts` are set.
 
-    ready: tuple[SelectedKernel | None, Launch | None] = None, None
+    `__init__` also runs on the symbols of `resizing`, which leaves only `choose` to do.
+    """
+
+    ready: tuple[SelectedKernel | None, Launch | None]
     """The last kernel, and its launch. They are one value, so that no thread sees half of a change."""
     views: Sequence[Callable[[Any], Any] | None]
     written: Sequence[int]
@@ -52,13 +54,12 @@ class Plan:
         first = values[op.required[0]]
         # Tracing tools replace `kernel_scope` on the family's package, so it is looked up there on every call.
         self.package = sys.modules[f"tokenspeed_kernel.ops.{op.family}"]
-        self.dtype = problem.dtype or first.dtype
-        self.selector, self.shape_class = _selector(op, problem, first.device, values["override"], values["solution"])
-        self.select: Callable[[], Any] = self.selector.get
-        if (own := problem.kernel) is not None and KernelRegistry.get().get_impl(own.name) is not own.impl:
-            self.select = lambda: own  # It is the caller's own, and not a registered one.
+        self.dtype, self.device = problem.dtype or first.dtype, first.device
 
         views = _views(op, checked, problem)
+        if problem.views:  # They hold lengths, which each resized plan would have to fill in.
+            self.problem = problem._replace(views={})
+            self.call = Call(**{name: x for name, x in vars(self.call).items() if x is not problem.views})
         if written := op.written(values):
             names = op.tensor_names(values)
             self.overlaps = Overlaps(op.name, names, written, op.outputs, values)
@@ -76,23 +77,55 @@ class Plan:
             self.allocators = [_allocator(self.layouts.get(name), first) for name in op.results]
             self.pick_results = itemgetter(*[index for index, name in enumerate(op.results) if name in self.layouts])
 
-    def resized(self, values: Values) -> Plan:
-        """This plan for a call that differs only in the leading axes of the problem's `rows`."""
+    def choose(self) -> Plan:
+        """Give a plan with a problem its selector. Each shape class has one, which has mostly chosen already."""
         assert self.problem is not None
-        op, plan = self.op, object.__new__(Plan)
-        vars(plan).update(vars(self))
-        leading = values[op.required[0]].shape[:-1]
-        plan.problem = self.problem._replace(shape={**self.problem.shape, "M": math.prod(leading)})
-        plan.layouts = {
-            name: Layout((*leading, *each.shape[len(leading) :]), each.dtype, each.new)
-            for name, each in self.layouts.items()
-        }
-        if self.written:
-            plan.overlaps = Overlaps(op.name, op.tensor_names(values), op.written(values), op.outputs, values)
-            plan.apart = plan.overlaps.apart
-        if not op.kernel_allocates:
-            plan.allocators = [_allocator(plan.layouts.get(name), values[op.required[0]]) for name in op.results]
-        return plan
+        op, call, own = self.op, self.call, self.problem.kernel
+        key = op, self.device, repr(call.override), repr(call.solution), self.fixed_request(), self.size_class()
+        self.selector, self.shape_class = _selectors.get(key) or _selectors.keep(key, self._new_selector())
+        self.select: Callable[[], Any] = self.selector.get
+        if own is not None and KernelRegistry.get().get_impl(own.name) is not own.impl:
+            self.select = lambda: own  # It is the caller's own, and not a registered one.
+        self.ready = None, None
+        return self
+
+    def fixed_request(self) -> Hashable:
+        """What the problem asks of selection, apart from its `size_class`."""
+        assert self.problem is not None
+        op, problem = self.op, self.problem
+        sizes = [(name, name in op.varying or name in op.bounds or size) for name, size in problem.shape.items()]
+        names = problem.signature.text, problem.kernel and problem.kernel.name, repr(problem.expected_kernel_name)
+        return *names, *sizes, *problem.options.items(), *problem.limits.items()
+
+    def size_class(self) -> tuple[int, ...]:
+        """The powers of two to which the varying sizes round up."""
+        assert self.problem is not None
+        return tuple([n and (n - 1).bit_length() for name, n in self.problem.shape.items() if name in self.op.varying])
+
+    def _new_selector(self) -> tuple[Selector, ShapeClass]:
+        assert self.problem is not None
+        op, problem = self.op, self.problem
+        fixed = None if problem.kernel is None else problem.kernel.name
+        shape_class = op.shape_class(problem.shape, problem.options)
+        selector = Selector(
+            op.family,
+            op.mode,
+            problem.signature,
+            device=self.device,
+            traits=None if fixed else problem.traits,
+            solution=self.call.solution,
+            override=self.call.override,
+            expected_kernel_name=problem.expected_kernel_name,
+            prepare=load_builtin_kernels,
+            shape=shape_class,
+            kernel=fixed,
+        )
+        return selector, shape_class
+
+    def bound_parts(self) -> tuple[Any, ...]:
+        """All that may differ between the launches of one kernel for calls with one key."""
+        assert self.problem is not None
+        return self.call, self.problem.keywords, self.problem.around
 
     def launcher(self, kernel: SelectedKernel) -> Launch:
         """What to call with the operands: the kernel with its constants, in a profiling scope if one is wanted."""
@@ -142,14 +175,15 @@ class Plan:
             return bool(self.select().name != kernel.name)
         return is_build_error(error) and self.selector.fall_back(kernel.name, describe_build_error(error))
 
-    def can_do_without_kernel(self, device: torch.device) -> bool:
+    def can_do_without_kernel(self) -> bool:
         """Whether the op has a hook for that, and no call, scope, variable or configuration file asks for a kernel."""
         assert self.problem is not None
         op = self.op
         if "when_no_kernel" not in op.hooks or self.call.override or self.call.solution:
             return False
         return (
-            explain(op.family, op.mode, self.problem.signature, platform=platform_for_device(device)).override is None
+            explain(op.family, op.mode, self.problem.signature, platform=platform_for_device(self.device)).override
+            is None
         )
 
     def deliver(self, result: Any, out: torch.Tensor | None, target: torch.Tensor | None) -> Any:
@@ -173,36 +207,6 @@ class Plan:
 def returned(results: Sequence[torch.Tensor]) -> Any:
     """An op gives None, one tensor or a tuple."""
     return None if not results else results[0] if len(results) == 1 else tuple(results)
-
-
-def _selector(
-    op: Declaration, problem: Problem, device: torch.device, override: str | None, solution: str | None
-) -> tuple[Selector, ShapeClass]:
-    """One for each shape class, so that a new length mostly finds its kernel already chosen."""
-    sizes = [
-        (name, max(size - 1, 0).bit_length() if name in op.varying else name in op.bounds or size)
-        for name, size in problem.shape.items()
-    ]
-    fixed = None if problem.kernel is None else problem.kernel.name
-    key: Hashable = (op, problem.signature.text, device, repr(override), repr(solution), fixed, *sizes)
-    key = key, repr(problem.expected_kernel_name), *problem.options.items(), *problem.limits.items()
-    if found := _selectors.get(key):
-        return found
-    shape_class = op.shape_class(problem.shape, problem.options)
-    selector = Selector(
-        op.family,
-        op.mode,
-        problem.signature,
-        device=device,
-        traits=None if fixed else problem.traits,
-        solution=solution,
-        override=override,
-        expected_kernel_name=problem.expected_kernel_name,
-        prepare=load_builtin_kernels,
-        shape=shape_class,
-        kernel=fixed,
-    )
-    return _selectors.keep(key, (selector, shape_class))
 
 
 def _views(op: Declaration, checked: Checked, problem: Problem) -> dict[str, Any]:
@@ -243,6 +247,10 @@ def _suits(op: Declaration, name: str, values: Values, views: dict[str, Any]) ->
     assert isinstance(declared, Output)
     if any(out is values[twin] and views.get(twin) != views.get(name) for twin in declared.may_be):
         return False
+    if out.is_contiguous() or (
+        declared.suits is None and (name not in views or _splits_last_axis(out.shape, views[name]))
+    ):
+        return True
     try:
         out = out.view(views[name]) if name in views else out
     except RuntimeError:  # No one stride steps through its rows.

@@ -111,7 +111,7 @@ def flattened(axes: str, sizes: Sizes) -> tuple[int, ...] | None:
     """The shape in which a kernel gets a tensor with these axes, or None if it gets it as it is."""
     if axes[:1] != "*" or len(sizes.leading) == 1:
         return None
-    return -1, *_sizes(axes, sizes)[1]  # A resized plan keeps its views.
+    return -1, *_sizes(axes, sizes)[1]  # With -1, plans for other lengths share the view.
 
 
 def _sizes(axes: str, sizes: Sizes) -> tuple[str | None, tuple[int, ...]]:

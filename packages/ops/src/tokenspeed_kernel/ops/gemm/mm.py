@@ -138,10 +138,7 @@ def _(a: Call, size: Sizes) -> Problem:
         checks.check_squares(a)
     traits = formats.mm_traits(size.M, size.N, size.K, a.out_dtype, has_alpha=a.alpha is not None)
     views = {} if a.A.ndim == 2 else {"A": (-1, a.A.shape[-1]), "out": (-1, size.N)}
-    problem = _problem(a, size, traits, views)
-    if a.has_a_scales and (a.scaling in FORMATS or (a.scaling == "block" and a.A_scales.ndim != a.A.ndim)):
-        return problem  # Swizzled or flat scales can start with A's leading axes by chance, at one M alone.
-    return problem._replace(rows=("A", "out") if a.scaling == "tensor" else ("A", "A_scales", "out"))
+    return _problem(a, size, traits, views)
 
 
 @BMM.describe

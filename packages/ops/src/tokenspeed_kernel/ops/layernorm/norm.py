@@ -43,8 +43,7 @@ def _options(x: torch.Tensor, weight: torch.Tensor, gemma: bool, has_residual: b
 @RMSNORM.describe
 def _(a: Call, size: Sizes) -> Problem:
     options = _options(a.x, a.weight, a.gemma, a.residual is not None)
-    rows = "x", "residual", "out", "residual_out"
-    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, options, formats.limits(size.K), rows=rows)
+    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, options, formats.limits(size.K))
 
 
 @overload
@@ -119,8 +118,7 @@ def _(a: Call, size: Sizes) -> None:
 @RMSNORM_QUANTIZE_FP8.describe
 def _(a: Call, size: Sizes) -> Problem:
     options = _options(a.x, a.weight, a.gemma, a.residual is not None) | fused.traits(a)
-    rows = fused.rows(a, "x", "residual", "residual_out")
-    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, options, formats.limits(size.K), rows=rows)
+    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, options, formats.limits(size.K))
 
 
 def rmsnorm_quantize_fp8(

@@ -108,7 +108,7 @@ def _(a: Call, size: Sizes) -> None:
 @QUANTIZE_FP8.describe
 def _(a: Call, size: Sizes) -> Problem:
     options = {"has_scale": a.scale is not None}
-    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, options, rows=("x",))
+    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, options)
 
 
 @QUANTIZE_FP8.adapt
@@ -167,8 +167,7 @@ def _(a: Call, size: Sizes) -> None:
 def _(a: Call, size: Sizes) -> Problem:
     traits = formats.dynamic_traits(a.granularity, a.group_size, a.scale_encoding, a.dtype)
     keywords = {"scale_encoding": traits["scale_encoding"]}
-    rows = ("x",) if a.x.ndim == 2 and a.granularity != "tensor" else ()  # Else the scales lack x's leading axes.
-    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, traits, keywords=keywords, rows=rows)
+    return Problem(formats.signature(a.x.dtype), {"M": size.M, "K": size.K}, traits, keywords=keywords)
 
 
 @QUANTIZE_FP8_WITH_SCALE.adapt

@@ -79,11 +79,6 @@ def traits(a: Call) -> dict[str, object]:
     return formats.dynamic_traits(granularity, a.group_size, a.scale_encoding, a.dtype)
 
 
-def rows(a: Call, *names: str) -> tuple[str, ...]:
-    """For `Problem.rows`. The scales have x's leading axes only if there is one."""
-    return names if a.x.ndim == 2 else ()
-
-
 def adapt(kernel: SelectedKernel, a: Call, constants: dict[str, Any]) -> Callable[..., Any]:
     """A kernel writes packed scales as the bytes of row-major words, of which the spare ones are zero."""
     impl = functools.partial(kernel.impl, **constants)

@@ -47,6 +47,11 @@ def _declare(mode: str, scale: str | None = None, **options: Static) -> Op[Quant
     """`scale` is the name of the format's global scale, if it has one."""
     stored = FORMATS[mode]
     arguments: dict[str, Any] = {scale: Scalar(float, positive_scale), **options} if scale else {}
+
+    def scales_layout(a: Call, size: Sizes) -> Layout:
+        shape = formats.block_scale_shape(size.M, size.groups, getattr(a, "scale_layout", "linear"))
+        return Layout(shape, stored.scale_dtype)
+
     op: Op[Quantized] = Op(
         f"quantization.{mode}",
         name=f"quantize_{mode}",
@@ -54,7 +59,7 @@ def _declare(mode: str, scale: str | None = None, **options: Static) -> Op[Quant
         **arguments,
         enable_pdl=PDL,
         values=Result("*M bytes", stored.dtype),
-        scales=Result(layout=lambda a, size: Layout(a.scale_shape, stored.scale_dtype)),
+        scales=Result(layout=scales_layout),
         positional=("x", scale) if scale else ("x",),
         kernel_allocates=True,
     )
@@ -66,8 +71,7 @@ def _declare(mode: str, scale: str | None = None, **options: Static) -> Op[Quant
             raise ValueError(f"{op.name}: x's last axis must be a multiple of {block}, got {size.K}; pad it with zeros")
         if scale:
             check_tensor_scale(op.name, scale, getattr(a, scale))
-        size.bytes = size.K // stored.per_byte
-        a.scale_shape = formats.block_scale_shape(size.M, size.K // block, getattr(a, "scale_layout", "linear"))
+        size.bytes, size.groups = size.K // stored.per_byte, size.K // block
 
     @op.describe
     def _(a: Call, size: Sizes) -> Problem:

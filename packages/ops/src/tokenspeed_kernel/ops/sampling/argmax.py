@@ -35,7 +35,7 @@ def _(a: Call, size: Sizes) -> None:
 def _(a: Call, size: Sizes) -> Problem | None:
     if a.logits.dtype not in LOGIT_DTYPES and not (a.override or a.solution):
         return None
-    return Problem(signature(a.logits.dtype), shape={"M": size.M, "V": size.V}, rows=("logits", "out"))
+    return Problem(signature(a.logits.dtype), shape={"M": size.M, "V": size.V})
 
 
 @ARGMAX.when_empty

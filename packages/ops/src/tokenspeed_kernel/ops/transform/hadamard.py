@@ -21,7 +21,7 @@ HADAMARD: Op[torch.Tensor] = Op(
 
 @HADAMARD.describe
 def _(a: Call, size: Sizes) -> Problem:
-    return Problem(signature(a.x.dtype), shape={"M": size.M, "K": size.K}, options={"last_dim": size.K}, rows=["x"])
+    return Problem(signature(a.x.dtype), shape={"M": size.M, "K": size.K}, options={"last_dim": size.K})
 
 
 @HADAMARD.check
