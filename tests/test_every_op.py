@@ -3,6 +3,11 @@
 A GPU runs the kernels that selection chooses, under Inductor. A CPU runs the references, and generates no code.
 """
 
+from functools import partial
+from itertools import product
+from operator import attrgetter, itemgetter, methodcaller
+from types import FunctionType, SimpleNamespace
+
 import pytest
 import torch
 from torch._dynamo.backends.registry import lookup_backend
@@ -13,7 +18,9 @@ from torch.utils._pytree import tree_leaves
 
 from op_calls import CALLS, OPS, build
 from tokenspeed_kernel.numerics.harness.classes import class_of
+from tokenspeed_kernel.ops.core.aliasing import Overlaps
 from tokenspeed_kernel.ops.core.op import declared_ops
+from tokenspeed_kernel.ops.core.plan import Plan
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.profiling import read_shapes, shape_capture
@@ -120,20 +127,119 @@ def test_an_empty_batch_gives_results_of_the_usual_kind(device, kernels, name):
     )
 
 
+def forget_plans():
+    for op in declared_ops().values():
+        op.forget_plans()
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_a_new_length_gives_what_it_would_as_the_first_call(device, kernels, name):
-    """A plan may be made from that of another length. 128 tokens are also as many as the weights' rows."""
-
-    def forget_plans():
-        for op in declared_ops().values():
-            op.forget_plans()
-
-    for known, new in (5, 7), (128, 100), (100, 128):
+    """A plan may be made from those of other lengths. 128 tokens are also as many as the weights' rows."""
+    for known, new in ((5, 6), 7), ((127, 128), 100), ((99, 100), 128), ((2, 1), 3), ((3, 2), 1), ((5, 6), 0):
         forget_plans()
         expected = eager(*(call := build(name, device, new, seed=0)))
         forget_plans()
-        eager(*build(name, device, known, seed=1))
+        for tokens in known:
+            eager(*build(name, device, tokens, seed=1))
         assert_same(eager(*call), expected)
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if not name.startswith("bmm")])  # whose M is a trait
+def test_a_third_length_is_not_planned_anew(device, kernels, monkeypatch, name):
+    forget_plans()
+    call, tensors = build(name, device, 37, seed=0)
+    for tokens in 33, 35:
+        call(*build(name, device, tokens, seed=0)[1])
+    monkeypatch.setattr(Plan, "__init__", None)
+    call(*tensors)
+
+
+def in_memory_of(other, x):
+    """A tensor like x on another's first elements, if that has the room and the dtype."""
+    fits = other.dtype == x.dtype and other.is_contiguous() and other.numel() >= x.numel()
+    return other.flatten()[: x.numel()].view(x.shape) if fits and x.is_floating_point() else x
+
+
+CHANGES = {
+    "none": lambda x, first: x,
+    "a row short": lambda x, first: x[:-1],
+    "a column short": lambda x, first: x[..., :-1],
+    "one row": lambda x, first: x[:1],
+    "expanded": lambda x, first: x[:1].expand(x.shape),
+    "padded rows": lambda x, first: x.repeat(*[1] * (x.ndim - 1), 2)[..., : x.shape[-1]],
+    "reversed strides": lambda x, first: x.transpose(0, -1).contiguous().transpose(0, -1),
+    "a further axis": lambda x, first: x[None],
+    "in the first's memory": lambda x, first: in_memory_of(first, x),
+}
+
+
+def parts_of(value):
+    """A plan as plain values, down to what its functions hold."""
+    if isinstance(value, Plan | Overlaps | SimpleNamespace):
+        return {name: parts_of(x) for name, x in vars(value).items() if name not in ("ready", "apart", "_verdicts")}
+    if isinstance(value, dict):
+        return {name: parts_of(x) for name, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [parts_of(x) for x in value]
+    if isinstance(value, partial | methodcaller | itemgetter | attrgetter):
+        return parts_of(value.__reduce__())
+    if isinstance(value, FunctionType):
+        return value.__code__, [parts_of(cell.cell_contents) for cell in value.__closure__ or ()]
+    return value
+
+
+@pytest.mark.filterwarnings("ignore:The use of `x.T`")
+@pytest.mark.parametrize("name", CALLS)
+def test_a_resized_call_is_planned_run_and_refused_as_a_first_one(reference_kernels, name):
+    """On a CPU, since kernels trust the indices that a shortened tensor no longer suits.
+
+    The earlier calls are once the usual ones, and once changed in the same way. The last is of another shape class.
+    """
+    call, _ = build(name, cpu := torch.device("cpu"), 3, seed=0)
+    built = {tokens: build(name, cpu, tokens, seed=0)[1] for tokens in (5, 6, 9)}
+
+    def outcome(tokens, index=0, change="none"):
+        tensors = [x.clone() for x in built[tokens]]
+        tensors[index] = CHANGES[change](tensors[index], tensors[0])
+        for op in declared_ops().values():
+            op.plans.clear()
+            op.recent.clear()
+        try:
+            results, error = call(*tensors), None
+        except Exception as raised:
+            results, error = None, repr(raised)
+        plans = [parts_of(plan) for op in declared_ops().values() for plan in op.plans.values()]
+        leaves = [x for x in tree_leaves((results, tensors)) if x is not None]
+        bits = [x.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8) for x in leaves]  # NaN too
+        return bits, error, [layout(x) for x in leaves], plans
+
+    for index, change in product(range(len(built[9])), CHANGES):
+        forget_plans()
+        values, *expected = outcome(9, index, change)
+        for earlier in "none", change:
+            forget_plans()
+            for tokens in 5, 6:
+                outcome(tokens, index, earlier)
+            found, *actual = outcome(9, index, change)
+            assert actual == expected, (index, change, earlier)
+            assert_same(found, values)
+
+
+def test_offsets_on_the_host_are_checked_and_passed_on_at_each_new_length(device, kernels, monkeypatch):
+    def prefill(*offsets, tokens=None):
+        q = torch.randn(tokens or offsets[-1], 2, 64, generator=torch.Generator().manual_seed(0)).bfloat16().to(device)
+        return OPS["mha_prefill"](q, q, q, torch.tensor(offsets, dtype=torch.int32, device=device), offsets, len(q))
+
+    forget_plans()
+    expected = prefill(0, 1, 4, 9)
+    forget_plans()
+    prefill(0, 5)
+    prefill(0, 2, 6)
+    for offsets, fault in ((0, 1, 4, 10), "ends at 10"), ((0, 4, 1, 9), "falls from 4"), ((0, 1.5, 9), "an integer"):
+        with pytest.raises(ValueError, match=fault):
+            prefill(*offsets, tokens=9)
+    monkeypatch.setattr(Plan, "__init__", None)
+    assert_same(prefill(0, 1, 4, 9), expected)
 
 
 @pytest.mark.parametrize("name", CALLS)

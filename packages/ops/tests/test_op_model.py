@@ -1,6 +1,8 @@
 """What an op gets from its declaration, shown on one that is made up here."""
 
 import weakref
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -35,7 +37,8 @@ def shift(monkeypatch):
 
     @op.describe
     def _(a, size):
-        op.described.append(size.M)
+        if type(size.M) is int:  # and no symbol
+            op.described.append(size.M)
         return Problem(signature(a.x.dtype), {"M": size.M, "K": size.K}, options={"steps": a.steps})
 
     @register_kernel("transform", "shift", solution="test", signatures=signature(torch.float32))
@@ -61,11 +64,51 @@ def test_leading_axes_are_flattened_for_the_kernel_and_restored(shift):
 
 
 def test_a_layout_is_described_once_and_its_class_shares_a_selector(shift):
-    for rows in 5, 5, 5, 6, 5, 2:
+    for rows in 5, 5, 5, 6, 5, 2, 4:
         shift(X.flatten(0, 1)[:rows], scale=float(len(shift.op.calls)))
-    assert shift.op.described == [5, 6, 2]
-    five, six, two = (plan.selector for plan in shift.op.plans.values())
-    assert five is six is not two
+    assert shift.op.described == [5, 6]
+    five, six, two, four = (plan.selector for plan in shift.op.plans.values())
+    assert five is six and len({five, two, four}) == 3
+
+
+def test_a_check_of_a_length_holds_at_every_new_one(shift):
+    @shift.op.check
+    def _(a, size):
+        if isinstance(size.M, int) and (size.M + 1) // 2 % 5 == 0:
+            raise ValueError(f"{size.M} rows")
+
+    for rows in range(2, 32):
+        with pytest.raises(ValueError, match=f"^{rows} rows") if rows % 10 in (9, 0) else nullcontext():
+            assert shift(torch.zeros(rows, 4), steps=1).sum() == 4 * rows
+    assert shift.op.described == [2, 3]
+
+
+class Holder:
+    def __init__(self, rows):
+        self.rows = rows
+
+
+@pytest.mark.parametrize("hold", [Holder, float, str, range, lambda rows: {rows}, lambda rows: rows**2])
+def test_a_length_that_cannot_be_followed_is_planned_each_time(shift, hold):
+    shift.op.check(lambda a, size: setattr(a, "held", hold(size.M)))
+    for rows in range(2, 8):
+        shift(torch.zeros(rows, 4))
+    assert shift.op.described == [*range(2, 8)]
+
+
+def test_a_launch_that_holds_a_length_is_bound_at_each(shift):
+    shift.op.check(lambda a, size: setattr(a, "rows", lambda: size.M))
+    shift.op.adapt(lambda kernel, a, constants: partial(kernel.impl, steps=a.rows()))
+    for rows in range(9, 17):
+        assert shift(torch.zeros(rows, 4))[0, 0] == rows
+    assert shift.op.described == [9, 10]
+
+
+def test_an_overlap_that_only_a_new_length_has_is_seen(shift):
+    for rows in 2, 3, 4, 5, 6:
+        memory = torch.arange(10.0)[:, None].repeat(1, 4)
+        assert shift(memory[:rows], out=memory[4 : 4 + rows])[:, 0].tolist() == [*range(rows)]
+        assert (shift.op.calls[-1]["x"].data_ptr() == memory.data_ptr()) == (rows <= 4)
 
 
 def test_a_number_and_a_tensor_may_take_turns(shift):
@@ -105,13 +148,14 @@ def test_an_output_that_no_kernel_can_write_is_copied_into(shift):
 
 
 def test_a_plan_keeps_no_tensor_alive(shift):
-    x, out = X.clone(), X.clone()
+    x, bias, out = X.clone(), BIAS.clone(), X.clone()
+    shift(X[:1], bias, out=X[:1].clone())
     for _ in range(3):
-        shift(x, BIAS, out=out)
+        shift(x, bias, out=out)
     shift.op.calls.clear()
-    alive = [weakref.ref(x), weakref.ref(out)]
-    del x, out
-    assert [each() for each in alive] == [None, None]
+    alive = [weakref.ref(x), weakref.ref(bias), weakref.ref(out)]
+    del x, bias, out
+    assert [each() for each in alive] == [None, None, None]
 
 
 def test_a_compiled_call_takes_each_kind_of_argument(shift):

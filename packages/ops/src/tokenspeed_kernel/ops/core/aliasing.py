@@ -55,7 +55,7 @@ class Overlaps:
         values: Mapping[str, Any],
     ) -> None:
         self._op, self._names, self._shown = op, names, dict[int, str]()
-        self._replaceable: set[tuple[int, int]] = set()
+        self._replaceable = frozenset[tuple[int, int]]()
         for name, shown in written.items():
             twins = [twin for twin in getattr(outputs.get(name), "may_be", ()) if values[twin] is not None]
             place = names.index(name if name in names else next(x for x in twins if values[x] is values[name]))

@@ -164,7 +164,7 @@ class Declaration:
             check_writable(op, shown, values[name])
         return Checked(call, sizes, layouts)
 
-    def described(self, checked: Checked, context: Hashable) -> Problem | None:
+    def problem_of(self, checked: Checked, context: Hashable) -> Problem | None:
         checked.call.context = context
         return None if 0 in vars(checked.sizes).values() else self.hooks["describe"](checked.call, checked.sizes)
 

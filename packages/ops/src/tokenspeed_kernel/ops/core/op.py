@@ -71,7 +71,7 @@ class Op(Declaration, Generic[Returned]):
         for name, each in self.outputs.items():
             if each.default and values[name] is None and (each.when is None or values[each.when]):
                 values[name] = values[each.default]
-        if (problem := self.described(self.checked(values), context)) is None:
+        if (problem := self.problem_of(self.checked(values), context)) is None:
             raise ValueError(f"{self.name}: a call with an empty axis runs no kernel")
         return problem
 
@@ -135,7 +135,7 @@ class Op(Declaration, Generic[Returned]):
         """With the call's context."""
         checked = self.checked(values)
         context = self.context and self.context(*[values[name] for name in self.context_parameters])
-        plan = Plan(self, checked, self.described(checked, context))
+        plan = Plan(self, checked, self.problem_of(checked, context))
         return plan.choose() if plan.problem else plan, context
 
     def _fill(self, plan: Plan, values: Values, hook: str) -> Any:

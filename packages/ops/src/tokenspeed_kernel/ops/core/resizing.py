@@ -106,7 +106,7 @@ class _Trace:
     def source(self, seen: Sequence[Layouts], tensors: Tensors, values: Values, context: Any) -> str:
         op = self.op
         checked = op.checked(self._outlined(seen, tensors, values), check=self._check)
-        plan = Plan(op, checked, op.described(checked, context))
+        plan = Plan(op, checked, op.problem_of(checked, context))
         assert plan.problem is not None
         hash(plan.fixed_request())  # It raises if there is a length in it.
         variable = self._source(plan)
@@ -173,7 +173,7 @@ class _Trace:
     def _constant(self, value: Any) -> str:
         if value is None or type(value) in (int, bool, str):
             return repr(value)
-        self.names[name := f"c{len(self.names)}"] = value
+        self.names[name := f"c{id(value)}"] = value
         return name
 
     def _rebuilt(self, value: Any) -> str | None:
@@ -181,7 +181,7 @@ class _Trace:
         kind = type(value)
         if kind in (Length, Symbol):
             return str(value.source)
-        if kind in (Plan, Overlaps, set, PlanCache):
+        if kind in (Plan, Overlaps) or (kind in (set, PlanCache) and not value):
             return self._variable(value)
         if not (taken_apart := _taken_apart(value)):
             return None
@@ -196,7 +196,7 @@ class _Trace:
         return f"[{listed}]" if build is list else f"{'' if build is tuple else self._constant(build)}({listed})"
 
     def _variable(self, state: Any) -> str:
-        """For what calls change, which no two plans may share. Its sets and caches start empty."""
+        """For what calls change, which no two plans may share: the plan itself, its overlaps and its empty caches."""
         if id(state) not in self._variables:
             self._variables[id(state)] = name = f"v{len(self._variables)}"
             kind = self._constant(type(state))

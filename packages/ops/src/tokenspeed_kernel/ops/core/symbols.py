@@ -45,7 +45,7 @@ def _arithmetic(sign: str, apply: Callable[[int, int], int], *, swapped: bool = 
     def method(self: Length, other: Any) -> Any:
         if type(other) not in _NUMBERS:
             self._refuse()
-        if type(other) is int and (sign, other) in (("+", 0), ("*", 1)):
+        if type(other) is int and not swapped and (sign, other) in (("+", 0), ("*", 1), ("//", 1)):
             return self
         (a, a_source), (b, b_source) = map(_parts, (other, self) if swapped else (self, other))
         if sign in ("//", "%") and (swapped or type(other) is Length):
