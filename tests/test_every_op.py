@@ -135,7 +135,7 @@ def forget_plans():
 @pytest.mark.parametrize("name", CALLS)
 def test_a_new_length_gives_what_it_would_as_the_first_call(device, kernels, name):
     """A plan may be made from those of other lengths. 128 tokens are also as many as the weights' rows."""
-    for known, new in ((5, 6), 7), ((127, 128), 100), ((99, 100), 128), ((2, 1), 3), ((3, 2), 1), ((5, 6), 0):
+    for known, new in ([5], 7), ([128], 100), ([100], 128), ([1, 2], 3), ([2], 1), ([5], 0):
         forget_plans()
         expected = eager(*(call := build(name, device, new, seed=0)))
         forget_plans()
@@ -145,13 +145,21 @@ def test_a_new_length_gives_what_it_would_as_the_first_call(device, kernels, nam
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if not name.startswith("bmm")])  # whose M is a trait
-def test_a_third_length_is_not_planned_anew(device, kernels, monkeypatch, name):
+def test_a_new_length_is_not_planned_anew(device, kernels, monkeypatch, name):
     forget_plans()
-    call, tensors = build(name, device, 37, seed=0)
-    for tokens in 33, 35:
-        call(*build(name, device, tokens, seed=0)[1])
-    monkeypatch.setattr(Plan, "__init__", None)
+    call, tensors = build(name, device, 35, seed=0)
+    later = build(name, device, 37, seed=0)[1]
     call(*tensors)
+    monkeypatch.setattr(Plan, "__init__", None)
+    call(*later)
+
+
+def test_a_long_prefill_is_not_planned_anew(device, kernels, monkeypatch):
+    """The last class of M ends at infinity."""
+    forget_plans()
+    eager(*build("mm", device, 300, seed=0))
+    monkeypatch.setattr(Plan, "__init__", None)
+    eager(*build("mm", device, 700, seed=0))
 
 
 def in_memory_of(other, x):
@@ -193,7 +201,7 @@ def parts_of(value):
 def test_a_resized_call_is_planned_run_and_refused_as_a_first_one(reference_kernels, name):
     """On a CPU, since kernels trust the indices that a shortened tensor no longer suits.
 
-    The earlier calls are once the usual ones, and once changed in the same way. The last is of another shape class.
+    The earlier call is once the usual one, and then they are two that are changed alike, of another shape class.
     """
     call, _ = build(name, cpu := torch.device("cpu"), 3, seed=0)
     built = {tokens: build(name, cpu, tokens, seed=0)[1] for tokens in (5, 6, 9)}
@@ -216,9 +224,9 @@ def test_a_resized_call_is_planned_run_and_refused_as_a_first_one(reference_kern
     for index, change in product(range(len(built[9])), CHANGES):
         forget_plans()
         values, *expected = outcome(9, index, change)
-        for earlier in "none", change:
+        for earlier, known in ("none", [5]), (change, [5, 6]):
             forget_plans()
-            for tokens in 5, 6:
+            for tokens in known:
                 outcome(tokens, index, earlier)
             found, *actual = outcome(9, index, change)
             assert actual == expected, (index, change, earlier)

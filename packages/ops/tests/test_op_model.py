@@ -66,7 +66,7 @@ def test_leading_axes_are_flattened_for_the_kernel_and_restored(shift):
 def test_a_layout_is_described_once_and_its_class_shares_a_selector(shift):
     for rows in 5, 5, 5, 6, 5, 2, 4:
         shift(X.flatten(0, 1)[:rows], scale=float(len(shift.op.calls)))
-    assert shift.op.described == [5, 6]
+    assert shift.op.described == [5]
     five, six, two, four = (plan.selector for plan in shift.op.plans.values())
     assert five is six and len({five, two, four}) == 3
 
@@ -80,6 +80,13 @@ def test_a_check_of_a_length_holds_at_every_new_one(shift):
     for rows in range(2, 32):
         with pytest.raises(ValueError, match=f"^{rows} rows") if rows % 10 in (9, 0) else nullcontext():
             assert shift(torch.zeros(rows, 4), steps=1).sum() == 4 * rows
+    assert shift.op.described == [2]
+
+
+def test_sizes_and_strides_that_turn_out_to_vary_are_followed_too(shift):
+    for rows in range(2, 8):
+        x = torch.arange(rows * 4.0).reshape(4, rows).T
+        assert torch.equal(shift(x, steps=1), x + 1)
     assert shift.op.described == [2, 3]
 
 
@@ -101,7 +108,7 @@ def test_a_launch_that_holds_a_length_is_bound_at_each(shift):
     shift.op.adapt(lambda kernel, a, constants: partial(kernel.impl, steps=a.rows()))
     for rows in range(9, 17):
         assert shift(torch.zeros(rows, 4))[0, 0] == rows
-    assert shift.op.described == [9, 10]
+    assert shift.op.described == [9]
 
 
 def test_an_overlap_that_only_a_new_length_has_is_seen(shift):

@@ -1,8 +1,9 @@
 """Plans for new lengths, without planning again.
 
-When two calls pose the same problem at different lengths, the second is planned once more with symbols for the sizes
-and strides that differed. That gives a resizer: straight-line code that tests every answer on which the plan depended,
-and then builds the parts that hold a length. Any other call, and so every bad one, is left to a fresh plan.
+A fresh plan is made once more, with symbols for the sizes and strides that have differed between the calls of its
+problem or, at the first, for those that probably will. That gives a resizer: straight-line code that tests every answer
+on which the plan depended, and then builds the parts that hold a length. Any call that fails a test, and so every bad
+one, is left to a fresh plan.
 """
 
 from __future__ import annotations
@@ -58,6 +59,7 @@ class Resizers(PlanCache[tuple[Resizer, ...]]):
 
     def __init__(self) -> None:
         self._seen: PlanCache[tuple[Layouts, ...]] = PlanCache()
+        self._misguessed: PlanCache[None] = PlanCache()  # If a length is a trait, each call is its problem's first.
 
     def learn(
         self, kind: Hashable, plan: Plan, layouts: Layouts, tensors: Tensors, values: Values, context: Any
@@ -65,15 +67,35 @@ class Resizers(PlanCache[tuple[Resizer, ...]]):
         """Take note of a fresh plan that has a problem."""
         problem = kind, plan.fixed_request(), *[(len(shape), *rest) for shape, _, *rest in layouts]
         seen, resizers = (*self._seen.get(problem, ()), layouts), self.get(kind, ())
-        if len(seen) > _MOST_TRACES + 1 or len(resizers) >= _MOST_RESIZERS:
+        if len(seen) > _MOST_TRACES or len(resizers) >= _MOST_RESIZERS:
             return
         self._seen.keep(problem, seen)
-        if len(seen) > 1 and (resizer := _traced(plan, seen, tensors, values, context)):
+        if is_guess := len(seen) == 1:
+            if kind in self._misguessed:
+                return
+            seen = _with_other_rows(plan, layouts), layouts
+        if resizer := _traced(plan, seen, tensors, values, context):
             self.keep(kind, (resizer, *resizers))
+        elif is_guess:
+            self._misguessed.keep(kind, None)
 
     def forget(self) -> None:
-        self.clear()
-        self._seen.clear()
+        for cache in self, self._seen, self._misguessed:
+            cache.clear()
+
+
+def _with_other_rows(plan: Plan, layouts: Layouts) -> Layouts:
+    """A guess at what varies: the first tensor's rows, in each that starts alike. They only have to differ."""
+    assert plan.problem is not None
+    leading = layouts[0][0][:-1]
+    if leading.numel() not in [plan.problem.shape.get(name) for name in plan.op.varying]:
+        leading = leading[:1]
+
+    def negated(numbers: Sequence[int], count: int) -> list[int]:
+        return [-number if axis < count else number for axis, number in enumerate(numbers)]
+
+    counts = [len(leading) if shape[: len(leading)] == leading else 0 for shape, *_ in layouts]
+    return tuple((negated(x[0], n), negated(x[1], n - 1)) for x, n in zip(layouts, counts, strict=True))
 
 
 def _traced(plan: Plan, seen: Sequence[Layouts], tensors: Tensors, values: Values, context: Any) -> Resizer | None:
@@ -225,11 +247,7 @@ def _taken_apart(value: Any) -> tuple[Any, Sequence[Any]] | None:
     if kind is methodcaller:
         return value.__reduce__()  # type: ignore[no-any-return]
     if kind is partial:
-        return (
-            (_partial, [value.func, value.args, value.keywords])
-            if value.keywords
-            else (partial, [value.func, *value.args])
-        )
+        return _partial, [value.func, value.args, value.keywords]
     if kind is FunctionType and value.__closure__ and not value.__kwdefaults__:
         cells = [cell.cell_contents for cell in value.__closure__]
         return partial(_function, value.__code__, value.__globals__), [value.__defaults__, *cells]

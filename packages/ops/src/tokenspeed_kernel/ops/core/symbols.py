@@ -59,6 +59,8 @@ def _comparison(sign: str, apply: Callable[[Any, Any], bool]) -> Callable[..., A
     def method(self: Length, other: Any) -> Any:
         if other is None or type(other) in (str, tuple):
             return NotImplemented
+        if type(other) is float and math.isinf(other):
+            return apply(self.value, other)
         if type(other) not in _NUMBERS:
             self._refuse()
         value, source = _parts(other)
@@ -69,7 +71,7 @@ def _comparison(sign: str, apply: Callable[[Any, Any], bool]) -> Callable[..., A
 
 
 def _parts(number: Any) -> tuple[int, str]:
-    return (number.value, number.source) if type(number) is Length else (number, str(int(number)))
+    return (number.value, number.source) if type(number) is Length else (number, repr(number))
 
 
 class Length(Symbol):
