@@ -146,8 +146,8 @@ def _key(op: Declaration) -> Iterator[str]:
         yield f"context_({', '.join(op.context_parameters)})"
     for name, argument in op.arguments.items():
         if name in op.keyed_values:
-            yield f"{name} is None"
-        elif isinstance(argument, Static) and argument.type is list:
+            continue
+        if isinstance(argument, Static) and argument.type is list:
             yield f"{name} is None or tuple({name})"
         elif isinstance(argument, Static):
             yield f"{name}, type({name})" if argument.type in (int, float) else name  # True equals 1, but is no count.

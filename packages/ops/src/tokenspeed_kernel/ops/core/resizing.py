@@ -170,14 +170,15 @@ class _Trace:
         """The op's hook. No symbol can stand for a value with a `key`, so given one the hook runs on each resize."""
         op, given = self.op, dict(vars(call))
         hook: Callable[[Call, Sizes], None] = op.hooks.get("check", lambda call, sizes: None)
-        unknown = [name for name in op.keyed_values if given[name] is not None]
-        if not unknown:
+        symbols = {name: Symbol(self.guards, f"{name}_") for name in op.keyed_values if given[name] is not None}
+        for name in op.keyed_values:
+            check = self._source(op.statics[name].check or (lambda op, name, value: value))
+            self.guards.hold(
+                f"({name}_ := {check}({op.name!r}, {name!r}, values[{name!r}])) is None", name not in symbols
+            )
+        if not symbols:
             hook(call, sizes)
             return
-        symbols = {name: Symbol(self.guards, f"{name}_") for name in unknown}
-        for name in unknown:
-            check = self._source(op.statics[name].check or (lambda op, name, value: value))
-            self.guards[f"({name}_ := {check}({op.name!r}, {name!r}, values[{name!r}])) is not None"] = None
         measured, earlier = dict(vars(sizes)), dict(self.guards)
         hook(call, sizes)
         self.guards.clear()
