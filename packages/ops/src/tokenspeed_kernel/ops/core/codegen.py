@@ -17,11 +17,20 @@ from tokenspeed_kernel.ops.core.arguments import Dynamic, Input, Output, Scalar,
 from tokenspeed_kernel.ops.core.mutation import mark_written
 from tokenspeed_kernel.platform import Platform
 from tokenspeed_kernel.profiling import instrumentation, kernel_scope
+from tokenspeed_kernel.selection import NoKernelFoundError
 
 if TYPE_CHECKING:
     from tokenspeed_kernel.ops.core.declaration import Declaration
 
-__all__ = ["Platform", "generate", "instrumentation", "is_compiling", "kernel_scope", "mark_written"]
+__all__ = [
+    "NoKernelFoundError",
+    "Platform",
+    "generate",
+    "instrumentation",
+    "is_compiling",
+    "kernel_scope",
+    "mark_written",
+]
 
 data_ptr = Tensor.data_ptr
 
@@ -42,18 +51,21 @@ if plan_ is None or not ({usable}):
     if plan_ is None:
         return result_
 {operands}
-while True:
-    kernel_, launch_ = plan_.ready
-    chosen_ = plan_.select()
-    if chosen_ is not kernel_ or instrumentation.active or plan_.package.kernel_scope is not kernel_scope:
-        launch_ = plan_.launcher(chosen_)
-    try:
-        result_ = {launch}
-        break
-    except Exception as error_:
-        if not plan_.falls_back(chosen_, error_):
-            raise
+try:
+    while True:
+        kernel_, launch_ = plan_.ready
+        chosen_ = plan_.select()
+        if chosen_ is not kernel_ or instrumentation.active or plan_.package.kernel_scope is not kernel_scope:
+            launch_ = plan_.launcher(chosen_)
+        try: result_ = {launch}; break
+        except Exception as error_:
+            if not plan_.falls_back(chosen_, error_):
+                raise
 {finish}
+except NoKernelFoundError:
+    if not plan_.can_do_without_kernel():
+        raise
+    return fill_(plan_, {values}, "when_no_kernel")
 """
 
 _FUNCTIONS = """\
@@ -86,7 +98,7 @@ def generate(op: Declaration, **constants: Any) -> tuple[Callable[..., Any], Cal
         values=values,
         operands="\n".join(operands),
         launch=_launch(op),
-        finish="\n".join(_finish(op)),
+        finish=textwrap.indent("\n".join(_finish(op)), " " * 4),
     )
     source = _FUNCTIONS.format(
         constants=", ".join(constants),
@@ -123,14 +135,20 @@ def _gather(op: Declaration) -> Iterator[str]:
 
 
 def _key(op: Declaration) -> Iterator[str]:
-    """With the tensors' layouts, this determines a plan. A few shapes keep the candidates under one key few."""
+    """With the tensors' layouts, this determines a plan. A few shapes keep the candidates under one key few.
+
+    It starts with the parts that change with a call's lengths.
+    """
     yield from (f"{name}.shape" if name in op.required else f"{name} is None or {name}.shape" for name in op.keyed)
+    yield from (f"{name} is None or key_{name}_({name})" for name in op.keyed_values)
     yield from ("Platform.generation", "override", "solution")
     if op.context is not None:
         yield f"context_({', '.join(op.context_parameters)})"
     for name, argument in op.arguments.items():
-        if isinstance(argument, Static) and (argument.key or argument.type is list):
-            yield f"{name} is None or {f'key_{name}_' if argument.key else 'tuple'}({name})"
+        if name in op.keyed_values:
+            continue
+        if isinstance(argument, Static) and argument.type is list:
+            yield f"{name} is None or tuple({name})"
         elif isinstance(argument, Static):
             yield f"{name}, type({name})" if argument.type in (int, float) else name  # True equals 1, but is no count.
         elif isinstance(argument, Scalar):
