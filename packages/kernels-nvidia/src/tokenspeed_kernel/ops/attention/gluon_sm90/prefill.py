@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from tokenspeed_kernel.ops.attention.traits import FEATURES
 from tokenspeed_kernel.ops.attention.triton import problem
 from tokenspeed_kernel.ops.attention.triton.combine import combine, new_parts
 from tokenspeed_kernel.ops.attention.triton.problem import Problem, heads
-from tokenspeed_kernel.ops.attention.triton.tiled import split_kv
+from tokenspeed_kernel.ops.attention.triton.tiled import invariant, split_kv
 from tokenspeed_kernel.ops.sm90 import sm90_kernel
 from tokenspeed_kernel.ops.sm90.layouts import for_tma, suits_tma
 from tokenspeed_kernel.ops.tensors import ceil_div
@@ -23,18 +24,18 @@ from tokenspeed_kernel.registry import MAY_HANG
 
 _MOST_HEADS_ABREAST = 8
 _MOST_SPLITS = 64
+_FEW_ROWS = 32  # The portable kernel reads the keys of so few rows faster.
+_NARROW_WINDOW = 256
+_USUAL_KEYS = 4096
 
 
 class Tiling(NamedTuple):
     groups: int  # warp groups, of 64 rows each
     keys: int  # in a step
     q_slots: int
-    k_slots: int
-    v_slots: int
-    held: int  # pieces of the queries that stay in registers
+    kv_slots: int
     registers: int  # of a thread in a warp group. The other warps get the rest.
-    take_turns: bool = True
-    transposed: bool = True
+    take_turns: bool = False
 
 
 class Form(NamedTuple):
@@ -46,24 +47,64 @@ class Form(NamedTuple):
     v_size: int
     page_size: int
     box: int  # the keys that one TMA copy brings, or 0 if pages are too small for that
-    late_scale: bool
+    late_scale: bool  # the scale is known to be positive
     capped: bool
 
 
-def _tiling(k_size: int, v_size: int, itemsize: int) -> Tiling:
-    if v_size == 256:
-        return Tiling(2, 64, 1, 2, 2, 0, 232)
-    if k_size * itemsize > 256:
-        return Tiling(2, 64, 1, 3, 3, 0, 224)
-    return Tiling(2, 128, 2, 2, 2, 0, 224)
+# By the bytes of a key and the channels of a value. Three groups pay where a softmax takes longer than its products.
+_TILINGS = {
+    (64, 64): Tiling(3, 128, 2, 3, 160),
+    (128, 64): Tiling(3, 128, 2, 3, 160),
+    (128, 128): Tiling(3, 64, 2, 4, 160),
+    (256, 128): Tiling(2, 128, 2, 2, 224),
+    (384, 128): Tiling(2, 128, 1, 2, 224),
+    (256, 256): Tiling(2, 64, 2, 2, 232, take_turns=True),
+    (512, 256): Tiling(2, 64, 1, 2, 232, take_turns=True),
+}
+# In a narrow window, long steps would be mostly masked.
+_NARROW_TILINGS = _TILINGS | {(128, 64): Tiling(2, 32, 2, 8, 224), (256, 128): Tiling(2, 64, 2, 4, 224)}
+
+
+def _tiling(p: Problem) -> Tiling | None:
+    """None for a call that this kernel cannot take. A cache is too large to copy for TMA's sake."""
+    k, v = (view.data for view in p.views[1:])
+    if not len(k) or (p.form.page_size and not (suits_tma(k) and suits_tma(v))):
+        return None
+    tilings = _NARROW_TILINGS if p.behind + p.ahead <= _NARROW_WINDOW else _TILINGS
+    return tilings.get((k.shape[-1] * k.itemsize, p.form.v_size))
 
 
 def _splits(p: Problem, t: Tiling, platform: PlatformInfo) -> int:
+    """The number that ends soonest, were all requests alike and of a usual length. The host does not know theirs."""
     tiles = p.batch * ceil_div(p.tokens * p.form.group, 64 * t.groups * p.batch) * p.kv_heads
-    return max(min(platform.sm_count // tiles, _MOST_SPLITS, p.capacity // 256), 1)
+    keys, programs = min(p.capacity, p.behind + p.ahead, _USUAL_KEYS), platform.sm_count
+    if 2 * tiles <= programs:
+        return max(min(programs // tiles, _MOST_SPLITS, min(p.capacity, p.behind + p.ahead) // 256), 1)
+
+    def cost(splits: int) -> float:
+        """In keys. Starting a tile costs about 256 of them, and so does joining its part."""
+        return ceil_div(tiles * splits, programs) * (keys / splits + 256 * min(splits, 2))
+
+    return min(1, 2, 3, key=cost) if tiles < 2 * programs else 1
 
 
-def _run(p: Problem, platform: PlatformInfo, may_split: bool = True, tiling: Any = None, splits: Any = None) -> None:
+def _prefill(p: Problem, platform: PlatformInfo) -> None:
+    """The requests have as many rows as keys, so splitting the keys would gain little."""
+    if t := _tiling(p):
+        _launch(p, t, 1, platform)
+    else:
+        invariant(p, platform)
+
+
+def _extend(p: Problem, platform: PlatformInfo, max_seqlen_q: int) -> None:
+    longest = max(min(max_seqlen_q, p.tokens - p.batch + 1), ceil_div(p.tokens, p.batch))
+    if longest * p.form.group > _FEW_ROWS and (t := _tiling(p)):
+        _launch(p, t, _splits(p, t, platform), platform)
+    else:
+        split_kv(p, platform)
+
+
+def _launch(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> None:
     # These import Gluon, which a process that runs none of its kernels need not wait for.
     from tokenspeed_kernel.ops.attention.gluon_sm90.prefill_kernel import Results, prefill_kernel
     from tokenspeed_kernel.ops.attention.gluon_sm90.tile_scheduler import clear_kernel
@@ -71,14 +112,9 @@ def _run(p: Problem, platform: PlatformInfo, may_split: bool = True, tiling: Any
     from tokenspeed_kernel.ops.triton_support.gluon import require_gluon
 
     (q, k, v), form = (view.data for view in p.views), p.form
-    if not len(k) or (form.page_size and not (suits_tma(k) and suits_tma(v))):  # A cache is too large to copy.
-        split_kv(p, platform)
-        return
     require_gluon()
     # Weights in FP8 would be too coarse, so the second product is in float16.
     q, k, v = for_tma(q), for_tma(k), for_tma(v.half() if v.itemsize == 1 else v)
-    t = tiling or _tiling(k.shape[-1], form.v_size, k.itemsize)
-    splits = splits or (_splits(p, t, platform) if may_split else 1)
     box = math.gcd(form.page_size, t.keys) if form.page_size % 16 == 0 else 0
 
     def boxes(x: torch.Tensor) -> Any:
@@ -107,26 +143,27 @@ def _run(p: Problem, platform: PlatformInfo, may_split: bool = True, tiling: Any
             combine(p, parts, None, p.q_heads, splits, platform)
 
 
-_kernel = partial(sm90_kernel, tags={"throughput", MAY_HANG})
-_SIZES = {"head_dim": {64, 128, 192, 256}, "v_head_dim": {64, 128, 256}}
+def _kernel(mode: str, name: str, key_size: str, fp8: bool = False, features: Iterable[str] = ()) -> Any:
+    return sm90_kernel(
+        f"attention.{mode}",
+        name=name,
+        formats=plain_signatures(mode) + (fp8_signatures(mode, torch.float8_e4m3fn) if fp8 else []),
+        traits={key_size: {64, 128, 192, 256}, "v_head_dim": {64, 128, 256}},
+        features={*FEATURES[mode], *features},
+        tags={"throughput", MAY_HANG},
+    )
 
 
-@_kernel(
-    "attention.mha_prefill",
-    formats=plain_signatures("mha_prefill") + fp8_signatures("mha_prefill", torch.float8_e4m3fn),
-    traits=_SIZES,
-    features=FEATURES["mha_prefill"],
-)
+@_kernel("mha_prefill", "gluon_mha_prefill", "head_dim", fp8=True)
 def gluon_mha_prefill(*operands: Any, **call: Any) -> Result:
-    return problem.mha_prefill(partial(_run, may_split=False), *operands, **call)
+    return problem.mha_prefill(_prefill, *operands, **call)
 
 
-@_kernel(
-    "attention.mha_extend_with_kvcache",
-    name="gluon_mha_extend",
-    formats=plain_signatures("mha_extend_with_kvcache"),
-    traits=_SIZES,
-    features=FEATURES["mha_extend_with_kvcache"],
-)
-def gluon_mha_extend(*operands: Any, **call: Any) -> Result:
-    return problem.mha_extend(_run, *operands, **call)
+@_kernel("mha_extend_with_kvcache", "gluon_mha_extend", "head_dim")
+def gluon_mha_extend(*, max_seqlen_q: int, **call: Any) -> Result:
+    return problem.mha_extend(partial(_extend, max_seqlen_q=max_seqlen_q), max_seqlen_q=max_seqlen_q, **call)
+
+
+@_kernel("mla_prefill", "gluon_mla_prefill", "qk_head_dim", features={"out"})
+def gluon_mla_prefill(*, max_seqlen_q: int, **call: Any) -> Result:
+    return problem.mla_prefill(partial(_extend, max_seqlen_q=max_seqlen_q), max_seqlen_q=max_seqlen_q, **call)

@@ -1,8 +1,8 @@
 """Attention of many rows over ragged or paged keys, with one program for each SM.
 
-One warp schedules and three load. Each of two or three warp groups takes 64 rows of a tile, and they use the tensor
-cores in turn. A group's turn multiplies its queries by one step's keys, and the weights of the step before by their
-values. That holds across tiles too, so the tensor cores also work while a group stores its result.
+One warp schedules and three load. Each of two or three warp groups takes 64 rows of a tile, and computes its softmax
+while the tensor cores serve the others. In its turn on those, a group multiplies the weights of the step before by
+their values, and its queries by this step's keys. That holds across tiles too, so they also work while it stores.
 """
 
 from __future__ import annotations
@@ -17,18 +17,26 @@ from tokenspeed_kernel.ops.attention.gluon_sm90.producers import (
     pages_of,
     viewed,
 )
-from tokenspeed_kernel.ops.attention.gluon_sm90.softmax import advance_lazily, unpaired, columns_between, keep, row_max, start, times_rows, weigh
-from tokenspeed_kernel.ops.attention.gluon_sm90.tile_scheduler import Batch, Item, Items, new_items, next_item, schedule
+from tokenspeed_kernel.ops.attention.gluon_sm90.softmax import (
+    advance_lazily,
+    columns_between,
+    keep,
+    row_max,
+    start,
+    times_rows,
+    unpaired,
+    weigh,
+)
+from tokenspeed_kernel.ops.attention.gluon_sm90.tile_scheduler import Batch, Items, new_items, next_item, schedule
 from tokenspeed_kernel.ops.attention.triton.bounds import in_cache
 from tokenspeed_kernel.ops.attention.triton.factors import HeadFactors
-from tokenspeed_kernel.ops.attention.triton.mainloop import _tanh, visible, with_sinks
+from tokenspeed_kernel.ops.attention.triton.mainloop import tanh, visible, with_sinks
 from tokenspeed_kernel.ops.attention.triton.problem import Heads
 from tokenspeed_kernel.ops.sm90.language import (
     column_numbers,
     for_storing,
     hopper,
     lanes,
-    mbarrier,
     row_numbers,
     tma,
     zero_sums,
@@ -39,14 +47,13 @@ from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 
 class Staged(NamedTuple):
-    """Shared memory. `turns` has a barrier for each group, at which the group before it arrives."""
+    """Shared memory."""
 
     items: Items
     q: Stream
     k: Stream
     v: Stream
     gaps: Any
-    turns: Any
 
 
 class Results(NamedTuple):
@@ -58,77 +65,70 @@ class Results(NamedTuple):
 
 
 @jit()
-def _queries(stream: Stream, done: gl.tensor, zeros: gl.tensor, F: gl.constexpr, GROUP: gl.constexpr) -> gl.tuple:
-    """A group's pieces. wgmma reads less shared memory for those that are held in registers."""
-    WIDTH: gl.constexpr = stream.tiles.shape[2]
-    PIECES: gl.constexpr = F.k_size // WIDTH
-    operand: gl.constexpr = gl.DotOperandLayout(0, zeros.type.layout, 32 // stream.tiles.dtype.primitive_bitwidth)
-    slot, pieces = consumer_wait(stream.pipeline, done), ()
-    for piece in gl.static_range(PIECES):
-        rows = viewed(stream, (slot * PIECES + piece) * F.tiling.groups + GROUP, 64, WIDTH)
-        pieces = pieces + (rows.load(operand) if piece < F.tiling.held else rows,)  # noqa: RUF005
-    return pieces
+def _take_turn(F: gl.constexpr, GROUP: gl.constexpr) -> None:
+    """Each of two groups has a named barrier, at which the other arrives. Triton numbers its own from 0."""
+    if F.tiling.take_turns:
+        gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [gl.to_tensor(14 + GROUP)], gl.int32, False, 1)
 
 
 @jit()
-def _at_barrier(PTX: gl.constexpr, GROUP: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(PTX, "=r,n", [gl.to_tensor(13 + GROUP)], gl.int32, False, 1)
+def _pass_turn(F: gl.constexpr, GROUP: gl.constexpr) -> None:
+    if F.tiling.take_turns:
+        gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [gl.to_tensor(15 - GROUP)], gl.int32, False, 1)
 
 
 @jit()
-def _take_turn(staged: Staged, step: gl.tensor, F: gl.constexpr, GROUP: gl.constexpr) -> None:
-    if F.tiling.take_turns == 2:
-        _at_barrier("bar.sync $1, 256; mov.b32 $0, 0;", GROUP)
-    elif F.tiling.take_turns:
-        mbarrier.wait(staged.turns.index(GROUP), (step & 1) ^ (GROUP == 0))
+def _zero_scores(staged: Staged, F: gl.constexpr) -> gl.tensor:
+    return zero_sums(F.tiling.keys, 256 // staged.k.tiles.dtype.primitive_bitwidth)
 
 
 @jit()
-def _pass_turn(staged: Staged, F: gl.constexpr, GROUP: gl.constexpr) -> None:
-    if F.tiling.take_turns == 2:
-        _at_barrier("bar.arrive $1, 256; mov.b32 $0, 0;", (GROUP + 1) % F.tiling.groups)
-    elif F.tiling.take_turns:
-        mbarrier.arrive(staged.turns.index((GROUP + 1) % F.tiling.groups))
-
-
-@jit()
-def _has_gap(staged: Staged, slot: gl.tensor, F: gl.constexpr) -> gl.tensor:
-    if F.page_size:
-        return gl.sum(staged.gaps.index(slot).load(lanes(1).type.layout), 0) != 0
-    else:
-        return False
-
-
-@jit()
-def _multiply(staged: Staged, step: gl.tensor, operands: gl.tuple, F: gl.constexpr, GROUP: gl.constexpr) -> gl.tuple:
-    """A group's turn. It gives the accumulator, the products with the keys still under way, and their `gaps` entry."""
-    pairs, acc, queries, pending = operands
-    weights = unpaired(pairs, acc, staged.v.tiles.dtype)
+def _times_values(
+    staged: Staged, step: gl.tensor, pairs: gl.tensor, acc: gl.tensor, F: gl.constexpr, GROUP: gl.constexpr
+) -> gl.tuple:
+    """Start adding the weights of the step before, times their values."""
     values = viewed(staged.v, consumer_wait(staged.v.pipeline, step), F.tiling.keys, F.v_size)
-    slot = consumer_wait(staged.k.pipeline, step)
-    _take_turn(staged, step, F, GROUP)
-    summing = hopper.warpgroup_mma(weights, values, acc, is_async=True)
-    for piece in gl.static_range(len(queries)):
-        keys = viewed(staged.k, slot * len(queries) + piece, F.tiling.keys, staged.k.tiles.shape[2]).permute((1, 0))
-        pending = hopper.warpgroup_mma(queries[piece], keys, pending, use_acc=piece > 0, is_async=True)
-    _pass_turn(staged, F, GROUP)
-    gap = _has_gap(staged, slot, F)
-    acc, _weights = hopper.warpgroup_mma_wait(len(queries), deps=[summing, weights])
+    weights = unpaired(pairs, acc, values.dtype)
+    _take_turn(F, GROUP)
+    return hopper.warpgroup_mma(weights, values, acc, is_async=True), weights
+
+
+@jit()
+def _times_keys(
+    staged: Staged, step: gl.tensor, q_slot: gl.tensor, summing: gl.tuple, F: gl.constexpr, GROUP: gl.constexpr
+) -> gl.tuple:
+    """Start the queries' products with a step's keys, and give those, whether they have a gap, and the finished sum."""
+    WIDTH: gl.constexpr = staged.k.tiles.shape[2]
+    PIECES: gl.constexpr = F.k_size // WIDTH
+    slot, products, gap = consumer_wait(staged.k.pipeline, step), _zero_scores(staged, F), False
+    for piece in gl.static_range(PIECES):
+        queries = viewed(staged.q, (q_slot * PIECES + piece) * F.tiling.groups + GROUP, 64, WIDTH)
+        keys = viewed(staged.k, slot * PIECES + piece, F.tiling.keys, WIDTH).permute((1, 0))
+        products = hopper.warpgroup_mma(queries, keys, products, use_acc=piece > 0, is_async=True)
+    _pass_turn(F, GROUP)
+    if F.page_size:
+        gap = gl.sum(staged.gaps.index(slot).load(lanes(1).type.layout), 0) != 0
+    acc, _weights = hopper.warpgroup_mma_wait(PIECES, deps=summing)
     consumer_release(staged.v.pipeline, step)
-    return acc, pending, gap
+    return products, gap, acc
 
 
 @jit()
-def _scores(products: gl.tensor, scale: gl.tensor, cap: gl.tensor, F: gl.constexpr) -> gl.tuple:
+def _scores(
+    staged: Staged, step: gl.tensor, pending: gl.tensor, scale: gl.tensor, cap: gl.tensor, F: gl.constexpr
+) -> gl.tuple:
     """And the factor that they still lack, which costs nothing in the exponential."""
+    scores = hopper.warpgroup_mma_wait(0, deps=[pending])
+    consumer_release(staged.k.pipeline, step)
     if F.capped:
-        return cap * _tanh(products * (scale / cap)), gl.to_tensor(1.0)
-    else:
-        return products, scale
+        scores, scale = cap * tanh(scores * (scale / cap)), gl.to_tensor(1.0)
+    return scores, scale
 
 
 @jit()
-def _masked(scores: gl.tensor, scale: gl.tensor, own: gl.tuple, key: gl.tensor, gap: gl.tensor, keys: gl.tuple, F: gl.constexpr) -> gl.tuple:
+def _masked(
+    scores: gl.tensor, scale: gl.tensor, own: gl.tuple, key: gl.tensor, gap: gl.tensor, keys: gl.tuple, F: gl.constexpr
+) -> gl.tuple:
     """For the step that starts at `key`. Each row sees its `own` range of keys, but for the pages outside the cache."""
     paging, item = keys
     masks = columns_between(own[0] - key, own[1] - key)
@@ -157,15 +157,15 @@ def _out_rows(tile: gl.tensor, place: gl.tuple, batch: Batch, F: gl.constexpr) -
 
 @jit()
 def _store(results: Results, state: gl.tuple, place: gl.tuple, batch: Batch, F: gl.constexpr) -> None:
-    acc, peak, totals, like = state
+    acc, peak, totals = state
     total = gl.convert_layout(gl.sum(totals, 1), peak.type.layout, assert_trivial=True)
     DTYPE: gl.constexpr = results.out.dtype.element_ty
-    target, head, inside = _out_rows(like, place, batch, F)
+    target, head, inside = _out_rows(peak[:, None], place, batch, F)
     factor, log_total = with_sinks(peak, total, results.sinks, head)
     if results.lse is not None:
-        gl.store(results.lse + target, log_total * (1.0 if DTYPE == gl.float32 else 0.6931471805599453), mask=inside)
+        gl.store(results.lse + target, log_total * (1.0 if gl.float32 == DTYPE else 0.6931471805599453), mask=inside)
     values = times_rows(acc, factor * place[4]).to(DTYPE)
-    if DTYPE != gl.float32 and F.tiling.transposed:
+    if gl.float32 != DTYPE:
         values = for_storing(values)
     target, _, inside = _out_rows(values, place, batch, F)
     gl.store(results.out + target[:, None] * F.v_size + column_numbers(values)[None, :], values, mask=inside[:, None])
@@ -181,49 +181,46 @@ def _attend(
     F: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    """A tile's first step ends the tile before it. So the first of all ends one of no rows, and one follows the last."""
+    """A tile's first step ends the tile before it. So a program starts by ending one of no rows."""
     KEYS: gl.constexpr = F.tiling.keys
-    zeros, acc = zero_sums(KEYS, 256 // staged.k.tiles.dtype.primitive_bitwidth), zero_sums(F.v_size, 16)
     DTYPE: gl.constexpr = staged.v.tiles.dtype
+    zeros, acc, none = _zero_scores(staged, F), zero_sums(F.v_size, 16), gl.to_tensor(0)
     peak = start(zeros)[0]
-    operand, totals = weigh(zeros, 1.0, -peak, DTYPE)
-    none = gl.to_tensor(0)
+    weights, totals = weigh(zeros, 1.0, -peak, DTYPE)
     place, done, step, steps = (none, none, none, none, gl.to_tensor(0.0)), 0, 0, 1
-    if F.tiling.take_turns == 2 and GROUP == F.tiling.groups - 1:
-        _at_barrier("bar.arrive $1, 256; mov.b32 $0, 0;", 0)
+    if GROUP == 1:
+        _pass_turn(F, GROUP)
     while steps > 0:
-        item = next_item(staged.items, done)
-        queries = _queries(staged.q, done, zeros, F, GROUP)
-        if F.tiling.held >= len(queries):
-            consumer_release(staged.q.pipeline, done)
-        acc, pending, gap = _multiply(staged, step, (operand, acc, queries, zeros), F, GROUP)
-        _store(results, (acc, peak, totals, zeros), place, batch, F)
+        summing = _times_values(staged, step, weights, acc, F, GROUP)
+        item, q_slot = next_item(staged.items, done), consumer_wait(staged.q.pipeline, done)
+        pending, gap, acc = _times_keys(staged, step, q_slot, summing, F, GROUP)
+        if place[1] > 0:
+            _store(results, (acc, peak, totals), place, batch, F)
 
         row, reach = item.row + 64 * GROUP, (item.end, batch.behind, batch.ahead, item.first)
         own = visible(((row + row_numbers(zeros)).to(gl.uint32) // F.group).to(gl.int32) + item.shift, *reach)
-        scores = hopper.warpgroup_mma_wait(0, deps=[pending])
-        consumer_release(staged.k.pipeline, step)
-        scores, scale = _masked(*_scores(scores, item.scale, cap, F), own, item.top, gap, (paging, item), F)
-        peak, acc = gl.maximum(start(zeros)[0], row_max(scores) * scale), zero_sums(F.v_size, 16)
-        operand, totals = weigh(scores, scale, peak, DTYPE)
-        place = row, item.rows - 64 * GROUP, item.kv_head, item.split, item.v_scale
+        scores, scale = _scores(staged, step, pending, item.scale, cap, F)
+        if item.steps > 0:
+            scores, scale = _masked(scores, scale, own, item.top, gap, (paging, item), F)
+            peak = gl.maximum(start(zeros)[0], row_max(scores) * scale)
+            weights, totals = weigh(scores, scale, peak, DTYPE)
+        else:  # Nothing need keep the last tile's registers.
+            weights = gl.zeros_like(weights)
+        place, acc = (row, item.rows - 64 * GROUP, item.kv_head, item.split, item.v_scale), zero_sums(F.v_size, 16)
         step += 1
 
         # Every row of the group sees these keys.
         low = visible((row + 63) // F.group + item.shift, *reach)[0]
         high = visible(row // F.group + item.shift, *reach)[1]
         for back in range(KEYS, KEYS * item.steps, KEYS):
-            acc, pending, gap = _multiply(staged, step, (operand, acc, queries, zeros), F, GROUP)
-            scores = hopper.warpgroup_mma_wait(0, deps=[pending])
-            consumer_release(staged.k.pipeline, step)
-            key = item.top - back
-            scores, scale = _scores(scores, item.scale, cap, F)
+            adding, key = _times_values(staged, step, weights, acc, F, GROUP), item.top - back
+            products, gap, acc = _times_keys(staged, step, q_slot, adding, F, GROUP)
+            scores, scale = _scores(staged, step, products, item.scale, cap, F)
             if (key < low) | (key + KEYS > high) | gap:
                 scores, scale = _masked(scores, scale, own, key, gap, (paging, item), F)
-            operand, acc, peak, totals = advance_lazily(scores, scale, (acc, peak, totals), DTYPE)
+            weights, acc, peak, totals = advance_lazily(scores, scale, (acc, peak, totals), DTYPE)
             step += 1
-        if F.tiling.held < len(queries):
-            consumer_release(staged.q.pipeline, done)
+        consumer_release(staged.q.pipeline, done)
         done, steps = done + 1, item.steps
 
 
@@ -264,22 +261,21 @@ def prefill_kernel(
     F: gl.constexpr,
 ) -> None:
     """`counter` starts at 0. The axes of the boxes are pages, heads, tokens and channels."""
-    if results.out.dtype.element_ty == gl.float32:
+    SPLIT: gl.constexpr = results.out.dtype.element_ty == gl.float32
+    if SPLIT:
         tl.extra.cuda.gdc_launch_dependents()
     T: gl.constexpr = F.tiling
-    batch = Batch(q_offsets, kv_lengths, leftpad, size, tokens, capacity, behind, ahead, kv_heads, abreast, splits)
+    batch = Batch(
+        q_offsets, kv_lengths, leftpad, size, tokens, capacity, behind, ahead, kv_heads, abreast, splits if SPLIT else 1
+    )
     paging = Paging(table, table_stride, pages)
     staged = Staged(
         new_items(T.groups + 3),
         new_stream(q, T.q_slots, 64 * T.groups, F.k_size, T.groups),
-        new_stream(k, T.k_slots, T.keys, F.k_size, T.groups),
-        new_stream(v, T.v_slots, T.keys, F.v_size, T.groups),
-        gl.allocate_shared_memory(gl.int32, [T.k_slots, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        gl.allocate_shared_memory(gl.int64, [T.groups, 1], mbarrier.MBarrierLayout()),
+        new_stream(k, T.kv_slots, T.keys, F.k_size, T.groups),
+        new_stream(v, T.kv_slots, T.keys, F.v_size, T.groups),
+        gl.allocate_shared_memory(gl.int32, [T.kv_slots, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
-    if T.take_turns == 1:
-        for group in gl.static_range(gl.constexpr(T.groups)):
-            mbarrier.init(staged.turns.index(group), count=1)
     hopper.fence_async_shared()
     if T.groups == 2:
         gl.warp_specialize(

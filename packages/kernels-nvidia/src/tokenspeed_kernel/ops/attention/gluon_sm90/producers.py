@@ -32,9 +32,7 @@ class Paging(NamedTuple):
 
 
 @jit()
-def new_stream(
-    x: Heads, SLOTS: gl.constexpr, ROWS: gl.constexpr, SIZE: gl.constexpr, READERS: gl.constexpr
-) -> Stream:
+def new_stream(x: Heads, SLOTS: gl.constexpr, ROWS: gl.constexpr, SIZE: gl.constexpr, READERS: gl.constexpr) -> Stream:
     """For tiles of ROWS x SIZE. Its `tiles` are runs of 16 rows of a piece, which `viewed` joins."""
     BITS: gl.constexpr = x.data.dtype.element_ty.primitive_bitwidth
     WIDTH: gl.constexpr = min(SIZE, 1024 // BITS)
@@ -72,10 +70,15 @@ def _gather(
 ) -> None:
     """Start copying a run of a tile. `offsets` are in bytes, and the rows that are not `inside` become zeros."""
     WIDTH: gl.constexpr = stream.tiles.shape[2]
-    first = gl.multiple_of((data.to(gl.pointer_type(gl.int8)) + offsets).to(data.dtype), 16)[:, None] + _run_places(stream)[1][None, :]
+    first = (
+        gl.multiple_of((data.to(gl.pointer_type(gl.int8)) + offsets).to(data.dtype), 16)[:, None]
+        + _run_places(stream)[1][None, :]
+    )
     for piece in gl.static_range(SIZE // WIDTH):
         target = stream.tiles.index((slot * (SIZE // WIDTH) + piece) * (ROWS // 16) + run)
-        async_load(target, first + piece * WIDTH, mask=None if inside is None else inside[:, None], cache_modifier=".cg")
+        async_load(
+            target, first + piece * WIDTH, mask=None if inside is None else inside[:, None], cache_modifier=".cg"
+        )
 
 
 @jit()
@@ -98,6 +101,12 @@ def _bytes(count: gl.tensor, stride: gl.tensor, x: Heads) -> gl.tensor:
 
 
 @jit()
+def _query_bytes(q: Heads, row: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    unsigned = row.to(gl.uint32)
+    return _bytes(unsigned // F.group, q.token_stride, q) + _bytes(unsigned % F.group, q.head_stride, q)
+
+
+@jit()
 def load_queries(items: Items, stream: Stream, q: Heads, F: gl.constexpr) -> None:
     ROWS: gl.constexpr = 64 * F.tiling.groups
     done = 0
@@ -105,11 +114,15 @@ def load_queries(items: Items, stream: Stream, q: Heads, F: gl.constexpr) -> Non
     while item.steps > 0:
         slot = producer_acquire(stream.pipeline, done)
         data = q.data + (item.kv_head * F.group).to(gl.int64) * q.head_stride
+        own = _run_places(stream)[0]
+        offsets = _query_bytes(q, item.row + own, F)
         for run in range(ROWS // 16):
-            own = 16 * run + _run_places(stream)[0]
-            row = (item.row + own).to(gl.uint32)
-            offsets = _bytes(row // F.group, q.token_stride, q) + _bytes(row % F.group, q.head_stride, q)
             _gather(stream, slot, run, data, offsets, own < item.rows, ROWS, F.k_size)
+            own += 16
+            if 16 % F.group:
+                offsets = _query_bytes(q, item.row + own, F)
+            else:
+                offsets += _bytes(gl.to_tensor(16 // F.group), q.token_stride, q)
         _commit_gathered(stream, slot)
         done += 1
         item = next_item(items, done)
@@ -168,7 +181,9 @@ def _copy_boxes(
     item, start, pages = place
     WIDTH: gl.constexpr = stream.tiles.shape[2]
     COUNT: gl.constexpr = F.tiling.keys // F.box
-    targets = _reinterpret(stream.tiles, stream.tiles.dtype, [stream.tiles.shape[0] * 16 // F.box, 1, 1, F.box, WIDTH], boxes.layout)
+    targets = _reinterpret(
+        stream.tiles, stream.tiles.dtype, [stream.tiles.shape[0] * 16 // F.box, 1, 1, F.box, WIDTH], boxes.layout
+    )
     full = stream.pipeline.full.index(slot)
     mbarrier.expect(full, F.tiling.keys * SIZE * stream.tiles.dtype.primitive_bitwidth // 8)
     for box in gl.static_range(COUNT):
@@ -188,7 +203,9 @@ def _gather_keys(
     for run in range(F.tiling.keys // 16):
         page, coming = coming, pages_of(paging, item, key + 16, _is_inside(item, key + 16), F)
         offsets = _bytes(page, x.page_stride, x) + _bytes(_row_in_page(item, key, F), x.token_stride, x)
-        _gather(stream, slot, run, data, offsets, _is_inside(item, key) & in_cache(page, paging.pages), F.tiling.keys, SIZE)
+        _gather(
+            stream, slot, run, data, offsets, _is_inside(item, key) & in_cache(page, paging.pages), F.tiling.keys, SIZE
+        )
         key += 16
     _commit_gathered(stream, slot)
 

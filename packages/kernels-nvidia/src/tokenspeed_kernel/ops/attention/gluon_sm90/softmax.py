@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tokenspeed_kernel.ops.sm90.language import column_numbers, row_numbers
-from tokenspeed_kernel.ops.triton_support.gluon import constexpr_function, gl, jit
+from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 
 @jit()
@@ -42,21 +42,15 @@ def hide(scores: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.tensor:
 
 
 @jit()
-def advance(
-    scores: gl.tensor, scale: gl.tensor, peak: gl.tensor, total: gl.tensor, SLACK: gl.constexpr = 0
-) -> gl.tuple:
-    """The weights of these scores, the factor for the accumulator, and the new peak and total. `scale` is positive.
-
-    A peak moves only for a score more than SLACK above it, so weights reach 2^SLACK and most factors are exactly 1.
-    """
-    largest = gl.max(scores, 1) * scale
-    higher = gl.where(largest > peak + SLACK, largest, peak) if SLACK else gl.maximum(peak, largest)
+def advance(scores: gl.tensor, scale: gl.tensor, peak: gl.tensor, total: gl.tensor) -> gl.tuple:
+    """The weights of these scores, the factor for the accumulator, and the new peak and total. `scale` is positive."""
+    higher = gl.maximum(peak, gl.max(scores, 1) * scale)
     weights, kept = gl.exp2(scores * scale - higher[:, None]), gl.exp2(peak - higher)
     return weights, kept, higher, total * kept + gl.sum(weights, 1)
 
 
 @jit()
-def by_thread(weights: gl.tensor) -> gl.tensor:
+def _by_thread(weights: gl.tensor) -> gl.tensor:
     """The sums of a row's columns in each of its four threads, which takes no shuffle."""
     return gl.sum(gl.sum(weights.reshape(64, weights.shape[1] // 8, 4, 2), 1), 2)
 
@@ -82,11 +76,11 @@ def _any_in_warp(sums: gl.tensor, LIMIT: gl.constexpr) -> gl.tensor:
 
 @jit()
 def weigh(scores: gl.tensor, scale: gl.tensor, peak: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
-    """The weights in pairs, and their sums `by_thread`. LLVM would take 16-bit values apart to carry them round a loop."""
+    """The weights in pairs, and their sums `_by_thread`. Across a loop, LLVM would take 16-bit values apart."""
     weights = gl.exp2(scores * scale - peak[:, None])
-    cvt: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    cvt: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
     even, odd = weights.reshape(64, weights.shape[1] // 2, 2).split()
-    return gl.inline_asm_elementwise(cvt, "=r,f,f", [even, odd], gl.int32, False, 1), by_thread(weights)
+    return gl.inline_asm_elementwise(cvt, "=r,f,f", [even, odd], gl.int32, False, 1), _by_thread(weights)
 
 
 @jit()
@@ -98,10 +92,10 @@ def unpaired(pairs: gl.tensor, acc: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor
 
 @jit()
 def advance_lazily(scores: gl.tensor, scale: gl.tensor, state: gl.tuple, DTYPE: gl.constexpr) -> gl.tuple:
-    """The weights of these scores, and the new accumulator, peaks and totals `by_thread`.
+    """The weights of these scores, and the new accumulator, peaks and totals `_by_thread`.
 
     A peak need not be a row's largest score, if no weight overflows. So a warp tries the peaks that it has, and looks
-    for the maxima only if a thread's weights add up to more than 1024. That is rare, and saves a third of the work.
+    for the maxima only if a thread's weights add up to more than 1024.
     """
     acc, peak, totals = state
     weights, sums = weigh(scores, scale, peak, DTYPE)
@@ -127,26 +121,3 @@ def _by_row(factors: gl.tensor, acc: gl.tensor) -> gl.tensor:
 @jit()
 def times_rows(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
     return acc * _by_row(factors, acc)
-
-
-@constexpr_function
-def _rescaling(count: int) -> str:
-    """PTX for `count` accumulators and as many factors. wgmma gives a thread two rows, which alternate in pairs."""
-    products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
-    return (
-        f"{{ .reg .pred p; setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p; "
-        f"vote.sync.any.pred p, p, -1; @!p bra.uni KEPT; {products} KEPT: }}"
-    )
-
-
-@constexpr_function
-def _in_place(count: int) -> str:
-    return ",".join(["=f"] * count + list(map(str, range(count))) + ["f"] * count)
-
-
-@jit()
-def rescaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    """`times_rows`, which a warp skips if all its factors are 1. A branch in Gluon would need all four to agree."""
-    COUNT: gl.constexpr = acc.shape[1] // 2
-    operands = [acc, _by_row(factors, acc)]
-    return gl.inline_asm_elementwise(_rescaling(COUNT), _in_place(COUNT), operands, gl.float32, False, COUNT)

@@ -108,14 +108,23 @@ def pick(values: gl.tensor, chosen: gl.tensor) -> gl.tensor:
 
 
 @jit()
+def _divided(count: gl.tensor, by: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """`divmod` without signs, which is quicker."""
+    quotient = (count.to(gl.uint32) // gl.cast(by, gl.uint32)).to(gl.int32)
+    return quotient, count - quotient * by
+
+
+@jit()
 def _describe(batch: Batch, own: gl.tuple, F: gl.constexpr) -> gl.tuple:
     """The fields of an `Item`, from its place among its request's. The last tiles see the most keys, and go first."""
     place, request, start, count, origin, length, end, begin = own
     KEYS: gl.constexpr = F.tiling.keys
     ROWS: gl.constexpr = 64 * F.tiling.groups
-    tiles, across = gl.cdiv(count * F.group, ROWS), batch.abreast * batch.splits
-    tile, split = tiles - 1 - place // across % tiles, place % across // batch.abreast
-    kv_head = place // across // tiles * batch.abreast + place % batch.abreast
+    tiles = gl.cdiv(count * F.group, ROWS)
+    place, head = _divided(place, batch.abreast)
+    place, split = _divided(place, batch.splits)
+    section, later = _divided(place, tiles)
+    tile, kv_head = tiles - 1 - later, section * batch.abreast + head
     row, cached = tile * ROWS, length - count
     rows = gl.minimum(count * F.group - row, ROWS)
     first = visible(cached, end, batch.behind, batch.ahead, begin)[0]
@@ -123,7 +132,7 @@ def _describe(batch: Batch, own: gl.tuple, F: gl.constexpr) -> gl.tuple:
     high = visible(cached + (row + rows - 1) // F.group, end, batch.behind, batch.ahead, begin)[1]
 
     # Fewer keys would cost more to combine than to read.
-    share = gl.maximum(gl.cdiv(gl.cdiv(high, KEYS) - low // KEYS, batch.splits), 256 // KEYS)
+    share = gl.maximum(_divided(gl.cdiv(high, KEYS) - low // KEYS + batch.splits - 1, batch.splits)[0], 256 // KEYS)
     bottom = low // KEYS + split * share
     steps = gl.minimum(gl.cdiv(high, KEYS) - bottom, share)
     top = (bottom + steps - 1) * KEYS
@@ -133,7 +142,17 @@ def _describe(batch: Batch, own: gl.tuple, F: gl.constexpr) -> gl.tuple:
 
 
 @jit()
-def schedule(items: Items, batch: Batch, counter: gl.tensor, scale: gl.tensor, v_scale: gl.tensor, q_factor: HeadFactors | gl.tensor | None, k_factor: HeadFactors | gl.tensor | None, v_factor: HeadFactors | gl.tensor | None, F: gl.constexpr) -> None:
+def schedule(
+    items: Items,
+    batch: Batch,
+    counter: gl.tensor,
+    scale: gl.tensor,
+    v_scale: gl.tensor,
+    q_factor: HeadFactors | gl.tensor | None,
+    k_factor: HeadFactors | gl.tensor | None,
+    v_factor: HeadFactors | gl.tensor | None,
+    F: gl.constexpr,
+) -> None:
     """A program's items only rise, so it passes over the requests once, with one in each lane.
 
     Request -1 is the padding before the first offset, and request `batch.size` that after the last.

@@ -265,7 +265,7 @@ def _prefetch_tile(
 
 
 @jit()
-def _tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor) -> tl.tensor:
     """Good to about 1e-6 of its value. Near zero the exponential form would cancel, so the series takes over."""
     decay = tl.exp2(tl.abs(x) * -2.8853900817779268)
     far = (1 - decay) / (1 + decay)
@@ -349,7 +349,7 @@ def mainloop(
         if not F.late_scale:
             scores *= scales[:, None]
         if F.capped:
-            scores = cap * _tanh(scores * (1 / cap))
+            scores = cap * tanh(scores * (1 / cap))
         if start < shared[0] or start + KEYS > shared[1] or not whole:
             # As unsigned numbers, the keys before a row's range come after it: one comparison tests both ends.
             ends = counts if STRADDLES else tl.where(whole, counts, 0)
