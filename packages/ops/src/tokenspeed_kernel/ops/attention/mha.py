@@ -181,7 +181,7 @@ MHA_EXTEND: Op[Any] = Op(
     **_SHARED,
     varying=("batch", "q_len"),
     bounds=("kv_len",),
-    keyed=("q", "page_table", "k_cache"),
+    keyed=("q", "page_table"),
     context=softmax.in_graph,
 )
 MHA_EXTEND.check(partial(_check, MHA_EXTEND.name))
@@ -253,7 +253,7 @@ MHA_DECODE: Op[Any] = Op(
     **_SHARED,
     varying=("batch",),
     bounds=("kv_len",),
-    keyed=("page_table", "k_cache"),
+    keyed=("page_table",),
 )
 MHA_DECODE.when_empty(softmax.without_keys)
 

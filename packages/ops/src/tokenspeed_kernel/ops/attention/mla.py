@@ -116,7 +116,7 @@ MLA_DECODE: Op[Any] = Op(
     lse=Result("batch q_len num_q_heads", torch.float32, given="return_lse"),
     varying=("batch",),
     bounds=("kv_len",),
-    keyed=("page_table", "kv_cache"),
+    keyed=("page_table",),
     kernel_allocates=True,
     checks_values=debug.is_on,
 )

@@ -124,7 +124,9 @@ def _gather(op: Declaration) -> Iterator[str]:
 
 def _key(op: Declaration) -> Iterator[str]:
     """With the tensors' layouts, this determines a plan. A few shapes keep the candidates under one key few."""
-    yield from (f"{name}.shape" if name in op.required else f"{name} is None or {name}.shape" for name in op.keyed)
+    required = ", ".join(f"{name}.shape" for name in op.required)  # These stand in for an input that is None.
+    for name in op.keyed:
+        yield f"{name}.shape" if name in op.required else f"({required},) if {name} is None else {name}.shape"
     yield from ("Platform.generation", "override", "solution")
     if op.context is not None:
         yield f"context_({', '.join(op.context_parameters)})"
