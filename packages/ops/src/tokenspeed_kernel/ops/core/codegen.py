@@ -139,7 +139,9 @@ def _key(op: Declaration) -> Iterator[str]:
 
     It starts with the parts that change with a call's lengths.
     """
-    yield from (f"{name}.shape" if name in op.required else f"{name} is None or {name}.shape" for name in op.keyed)
+    required = ", ".join(f"{name}.shape" for name in op.required)  # These stand in for an input that is None.
+    for name in op.keyed:
+        yield f"{name}.shape" if name in op.required else f"({required},) if {name} is None else {name}.shape"
     yield from (f"{name} is None or key_{name}_({name})" for name in op.keyed_values)
     yield from ("Platform.generation", "override", "solution")
     if op.context is not None:
