@@ -143,27 +143,27 @@ def _launch(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> None:
             combine(p, parts, None, p.q_heads, splits, platform)
 
 
-def _kernel(mode: str, name: str, key_size: str, fp8: bool = False, features: Iterable[str] = ()) -> Any:
-    return sm90_kernel(
-        f"attention.{mode}",
-        name=name,
-        formats=plain_signatures(mode) + (fp8_signatures(mode, torch.float8_e4m3fn) if fp8 else []),
-        traits={key_size: {64, 128, 192, 256}, "v_head_dim": {64, 128, 256}},
-        features={*FEATURES[mode], *features},
-        tags={"throughput", MAY_HANG},
-    )
+def _declaration(mode: str, key_size: str, fp8: bool = False, features: Iterable[str] = ()) -> dict[str, Any]:
+    return {
+        "formats": plain_signatures(mode) + (fp8_signatures(mode, torch.float8_e4m3fn) if fp8 else []),
+        "traits": {key_size: {64, 128, 192, 256}, "v_head_dim": {64, 128, 256}},
+        "features": {*FEATURES[mode], *features},
+        "tags": {"throughput", MAY_HANG},
+    }
 
 
-@_kernel("mha_prefill", "gluon_mha_prefill", "head_dim", fp8=True)
+@sm90_kernel("attention.mha_prefill", **_declaration("mha_prefill", "head_dim", fp8=True))
 def gluon_mha_prefill(*operands: Any, **call: Any) -> Result:
     return problem.mha_prefill(_prefill, *operands, **call)
 
 
-@_kernel("mha_extend_with_kvcache", "gluon_mha_extend", "head_dim")
+@sm90_kernel(
+    "attention.mha_extend_with_kvcache", name="gluon_mha_extend", **_declaration("mha_extend_with_kvcache", "head_dim")
+)
 def gluon_mha_extend(*, max_seqlen_q: int, **call: Any) -> Result:
     return problem.mha_extend(partial(_extend, max_seqlen_q=max_seqlen_q), max_seqlen_q=max_seqlen_q, **call)
 
 
-@_kernel("mla_prefill", "gluon_mla_prefill", "qk_head_dim", features={"out"})
+@sm90_kernel("attention.mla_prefill", **_declaration("mla_prefill", "qk_head_dim", features={"out"}))
 def gluon_mla_prefill(*, max_seqlen_q: int, **call: Any) -> Result:
     return problem.mla_prefill(partial(_extend, max_seqlen_q=max_seqlen_q), max_seqlen_q=max_seqlen_q, **call)

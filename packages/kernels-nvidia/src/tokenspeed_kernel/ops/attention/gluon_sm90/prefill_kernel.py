@@ -14,7 +14,6 @@ from tokenspeed_kernel.ops.attention.gluon_sm90.producers import (
     load_keys,
     load_queries,
     new_stream,
-    pages_of,
     viewed,
 )
 from tokenspeed_kernel.ops.attention.gluon_sm90.softmax import (
@@ -26,21 +25,13 @@ from tokenspeed_kernel.ops.attention.gluon_sm90.softmax import (
     times_rows,
     unpaired,
     weigh,
+    without,
 )
 from tokenspeed_kernel.ops.attention.gluon_sm90.tile_scheduler import Batch, Items, new_items, next_item, schedule
-from tokenspeed_kernel.ops.attention.triton.bounds import in_cache
 from tokenspeed_kernel.ops.attention.triton.factors import HeadFactors
 from tokenspeed_kernel.ops.attention.triton.mainloop import tanh, visible, with_sinks
 from tokenspeed_kernel.ops.attention.triton.problem import Heads
-from tokenspeed_kernel.ops.sm90.language import (
-    column_numbers,
-    for_storing,
-    hopper,
-    lanes,
-    row_numbers,
-    tma,
-    zero_sums,
-)
+from tokenspeed_kernel.ops.sm90.language import column_numbers, for_storing, hopper, row_numbers, tma, zero_sums
 from tokenspeed_kernel.ops.sm90.pipeline import Stream, consumer_release, consumer_wait
 from tokenspeed_kernel.ops.triton_support import tl
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
@@ -62,6 +53,16 @@ class Results(NamedTuple):
     out: Any
     lse: Any
     sinks: Any
+
+
+class Target(NamedTuple):
+    """What a group keeps of an item, to store its own rows."""
+
+    row: Any
+    rows: Any
+    kv_head: Any
+    split: Any
+    v_scale: Any
 
 
 @jit()
@@ -97,20 +98,20 @@ def _times_values(
 def _times_keys(
     staged: Staged, step: gl.tensor, q_slot: gl.tensor, summing: gl.tuple, F: gl.constexpr, GROUP: gl.constexpr
 ) -> gl.tuple:
-    """Start the queries' products with a step's keys, and give those, whether they have a gap, and the finished sum."""
+    """Start the queries' products with a step's keys, and give those, the keys' `gaps`, and the finished sum."""
     WIDTH: gl.constexpr = staged.k.tiles.shape[2]
     PIECES: gl.constexpr = F.k_size // WIDTH
-    slot, products, gap = consumer_wait(staged.k.pipeline, step), _zero_scores(staged, F), False
+    slot, products = consumer_wait(staged.k.pipeline, step), _zero_scores(staged, F)
     for piece in gl.static_range(PIECES):
         queries = viewed(staged.q, (q_slot * PIECES + piece) * F.tiling.groups + GROUP, 64, WIDTH)
         keys = viewed(staged.k, slot * PIECES + piece, F.tiling.keys, WIDTH).permute((1, 0))
         products = hopper.warpgroup_mma(queries, keys, products, use_acc=piece > 0, is_async=True)
     _pass_turn(F, GROUP)
-    if F.page_size:
-        gap = gl.sum(staged.gaps.index(slot).load(lanes(1).type.layout), 0) != 0
+    whole: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
+    gaps = staged.gaps.index(slot).load(whole) if F.page_size else gl.full([4], 0, gl.int32, whole)
     acc, _weights = hopper.warpgroup_mma_wait(PIECES, deps=summing)
     consumer_release(staged.v.pipeline, step)
-    return products, gap, acc
+    return products, gaps, acc
 
 
 @jit()
@@ -127,97 +128,79 @@ def _scores(
 
 @jit()
 def _masked(
-    scores: gl.tensor, scale: gl.tensor, own: gl.tuple, key: gl.tensor, gap: gl.tensor, keys: gl.tuple, F: gl.constexpr
+    scores: gl.tensor, scale: gl.tensor, own: gl.tuple, key: gl.tensor, gaps: gl.tensor, F: gl.constexpr
 ) -> gl.tuple:
-    """For the step that starts at `key`. Each row sees its `own` range of keys, but for the pages outside the cache."""
-    paging, item = keys
-    masks = columns_between(own[0] - key, own[1] - key)
-    if F.page_size and gap:
-        at, end = gl.maximum(key, item.first), gl.minimum(key + F.tiling.keys, item.end)
-        while at < end:
-            after = gl.minimum((at // F.page_size + 1) * F.page_size, end)
-            if not in_cache(pages_of(paging, item, at, at < end, F), paging.pages):
-                masks &= ~columns_between(at - key, after - key)
-            at = after
+    """For the step that starts at `key`. Each row sees its `own` range of keys, but for the `gaps`."""
+    masks = without(columns_between(own[0] - key, own[1] - key), gaps)
     if not F.late_scale:  # -inf needs a positive factor.
         scores, scale = scores * scale, gl.to_tensor(1.0)
     return keep(scores, masks), scale
 
 
 @jit()
-def _out_rows(tile: gl.tensor, place: gl.tuple, batch: Batch, F: gl.constexpr) -> gl.tuple:
+def _out_rows(tile: gl.tensor, target: Target, batch: Batch, F: gl.constexpr) -> gl.tuple:
     """Where a tile's rows go, their query heads, and whether they exist."""
-    first, count, kv_head, split, _v_scale = place
-    row = (first + row_numbers(tile)).to(gl.uint32)
-    token, head = row // F.group, kv_head * F.group + (row % F.group).to(gl.int32)
+    row = (target.row + row_numbers(tile)).to(gl.uint32)
+    token, head = row // F.group, target.kv_head * F.group + (row % F.group).to(gl.int32)
     heads = batch.kv_heads * F.group
-    target = token.to(gl.int64) * (heads * batch.splits).to(gl.uint32).to(gl.int64) + (split * heads + head)
-    return target, head, row_numbers(tile) < count
+    place = token.to(gl.int64) * (heads * batch.splits).to(gl.uint32).to(gl.int64) + (target.split * heads + head)
+    return place, head, row_numbers(tile) < target.rows
 
 
 @jit()
-def _store(results: Results, state: gl.tuple, place: gl.tuple, batch: Batch, F: gl.constexpr) -> None:
+def _store(results: Results, state: gl.tuple, target: Target, batch: Batch, F: gl.constexpr) -> None:
     acc, peak, totals = state
     total = gl.convert_layout(gl.sum(totals, 1), peak.type.layout, assert_trivial=True)
     DTYPE: gl.constexpr = results.out.dtype.element_ty
-    target, head, inside = _out_rows(peak[:, None], place, batch, F)
+    place, head, inside = _out_rows(peak[:, None], target, batch, F)
     factor, log_total = with_sinks(peak, total, results.sinks, head)
     if results.lse is not None:
-        gl.store(results.lse + target, log_total * (1.0 if gl.float32 == DTYPE else 0.6931471805599453), mask=inside)
-    values = times_rows(acc, factor * place[4]).to(DTYPE)
-    if gl.float32 != DTYPE:
+        gl.store(results.lse + place, log_total * (1.0 if DTYPE.is_fp32() else 0.6931471805599453), mask=inside)
+    values = times_rows(acc, factor * target.v_scale).to(DTYPE)
+    if not DTYPE.is_fp32():  # Four threads' float32 pairs fill a sector as they lie.
         values = for_storing(values)
-    target, _, inside = _out_rows(values, place, batch, F)
-    gl.store(results.out + target[:, None] * F.v_size + column_numbers(values)[None, :], values, mask=inside[:, None])
+    place, _, inside = _out_rows(values, target, batch, F)
+    gl.store(results.out + place[:, None] * F.v_size + column_numbers(values)[None, :], values, mask=inside[:, None])
 
 
 @jit()
 def _attend(
-    staged: Staged,
-    batch: Batch,
-    paging: Paging,
-    cap: gl.tensor,
-    results: Results,
-    F: gl.constexpr,
-    GROUP: gl.constexpr,
+    staged: Staged, batch: Batch, cap: gl.tensor, results: Results, F: gl.constexpr, GROUP: gl.constexpr
 ) -> None:
-    """A tile's first step ends the tile before it. So a program starts by ending one of no rows."""
+    """A tile's first step ends the tile before it. So a program starts by ending one of no rows, and ends likewise."""
     KEYS: gl.constexpr = F.tiling.keys
     DTYPE: gl.constexpr = staged.v.tiles.dtype
     zeros, acc, none = _zero_scores(staged, F), zero_sums(F.v_size, 16), gl.to_tensor(0)
     peak = start(zeros)[0]
     weights, totals = weigh(zeros, 1.0, -peak, DTYPE)
-    place, done, step, steps = (none, none, none, none, gl.to_tensor(0.0)), 0, 0, 1
+    target, done, step, steps = Target(none, none, none, none, gl.to_tensor(0.0)), 0, 0, 1
     if GROUP == 1:
         _pass_turn(F, GROUP)
     while steps > 0:
         summing = _times_values(staged, step, weights, acc, F, GROUP)
         item, q_slot = next_item(staged.items, done), consumer_wait(staged.q.pipeline, done)
-        pending, gap, acc = _times_keys(staged, step, q_slot, summing, F, GROUP)
-        if place[1] > 0:
-            _store(results, (acc, peak, totals), place, batch, F)
+        pending, gaps, acc = _times_keys(staged, step, q_slot, summing, F, GROUP)
+        if target.rows > 0:
+            _store(results, (acc, peak, totals), target, batch, F)
 
         row, reach = item.row + 64 * GROUP, (item.end, batch.behind, batch.ahead, item.first)
         own = visible(((row + row_numbers(zeros)).to(gl.uint32) // F.group).to(gl.int32) + item.shift, *reach)
         scores, scale = _scores(staged, step, pending, item.scale, cap, F)
-        if item.steps > 0:
-            scores, scale = _masked(scores, scale, own, item.top, gap, (paging, item), F)
-            peak = gl.maximum(start(zeros)[0], row_max(scores) * scale)
-            weights, totals = weigh(scores, scale, peak, DTYPE)
-        else:  # Nothing need keep the last tile's registers.
-            weights = gl.zeros_like(weights)
-        place, acc = (row, item.rows - 64 * GROUP, item.kv_head, item.split, item.v_scale), zero_sums(F.v_size, 16)
-        step += 1
+        scores, scale = _masked(scores, scale, own, item.top, gaps, F)
+        peak = gl.maximum(start(zeros)[0], row_max(scores) * scale)
+        weights, totals = weigh(scores, scale, peak, DTYPE)
+        target = Target(row, item.rows - 64 * GROUP, item.kv_head, item.split, item.v_scale)
+        acc, step = zero_sums(F.v_size, 16), step + 1
 
         # Every row of the group sees these keys.
         low = visible((row + 63) // F.group + item.shift, *reach)[0]
         high = visible(row // F.group + item.shift, *reach)[1]
         for back in range(KEYS, KEYS * item.steps, KEYS):
             adding, key = _times_values(staged, step, weights, acc, F, GROUP), item.top - back
-            products, gap, acc = _times_keys(staged, step, q_slot, adding, F, GROUP)
+            products, gaps, acc = _times_keys(staged, step, q_slot, adding, F, GROUP)
             scores, scale = _scores(staged, step, products, item.scale, cap, F)
-            if (key < low) | (key + KEYS > high) | gap:
-                scores, scale = _masked(scores, scale, own, key, gap, (paging, item), F)
+            if (key < low) | (key + KEYS > high) | (gl.max(gaps.to(gl.uint32), 0) != 0):
+                scores, scale = _masked(scores, scale, own, key, gaps, F)
             weights, acc, peak, totals = advance_lazily(scores, scale, (acc, peak, totals), DTYPE)
             step += 1
         consumer_release(staged.q.pipeline, done)
@@ -261,7 +244,7 @@ def prefill_kernel(
     F: gl.constexpr,
 ) -> None:
     """`counter` starts at 0. The axes of the boxes are pages, heads, tokens and channels."""
-    SPLIT: gl.constexpr = results.out.dtype.element_ty == gl.float32
+    SPLIT: gl.constexpr = results.out.dtype.element_ty.is_fp32()
     if SPLIT:
         tl.extra.cuda.gdc_launch_dependents()
     T: gl.constexpr = F.tiling
@@ -274,14 +257,14 @@ def prefill_kernel(
         new_stream(q, T.q_slots, 64 * T.groups, F.k_size, T.groups),
         new_stream(k, T.kv_slots, T.keys, F.k_size, T.groups),
         new_stream(v, T.kv_slots, T.keys, F.v_size, T.groups),
-        gl.allocate_shared_memory(gl.int32, [T.kv_slots, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.int32, [T.kv_slots, 4], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     hopper.fence_async_shared()
     if T.groups == 2:
         gl.warp_specialize(
             [
-                (_attend, (staged, batch, paging, cap, results, F, 0)),
-                (_attend, (staged, batch, paging, cap, results, F, 1)),
+                (_attend, (staged, batch, cap, results, F, 0)),
+                (_attend, (staged, batch, cap, results, F, 1)),
                 (schedule, (staged.items, batch, counter, scale, v_scale, q_factor, k_factor, v_factor, F)),
                 (load_queries, (staged.items, staged.q, q, F)),
                 (load_keys, (staged.items, staged.k, staged.gaps, (k, k_boxes), paging, F, False)),
@@ -293,9 +276,9 @@ def prefill_kernel(
     else:
         gl.warp_specialize(
             [
-                (_attend, (staged, batch, paging, cap, results, F, 0)),
-                (_attend, (staged, batch, paging, cap, results, F, 1)),
-                (_attend, (staged, batch, paging, cap, results, F, 2)),
+                (_attend, (staged, batch, cap, results, F, 0)),
+                (_attend, (staged, batch, cap, results, F, 1)),
+                (_attend, (staged, batch, cap, results, F, 2)),
                 (schedule, (staged.items, batch, counter, scale, v_scale, q_factor, k_factor, v_factor, F)),
                 (load_queries, (staged.items, staged.q, q, F)),
                 (load_keys, (staged.items, staged.k, staged.gaps, (k, k_boxes), paging, F, False)),

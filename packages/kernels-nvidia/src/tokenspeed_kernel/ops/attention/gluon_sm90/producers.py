@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tokenspeed_kernel.ops.attention.gluon_sm90.tile_scheduler import Item, Items, next_item, pick
 from tokenspeed_kernel.ops.attention.triton.bounds import in_cache, narrow
 from tokenspeed_kernel.ops.attention.triton.problem import Heads
-from tokenspeed_kernel.ops.sm90.language import async_copy, async_load, mbarrier, tma, tma_load
+from tokenspeed_kernel.ops.sm90.language import async_copy, async_load, lanes, mbarrier, tma, tma_load
 from tokenspeed_kernel.ops.sm90.pipeline import Stream, new_pipeline, producer_acquire, producer_commit
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
@@ -131,7 +131,7 @@ def load_queries(items: Items, stream: Stream, q: Heads, F: gl.constexpr) -> Non
 
 
 @jit()
-def pages_of(paging: Paging, item: Item, key: gl.tensor, inside: gl.tensor, F: gl.constexpr) -> gl.tensor:
+def _pages_of(paging: Paging, item: Item, key: gl.tensor, inside: gl.tensor, F: gl.constexpr) -> gl.tensor:
     """The page of each key that is `inside`, and 0 for the others."""
     if F.page_size == 0:
         return key * 0
@@ -156,17 +156,13 @@ def _is_inside(item: Item, key: gl.tensor) -> gl.tensor:
 
 
 @jit()
-def _boxes(F: gl.constexpr) -> gl.tensor:
-    """Their numbers, all in each thread. Without boxes, the numbers of a step's keys, spread over the warp."""
-    COUNT: gl.constexpr = F.tiling.keys // max(F.box, 1)
-    return gl.arange(0, COUNT, gl.BlockedLayout([COUNT if F.box else 1], [32], [1], [0]))
-
-
-@jit()
 def _step_pages(paging: Paging, item: Item, start: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    """The page of each box of a step, or of each key if there are no boxes. The warp's spare lanes get 0."""
     BOX: gl.constexpr = max(F.box, 1)
-    key = start + BOX * _boxes(F)
-    return pages_of(paging, item, key, (key + BOX > item.first) & (key < item.end), F)
+    key = start + BOX * lanes(max(F.tiling.keys // BOX, 32))
+    return _pages_of(
+        paging, item, key, (key + BOX > item.first) & (key < gl.minimum(start + F.tiling.keys, item.end)), F
+    )
 
 
 @jit()
@@ -187,7 +183,7 @@ def _copy_boxes(
     full = stream.pipeline.full.index(slot)
     mbarrier.expect(full, F.tiling.keys * SIZE * stream.tiles.dtype.primitive_bitwidth // 8)
     for box in gl.static_range(COUNT):
-        page, row = pick(pages, _boxes(F) == box), _row_in_page(item, start + box * F.box, F)
+        page, row = pick(pages, lanes(32) == box), _row_in_page(item, start + box * F.box, F)
         for piece in gl.static_range(SIZE // WIDTH):
             target = targets.index((slot * (SIZE // WIDTH) + piece) * COUNT + box)
             tma_load(boxes, [page, item.kv_head, row, piece * WIDTH], full, target)
@@ -199,9 +195,9 @@ def _gather_keys(
 ) -> None:
     item, start, paging = place
     data, key = x.data + item.kv_head.to(gl.int64) * x.head_stride, start + _run_places(stream)[0]
-    coming = pages_of(paging, item, key, _is_inside(item, key), F)
+    coming = _pages_of(paging, item, key, _is_inside(item, key), F)
     for run in range(F.tiling.keys // 16):
-        page, coming = coming, pages_of(paging, item, key + 16, _is_inside(item, key + 16), F)
+        page, coming = coming, _pages_of(paging, item, key + 16, _is_inside(item, key + 16), F)
         offsets = _bytes(page, x.page_stride, x) + _bytes(_row_in_page(item, key, F), x.token_stride, x)
         _gather(
             stream, slot, run, data, offsets, _is_inside(item, key) & in_cache(page, paging.pages), F.tiling.keys, SIZE
@@ -234,6 +230,18 @@ def _gather_whole(
 
 
 @jit()
+def _gaps(paging: Paging, item: Item, start: gl.tensor, stored: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    layout: gl.constexpr = gl.BlockedLayout([4, 1], [1, 32], [1, 1], [1, 0])
+    thread, bit = gl.arange(0, 4, gl.SliceLayout(1, layout)), gl.arange(0, 32, gl.SliceLayout(0, layout))[None, :]
+    masks = thread * 0
+    if ~stored:
+        key = start + bit // 2 * 8 + 2 * thread[:, None] + bit % 2
+        page = _pages_of(paging, item, key, _is_inside(item, key), F)
+        masks = gl.sum(gl.where(in_cache(page, paging.pages), 0, 1 << bit), 1)
+    return masks
+
+
+@jit()
 def load_keys(
     items: Items,
     stream: Stream,
@@ -245,7 +253,7 @@ def load_keys(
 ) -> None:
     """Or the values, which are a step behind: their first slot holds nothing, as does the keys' last.
 
-    For each slot of keys, `gaps` says whether one of its pages is outside the cache.
+    For each slot of keys, `gaps` has a mask of those whose page is outside the cache, as `without` takes it.
     """
     x, boxes = sources
     KEYS: gl.constexpr = F.tiling.keys
@@ -265,7 +273,7 @@ def load_keys(
             stored = in_cache(gl.max(pages.to(gl.uint32), 0), paging.pages)
             slot = producer_acquire(stream.pipeline, step)
             if F.page_size and not VALUES:
-                gaps.index(slot).store(gl.full([1], 0, gl.int32, _boxes(F).type.layout) + (~stored).to(gl.int32))
+                gaps.index(slot).store(_gaps(paging, item, start, stored, F))
             if ~stored | (start < item.first) | (start + KEYS > item.end):
                 _gather_keys(stream, slot, x, (item, start, paging), SIZE, F)
             elif F.box:

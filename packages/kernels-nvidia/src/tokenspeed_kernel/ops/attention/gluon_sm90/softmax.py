@@ -14,9 +14,14 @@ def start(scores: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @jit()
+def _thread_in_row() -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, %laneid;", "=r", [], gl.int32, True, 1) & 3
+
+
+@jit()
 def _columns_before(end: gl.tensor) -> gl.tensor:
     """wgmma gives a thread two of every eight columns of a row. This has a bit for each of those, in their order."""
-    own = gl.inline_asm_elementwise("mov.b32 $0, %laneid;", "=r", [], gl.int32, True, 1) % 4 * 2
+    own = 2 * _thread_in_row()
     end = gl.maximum(end, 0)
     count = (end >> 3) * 2 + gl.minimum(gl.maximum((end & 7) - own, 0), 2)
     return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, True, 1)
@@ -26,6 +31,13 @@ def _columns_before(end: gl.tensor) -> gl.tensor:
 def columns_between(first: gl.tensor, end: gl.tensor) -> gl.tensor:
     """A mask for `keep`, of up to 128 columns. It differs among the threads that share a row."""
     return _columns_before(end) & ~_columns_before(first)
+
+
+@jit()
+def without(masks: gl.tensor, hidden: gl.tensor) -> gl.tensor:
+    """`hidden` has a mask for each of a row's four threads, and every thread holds all four."""
+    own = gl.where(gl.arange(0, 4, hidden.type.layout) == _thread_in_row(), hidden, 0)
+    return masks & ~gl.sum(own, 0)
 
 
 @jit()

@@ -76,10 +76,12 @@ def new_items(READERS: gl.constexpr) -> Items:
 @jit()
 def next_item(items: Items, done: gl.tensor) -> Item:
     keys, rows = read(items.keys, done), read(items.rows, done)
-    numbers = ()
-    for place in gl.static_range(11):
-        numbers = numbers + (number(keys if place < 8 else rows, place % 8),)  # noqa: RUF005
-    return Item(*numbers, *(number(rows, 3).to(gl.float32, bitcast=True), number(rows, 4).to(gl.float32, bitcast=True)))
+    return Item(
+        *(number(keys, 0), number(keys, 1), number(keys, 2), number(keys, 3)),
+        *(number(keys, 4), number(keys, 5), number(keys, 6), number(keys, 7)),
+        *(number(rows, 0), number(rows, 1), number(rows, 2)),
+        *(number(rows, 3).to(gl.float32, bitcast=True), number(rows, 4).to(gl.float32, bitcast=True)),
+    )
 
 
 @jit()
@@ -115,9 +117,10 @@ def _divided(count: gl.tensor, by: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @jit()
-def _describe(batch: Batch, own: gl.tuple, F: gl.constexpr) -> gl.tuple:
+def _describe(batch: Batch, queries: gl.tuple, keys: gl.tuple, F: gl.constexpr) -> gl.tuple:
     """The fields of an `Item`, from its place among its request's. The last tiles see the most keys, and go first."""
-    place, request, start, count, origin, length, end, begin = own
+    place, request, start, count = queries
+    origin, length, end, begin = keys
     KEYS: gl.constexpr = F.tiling.keys
     ROWS: gl.constexpr = 64 * F.tiling.groups
     tiles = gl.cdiv(count * F.group, ROWS)
@@ -173,15 +176,19 @@ def schedule(
         after = items_before + gl.associative_scan(owned, 0, _plus)
         items_before, rows_before = gl.max(after, 0), gl.max(start, 0)
         while drawn < items_before:
-            chosen, own = (after - owned <= drawn) & (drawn < after), ()
-            each = drawn - after + owned, request, start, count, origin, length, end, begin
-            for field in gl.static_range(len(each)):
-                own = own + (pick(each[field], chosen),)  # noqa: RUF005
-            numbers = _describe(batch, own, F)
+            chosen = (after - owned <= drawn) & (drawn < after)
+            queries = (
+                pick(drawn - after + owned, chosen),
+                pick(request, chosen),
+                pick(start, chosen),
+                pick(count, chosen),
+            )
+            keys = pick(origin, chosen), pick(length, chosen), pick(end, chosen), pick(begin, chosen)
+            numbers = _describe(batch, queries, keys, F)
             post(items.keys, posted, numbers[:8])
             scores = times(scale, q_factor, k_factor, numbers[5], numbers[6]).to(gl.int32, bitcast=True)
             values = times(v_scale, v_factor, None, numbers[5], numbers[6]).to(gl.int32, bitcast=True)
-            post(items.rows, posted, numbers[8:] + (scores, values))  # noqa: RUF005
+            post(items.rows, posted, (numbers[8], numbers[9], numbers[10], scores, values))
             mbarrier.wait(items.wanted, posted & 1)
             tl.extra.cuda.gdc_wait()
             drawn, posted = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed"), posted + 1
