@@ -106,7 +106,7 @@ def _(a: Call, size: Sizes) -> None:
 @SAMPLE.describe
 def _(a: Call, size: Sizes) -> Problem:
     """Kernels get a tensor with an entry for each row, and None for a filter that is off."""
-    if a.logits.is_cuda:  # A compiled call comes here too, and does not run `fresh_noise`.
+    if a.logits.device.type == "cuda":  # Once is enough. A compiled call comes here too, but not to `fresh_noise`.
         make_captures_wait()
     rows, views = size.M, dict[str, Any]()
     for name in NAMES:
