@@ -1,7 +1,10 @@
 """A stand-in for Gluon on Hopper, with which a kernel's own source runs in Triton's interpreter.
 
-It has shared memory, mbarriers, TMA, cp.async, wgmma and partitions, and raises a `Hazard` if their order is unsafe. It
+It has shared memory, barriers, TMA, cp.async, wgmma and partitions, and raises a `Hazard` if their order is unsafe. It
 drops every layout and multiplies exactly, so it shows nothing about miscompiles, the instruction's rounding or speed.
+
+A slot that nothing has filled may be read, and its NaNs show if they reach a result. What cp.async has brought needs
+no fence before a wgmma.
 """
 
 import functools
@@ -15,7 +18,7 @@ import triton
 import triton.language as tl
 from triton.experimental.gluon import language as real
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_semantic
 
 from .hopper_order import Access, Barrier, Hazard, Ledger, Program
 
@@ -29,8 +32,9 @@ TYPES = {
     "int64": (torch.int64, torch.int64),
 }
 # What has the same meaning in both languages.
-SHARED = {"atomic_add", "cast", "cdiv", "exp", "exp2", "load", "max", "maximum", "minimum", "num_programs"}
+SHARED = {"cast", "cdiv", "exp", "exp2", "load", "max", "maximum", "minimum", "num_programs"}
 SHARED |= {"program_id", "static_range", "store", "sum", "where", "constexpr", "float32", "int32", "int64", "uint32"}
+SHARED |= {"int8", "int16", "join", "multiple_of", "pointer_type", "zeros_like"}
 
 program = Program()
 
@@ -52,12 +56,16 @@ def to_triton(values, dtype):
     return tl.tensor(TensorHandle(bits, dtype), tl.block_type(dtype, list(values.shape)))
 
 
+def to_tensor(value):
+    return interpreter_semantic.to_tensor(value)
+
+
 class Shared:
     """A view of an allocation, which starts with every bit set: NaN in each float type."""
 
-    def __init__(self, dtype, values, ledger, barriers):
-        self.dtype, self.values, self.ledger, self.barriers = dtype, values, ledger, barriers
-        self.shape = tuple(values.shape)
+    def __init__(self, dtype, values, layout, ledger, barriers):
+        self.dtype, self.values, self.layout, self.ledger, self.barriers = dtype, values, layout, ledger, barriers
+        self.shape, self.numel = tuple(values.shape), values.numel()
         self.span = range(values.storage_offset(), values.storage_offset() + values.numel())
 
     @classmethod
@@ -65,10 +73,10 @@ class Shared:
         kind, shape = TYPES[dtype.name][0], list(map(plain, shape))
         bits = torch.full((math.prod(shape) * kind.itemsize,), 255, dtype=torch.uint8)
         program.ledgers.append(ledger := Ledger())
-        return cls(dtype, bits.view(kind).view(shape), ledger, {})
+        return cls(dtype, bits.view(kind).view(shape), layout, ledger, {})
 
-    def _viewing(self, values):
-        return Shared(self.dtype, values, self.ledger, self.barriers)
+    def _viewing(self, values, kind=None):
+        return (kind or type(self))(self.dtype, values, self.layout, self.ledger, self.barriers)
 
     def index(self, place):
         assert plain(place) >= 0
@@ -76,6 +84,17 @@ class Shared:
 
     def reshape(self, shape):
         return self._viewing(self.values.view(list(map(plain, shape))))
+
+    def reinterpret(self, dtype, shape, layout):
+        *outer, rows, columns = map(plain, shape)
+        width = layout.swizzle_byte_width // self.values.itemsize
+        assert (dtype, layout.swizzle_byte_width, width) == (self.dtype, self.layout.swizzle_byte_width, self.shape[-1])
+        if columns == width:
+            return self.reshape(shape)
+        return self._viewing(self.values.view(*outer, columns // width, rows, width), Pieces)
+
+    def matrix(self):
+        return self.values
 
     def slice(self, start, length, axis=0):
         return self._viewing(self.values.narrow(axis, plain(start), plain(length)))
@@ -97,6 +116,13 @@ class Shared:
     @property
     def barrier(self):
         return self.barriers[self.span.start]
+
+
+class Pieces(Shared):
+    """Tiles that are wider than their swizzle. Each lies as pieces of that width, one after another."""
+
+    def matrix(self):
+        return torch.cat(list(self.values), -1)
 
 
 class Descriptor:
@@ -136,8 +162,9 @@ class mbarrier:
     def expect(place, size):
         place.barrier.arrive(program.current, expecting=plain(size))
 
-    def arrive(place):
-        place.barrier.arrive(program.current)
+    def arrive(place, pred=True):
+        if plain(pred):
+            place.barrier.arrive(program.current)
 
     def wait(place, parity):
         barrier, parity = place.barrier, plain(parity)
@@ -183,13 +210,13 @@ class async_copy:
         program.current.finish(program.current.copies, plain(outstanding))
 
     def mbarrier_arrive(place, increment_count):
+        """With `increment_count`, the phase waits for the copies, and still lacks as many arrivals as before."""
         me, barrier = program.current, place.barrier
-        assert not increment_count
         while me.uncommitted:
             access = me.uncommitted.pop()
             access.owner, access.time = barrier, barrier.done + 1
-        for _thread in range(32 * me.warps):
-            barrier.arrive(me)
+        if not increment_count:
+            barrier.arrive(me, threads=32 * me.warps)
 
 
 class hopper:
@@ -199,9 +226,9 @@ class hopper:
     def warpgroup_mma(a, b, sums, *, use_acc=True, is_async):
         reads = [program.read_async(tile.ledger, tile.span) for tile in (a, b) if isinstance(tile, Shared)]
         program.current.products.append(reads)
-        left = a.values if isinstance(a, Shared) else to_torch(a)
+        left = a.matrix() if isinstance(a, Shared) else to_torch(a)
         before = sums.values if isinstance(sums, SimpleNamespace) else to_torch(sums)
-        product = left.double() @ b.values.double()
+        product = left.double() @ b.matrix().double()
         assert is_async and left.dtype == b.values.dtype and product.shape == before.shape and len(left) % 64 == 0
         return SimpleNamespace(values=(product + before if use_acc else product).float(), reads=reads)
 
@@ -214,12 +241,89 @@ class hopper:
         return results[0] if len(results) == 1 else tuple(results)
 
 
+class cuda:
+    def gdc_wait():
+        program.current.follows_last_kernel = True
+
+    def gdc_launch_dependents():
+        """Kernels run one after another here."""
+
+
+def lane():
+    """Four threads share a row of wgmma's sums. Outside `in_each_lane`, they get an axis of their own."""
+    return tl.arange(0, 4)[:, None] if program.current.lane is None else to_tensor(program.current.lane)
+
+
+def in_each_lane(masks, function):
+    """What the function gives in each of the four threads, for that thread's masks."""
+    me, results = program.current, []
+    for me.lane, own in enumerate(to_torch(masks)):
+        results.append(to_torch(function(to_triton(own, tl.int32))))
+    me.lane = None
+    return torch.stack(results)
+
+
+def without_by_lane(without):
+    return lambda masks, hidden: to_triton(in_each_lane(masks, lambda own: without(own, hidden)), tl.int32)
+
+
+def keep_by_lane(keep):
+    """Each thread holds two of every eight columns."""
+
+    def run(scores, masks):
+        kept = in_each_lane(masks, functools.partial(keep, scores))
+        owners = torch.arange(kept.shape[2]) // 2 % 4
+        return to_triton(kept.take_along_dim(owners[None, None], 0)[0], scores.dtype)
+
+    return run
+
+
+def low_bits(count):
+    width = to_torch(count).long() & 0xFFFFFFFF
+    return to_triton(((1 << width.clamp(max=32)) - 1).int(), tl.int32)
+
+
+def packed(dtype, low, high):
+    pairs = torch.stack([to_torch(low), to_torch(high)], -1).to(dtype)
+    return to_triton(pairs.view(torch.int32)[..., 0], tl.int32)
+
+
+def wide_product(a, b):
+    assert a.dtype == b.dtype == tl.uint32
+    return a.to(tl.int64) * b.to(tl.int64)
+
+
+def compare(sums, limit):
+    """For `vote`, which the four warps of a group hold together here."""
+    program.current.above = bool((to_torch(sums) > plain(limit)).any())
+
+
+def vote():
+    return to_tensor(int(program.current.above))
+
+
+PTX = {
+    "mov.b32 $0, $1;": lambda x: x,
+    "rcp.approx.ftz.f32 $0, $1;": lambda x: 1 / x,
+    "mul.wide.u32 $0, $1, $2;": wide_product,
+    "mov.b32 $0, %laneid;": lane,
+    "bmsk.clamp.b32 $0, 0, $1;": low_bits,
+    "cvt.rn.bf16x2.f32 $0, $2, $1;": functools.partial(packed, torch.bfloat16),
+    "cvt.rn.f16x2.f32 $0, $2, $1;": functools.partial(packed, torch.float16),
+    "{ .reg .pred above; setp.gt.f32 above, $2, $4; setp.gt.or.f32 above, $3, $4, above;": compare,
+    "vote.sync.any.pred above, above, -1; selp.b32 $0, 1, 0, above; }": vote,
+    "bar.sync $1, 256;": lambda name: program.meet(plain(name), 256, waits=True),
+    "bar.arrive $1, 256;": lambda name: program.meet(plain(name), 256, waits=False),
+}
+
+
 class Language:
     """In place of `triton.experimental.gluon.language`."""
 
     BlockedLayout = DotOperandLayout = SliceLayout = staticmethod(no_layout)
     NVMMADistributedLayout = SwizzledSharedLayout = num_warps = staticmethod(no_layout)
     NVMMASharedLayout, allocate_shared_memory = real.NVMMASharedLayout, Shared.allocate
+    to_tensor = staticmethod(to_tensor)
 
     def __getattr__(self, name):
         if name not in SHARED:
@@ -228,6 +332,20 @@ class Language:
 
     def arange(self, start, end, layout):
         return tl.arange(start, end)
+
+    def associative_scan(self, values, axis, combine):
+        """Each round joins a value with the one twice as far before it."""
+        assert axis == 0 and len(values.shape) == 1
+        for distance in (1 << power for power in range(plain(values.shape[0]).bit_length() - 1)):
+            before = to_triton(to_torch(values).roll(distance), values.dtype)
+            values = tl.where(tl.arange(0, values.shape[0]) < distance, values, combine(before, values))
+        return values
+
+    def atomic_add(self, *operands, **options):
+        """A counter is what an early program takes from the kernel before it. Its loads and stores go unchecked."""
+        if program.early and not program.current.follows_last_kernel:
+            raise Hazard("a counter is used while the kernel that clears it may still run")
+        return tl.atomic_add(*operands, **options)
 
     def assume(self, condition):
         assert plain(condition)
@@ -239,9 +357,7 @@ class Language:
         return value
 
     def inline_asm_elementwise(self, text, constraints, operands, *_):
-        if "vote.sync" in text:  # `rescaled`, which skips only products by 1
-            return operands[0] * operands[1]
-        return {"mov.b32 $0, $1;": lambda x: x, "rcp.approx.ftz.f32 $0, $1;": lambda x: 1 / x}[text](*operands)
+        return PTX[text](*operands)
 
     def warp_specialize(self, partitions, warps, registers):
         program.specialise(
@@ -259,19 +375,30 @@ def rewritten(function):
     return InterpretedFunction(function).rewrite()
 
 
+def with_tensors(function):
+    """Gluon makes tensors of the numbers in `a, b = 1, 2`. The interpreter leaves them as they are."""
+    return lambda *arguments: tuple(map(to_tensor, function(*arguments)))
+
+
+class Kernel(InterpretedFunction):
+    def run(self, *arguments, launch_pdl=False, **options):
+        self.early = launch_pdl
+        return super().run(*arguments, **options)
+
+
 def as_kernel(function):
     """Each program gets shared memory and barriers of its own."""
     body = rewritten(function)
 
     def run(**arguments):
         global program
-        program = Program()
-        body(**arguments)
+        program = Program(kernel.early)
+        body(**{name: to_tensor(value) if type(value) is float else value for name, value in arguments.items()})
         program.end()
 
     run.__signature__ = inspect.signature(function)
     run.__annotations__ = {name: kind.removeprefix("gl.") for name, kind in function.__annotations__.items()}
-    kernel = InterpretedFunction(run)
+    kernel = Kernel(run)
     kernel.rewrite = lambda: run
     return kernel
 
@@ -281,9 +408,14 @@ def interpret(monkeypatch, *modules):
     monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
     doubles = {each.__name__: each for each in (async_copy, async_load, hopper, mbarrier, tma, tma_load, tma_store)}
     doubles |= {"gl": Language(), "prefetch": no_layout, "_host": SimpleNamespace(TensorDescriptor=Descriptor)}
+    doubles |= {"_reinterpret": Shared.reinterpret}
+    adapters = {"keep": keep_by_lane, "without": without_by_lane, "_describe": with_tensors}
+    for name in "gdc_wait", "gdc_launch_dependents":
+        monkeypatch.setattr(tl.extra.cuda, name, getattr(cuda, name))
     for module in modules:
         for name, value in list(vars(module).items()):
             if name in doubles:
                 monkeypatch.setattr(module, name, doubles[name])
             elif isinstance(value, triton.JITFunction):
-                monkeypatch.setattr(module, name, (as_kernel if name.endswith("_kernel") else rewritten)(value.fn))
+                function = (as_kernel if name.endswith("_kernel") else rewritten)(value.fn)
+                monkeypatch.setattr(module, name, adapters[name](function) if name in adapters else function)

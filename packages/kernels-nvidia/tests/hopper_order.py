@@ -48,6 +48,7 @@ class Partition:
         self.clock, self.ready = {**clock, self: 1}, lambda: True
         self.products, self.stores, self.unfenced = [], [], []
         self.copies, self.uncommitted = [], []
+        self.follows_last_kernel, self.lane, self.above = False, None, None
 
     def now(self):
         return self.clock[self]
@@ -76,12 +77,12 @@ class Barrier:
         self.done = self.bytes = 0
         self.gathered, self.published, self.waits = {}, {}, []
 
-    def arrive(self, partition, expecting=0):
-        if self.missing == 0:
+    def arrive(self, partition, expecting=0, threads=1):
+        if self.missing < threads:
             raise Hazard("more arrivals than the barrier counts")
         merge(self.gathered, partition.clock)
         partition.clock[partition] += 1
-        self.missing -= 1
+        self.missing -= threads
         self.deliver(-expecting)
 
     def deliver(self, size):
@@ -98,6 +99,20 @@ class Barrier:
             raise Hazard("a wait can be satisfied two phases early")
         merge(partition.clock, self.published)
         self.waits.append(Event(partition, partition.now()))
+
+
+class NamedBarrier(Barrier):
+    """It counts threads, whoever's they are. So a partition that came twice would let itself through."""
+
+    def __init__(self, count):
+        super().__init__(count)
+        self.joined = {}
+
+    def join(self, partition):
+        if partition.clock.get(self, 0) < self.joined.get(partition, 0):
+            raise Hazard("a partition can arrive twice in one phase of a named barrier")
+        self.joined[partition] = self.done + 1
+        self.arrive(partition, threads=32 * partition.warps)
 
 
 class Ledger:
@@ -121,10 +136,10 @@ class Ledger:
 
 
 class Program:
-    """The partitions of the program that is running."""
+    """The partitions of the program that is running. An `early` one may start before the kernel before it has ended."""
 
-    def __init__(self):
-        self.current, self.ledgers = Partition({}), []
+    def __init__(self, early=False):
+        self.current, self.ledgers, self.named, self.early = Partition({}), [], {}, early
         self._alive, self._failure, self._turn = [self.current], None, threading.Condition()
 
     def read_async(self, ledger, span):
@@ -136,6 +151,15 @@ class Program:
             me.ready = ready
             self._pass_on()
             self._await_turn(me)
+
+    def meet(self, name, threads, waits):
+        """Arrive at a named barrier."""
+        me, barrier = self.current, self.named.setdefault(name, NamedBarrier(threads))
+        phase = barrier.done
+        barrier.join(me)
+        if waits:
+            self.wait_until(lambda: barrier.done > phase)
+            barrier.passed(me)
 
     def specialise(self, calls, warps):
         """Run each call as a partition, and go on when all have returned."""

@@ -34,20 +34,33 @@ def selected(mode="mha_prefill", platform="h100", dtype=BF16, selection=None, **
     return select_kernel("attention", mode, formats.signature(mode, dtype), **options).spec.solution
 
 
-def test_only_a_prefill_that_gluon_lacks_goes_to_flashinfer_unasked():
-    assert [selected(mode) for mode in OWN_TRAITS] == ["gluon", "triton", "gluon", "triton"]
+def test_only_a_prefill_without_gluon_goes_to_flashinfer_unasked(h100_without_gluon):
+    without = {"platform": h100_without_gluon}
+    assert {selected(mode) for mode in OWN_TRAITS} == {"gluon"}
+    assert [selected(mode, selection=without) for mode in OWN_TRAITS] == ["flashinfer", "triton", "triton", "triton"]
     assert {selected(mode, selection={"solution": "flashinfer"}) for mode in OWN_TRAITS} == {"flashinfer"}
-    assert selected(head_dim=256, sliding_window=True, return_lse=True, graph_capture=True) == "flashinfer"
+    call = {"head_dim": 256, "sliding_window": True, "return_lse": True, "graph_capture": True}
+    assert [selected(**call), selected(selection=without, **call)] == ["gluon", "flashinfer"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *({option: True} for option in ("support_logit_cap", "support_scales")),
+        {"head_dim": 256, "support_sinks": True},
+        {"dtype": torch.float8_e4m3fn},
+    ],
+    ids=str,
+)
+def test_prefills_that_flashinfer_lacks_go_to_gluon_or_else_to_triton(h100_without_gluon, call):
+    assert [selected(**call), selected(selection={"platform": h100_without_gluon}, **call)] == ["gluon", "triton"]
 
 
 @pytest.mark.parametrize(
     "call",
     [
         *({"platform": name} for name in ("a100", "l40s", "b200", "rtx5090")),
-        *({option: True} for option in ("support_logit_cap", "support_scales")),
-        {"head_dim": 256, "support_sinks": True},
         {"head_dim": 96},
-        {"dtype": torch.float8_e4m3fn},
         {"selection": {"objective": "determinism"}},
     ],
     ids=str,
@@ -72,8 +85,8 @@ def test_what_a_wrapper_cannot_honour_is_refused(mode, changed):
         selected(mode, selection={"solution": "flashinfer"}, **changed)
 
 
-def test_no_wrapper_reaches_fa3_in_a_release_whose_epilogue_races():
-    h100 = builtin_platform("h100")
+def test_no_wrapper_reaches_fa3_in_a_release_whose_epilogue_races(h100_without_gluon):
+    h100 = h100_without_gluon
     old = {"platform": attrs.evolve(h100, runtime_features=h100.runtime_features - {"lib:flashinfer_fa3"})}
     assert selected(head_dim=256, selection=old) == "triton"
     for mode in "mha_prefill", "mha_extend_with_kvcache", "mla_prefill":
