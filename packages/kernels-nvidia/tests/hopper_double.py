@@ -34,7 +34,7 @@ TYPES = {
 # What has the same meaning in both languages.
 SHARED = {"cast", "cdiv", "exp", "exp2", "load", "max", "maximum", "minimum", "num_programs"}
 SHARED |= {"program_id", "static_range", "store", "sum", "where", "constexpr", "float32", "int32", "int64", "uint32"}
-SHARED |= {"int8", "int16", "join", "multiple_of", "pointer_type", "zeros_like"}
+SHARED |= {"int8", "int16", "join", "multiple_of", "pointer_type"}
 
 program = Program()
 
