@@ -13,10 +13,10 @@ from tokenspeed_kernel.ops.attention.formats import Result, fp8_signatures, plai
 from tokenspeed_kernel.ops.attention.traits import FEATURES
 from tokenspeed_kernel.ops.attention.triton import problem
 from tokenspeed_kernel.ops.attention.triton.combine import combine, new_parts
-from tokenspeed_kernel.ops.attention.triton.problem import Problem, heads
+from tokenspeed_kernel.ops.attention.triton.problem import Heads, Problem
 from tokenspeed_kernel.ops.attention.triton.tiled import invariant, split_kv
 from tokenspeed_kernel.ops.sm90 import sm90_kernel
-from tokenspeed_kernel.ops.sm90.layouts import for_tma, suits_tma
+from tokenspeed_kernel.ops.sm90.layouts import for_tma, strides_of, suits_tma
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import launching
 from tokenspeed_kernel.platform import PlatformInfo
@@ -116,6 +116,10 @@ def _launch(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> None:
     # Weights in FP8 would be too coarse, so the second product is in float16.
     q, k, v = for_tma(q), for_tma(k), for_tma(v.half() if v.itemsize == 1 else v)
     box = math.gcd(form.page_size, t.keys) if form.page_size % 16 == 0 else 0
+
+    def heads(x: torch.Tensor) -> Heads:
+        """With TMA's strides, so that a row which is not read has an aligned address too."""
+        return Heads(x, *(0, *strides_of(x))[-4:])
 
     def boxes(x: torch.Tensor) -> Any:
         paged = x if form.page_size else x[None]
