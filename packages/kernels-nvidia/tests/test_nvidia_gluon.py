@@ -414,16 +414,16 @@ def test_every_tiling_fits_an_sm():
         ({"tokens": 32, "window_left": 100}, 1),
         ({"tokens": 256}, 2),
         ({"tokens": 512}, 1),
-        ({"tokens": 544}, 3),
-        ({"tokens": 544, "keys": 256}, 1),
+        ({"tokens": 544}, 1),
         ({"tokens": 1088}, 1),
     ],
     ids=str,
 )
-def test_keys_are_split_to_fill_the_gpu_or_its_last_wave(call, splits):
+def test_keys_are_split_to_fill_the_gpu(call, splits):
     """32 tokens make 8 tiles, for 132 SMs."""
     p = problem(**call)
-    assert prefill._splits(p, prefill._tiling(p), builtin_platform("h100")) == splits
+    assert prefill._splits(p, prefill._tiling(p), 131072, builtin_platform("h100")) == splits
+    assert prefill._splits(p, prefill._tiling(p), 500, builtin_platform("h100")) == 1
 
 
 @pytest.mark.parametrize(
@@ -440,7 +440,7 @@ def test_keys_are_split_to_fill_the_gpu_or_its_last_wave(call, splits):
 )
 def test_an_extend_of_few_rows_goes_to_the_portable_kernel(monkeypatch, call, longest, taken):
     ran = stubbed_launchers(monkeypatch)
-    prefill._extend(problem(**call), SMALL_HOPPER, longest)
+    prefill._extend(longest, 4096, problem(**call), SMALL_HOPPER)
     assert ran == ["_launch" if taken else "split_kv"]
 
 
@@ -458,7 +458,7 @@ def test_an_extend_of_few_rows_goes_to_the_portable_kernel(monkeypatch, call, lo
 def test_what_has_no_tiling_goes_to_the_portable_kernels(monkeypatch, call):
     ran = stubbed_launchers(monkeypatch)
     prefill._prefill(problem(**call), SMALL_HOPPER)
-    prefill._extend(problem(**call), SMALL_HOPPER, 512)
+    prefill._extend(512, 4096, problem(**call), SMALL_HOPPER)
     assert ran == ["invariant", "split_kv"]
 
 

@@ -1,5 +1,7 @@
 """The Hopper attention mainloop on its GPU: each tiling, and what a stand-in without layouts cannot show."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -62,3 +64,19 @@ def test_one_token_may_have_any_stride(device):
     q, k, v = (torch.randn(1, 128, dtype=BF16, device=device).as_strided((1, 1, 128), (3, 5, 1)) for _ in range(3))
     offsets = torch.tensor([0, 1], dtype=torch.int32, device=device)
     torch.testing.assert_close(tk.mha_prefill(q, k, v, offsets, [0, 1], 1, override=name), v, rtol=2**-7, atol=0)
+
+
+def test_a_replayed_launch_follows_new_tensors_and_lengths(device):
+    """A launcher is replayed from its ninth call on. The extend splits its keys."""
+    kernel("gluon_mha_prefill", device)
+    table = torch.arange(32, dtype=torch.int32, device=device).view(2, 16)
+    for cut in range(10, 34, 2):
+        q, k, v = (torch.randn(60, heads, 128, dtype=BF16, device=device) for heads in (8, 2, 2))
+        caches = torch.randn(2, 32, 64, 2, 128, dtype=BF16, device=device)
+        offsets, lengths = (torch.tensor(x, dtype=torch.int32, device=device) for x in ([0, cut, 60], [30 * cut, 700]))
+        for call in (
+            partial(tk.mha_prefill, q, k, v, offsets, [0, cut, 60], 60),
+            partial(tk.mla_prefill, q, k, v, offsets, offsets, 60, 60, 0.1),
+            partial(tk.mha_extend_with_kvcache, q, offsets, None, *caches, table, lengths, 60, 1024, True),
+        ):
+            torch.testing.assert_close(call(solution="gluon"), call(solution="reference"), atol=2**-6, rtol=2**-6)

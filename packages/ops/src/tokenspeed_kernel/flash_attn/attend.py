@@ -121,4 +121,6 @@ def requests_of(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     """The request of each row of a ragged batch. Padding counts to the last one."""
     if offsets.shape[0] <= 2:
         return torch.zeros_like(rows)
+    if torch.compiler.is_compiling():  # On a GPU, Inductor's `searchsorted` ignores where a slice starts.
+        return (rows[:, None] >= offsets[1:-1]).sum(1)
     return torch.searchsorted(offsets[1:-1].contiguous(), rows, right=True)

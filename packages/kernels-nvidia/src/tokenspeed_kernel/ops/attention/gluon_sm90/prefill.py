@@ -18,7 +18,7 @@ from tokenspeed_kernel.ops.attention.triton.tiled import invariant, split_kv
 from tokenspeed_kernel.ops.sm90 import sm90_kernel
 from tokenspeed_kernel.ops.sm90.layouts import for_tma, strides_of, suits_tma
 from tokenspeed_kernel.ops.tensors import ceil_div
-from tokenspeed_kernel.ops.triton_support import launching
+from tokenspeed_kernel.ops.triton_support import launching, replayed
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import MAY_HANG
 
@@ -26,7 +26,7 @@ _MOST_HEADS_ABREAST = 8
 _MOST_SPLITS = 64
 _FEW_ROWS = 32  # The portable kernel reads the keys of so few rows faster.
 _NARROW_WINDOW = 256
-_USUAL_KEYS = 4096
+_LEAST_SPLIT_KEYS = 256  # as in the kernel's scheduler
 
 
 class Tiling(NamedTuple):
@@ -74,18 +74,11 @@ def _tiling(p: Problem) -> Tiling | None:
     return tilings.get((k.shape[-1] * k.itemsize, p.form.v_size))
 
 
-def _splits(p: Problem, t: Tiling, platform: PlatformInfo) -> int:
-    """The number that ends soonest, were all requests alike and of a usual length. The host does not know theirs."""
+def _splits(p: Problem, t: Tiling, longest_k: int, platform: PlatformInfo) -> int:
+    """Enough for a tile on each SM. Splits that fill a last wave lose more on short contexts than they gain on long."""
     tiles = p.batch * ceil_div(p.tokens * p.form.group, 64 * t.groups * p.batch) * p.kv_heads
-    keys, programs = min(p.capacity, p.behind + p.ahead, _USUAL_KEYS), platform.sm_count
-    if 2 * tiles <= programs:
-        return max(min(programs // tiles, _MOST_SPLITS, min(p.capacity, p.behind + p.ahead) // 256), 1)
-
-    def cost(splits: int) -> float:
-        """In keys. Starting a tile costs about 256 of them, and so does joining its part."""
-        return ceil_div(tiles * splits, programs) * (keys / splits + 256 * min(splits, 2))
-
-    return min(1, 2, 3, key=cost) if tiles < 2 * programs else 1
+    keys = min(longest_k, p.capacity, p.behind + p.ahead)
+    return max(min(platform.sm_count // tiles, keys // _LEAST_SPLIT_KEYS, _MOST_SPLITS), 1)
 
 
 def _prefill(p: Problem, platform: PlatformInfo) -> None:
@@ -96,10 +89,10 @@ def _prefill(p: Problem, platform: PlatformInfo) -> None:
         invariant(p, platform)
 
 
-def _extend(p: Problem, platform: PlatformInfo, max_seqlen_q: int) -> None:
-    longest = max(min(max_seqlen_q, p.tokens - p.batch + 1), ceil_div(p.tokens, p.batch))
+def _extend(longest_q: int, longest_k: int, p: Problem, platform: PlatformInfo) -> None:
+    longest = max(min(longest_q, p.tokens - p.batch + 1), ceil_div(p.tokens, p.batch))
     if longest * p.form.group > _FEW_ROWS and (t := _tiling(p)):
-        _launch(p, t, _splits(p, t, platform), platform)
+        _launch(p, t, _splits(p, t, longest_k, platform), platform)
     else:
         split_kv(p, platform)
 
@@ -111,10 +104,12 @@ def _launch(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> None:
     from tokenspeed_kernel.ops.sm90.language import tiles_of
     from tokenspeed_kernel.ops.triton_support.gluon import require_gluon
 
-    (q, k, v), form = (view.data for view in p.views), p.form
     require_gluon()
+    (q, k, v), form = (view.data for view in p.views), p.form
     # Weights in FP8 would be too coarse, so the second product is in float16.
-    q, k, v = for_tma(q), for_tma(k), for_tma(v.half() if v.itemsize == 1 else v)
+    q, v = for_tma(q), v.half() if v.itemsize == 1 else v
+    if not form.page_size:
+        k, v = for_tma(k), for_tma(v)
     box = math.gcd(form.page_size, t.keys) if form.page_size % 16 == 0 else 0
 
     def heads(x: torch.Tensor) -> Heads:
@@ -157,6 +152,7 @@ def _declaration(mode: str, key_size: str, fp8: bool = False, features: Iterable
 
 
 @sm90_kernel("attention.mha_prefill", **_declaration("mha_prefill", "head_dim", fp8=True))
+@replayed(unused=("cu_seqlens_cpu", "max_seqlen"))
 def gluon_mha_prefill(*operands: Any, **call: Any) -> Result:
     return problem.mha_prefill(_prefill, *operands, **call)
 
@@ -164,10 +160,12 @@ def gluon_mha_prefill(*operands: Any, **call: Any) -> Result:
 @sm90_kernel(
     "attention.mha_extend_with_kvcache", name="gluon_mha_extend", **_declaration("mha_extend_with_kvcache", "head_dim")
 )
-def gluon_mha_extend(*, max_seqlen_q: int, **call: Any) -> Result:
-    return problem.mha_extend(partial(_extend, max_seqlen_q=max_seqlen_q), max_seqlen_q=max_seqlen_q, **call)
+@replayed()
+def gluon_mha_extend(**call: Any) -> Result:
+    return problem.mha_extend(partial(_extend, call["max_seqlen_q"], call["max_seqlen_k"]), **call)
 
 
 @sm90_kernel("attention.mla_prefill", **_declaration("mla_prefill", "qk_head_dim", features={"out"}))
-def gluon_mla_prefill(*, max_seqlen_q: int, **call: Any) -> Result:
-    return problem.mla_prefill(partial(_extend, max_seqlen_q=max_seqlen_q), max_seqlen_q=max_seqlen_q, **call)
+@replayed()
+def gluon_mla_prefill(**call: Any) -> Result:
+    return problem.mla_prefill(partial(_extend, call["max_seqlen_q"], call["max_seqlen_kv"]), **call)
