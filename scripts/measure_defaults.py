@@ -48,7 +48,7 @@ def workloads(platform: PlatformInfo) -> Iterator[Workload]:
                 yield Workload(op, op.formats(platform)[name], {"M": M, "N": N, "K": K})
     for name, tp in ("Llama-3-8B", 1), ("Qwen3-30B-A3B", 1), ("GPT-OSS-20B", 1), ("DeepSeek-V3", 8):
         model = load_model(str(MODELS / f"{name}.json"), tp=tp)
-        calls = model_workloads(model, platform, batches=(4, 8, 16, 32, 64, 128), prefills=(256, 512, 1024, 2048))
+        calls = model_workloads(model, platform, batches=(4, 8, 16, 32, 64, 128), prefills=(128, 256, 512, 1024, 2048))
         yield from (call for call in calls if call.definition.name in MODEL_OPS)
 
 
