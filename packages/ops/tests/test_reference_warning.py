@@ -18,7 +18,7 @@ def fresh():
 
 
 def decode(device, batch=1, **options):
-    q, cache = (torch.zeros(*shape, 512, device=device).bfloat16() for shape in [(batch, 2), (1, 16, 2)])
+    q, cache = (torch.zeros(*shape, 640, device=device).bfloat16() for shape in [(batch, 2), (1, 16, 2)])
     paging = (torch.tensor(values, dtype=torch.int32, device=device) for values in ([[0]] * batch, [9] * batch))
     tk.mha_decode_with_kvcache(q, cache, cache, *paging, 16, 1, **options)
 
@@ -33,7 +33,7 @@ def test_a_size_that_no_kernel_takes_is_named_once(device, caplog):
     for batch in 1, 1, 40:
         decode(device, batch)
     (warning,) = caplog.messages
-    assert "runs its reference torch_mha_decode" in warning and "head_dim=512" in warning and len(warning) < 600
+    assert "runs its reference torch_mha_decode" in warning and "head_dim=640" in warning and len(warning) < 600
 
 
 def test_a_gpu_that_is_too_old_is_named_once_for_all_ops(device, caplog):
