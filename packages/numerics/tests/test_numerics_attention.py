@@ -12,7 +12,7 @@ import tokenspeed_kernel
 from tokenspeed_kernel.benchmark.throughput import ThroughputCalculator
 from tokenspeed_kernel.cli import main
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.attention import batch, edge_cases, problem, reference
+from tokenspeed_kernel.numerics.attention import batch, problem, reference, runners
 from tokenspeed_kernel.numerics.attention.exact import evaluate
 from tokenspeed_kernel.numerics.attention.merge import torch_attn_merge_state
 from tokenspeed_kernel.numerics.attention.problem import (
@@ -326,7 +326,7 @@ def small_call(mode, **options):
 def test_a_graph_is_captured_on_a_valid_call_with_another_answer(mode):
     inputs, _ = small_call(mode)
     before, _ = evaluate(inputs)
-    after, _ = evaluate(edge_cases.reverse_requests(inputs))
+    after, _ = evaluate(runners.reverse_requests(inputs))
     assert after.isfinite().all()
     assert not torch.allclose(before, after)
 

@@ -1,30 +1,19 @@
-"""The options and edge cases that every attention kernel meets, at the nearest sizes that it accepts.
+"""The options and edge cases that every attention kernel meets.
 
 Each geometry, layout and set of options may cost a compilation, and lengths and values do not. So nearly all cases
 share one geometry, and only one signature of a kernel gets more than a few.
 """
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
-from tokenspeed_kernel.numerics.attention.batch import (
-    OFFSETS,
-    by_request,
-    key_index,
-    key_rows,
-    keys_and_values,
-    query_rows,
-    select,
-    with_lengths,
-)
+from tokenspeed_kernel.numerics.attention.case_builder import SCALES, SEVERAL, CaseBuilder, Requests
 from tokenspeed_kernel.numerics.attention.problem import (
     DECODES,
-    GEOMETRY,
     MHA_DECODE,
     MHA_EXTEND,
     MHA_PREFILL,
@@ -33,340 +22,43 @@ from tokenspeed_kernel.numerics.attention.problem import (
     OPTIONS,
     PAGED,
     dtypes,
-    features,
-    op_problem,
 )
-from tokenspeed_kernel.numerics.definition import Case, Inputs, Runner
-from tokenspeed_kernel.numerics.harness.memory import bits
-from tokenspeed_kernel.numerics.runners import (
-    KernelFault,
-    on_side_stream,
-    outputs_of,
-    replayed_after_other_calls,
-    require_memory,
-    tensors,
+from tokenspeed_kernel.numerics.attention.runners import (
+    after_far_rows,
+    after_padding,
+    beside_nan,
+    each_alone,
+    replayed_on_other_requests,
+    with_falling_offsets,
+    with_leftpad_outside,
+    with_lengths_outside,
+    with_offsets_outside,
+    with_stale_host_offsets,
 )
+from tokenspeed_kernel.numerics.definition import Case
+from tokenspeed_kernel.numerics.runners import on_side_stream
 from tokenspeed_kernel.ops.attention.formats import E5M2, FP8_CACHE_DTYPES, ROLES
 from tokenspeed_kernel.platform import PlatformInfo
-from tokenspeed_kernel.registry import KernelSpec, misfits
+from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
-Kernel = Callable[..., Any]
-Requests = list[tuple[int, int]]
-"""The numbers of queries and of keys. `mha_prefill` takes only the former, and a decode only the latter."""
-
-# In the order of `GEOMETRY`. The first is the one that the cases share, and the next two reach every signature.
-_MHA_GPU = [
-    (12, 3, 128, 64),
-    (4, 2, 256, 16),
-    (7, 1, 80, 3),
-    (3, 3, 32, 1),
-    (16, 2, 64, 16),
-    (71, 1, 64, 48),
-    (10, 2, 100, 256),
-]
-_MHA_CPU = [(4, 2, 32, 4), (3, 1, 40, 1), (2, 2, 256, 48), (17, 1, 80, 3)]
-_GPU_GEOMETRIES: dict[str, list[tuple[int, ...]]] = {
-    **{mode: [*_MHA_GPU] for mode in (MHA_PREFILL, MHA_EXTEND, MHA_DECODE)},
-    MLA_PREFILL: [
-        (4, 4, 192, 128),
-        (2, 2, 256, 256),
-        (6, 2, 96, 64),
-        (5, 1, 40, 72),
-        (24, 24, 128, 128),
-        (5, 1, 184, 32),
-    ],
-    MLA_DECODE: [(16, 512, 64, 64), (128, 512, 64, 64), (5, 96, 24, 3), (40, 256, 32, 1), (20, 512, 128, 48)],
-}
-_CPU_GEOMETRIES: dict[str, list[tuple[int, ...]]] = {
-    **{mode: [*_MHA_CPU] for mode in (MHA_PREFILL, MHA_EXTEND, MHA_DECODE)},
-    MLA_PREFILL: [(2, 2, 48, 32), (3, 1, 40, 72), (1, 1, 192, 128)],
-    MLA_DECODE: [(4, 32, 16, 4), (17, 96, 24, 1), (2, 512, 64, 48)],
-}
-_SCALES = {"q_scale": 0.6, "k_scale": 0.3, "v_scale": 1.7}
 _CONTEXT_LIMIT = 131072
-_LARGER_BATCH = 256
-_PADDING_ROWS = 5
-_SEVERAL = 7  # queries of a decode
 
 
-def _by_row(inputs: Inputs, result: Any) -> list[torch.Tensor]:
-    """Views of the outputs whose first axis is that of `query_rows`."""
-    return [output.flatten(0, inputs["q"].ndim - 3) for output in outputs_of(result)]
-
-
-def _fill_nan(tensor: torch.Tensor, index: Any) -> None:
-    bits(tensor)[index] = int(bits(torch.tensor(math.nan).to(tensor.dtype)))
-
-
-def beside_nan(*, whole_request: bool) -> Runner:
-    """The second request's first query is NaN, or all its queries, keys and values. No other row may notice.
-
-    What those rows themselves become is not defined, so they are taken from a call without NaN.
-    """
-
-    def run(kernel: Kernel, inputs: Inputs) -> Any:
-        spoilt = inputs | {name: tensor.clone() for name, tensor in tensors(inputs).items()}
-        span = query_rows(inputs)[1]
-        rows = slice(span.start, span.stop if whole_request else span.start + 1)
-        _fill_nan(spoilt["q"].flatten(0, -3), rows)
-        if whole_request:
-            for stored in keys_and_values(spoilt):
-                _fill_nan(stored, key_index(inputs, [1], range(len(key_rows(inputs)[1])))[0])
-        result = kernel(**spoilt)
-        for output, clean in zip(_by_row(inputs, result), _by_row(inputs, kernel(**inputs)), strict=True):
-            output[rows] = clean[rows]
-        return result
-
-    return run
-
-
-def each_alone(*requests: int) -> Runner:
-    """Each of these requests must give the same bits in a batch of its own, with its own hints and table width."""
-
-    def run(kernel: Kernel, inputs: Inputs) -> Any:
-        result, rows = kernel(**inputs), query_rows(inputs)
-        for request in requests:
-            alone = kernel(**select(inputs, [request]))
-            for whole, part in zip(_by_row(inputs, result), _by_row(inputs, alone), strict=True):
-                if not torch.equal(bits(whole[rows[request].start : rows[request].stop]), bits(part)):
-                    raise KernelFault(f"is tagged determinism, but request {request} gives other bits when it is alone")
-        return result
-
-    return run
-
-
-def after_far_rows(kernel: Kernel, inputs: Inputs) -> Any:
-    """A first request of so many queries that the others' outputs lie past 2^31 elements.
-
-    It has no keys, except in `mha_prefill`, where the case's window keeps its work small.
-    """
-    q, v = inputs["q"], keys_and_values(inputs)[1]
-    count = 2**31 // (q.shape[1] * v.shape[-1]) + 1
-    grown = ("q", "k", "v") if "cu_seqlens" in inputs else ("q",)
-    require_memory(2 * 2**31 + sum(count * inputs[name][0].nbytes for name in grown), q.device)
-    q_lens, kv_lens = ([len(span) for span in spans] for spans in (query_rows(inputs), key_rows(inputs)))
-    call = with_lengths(inputs, [count, *q_lens], [count if "cu_seqlens" in inputs else 0, *kv_lens])
-    for name in grown:
-        call[name] = inputs[name].new_zeros(count + len(inputs[name]), *inputs[name].shape[1:])
-        call[name][count:] = inputs[name]
-    if "page_table" in inputs:
-        call["page_table"] = torch.cat([inputs["page_table"][:1], inputs["page_table"]])
-    return tuple(output[count:].clone() for output in outputs_of(kernel(**call)))
-
-
-def with_stale_host_offsets(kernel: Kernel, inputs: Inputs) -> Any:
-    """`cu_seqlens_cpu` is that of a batch of shorter requests. The device's offsets count."""
-    return kernel(**inputs | {"cu_seqlens_cpu": [offset // 2 for offset in inputs["cu_seqlens_cpu"]]})
-
-
-def _far_outside(indices: torch.Tensor) -> tuple[int, int]:
-    """A value far below zero and one far past any end. Cut to 32 bits, those for int64 would be 3 and 1."""
-    return (3 - 2**32, 2**32 + 1) if indices.dtype == torch.int64 else (-(2**31), 2**31 - 1)
-
-
-def with_offsets_outside(kernel: Kernel, inputs: Inputs) -> Any:
-    """The first offsets lie far before their tensor and the last far after it, which counts as its ends."""
-    call = dict(inputs)
-    for name in inputs.keys() & OFFSETS:
-        call[name] = inputs[name].clone()
-        call[name][0], call[name][-1] = _far_outside(call[name])
-    return kernel(**call)
-
-
-def with_lengths_outside(kernel: Kernel, inputs: Inputs) -> Any:
-    """Empty requests have a length far below zero. The others, one query on a full table row, have one far past it."""
-    lengths = inputs["cache_seqlens"]
-    low, high = _far_outside(lengths)
-    return kernel(**inputs | {"cache_seqlens": torch.full_like(lengths, high).masked_fill_(lengths == 0, low)})
-
-
-def with_leftpad_outside(kernel: Kernel, inputs: Inputs) -> Any:
-    """No padding is given as far less than none, and all of a request as far more."""
-    leftpad = inputs["cache_leftpad"]
-    low, high = _far_outside(leftpad)
-    outside = leftpad.masked_fill(leftpad == 0, low).masked_fill_(leftpad == inputs["cache_seqlens"], high)
-    return kernel(**inputs | {"cache_leftpad": outside})
-
-
-def with_falling_offsets(kernel: Kernel, inputs: Inputs) -> Any:
-    """Three more requests, whose entries in the buffers of offsets hold 0 or an earlier batch's. They are empty."""
-    call = dict(inputs)
-    for name in inputs.keys() & OFFSETS:
-        call[name] = torch.cat([inputs[name], inputs[name].new_tensor([0, 1, 3])])
-    for name in by_request(inputs):
-        call[name] = torch.cat([inputs[name], *[inputs[name][:1]] * 3])
-    if "cu_seqlens_cpu" in inputs:
-        call["cu_seqlens_cpu"] = inputs["cu_seqlens_cpu"] + inputs["cu_seqlens_cpu"][-1:] * 3
-    return kernel(**call)
-
-
-def after_padding(kernel: Kernel, inputs: Inputs) -> Any:
-    """Rows of NaN come before the first offset. They see no key, and no query sees them."""
-    call = inputs | {name: inputs[name] + _PADDING_ROWS for name in inputs.keys() & OFFSETS}
-    for name in inputs.keys() & {"q", "k", "v"}:
-        call[name] = inputs[name].new_empty(_PADDING_ROWS + len(inputs[name]), *inputs[name].shape[1:])
-        _fill_nan(call[name], slice(_PADDING_ROWS))
-        call[name][_PADDING_ROWS:] = inputs[name]
-    outputs = outputs_of(kernel(**call))
-    if not all((output[:_PADDING_ROWS] == empty).all() for output, empty in zip(outputs, (0, -math.inf), strict=False)):
-        raise KernelFault("does not give zeros and an LSE of -inf for the rows before the first offset")
-    return tuple(output[_PADDING_ROWS:].clone() for output in outputs)
-
-
-def reverse_requests(inputs: Inputs) -> Inputs:
-    """Overwrites the lengths and the page table: the requests come in reverse, with at most one cached key each."""
-    for name in inputs.keys() & OFFSETS:
-        inputs[name].copy_(inputs[name][-1] - inputs[name].flip(0))
-    if inputs.get("page_table") is not None:
-        inputs["page_table"].copy_(inputs["page_table"].flip(0))
-    if "cache_seqlens" in inputs:
-        inputs["cache_seqlens"].copy_(inputs["cache_seqlens"].flip(0).clamp_max(1))
-    return inputs | ({"cu_seqlens_cpu": inputs["cu_seqlens"].tolist()} if "cu_seqlens" in inputs else {})
-
-
-def replayed_on_other_requests(kernel: Kernel, inputs: Inputs) -> Any:
-    """Capture with other lengths and pages than those of the replays, and run a larger batch in between."""
-    batch = len(query_rows(inputs))
-    larger = select(inputs, [request % batch for request in range(_LARGER_BATCH)])
-    return replayed_after_other_calls(kernel, inputs, disguise=reverse_requests, larger=larger)
-
-
-@attrs.frozen
-class _Kernel:
-    """Builds the cases that one kernel accepts."""
-
-    spec: KernelSpec
-    signature: FormatSignature
-    on_gpu: bool
-
-    @property
-    def requests(self) -> Requests:
-        """Several tiles and splits, a page and a bit, and a prompt without a prefix."""
-        if self.on_gpu:
-            return [(333 if self.spec.mode == MHA_PREFILL else 150, 1100), (1, 65), (37, 37)]
-        return [(41 if self.spec.mode == MHA_PREFILL else 9, 70), (2, 13)]
-
-    @property
-    def few(self) -> Requests:
-        """For a case that does not depend on the lengths, which an interpreter would be slow on."""
-        return self.requests if self.on_gpu else [(5, 37)]
-
-    @property
-    def window(self) -> int:
-        return 127 if self.on_gpu else 6
-
-    @property
-    def geometries(self) -> list[tuple[int, ...]]:
-        return (_GPU_GEOMETRIES if self.on_gpu else _CPU_GEOMETRIES)[self.spec.mode]
-
-    def takes(self, case: Case) -> bool:
-        if not case.params.keys() <= {*GEOMETRY[self.spec.mode], *OPTIONS[self.spec.mode]}:
-            return False
-        wanted = op_problem(self.spec.mode, self.signature, case.params).traits
-        return not misfits(self.spec, features=features(self.spec.mode, case.params), traits=wanted)
-
-    def nearest(self, trait: str, wanted: Any) -> Any:
-        return min(sorted(self.spec.traits.get(trait, [wanted])), key=lambda value: abs(value - wanted))
-
-    def _shape(self, geometry: int) -> dict[str, int]:
-        sizes = zip(GEOMETRY[self.spec.mode], self.geometries[geometry], strict=False)
-        shape = {key: self.nearest(key, size) for key, size in sizes}
-        if kv_heads := shape.get("num_kv_heads"):
-            shape["num_q_heads"] = kv_heads * self.nearest("gqa_ratio", shape["num_q_heads"] // kv_heads)
-        return shape
-
-    def case(
-        self,
-        name: str,
-        requests: Requests | None = None,
-        *,
-        geometry: int = 0,
-        run: Runner | None = None,
-        placed: dict[str, layouts.Layout] | None = None,
-        sizes: dict[str, int] | None = None,
-        wishes: tuple[dict[str, Any], ...] = (),
-        **options: Any,
-    ) -> Case:
-        """A case with `options`, with the LSE if the kernel gives one, and with each of `wishes` that it grants.
-
-        `sizes` replace those of the geometry, whether or not the kernel takes them.
-        """
-        mode = self.spec.mode
-        q_lens, kv_lens = map(list, zip(*(requests or self.requests), strict=True))
-        own: dict[str, Any] = {"q_lens": q_lens, "kv_lens": kv_lens}
-        if mode == MHA_PREFILL:
-            own = {"seq_lens": q_lens}
-        elif mode in DECODES:
-            own = {"q_len": self.nearest("q_len", 1), "kv_lens": kv_lens}
-        for key, wanted in ("is_causal", True), ("qk_nope_head_dim", 128):
-            if key in OPTIONS[mode] and (key != "is_causal" or mode in (MHA_EXTEND, MLA_PREFILL)):
-                own[key] = self.nearest(key, wanted)
-        case = Case(self._shape(geometry) | (sizes or {}), own | options, name=name, run=run, layouts=placed or {})
-        for wish in ({"return_lse": True}, *wishes):
-            if self.takes(wider := attrs.evolve(case, options={**case.options, **wish})):
-                case = wider
-        return case
-
-    def with_every_option(
-        self, name: str, requests: Requests | None = None, *more: dict[str, Any], **options: Any
-    ) -> Case:
-        """On slices of wider tensors, as an engine passes them."""
-        wishes: tuple[dict[str, Any], ...] = (
-            {"window_left": self.window},
-            {"logit_cap": 6.0},
-            {"sinks": "bf16"},
-            *({key: scale, "tensor_scales": True} for key, scale in _SCALES.items()),
-            {"softmax_scale": 0.11},
-            {"out": True},
-            {"q_len": 3} if self.spec.mode in DECODES else {},
-            *more,
-        )
-        return self.case(name, requests, placed=self._placed(layouts.padded), wishes=wishes, **options)
-
-    def with_every_feature(self, name: str, requests: Requests, **options: Any) -> Case:
-        """Every option, and each feature that goes with the others."""
-        several = {"q_len": _SEVERAL} if self.spec.mode in DECODES else {}
-        wishes: tuple[dict[str, Any], ...] = (
-            {"index_dtype": "int64"},
-            {"head_scales": "mixed"},
-            {"cache_leftpad": True},
-            {"v_head_dim": self._shape(0).get("head_dim", 2) // 2},
-            {"is_causal": False, "window_right": 2} | several,
-            {"padding_rows": 2},
-        )
-        return self.with_every_option(name, requests, *wishes, **options)
-
-    def uses_a_feature(self, case: Case) -> bool:
-        return bool(features(self.spec.mode, case.params) - {"out"})
-
-    def _placed(self, layout: layouts.Layout) -> dict[str, layouts.Layout]:
-        """The op makes the table's rows and `out` contiguous, so they keep to that."""
-        table = layouts.padded if layout is layouts.padded else layouts.odd_pitch
-        return dict.fromkeys(ROLES[self.spec.mode], layout) | {"page_table": table, "out": layouts.framed}
-
-    def laid_out(self, name: str, layout: layouts.Layout) -> Case:
-        return self.case(name, placed=self._placed(layout), wishes=({"out": True},))
-
-    def far(self, axis: int, *operands: str) -> Case:
-        placed = dict.fromkeys(operands, layouts.far(axis))
-        return self.case(f"past 2^31 in {', '.join(operands)} axis {axis}", placed=placed)
-
-
-def _window_edge(kernel: _Kernel, window: int) -> Case:
+def _window_edge(kernel: CaseBuilder, window: int) -> Case:
     """With q = 0 and value i at key i, the last of 200 rows is 135.5 for a window of 127, and 199 for one of 0."""
     requests = [(200, 200), (3, 200)] if kernel.on_gpu else [(10, 40)]
     return kernel.case(f"window edge at {window}", requests, window_left=window, values="flat")
 
 
-def _empty_requests(kernel: _Kernel) -> Requests:
+def _empty_requests(kernel: CaseBuilder) -> Requests:
     """Without keys, without queries, without either, and with more queries than keys."""
     if kernel.on_gpu:
         return [(2, 5), (0, 9), (3, 0), (0, 0), (5, 2), (70, 300), (1, 0)]
     return [(3, 0), (0, 0), (33 if kernel.spec.mode == MHA_PREFILL else 1, 33), (5, 2)]
 
 
-def _many_requests(kernel: _Kernel) -> Case:
+def _many_requests(kernel: CaseBuilder) -> Case:
     """More than a grid's second axis holds. Few heads, and keys for one request in 50, keep the tensors small."""
     requests = [(1, 3) if index % 50 == 0 else (1, 0) for index in range(70001)]
     case = kernel.case("more requests than a grid axis", requests)
@@ -378,13 +70,13 @@ def _many_requests(kernel: _Kernel) -> Case:
     return attrs.evolve(case, shape=shape)
 
 
-def _every_signature(kernel: _Kernel) -> Iterator[Case]:
+def _every_signature(kernel: CaseBuilder) -> Iterator[Case]:
     """What the dtypes can change: conversions, scales, NaN patterns, sizes in bytes and shared memory."""
     mode = kernel.spec.mode
     q_dtype, kv_dtype = dtypes(mode, kernel.signature)
     yield kernel.with_every_option("every option", kernel.few)
     if kv_dtype in FP8_CACHE_DTYPES:
-        numbers = {key: scale for key, scale in _SCALES.items() if key in OPTIONS[mode]}
+        numbers = {key: scale for key, scale in SCALES.items() if key in OPTIONS[mode]}
         yield kernel.case("gentle scores", [(5, 5)], values="gentle", wishes=(numbers,))
     elif kernel.on_gpu or q_dtype == torch.float16:  # In bf16 only the LSE can tell 135.5 from 135.
         yield _window_edge(kernel, kernel.window)
@@ -409,10 +101,10 @@ def _every_signature(kernel: _Kernel) -> Iterator[Case]:
         yield kernel.case("batch invariance", requests, run=each_alone(1, 20, 63))
 
 
-def _both_sides(kernel: _Kernel) -> Iterator[Case]:
+def _both_sides(kernel: CaseBuilder) -> Iterator[Case]:
     """Queries that see later keys."""
     mode = kernel.spec.mode
-    later: dict[str, Any] = {"is_causal": False} | ({"q_len": _SEVERAL} if mode in DECODES else {})
+    later: dict[str, Any] = {"is_causal": False} | ({"q_len": SEVERAL} if mode in DECODES else {})
     # An interpreter would be slow on a whole prompt, or on several queries for each of many requests.
     requests = kernel.requests if kernel.on_gpu or mode in (MHA_EXTEND, MLA_PREFILL) else []
     yield kernel.case("not causal", [*requests, (5, 2), (2, 0)] if requests else kernel.few, **later)
@@ -428,7 +120,7 @@ def _both_sides(kernel: _Kernel) -> Iterator[Case]:
             yield kernel.case(f"right window of {window}", [*requests, (5, 2), (2, 0)], window_right=window, **later)
 
 
-def _options(kernel: _Kernel) -> Iterator[Case]:
+def _options(kernel: CaseBuilder) -> Iterator[Case]:
     """One at a time."""
     yield kernel.case("window", window_left=kernel.window)
     yield kernel.case("window of 0", kernel.few, window_left=0)
@@ -437,7 +129,7 @@ def _options(kernel: _Kernel) -> Iterator[Case]:
     yield kernel.case("sinks", _empty_requests(kernel), sinks="fp32", wishes=({"padding_rows": 1},))
     for scale in (-0.2, 0.0, 0.37) if kernel.on_gpu else (-0.2, 0.0):
         yield kernel.case(f"softmax_scale={scale}", kernel.few, softmax_scale=scale)
-    scales: dict[str, Any] = {key: scale for key, scale in _SCALES.items() if key in OPTIONS[kernel.spec.mode]}
+    scales: dict[str, Any] = {key: scale for key, scale in SCALES.items() if key in OPTIONS[kernel.spec.mode]}
     for varied, scale in scales.items():
         # The others are 1 rather than absent, which a compiler would take for another kernel.
         numbers: dict[str, Any] = dict.fromkeys(scales, 1.0) | {varied: scale}
@@ -446,7 +138,7 @@ def _options(kernel: _Kernel) -> Iterator[Case]:
     if kernel.spec.mode in DECODES:
         # Most queries of the request with 2 keys see none.
         requests = [*kernel.requests, *_empty_requests(kernel)] if kernel.on_gpu else [(7, 35), (7, 2)]
-        yield kernel.case("several queries", requests, q_len=_SEVERAL)
+        yield kernel.case("several queries", requests, q_len=SEVERAL)
     yield from _both_sides(kernel)
     if kernel.on_gpu:
         yield _window_edge(kernel, 0)
@@ -454,7 +146,7 @@ def _options(kernel: _Kernel) -> Iterator[Case]:
         yield kernel.case("long window", [(700, 9000), (1, 4097), (1, 1000)], window_left=4095)
 
 
-def _geometries_and_layouts(kernel: _Kernel) -> Iterator[Case]:
+def _geometries_and_layouts(kernel: CaseBuilder) -> Iterator[Case]:
     mode, roles = kernel.spec.mode, ROLES[kernel.spec.mode]
     for geometry in range(3 if kernel.on_gpu else 1, len(kernel.geometries)):
         yield kernel.case("sizes", None if kernel.on_gpu else [(3, 50)], geometry=geometry)
@@ -477,7 +169,7 @@ def _geometries_and_layouts(kernel: _Kernel) -> Iterator[Case]:
         yield kernel.case("past 2^31 in the output", run=after_far_rows, **window)
 
 
-def _batches(kernel: _Kernel) -> Iterator[Case]:
+def _batches(kernel: CaseBuilder) -> Iterator[Case]:
     """Other lengths, values and ways to call, for what has been compiled already."""
     mode = kernel.spec.mode
     three = [(70, 300), (33, 190), (5, 77)] if kernel.on_gpu else [(2, 5), (3, 6), (1, 3)]
@@ -509,7 +201,7 @@ def _batches(kernel: _Kernel) -> Iterator[Case]:
     yield from _outside(kernel)
 
 
-def _outside(kernel: _Kernel) -> Iterator[Case]:
+def _outside(kernel: CaseBuilder) -> Iterator[Case]:
     """Offsets, lengths and page ids that point outside their tensors."""
     mode = kernel.spec.mode
     if mode not in DECODES:
@@ -531,14 +223,14 @@ def _outside(kernel: _Kernel) -> Iterator[Case]:
             yield kernel.case("missing pages", requests, geometry=geometry, missing_pages=True, table_width=4500)
 
 
-def _padded_requests(kernel: _Kernel) -> Requests:
+def _padded_requests(kernel: CaseBuilder) -> Requests:
     """One for each amount of left padding, with more queries than keys after it in the third, and an empty one."""
     if kernel.on_gpu:
         return [(150, 1100), (70, 300), (3, 130), (37, 37), (2, 65), (2, 0)]
     return [(3, 70), (1, 2), (2, 3), (1, 2), (1, 1)]
 
 
-def _head_sizes(kernel: _Kernel) -> Iterator[Case]:
+def _head_sizes(kernel: CaseBuilder) -> Iterator[Case]:
     """Those of MHA that have tiles of their own."""
     mode, is_main = kernel.spec.mode, kernel.signature == main_signature(kernel.spec)
     is_fp8 = dtypes(mode, kernel.signature)[1] in FP8_CACHE_DTYPES
@@ -556,7 +248,7 @@ def _head_sizes(kernel: _Kernel) -> Iterator[Case]:
         yield kernel.case("wider values", sizes={"head_dim": 96, "v_head_dim": 320}, wishes=(several,))
 
 
-def _wide_indices(kernel: _Kernel) -> Iterator[Case]:
+def _wide_indices(kernel: CaseBuilder) -> Iterator[Case]:
     if kernel.spec.mode not in DECODES:
         yield kernel.case("int64 offsets outside", kernel.few, run=with_offsets_outside, index_dtype="int64")
     if kernel.spec.mode not in PAGED:
@@ -572,9 +264,9 @@ def _wide_indices(kernel: _Kernel) -> Iterator[Case]:
         yield kernel.case("wild small pages", _padded_requests(kernel), wild_pages=True, **options)
 
 
-def _dense_caches(kernel: _Kernel) -> Iterator[Case]:
+def _dense_caches(kernel: CaseBuilder) -> Iterator[Case]:
     requests, dense = _padded_requests(kernel), {"page_size": 0}
-    scales = {name: scale for name, scale in _SCALES.items() if name in OPTIONS[kernel.spec.mode]}
+    scales = {name: scale for name, scale in SCALES.items() if name in OPTIONS[kernel.spec.mode]}
     wishes = {"cache_leftpad": True}, scales | {"head_scales": "request"}, {"index_dtype": "mixed"}
     case = kernel.case("dense cache", requests, sizes=dense, dense_cache=True, wishes=wishes)
     yield attrs.evolve(case, run=with_leftpad_outside) if "cache_leftpad" in case.params else case
@@ -586,11 +278,11 @@ def _dense_caches(kernel: _Kernel) -> Iterator[Case]:
         yield attrs.evolve(case, options=options, name="CUDA graph, dense cache", run=replayed_on_other_requests)
 
 
-def _trees(kernel: _Kernel) -> Iterator[Case]:
+def _trees(kernel: CaseBuilder) -> Iterator[Case]:
     """A window of 2 ends within the tree. The larger tree has more nodes than a word has bits."""
     requests = [*_padded_requests(kernel), (1, 3)] if kernel.on_gpu else [(1, 35)]
-    yield kernel.case("tree", requests, q_len=_SEVERAL, tree_mask=True)
-    yield kernel.case("tree, short window", requests, q_len=_SEVERAL, tree_mask=True, window_left=2)
+    yield kernel.case("tree", requests, q_len=SEVERAL, tree_mask=True)
+    yield kernel.case("tree, short window", requests, q_len=SEVERAL, tree_mask=True, window_left=2)
     if not kernel.on_gpu:
         return
     for window in 9, kernel.window:
@@ -602,7 +294,7 @@ def _trees(kernel: _Kernel) -> Iterator[Case]:
         yield attrs.evolve(case, options=options, name="CUDA graph, tree", run=replayed_on_other_requests)
 
 
-def _features(kernel: _Kernel) -> Iterator[Case]:
+def _features(kernel: CaseBuilder) -> Iterator[Case]:
     """Several at a time, since most of them cost a compilation."""
     mode, stored = kernel.spec.mode, dtypes(kernel.spec.mode, kernel.signature)[1]
     is_main = kernel.signature == main_signature(kernel.spec)
@@ -620,7 +312,7 @@ def _features(kernel: _Kernel) -> Iterator[Case]:
     yield from _wide_indices(kernel)
 
 
-def _cases(kernel: _Kernel) -> Iterator[Case]:
+def _cases(kernel: CaseBuilder) -> Iterator[Case]:
     yield from _every_signature(kernel)
     yield from _features(kernel)
     if kernel.signature != main_signature(kernel.spec):
@@ -644,5 +336,5 @@ def main_signature(spec: KernelSpec) -> FormatSignature:
 
 
 def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
-    kernel = _Kernel(spec, signature, not platform.is_cpu)
+    kernel = CaseBuilder(spec, signature, not platform.is_cpu)
     return list(filter(kernel.takes, _cases(kernel)))
