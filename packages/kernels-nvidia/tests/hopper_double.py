@@ -32,7 +32,7 @@ TYPES = {
     "int64": (torch.int64, torch.int64),
 }
 # What has the same meaning in both languages.
-SHARED = {"cast", "cdiv", "exp", "exp2", "load", "max", "maximum", "minimum", "num_programs"}
+SHARED = {"cast", "cdiv", "exp", "exp2", "max", "maximum", "minimum", "num_programs"}
 SHARED |= {"program_id", "static_range", "store", "sum", "where", "constexpr", "float32", "int32", "int64", "uint32"}
 SHARED |= {"int8", "int16", "join", "multiple_of", "pointer_type"}
 
@@ -243,7 +243,7 @@ class hopper:
 
 class cuda:
     def gdc_wait():
-        program.current.follows_last_kernel = True
+        program.current.follows_last_kernel = program.has_waited = True
 
     def gdc_launch_dependents():
         """Kernels run one after another here."""
@@ -341,8 +341,12 @@ class Language:
             values = tl.where(tl.arange(0, values.shape[0]) < distance, values, combine(before, values))
         return values
 
+    def load(self, *operands, **options):
+        if program.early and program.before != "clear_kernel" and not program.has_waited:
+            raise Hazard("an input is read while the kernel that writes it may still run")
+        return tl.load(*operands, **options)
+
     def atomic_add(self, *operands, **options):
-        """A counter is what an early program takes from the kernel before it. Its loads and stores go unchecked."""
         if program.early and not program.current.follows_last_kernel:
             raise Hazard("a counter is used while the kernel that clears it may still run")
         return tl.atomic_add(*operands, **options)
@@ -381,8 +385,10 @@ def with_tensors(function):
 
 
 class Kernel(InterpretedFunction):
+    last = None
+
     def run(self, *arguments, launch_pdl=False, **options):
-        self.early = launch_pdl
+        self.early, self.before, Kernel.last = launch_pdl, Kernel.last, self.name
         return super().run(*arguments, **options)
 
 
@@ -392,14 +398,14 @@ def as_kernel(function):
 
     def run(**arguments):
         global program
-        program = Program(kernel.early)
+        program = Program(kernel.early, kernel.before)
         body(**{name: to_tensor(value) if type(value) is float else value for name, value in arguments.items()})
         program.end()
 
     run.__signature__ = inspect.signature(function)
     run.__annotations__ = {name: kind.removeprefix("gl.") for name, kind in function.__annotations__.items()}
     kernel = Kernel(run)
-    kernel.rewrite = lambda: run
+    kernel.name, kernel.rewrite = function.__name__, lambda: run
     return kernel
 
 

@@ -136,9 +136,10 @@ class Ledger:
 
 
 class Program:
-    """The partitions of the program that is running. An `early` one may start before the kernel before it has ended."""
+    """The partitions of the program that is running. An `early` one may start while the kernel `before` it runs."""
 
-    def __init__(self, early=False):
+    def __init__(self, early=False, before=None):
+        self.before, self.has_waited = before, False
         self.current, self.ledgers, self.named, self.early = Partition({}), [], {}, early
         self._alive, self._failure, self._turn = [self.current], None, threading.Condition()
 

@@ -366,6 +366,13 @@ def test_latent_prefill_with_more_keys_than_queries_and_fewer(launches, routes, 
     assert_came_by(routes, BOXES, EDGES)
 
 
+def test_dealt_items_cover_any_number_of_waves(launches, monkeypatch):
+    """The host's count leaves out the padding."""
+    monkeypatch.setattr(prefill, "_are_few", lambda *_: True)
+    assert_prefills(*normal(3, 60, 4, 128), [0, 20, 20, 50])
+    assert len(launches) == 1
+
+
 def problem(tokens=512, batch=1, size=128, v_size=None, keys=8192, dtype=BF16, cache=None, **options):
     """An extend with 32 heads on 8, whose tensors have no memory."""
 
@@ -423,6 +430,15 @@ def test_keys_are_split_to_fill_the_gpu(call, splits):
     """32 tokens make 8 tiles, for 132 SMs."""
     p = problem(**call)
     assert prefill._splits(p, prefill._tiling(p), 131072, builtin_platform("h100")) == splits
+
+
+@pytest.mark.parametrize(
+    ("tokens", "batch", "splits", "dealt"),
+    [(1056, 1, 1, True), (1057, 1, 1, False), (480, 2, 1, True), (481, 2, 1, False), (32, 2, 16, False)],
+)
+def test_items_are_dealt_if_they_fill_one_wave_or_two_for_one_request(tokens, batch, splits, dealt):
+    p = problem(tokens, batch)
+    assert prefill._are_few(p, prefill._tiling(p), splits, builtin_platform("h100")) == dealt
     assert prefill._splits(p, prefill._tiling(p), 500, builtin_platform("h100")) == 1
 
 
@@ -568,12 +584,20 @@ def commit_before_the_copies(stream, slot):
         (producers, "_commit_gathered", commit_before_the_copies, "read races"),
         (prefill_kernel, "_pass_turn", ignore, "deadlock"),
         (prefill_kernel, "_take_turn", ignore, "arrive twice"),
-        (tile_scheduler.tl.extra.cuda, "gdc_wait", ignore, "may still run"),
     ],
-    ids=["early commit", "turn not passed", "turn not taken", "no wait for the counter"],
+    ids=["early commit", "turn not passed", "turn not taken"],
 )
 def test_the_stand_in_finds_a_missing_step_of_prefill(hopper, monkeypatch, owner, name, fault, finding):
     monkeypatch.setattr(owner, name, fault)
+    with pytest.raises(Exception, match=f"Hazard.*{finding}"):
+        prefill.gluon_mha_prefill(*normal(3, 5, 1, 256), integers([0, 5]), [0, 5], 5, softmax_scale=0.1)
+
+
+@interpreted
+@pytest.mark.parametrize(("dealt", "finding"), [(True, "an input is read"), (False, "a counter is used")])
+def test_the_stand_in_finds_a_missing_wait_for_the_kernel_before(hopper, monkeypatch, dealt, finding):
+    monkeypatch.setattr(tile_scheduler.tl.extra.cuda, "gdc_wait", ignore)
+    monkeypatch.setattr(prefill, "_are_few", lambda *_: dealt)
     with pytest.raises(Exception, match=f"Hazard.*{finding}"):
         prefill.gluon_mha_prefill(*normal(3, 5, 1, 256), integers([0, 5]), [0, 5], 5, softmax_scale=0.1)
 

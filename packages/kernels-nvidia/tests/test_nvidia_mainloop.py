@@ -66,6 +66,26 @@ def test_one_token_may_have_any_stride(device):
     torch.testing.assert_close(tk.mha_prefill(q, k, v, offsets, [0, 1], 1, override=name), v, rtol=2**-7, atol=0)
 
 
+def test_a_small_launch_waits_for_a_kernel_that_lets_it_start_early(device):
+    """The activation signals its dependents at once, and writes these rows last."""
+    name = kernel("gluon_mha_prefill", device).name
+    offsets = torch.tensor([0, 64], dtype=torch.int32, device=device)
+    gates, out = (torch.randn(3 * 64, width, dtype=BF16, device=device) for width in (1 << 16, 1 << 15))
+    q, k, v = out[:, -128:].unflatten(0, (3, 64, 1))
+
+    def both():
+        tk.silu_and_mul(gates, out=out, enable_pdl=True)
+        return tk.mha_prefill(q, k, v, offsets, [0, 64], 64, override=name)
+
+    expected, graph = both(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out.fill_(torch.nan)
+        result = both()
+    for _ in range(50):
+        graph.replay()
+        assert torch.equal(result, expected)
+
+
 def test_a_replayed_launch_follows_new_tensors_and_lengths(device):
     """A launcher is replayed from its ninth call on. The extend splits its keys."""
     kernel("gluon_mha_prefill", device)

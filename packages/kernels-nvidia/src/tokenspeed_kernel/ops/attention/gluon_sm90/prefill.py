@@ -14,7 +14,7 @@ from tokenspeed_kernel.ops.attention.traits import FEATURES
 from tokenspeed_kernel.ops.attention.triton import problem
 from tokenspeed_kernel.ops.attention.triton.combine import combine, new_parts
 from tokenspeed_kernel.ops.attention.triton.problem import Heads, Problem
-from tokenspeed_kernel.ops.attention.triton.tiled import invariant, split_kv
+from tokenspeed_kernel.ops.attention.triton.tiled import heads_abreast, invariant, split_kv
 from tokenspeed_kernel.ops.sm90 import sm90_kernel
 from tokenspeed_kernel.ops.sm90.layouts import for_tma, strides_of, suits_tma
 from tokenspeed_kernel.ops.tensors import ceil_div
@@ -22,11 +22,10 @@ from tokenspeed_kernel.ops.triton_support import launching, replayed
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import MAY_HANG
 
-_MOST_HEADS_ABREAST = 8
 _MOST_SPLITS = 64
 _FEW_ROWS = 32  # The portable kernel reads the keys of so few rows faster.
 _NARROW_WINDOW = 256
-_LEAST_SPLIT_KEYS = 256  # as in the kernel's scheduler
+_LEAST_SPLIT_KEYS = 256  # Fewer would cost more to combine than to read.
 
 
 class Tiling(NamedTuple):
@@ -49,6 +48,7 @@ class Form(NamedTuple):
     box: int  # the keys that one TMA copy brings, or 0 if pages are too small for that
     late_scale: bool  # the scale is known to be positive
     capped: bool
+    least_split_keys: int = _LEAST_SPLIT_KEYS
 
 
 # By the bytes of a key and the channels of a value. Three groups pay where a softmax takes longer than its products.
@@ -79,6 +79,12 @@ def _splits(p: Problem, t: Tiling, longest_k: int, platform: PlatformInfo) -> in
     tiles = p.batch * ceil_div(p.tokens * p.form.group, 64 * t.groups * p.batch) * p.kv_heads
     keys = min(longest_k, p.capacity, p.behind + p.ahead)
     return max(min(platform.sm_count // tiles, keys // _LEAST_SPLIT_KEYS, _MOST_SPLITS), 1)
+
+
+def _are_few(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> bool:
+    """Whether dealing out the items is as even as drawing them: in one wave, or in two that fall steadily in length."""
+    items = (ceil_div(p.tokens * p.form.group, 64 * t.groups) + p.batch - 1) * p.kv_heads * splits
+    return items <= platform.sm_count * (2 if p.batch == 1 and heads_abreast(p) == p.kv_heads else 1)
 
 
 def _prefill(p: Problem, platform: PlatformInfo) -> None:
@@ -123,17 +129,17 @@ def _launch(p: Problem, t: Tiling, splits: int, platform: PlatformInfo) -> None:
     parts = new_parts(p, p.tokens * splits * p.q_heads) if splits > 1 else None
     targets = (p.out, p.lse, p.sinks) if parts is None else (*parts, None)
     most_items = (p.tokens * form.group // (64 * t.groups) + p.batch + 2) * p.kv_heads * splits
-    abreast = max(n for n in range(1, _MOST_HEADS_ABREAST + 1) if p.kv_heads % n == 0)
-    counter = q.new_empty(1, dtype=torch.int32)
+    counter, dealt = q.new_empty(1, dtype=torch.int32), _are_few(p, t, splits, platform)
     with launching(q):
-        clear_kernel[(1,)](counter, num_warps=1)
+        if not dealt:
+            clear_kernel[(1,)](counter, num_warps=1)
         prefill_kernel[(min(most_items, platform.sm_count),)](
             *(heads(q), heads(k), heads(v), boxes(k), boxes(v)),
             *(*p.factors, p.scale, p.v_scale, p.cap),
             Results(*targets),
-            *(counter, p.q_offsets, p.kv_lengths, p.leftpad),
+            *(counter, int(dealt), p.q_offsets, p.kv_lengths, p.leftpad),
             *(p.table, 0 if p.table is None else p.table.stride(0), len(k)),
-            *(p.batch, p.tokens, p.capacity, p.behind, p.ahead, p.kv_heads, abreast, splits),
+            *(p.batch, p.tokens, p.capacity, p.behind, p.ahead, p.kv_heads, heads_abreast(p), splits),
             Form(t, form.group, k.shape[-1], form.v_size, form.page_size, box, form.late_scale, form.capped),
             num_warps=4,
             launch_pdl=True,

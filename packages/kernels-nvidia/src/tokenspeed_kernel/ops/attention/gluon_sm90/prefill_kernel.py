@@ -79,15 +79,10 @@ def _pass_turn(F: gl.constexpr, GROUP: gl.constexpr) -> None:
 
 
 @jit()
-def _zero_scores(staged: Staged, F: gl.constexpr) -> gl.tensor:
-    return zero_sums(F.tiling.keys, 256 // staged.k.tiles.dtype.primitive_bitwidth)
-
-
-@jit()
 def _times_values(
     staged: Staged, step: gl.tensor, pairs: gl.tensor, acc: gl.tensor, F: gl.constexpr, GROUP: gl.constexpr
 ) -> gl.tuple:
-    """Start adding the weights of the step before, times their values."""
+    """Start adding a step's weights, times its values."""
     values = viewed(staged.v, consumer_wait(staged.v.pipeline, step), F.tiling.keys, F.v_size)
     weights = unpaired(pairs, acc, values.dtype)
     _take_turn(F, GROUP)
@@ -95,35 +90,42 @@ def _times_values(
 
 
 @jit()
-def _times_keys(
-    staged: Staged, step: gl.tensor, q_slot: gl.tensor, summing: gl.tuple, F: gl.constexpr, GROUP: gl.constexpr
-) -> gl.tuple:
-    """Start the queries' products with a step's keys, and give those, the keys' `gaps`, and the finished sum."""
+def _times_keys(staged: Staged, step: gl.tensor, q_slot: gl.tensor, F: gl.constexpr, GROUP: gl.constexpr) -> gl.tuple:
+    """Start the queries' products with a step's keys, and give those and the keys' `gaps`."""
     WIDTH: gl.constexpr = staged.k.tiles.shape[2]
     PIECES: gl.constexpr = F.k_size // WIDTH
-    slot, products = consumer_wait(staged.k.pipeline, step), _zero_scores(staged, F)
+    slot = consumer_wait(staged.k.pipeline, step)
+    products = zero_sums(F.tiling.keys, 256 // staged.k.tiles.dtype.primitive_bitwidth)
     for piece in gl.static_range(PIECES):
         queries = viewed(staged.q, (q_slot * PIECES + piece) * F.tiling.groups + GROUP, 64, WIDTH)
         keys = viewed(staged.k, slot * PIECES + piece, F.tiling.keys, WIDTH).permute((1, 0))
         products = hopper.warpgroup_mma(queries, keys, products, use_acc=piece > 0, is_async=True)
     _pass_turn(F, GROUP)
     whole: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
-    gaps = staged.gaps.index(slot).load(whole) if F.page_size else gl.full([4], 0, gl.int32, whole)
-    acc, _weights = hopper.warpgroup_mma_wait(PIECES, deps=summing)
-    consumer_release(staged.v.pipeline, step)
-    return products, gaps, acc
+    return products, staged.gaps.index(slot).load(whole) if F.page_size else gl.full([4], 0, gl.int32, whole)
 
 
 @jit()
-def _scores(
-    staged: Staged, step: gl.tensor, pending: gl.tensor, scale: gl.tensor, cap: gl.tensor, F: gl.constexpr
-) -> gl.tuple:
-    """And the factor that they still lack, which costs nothing in the exponential."""
-    scores = hopper.warpgroup_mma_wait(0, deps=[pending])
+def _wait_for_sum(staged: Staged, step: gl.tensor, summing: gl.tuple, F: gl.constexpr) -> gl.tensor:
+    """The products with the next step's keys stay under way, one for each piece."""
+    acc, _weights = hopper.warpgroup_mma_wait(F.k_size // staged.k.tiles.shape[2], deps=summing)
+    consumer_release(staged.v.pipeline, step)
+    return acc
+
+
+@jit()
+def _wait_for_products(staged: Staged, step: gl.tensor, pending: gl.tensor) -> gl.tensor:
+    products = hopper.warpgroup_mma_wait(0, deps=[pending])
     consumer_release(staged.k.pipeline, step)
+    return products
+
+
+@jit()
+def _scores(products: gl.tensor, scale: gl.tensor, cap: gl.tensor, F: gl.constexpr) -> gl.tuple:
+    """And the factor that they still lack, which costs nothing in the exponential."""
     if F.capped:
-        scores, scale = cap * tanh(scores * (scale / cap)), gl.to_tensor(1.0)
-    return scores, scale
+        products, scale = cap * tanh(products * (scale / cap)), gl.to_tensor(1.0)
+    return products, scale
 
 
 @jit()
@@ -167,50 +169,53 @@ def _store(results: Results, state: gl.tuple, target: Target, batch: Batch, F: g
 def _attend(
     staged: Staged, batch: Batch, cap: gl.tensor, results: Results, F: gl.constexpr, GROUP: gl.constexpr
 ) -> None:
-    """A tile's first step ends the tile before it. So a program starts by ending one of no rows, and ends likewise."""
+    """A program's last item is followed by one without steps, whose products go unused."""
     KEYS: gl.constexpr = F.tiling.keys
     DTYPE: gl.constexpr = staged.v.tiles.dtype
-    zeros, acc, none = _zero_scores(staged, F), zero_sums(F.v_size, 16), gl.to_tensor(0)
-    peak = start(zeros)[0]
-    weights, totals = weigh(zeros, 1.0, -peak, DTYPE)
-    target, done, step, steps = Target(none, none, none, none, gl.to_tensor(0.0)), 0, 0, 1
+    done, step = 0, 0
     if GROUP == 1:
         _pass_turn(F, GROUP)
-    while steps > 0:
-        summing = _times_values(staged, step, weights, acc, F, GROUP)
-        item, q_slot = next_item(staged.items, done), consumer_wait(staged.q.pipeline, done)
-        pending, gaps, acc = _times_keys(staged, step, q_slot, summing, F, GROUP)
-        if target.rows > 0:
-            _store(results, (acc, peak, totals), target, batch, F)
-
+    item, q_slot = next_item(staged.items, done), consumer_wait(staged.q.pipeline, done)
+    _take_turn(F, GROUP)
+    started, top_gaps = _times_keys(staged, step, q_slot, F, GROUP)
+    top_products = _wait_for_products(staged, step, started)
+    while item.steps > 0:
         row, reach = item.row + 64 * GROUP, (item.end, batch.behind, batch.ahead, item.first)
-        own = visible(((row + row_numbers(zeros)).to(gl.uint32) // F.group).to(gl.int32) + item.shift, *reach)
-        scores, scale = _scores(staged, step, pending, item.scale, cap, F)
-        scores, scale = _masked(scores, scale, own, item.top, gaps, F)
-        peak = gl.maximum(start(zeros)[0], row_max(scores) * scale)
+        own = visible(((row + row_numbers(top_products)).to(gl.uint32) // F.group).to(gl.int32) + item.shift, *reach)
+        scores, scale = _scores(top_products, item.scale, cap, F)
+        scores, scale = _masked(scores, scale, own, item.top, top_gaps, F)
+        peak = gl.maximum(start(scores)[0], row_max(scores) * scale)
         weights, totals = weigh(scores, scale, peak, DTYPE)
-        target = Target(row, item.rows - 64 * GROUP, item.kv_head, item.split, item.v_scale)
-        acc, step = zero_sums(F.v_size, 16), step + 1
+        acc, key = zero_sums(F.v_size, 16), item.top
 
         # Every row of the group sees these keys.
         low = visible((row + 63) // F.group + item.shift, *reach)[0]
         high = visible(row // F.group + item.shift, *reach)[1]
-        for back in range(KEYS, KEYS * item.steps, KEYS):
-            adding, key = _times_values(staged, step, weights, acc, F, GROUP), item.top - back
-            products, gaps, acc = _times_keys(staged, step, q_slot, adding, F, GROUP)
-            scores, scale = _scores(staged, step, products, item.scale, cap, F)
+        first, step = step, step + item.steps
+        for later in range(first + 1, step):
+            adding, key = _times_values(staged, later - 1, weights, acc, F, GROUP), key - KEYS
+            pending, gaps = _times_keys(staged, later, q_slot, F, GROUP)
+            acc = _wait_for_sum(staged, later - 1, adding, F)
+            scores, scale = _scores(_wait_for_products(staged, later, pending), item.scale, cap, F)
             if (key < low) | (key + KEYS > high) | (gl.max(gaps.to(gl.uint32), 0) != 0):
                 scores, scale = _masked(scores, scale, own, key, gaps, F)
             weights, acc, peak, totals = advance_lazily(scores, scale, (acc, peak, totals), DTYPE)
-            step += 1
         consumer_release(staged.q.pipeline, done)
-        done, steps = done + 1, item.steps
+
+        target = Target(row, item.rows - 64 * GROUP, item.kv_head, item.split, item.v_scale)
+        summing, done = _times_values(staged, step - 1, weights, acc, F, GROUP), done + 1
+        item, q_slot = next_item(staged.items, done), consumer_wait(staged.q.pipeline, done)
+        coming, top_gaps = _times_keys(staged, step, q_slot, F, GROUP)
+        acc = _wait_for_sum(staged, step - 1, summing, F)
+        if target.rows > 0:
+            _store(results, (acc, peak, totals), target, batch, F)
+        top_products = _wait_for_products(staged, step, coming)
 
 
 @jit(
     varying=(
         *("size", "tokens", "table_stride", "capacity", "pages"),
-        *("behind", "ahead", "kv_heads", "abreast", "splits"),
+        *("behind", "ahead", "kv_heads", "abreast", "splits", "dealt"),
     )
 )
 def prefill_kernel(
@@ -227,6 +232,7 @@ def prefill_kernel(
     cap: gl.tensor,
     results: Results,
     counter: gl.tensor,
+    dealt: gl.tensor,
     q_offsets: gl.tensor,
     kv_lengths: gl.tensor,
     leftpad: gl.tensor | None,
@@ -243,7 +249,7 @@ def prefill_kernel(
     splits: gl.tensor,
     F: gl.constexpr,
 ) -> None:
-    """`counter` starts at 0. The axes of the boxes are pages, heads, tokens and channels."""
+    """`counter` starts at 0 unless items are `dealt`. The axes of the boxes are pages, heads, tokens and channels."""
     SPLIT: gl.constexpr = results.out.dtype.element_ty.is_fp32()
     if SPLIT:
         tl.extra.cuda.gdc_launch_dependents()
@@ -265,7 +271,7 @@ def prefill_kernel(
             [
                 (_attend, (staged, batch, cap, results, F, 0)),
                 (_attend, (staged, batch, cap, results, F, 1)),
-                (schedule, (staged.items, batch, counter, scale, v_scale, q_factor, k_factor, v_factor, F)),
+                (schedule, (staged.items, batch, counter, dealt, scale, v_scale, q_factor, k_factor, v_factor, F)),
                 (load_queries, (staged.items, staged.q, q, F)),
                 (load_keys, (staged.items, staged.k, staged.gaps, (k, k_boxes), paging, F, False)),
                 (load_keys, (staged.items, staged.v, staged.gaps, (v, v_boxes), paging, F, True)),
@@ -279,7 +285,7 @@ def prefill_kernel(
                 (_attend, (staged, batch, cap, results, F, 0)),
                 (_attend, (staged, batch, cap, results, F, 1)),
                 (_attend, (staged, batch, cap, results, F, 2)),
-                (schedule, (staged.items, batch, counter, scale, v_scale, q_factor, k_factor, v_factor, F)),
+                (schedule, (staged.items, batch, counter, dealt, scale, v_scale, q_factor, k_factor, v_factor, F)),
                 (load_queries, (staged.items, staged.q, q, F)),
                 (load_keys, (staged.items, staged.k, staged.gaps, (k, k_boxes), paging, F, False)),
                 (load_keys, (staged.items, staged.v, staged.gaps, (v, v_boxes), paging, F, True)),

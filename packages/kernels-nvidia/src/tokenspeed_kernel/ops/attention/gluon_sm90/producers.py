@@ -251,7 +251,7 @@ def load_keys(
     F: gl.constexpr,
     VALUES: gl.constexpr,
 ) -> None:
-    """Or the values, which are a step behind: their first slot holds nothing, as does the keys' last.
+    """Or the values. The keys end with a slot that holds nothing, for the item without steps.
 
     For each slot of keys, `gaps` has a mask of those whose page is outside the cache, as `without` takes it.
     """
@@ -259,9 +259,6 @@ def load_keys(
     KEYS: gl.constexpr = F.tiling.keys
     SIZE: gl.constexpr = F.v_size if VALUES else F.k_size
     done, step = 0, 0
-    if VALUES:
-        producer_commit(stream.pipeline, step)
-        step += 1
     item = next_item(items, done)
     while item.steps > 0:
         coming = _step_pages(paging, item, item.top, F)

@@ -1,7 +1,8 @@
 """The warp that decides what a program of the prefill kernel works on next.
 
 An item is one tile of a request's rows, for one KV head and one split of its keys. A row is a pair of token and query
-head, head fastest, so the heads of a group share each key that is loaded. Programs draw items from one counter.
+head, head fastest, so the heads of a group share each key that is loaded. Programs draw items from one counter. A few
+items are dealt out instead, which spares the launch that clears it.
 """
 
 from __future__ import annotations
@@ -134,8 +135,8 @@ def _describe(batch: Batch, queries: gl.tuple, keys: gl.tuple, F: gl.constexpr) 
     low = visible(cached + row // F.group, end, batch.behind, batch.ahead, begin)[0]
     high = visible(cached + (row + rows - 1) // F.group, end, batch.behind, batch.ahead, begin)[1]
 
-    # Fewer keys would cost more to combine than to read.
-    share = gl.maximum(_divided(gl.cdiv(high, KEYS) - low // KEYS + batch.splits - 1, batch.splits)[0], 256 // KEYS)
+    share = _divided(gl.cdiv(high, KEYS) - low // KEYS + batch.splits - 1, batch.splits)[0]
+    share = gl.maximum(share, F.least_split_keys // KEYS)
     bottom = low // KEYS + split * share
     steps = gl.minimum(gl.cdiv(high, KEYS) - bottom, share)
     top = (bottom + steps - 1) * KEYS
@@ -149,6 +150,7 @@ def schedule(
     items: Items,
     batch: Batch,
     counter: gl.tensor,
+    dealt: gl.tensor,
     scale: gl.tensor,
     v_scale: gl.tensor,
     q_factor: HeadFactors | gl.tensor | None,
@@ -158,8 +160,11 @@ def schedule(
 ) -> None:
     """A program's items only rise, so it passes over the requests once, with one in each lane.
 
-    Request -1 is the padding before the first offset, and request `batch.size` that after the last.
+    Request -1 is the padding before the first offset, and request `batch.size` that after the last. The other warps
+    touch no global memory before their first item, so this one waits for the kernel before on behalf of all.
     """
+    if dealt != 0:
+        tl.extra.cuda.gdc_wait()
     drawn, posted, items_before, rows_before, keys_before = gl.program_id(0), 0, 0, 0, 0
     for run in range(-1, batch.size + 1, 32):
         request = run + lanes(32)
@@ -189,8 +194,12 @@ def schedule(
             scores = times(scale, q_factor, k_factor, numbers[5], numbers[6]).to(gl.int32, bitcast=True)
             values = times(v_scale, v_factor, None, numbers[5], numbers[6]).to(gl.int32, bitcast=True)
             post(items.rows, posted, (numbers[8], numbers[9], numbers[10], scores, values))
-            mbarrier.wait(items.wanted, posted & 1)
-            tl.extra.cuda.gdc_wait()
-            drawn, posted = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed"), posted + 1
+            if dealt != 0:  # Back and forth, so that a short item follows a long one.
+                drawn = 2 * (posted + 1) * gl.num_programs(0) - 1 - drawn
+            else:
+                mbarrier.wait(items.wanted, posted & 1)
+                tl.extra.cuda.gdc_wait()
+                drawn = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+            posted += 1
     post(items.keys, posted, (0,))
     post(items.rows, posted, (0,))

@@ -1,8 +1,7 @@
 """Choosing tiles for a form, a number of rows and a GPU.
 
 The choices were timed on an H200. Other chips get the same ones, shrunk to fit their shared memory, and have not been
-timed. Nor have CDNA's and those for heads past 256, which were chosen by the registers and instructions of the compiled
-code.
+timed. Nor have CDNA's, which were chosen by the registers and instructions of the compiled code.
 """
 
 from __future__ import annotations

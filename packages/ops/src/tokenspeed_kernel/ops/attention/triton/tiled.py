@@ -129,12 +129,17 @@ def tiled_attention_kernel(
         tl.store(part_lse + (token * splits + split) * q_heads + head, float("-inf"), mask=inside)
 
 
+def heads_abreast(p: Problem) -> int:
+    """How many KV heads advance through their tiles together."""
+    return max(n for n in range(1, _MOST_HEADS_ABREAST + 1) if p.kv_heads % n == 0)
+
+
 def _launch(p: Problem, t: configs.Tiling, splits: int, platform: PlatformInfo) -> None:
     if p.q_offsets is None:
         tiles = p.batch * ceil_div(p.q_len * p.form.group, t.rows)
     else:
         tiles = p.tokens * p.form.group // t.rows + p.batch + 2
-    abreast = max(n for n in range(1, _MOST_HEADS_ABREAST + 1) if p.kv_heads % n == 0)
+    abreast = heads_abreast(p)
     parts = new_parts(p, p.tokens * splits * p.q_heads) if splits > 1 else None
     with launching(p.q):
         tiled_attention_kernel[tiles * abreast, p.kv_heads // abreast, splits](
