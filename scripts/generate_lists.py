@@ -46,13 +46,9 @@ def root_exports() -> tuple[Path, str]:
         if "kernel_scope" in exported:  # which marks an op family
             homes |= {name: f"ops.{file.parent.name}" for name in exported if name not in FAMILY_ONLY}
     lines = ["if TYPE_CHECKING:"]
-    for home in sorted(set(homes.values())):
-        names = sorted(name for name in homes if homes[name] == home)
-        line = f"    from tokenspeed_kernel.{home} import "
-        is_short = len(line + ", ".join(names)) <= 120
-        lines += [line + ", ".join(names)] if is_short else [line + "(", *(f"        {x}," for x in names), "    )"]
-    lines += ["", "__all__ = [", *(f'    "{name}",' for name in sorted(homes)), "]", ""]
-    lines += ["# Exports load on first use, so that importing a low layer does not import torch.", "_HOMES = {"]
+    for home, name in sorted((home, name) for name, home in homes.items()):
+        lines.append(f"    from tokenspeed_kernel.{home} import {name} as {name}")
+    lines += ["", "# Exports load on first use, so that importing a low layer does not import torch.", "_HOMES = {"]
     lines += [*(f'    "{name}": "{home}",' for name, home in sorted(homes.items())), "}"]
     return path, EXPORTS.sub("\n".join(lines), path.read_text(), count=1)
 

@@ -10,83 +10,42 @@ from typing import TYPE_CHECKING
 from tokenspeed_kernel.profiling import bootstrap_profiling_from_env
 
 if TYPE_CHECKING:
-    from tokenspeed_kernel.ops.activation import (
-        act_and_mul_quantize_fp8,
-        gelu_and_mul,
-        gelu_tanh_and_mul,
-        silu_and_mul,
-        swiglu_oai,
-    )
-    from tokenspeed_kernel.ops.attention import (
-        attn_merge_state,
-        mha_decode_with_kvcache,
-        mha_extend_with_kvcache,
-        mha_plan,
-        mha_prefill,
-        mla_decode_with_kvcache,
-        mla_prefill,
-    )
-    from tokenspeed_kernel.ops.embedding import FusedSetKVBufferArg, apply_rope, apply_rope_mla
-    from tokenspeed_kernel.ops.gemm import bmm, mm
-    from tokenspeed_kernel.ops.kvcache import store_kv_cache
-    from tokenspeed_kernel.ops.layernorm import qk_rmsnorm, rmsnorm, rmsnorm_quantize_fp8
-    from tokenspeed_kernel.ops.moe import (
-        moe_apply,
-        moe_plan,
-        moe_process_weights,
-        moe_sigmoid_bias_topk,
-        moe_softmax_topk,
-    )
-    from tokenspeed_kernel.ops.quantization import (
-        nvfp4_global_scale,
-        quantize_fp8,
-        quantize_fp8_with_scale,
-        quantize_mxfp4,
-        quantize_mxfp8,
-        quantize_nvfp4,
-    )
-    from tokenspeed_kernel.ops.sampling import argmax, sample
-    from tokenspeed_kernel.ops.transform import hadamard_transform
-    from tokenspeed_kernel.selection import NoKernelFoundError
-
-__all__ = [
-    "FusedSetKVBufferArg",
-    "NoKernelFoundError",
-    "act_and_mul_quantize_fp8",
-    "apply_rope",
-    "apply_rope_mla",
-    "argmax",
-    "attn_merge_state",
-    "bmm",
-    "gelu_and_mul",
-    "gelu_tanh_and_mul",
-    "hadamard_transform",
-    "mha_decode_with_kvcache",
-    "mha_extend_with_kvcache",
-    "mha_plan",
-    "mha_prefill",
-    "mla_decode_with_kvcache",
-    "mla_prefill",
-    "mm",
-    "moe_apply",
-    "moe_plan",
-    "moe_process_weights",
-    "moe_sigmoid_bias_topk",
-    "moe_softmax_topk",
-    "nvfp4_global_scale",
-    "qk_rmsnorm",
-    "quantize_fp8",
-    "quantize_fp8_with_scale",
-    "quantize_mxfp4",
-    "quantize_mxfp8",
-    "quantize_nvfp4",
-    "rmsnorm",
-    "rmsnorm_quantize_fp8",
-    "sample",
-    "silu_and_mul",
-    "store_kv_cache",
-    "swiglu_oai",
-]
+    from tokenspeed_kernel.ops.activation import act_and_mul_quantize_fp8 as act_and_mul_quantize_fp8
+    from tokenspeed_kernel.ops.activation import gelu_and_mul as gelu_and_mul
+    from tokenspeed_kernel.ops.activation import gelu_tanh_and_mul as gelu_tanh_and_mul
+    from tokenspeed_kernel.ops.activation import silu_and_mul as silu_and_mul
+    from tokenspeed_kernel.ops.activation import swiglu_oai as swiglu_oai
+    from tokenspeed_kernel.ops.attention import attn_merge_state as attn_merge_state
+    from tokenspeed_kernel.ops.attention import mha_decode_with_kvcache as mha_decode_with_kvcache
+    from tokenspeed_kernel.ops.attention import mha_extend_with_kvcache as mha_extend_with_kvcache
+    from tokenspeed_kernel.ops.attention import mha_plan as mha_plan
+    from tokenspeed_kernel.ops.attention import mha_prefill as mha_prefill
+    from tokenspeed_kernel.ops.attention import mla_decode_with_kvcache as mla_decode_with_kvcache
+    from tokenspeed_kernel.ops.attention import mla_prefill as mla_prefill
+    from tokenspeed_kernel.ops.embedding import FusedSetKVBufferArg as FusedSetKVBufferArg
+    from tokenspeed_kernel.ops.embedding import apply_rope as apply_rope
+    from tokenspeed_kernel.ops.embedding import apply_rope_mla as apply_rope_mla
+    from tokenspeed_kernel.ops.gemm import bmm as bmm
+    from tokenspeed_kernel.ops.gemm import mm as mm
+    from tokenspeed_kernel.ops.kvcache import store_kv_cache as store_kv_cache
+    from tokenspeed_kernel.ops.layernorm import qk_rmsnorm as qk_rmsnorm
+    from tokenspeed_kernel.ops.layernorm import rmsnorm as rmsnorm
+    from tokenspeed_kernel.ops.layernorm import rmsnorm_quantize_fp8 as rmsnorm_quantize_fp8
+    from tokenspeed_kernel.ops.moe import moe_apply as moe_apply
+    from tokenspeed_kernel.ops.moe import moe_plan as moe_plan
+    from tokenspeed_kernel.ops.moe import moe_process_weights as moe_process_weights
+    from tokenspeed_kernel.ops.moe import moe_sigmoid_bias_topk as moe_sigmoid_bias_topk
+    from tokenspeed_kernel.ops.moe import moe_softmax_topk as moe_softmax_topk
+    from tokenspeed_kernel.ops.quantization import nvfp4_global_scale as nvfp4_global_scale
+    from tokenspeed_kernel.ops.quantization import quantize_fp8 as quantize_fp8
+    from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale as quantize_fp8_with_scale
+    from tokenspeed_kernel.ops.quantization import quantize_mxfp4 as quantize_mxfp4
+    from tokenspeed_kernel.ops.quantization import quantize_mxfp8 as quantize_mxfp8
+    from tokenspeed_kernel.ops.quantization import quantize_nvfp4 as quantize_nvfp4
+    from tokenspeed_kernel.ops.sampling import argmax as argmax
+    from tokenspeed_kernel.ops.sampling import sample as sample
+    from tokenspeed_kernel.ops.transform import hadamard_transform as hadamard_transform
+    from tokenspeed_kernel.selection import NoKernelFoundError as NoKernelFoundError
 
 # Exports load on first use, so that importing a low layer does not import torch.
 _HOMES = {
@@ -129,6 +88,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
@@ -138,7 +98,7 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES})
 
 
 bootstrap_profiling_from_env()
