@@ -85,22 +85,3 @@ def block_shared_memory(vendor: str, arch: ArchVersion, per_sm: int) -> int:
     # Since Ampere, CUDA keeps 1 KiB of each block for itself.
     reserved = 1024 if vendor == "nvidia" and arch.major >= 8 else 0
     return max(per_sm - reserved, 0)
-
-
-def target_name(vendor: str, arch: ArchVersion) -> str:
-    """A version lacks AMD's stepping, so an "x" stands for it unless the family has only one chip in use."""
-    if vendor == "nvidia":
-        return f"sm_{arch.major}{arch.minor}"
-    if vendor == "amd":
-        return {(9, 4): "gfx942", (9, 5): "gfx950"}.get((arch.major, arch.minor), f"gfx{arch.major}{arch.minor:x}x")
-    return vendor
-
-
-def generation_name(vendor: str, arch: ArchVersion) -> str:
-    if vendor == "nvidia":
-        if arch == ArchVersion(8, 9):
-            return "Ada Lovelace"
-        return {8: "Ampere", 9: "Hopper", 10: "Blackwell"}.get(arch.major, f"SM{arch}")
-    if vendor == "amd":
-        return {(9, 4): "CDNA3", (9, 5): "CDNA4"}.get((arch.major, arch.minor), f"GFX{arch}")
-    return "CPU" if vendor == "cpu" else f"{vendor}:{arch}"

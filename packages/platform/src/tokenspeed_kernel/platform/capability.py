@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import attrs
+from attrs.converters import optional
 
 from tokenspeed_kernel.platform.arch import VENDORS, ArchVersion
 from tokenspeed_kernel.platform.info import PlatformInfo, name_set, to_arch
 from tokenspeed_kernel.platform.libraries import LIBRARIES, failures, feature_failure
-
-
-def _optional_arch(version: ArchVersion | tuple[int, int] | None) -> ArchVersion | None:
-    return None if version is None else to_arch(version)
 
 
 def _vendors(names: str | Iterable[str] | None) -> frozenset[str] | None:
@@ -28,8 +25,8 @@ def _vendors(names: str | Iterable[str] | None) -> frozenset[str] | None:
 class CapabilityRequirement:
     """The platforms that a kernel runs on. Both bounds are inclusive; no vendors means any vendor."""
 
-    min_arch_version: ArchVersion | None = attrs.field(default=None, converter=_optional_arch)
-    max_arch_version: ArchVersion | None = attrs.field(default=None, converter=_optional_arch)
+    min_arch_version: ArchVersion | None = attrs.field(default=None, converter=optional(to_arch))
+    max_arch_version: ArchVersion | None = attrs.field(default=None, converter=optional(to_arch))
     required_features: frozenset[str] = attrs.field(default=frozenset(), converter=name_set)
     vendors: frozenset[str] | None = attrs.field(default=None, converter=_vendors)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from tokenspeed_kernel.platform import detection, host_memory
-from tokenspeed_kernel.platform.arch import ArchVersion, block_shared_memory, generation_name, target_name
+from tokenspeed_kernel.platform.arch import ArchVersion, block_shared_memory
 from tokenspeed_kernel.platform.datasheets import MATHS, find_datasheet
 from tokenspeed_kernel.platform.topology import InterconnectInfo
 
@@ -42,10 +42,6 @@ def _vendor(name: str) -> str:
     return name.strip().lower()
 
 
-def _cpus(ids: Iterable[int]) -> tuple[int, ...]:
-    return tuple(ids)
-
-
 @attrs.frozen
 class Fp8E4M3FnDType:
     """The E4M3 type that a device computes in, and the range to quantize to."""
@@ -71,7 +67,7 @@ class PlatformInfo:
     sm_features: frozenset[str] = attrs.field(default=frozenset(), converter=name_set)
     runtime_features: frozenset[str] = attrs.field(default=frozenset(), converter=name_set)
     interconnect: InterconnectInfo | None = None
-    numa_cpu_affinity: tuple[int, ...] = attrs.field(default=(), converter=_cpus)
+    numa_cpu_affinity: tuple[int, ...] = attrs.field(default=(), converter=tuple[int, ...])
     l2_cache_size: int = 0
 
     @classmethod
@@ -105,11 +101,22 @@ class PlatformInfo:
     @property
     def target(self) -> str:
         """The architecture as a compiler names it, such as "sm_90" or "gfx942"."""
-        return target_name(self.vendor, self.arch_version)
+        major, minor = self.arch_version.major, self.arch_version.minor
+        if self.is_amd:
+            # A version lacks AMD's stepping, so an "x" stands for it unless the family has only one chip in use.
+            return {(9, 4): "gfx942", (9, 5): "gfx950"}.get((major, minor), f"gfx{major}{minor:x}x")
+        return f"sm_{major}{minor}" if self.is_nvidia else self.vendor
 
     @property
     def generation_name(self) -> str:
-        return generation_name(self.vendor, self.arch_version)
+        arch = self.arch_version
+        if self.is_nvidia:
+            if arch == ArchVersion(8, 9):
+                return "Ada Lovelace"
+            return {8: "Ampere", 9: "Hopper", 10: "Blackwell"}.get(arch.major, f"SM{arch}")
+        if self.is_amd:
+            return {(9, 4): "CDNA3", (9, 5): "CDNA4"}.get((arch.major, arch.minor), f"GFX{arch}")
+        return "CPU" if self.is_cpu else f"{self.vendor}:{arch}"
 
     @cached_property
     def max_shared_memory_per_block(self) -> int:

@@ -151,10 +151,6 @@ def _capability(value: CapabilityRequirement | None) -> CapabilityRequirement:
     return CapabilityRequirement() if value is None else value
 
 
-def _evidence(declared: DeclaredEvidence | None) -> KernelEvidence:
-    return KernelEvidence(declared)
-
-
 def _priority(value: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"priority must be an integer, such as Priority.PERFORMANT + 1; got {value!r}")
@@ -178,7 +174,7 @@ class KernelSpec:
     tags: frozenset[str] = attrs.field(default=frozenset(), converter=_tags)
     weight_preprocessor: Callable[..., Any] | None = None
     launch_configs: LaunchConfigs | None = None
-    evidence: KernelEvidence = attrs.field(default=None, converter=_evidence)
+    evidence: KernelEvidence = attrs.field(default=None, converter=KernelEvidence)
 
     def __attrs_post_init__(self) -> None:
         for field in ("family", "mode", "solution", "name"):

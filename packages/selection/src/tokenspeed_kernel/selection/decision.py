@@ -137,10 +137,6 @@ def decide(
         override=override,
         candidates=tuple(ranked),
         rejected=tuple(rejected),
-        selected=None,
-        decided_by=None,
-        notes=(),
-        error=None,
         shape=request.shape,
     )
 

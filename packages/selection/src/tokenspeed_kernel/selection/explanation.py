@@ -79,10 +79,10 @@ class Explanation:
     override: Override | None
     candidates: tuple[Candidate, ...]
     rejected: tuple[Rejection, ...]
-    selected: str | None
-    decided_by: DecidedBy | None
-    notes: tuple[str, ...]
-    error: str | None
+    selected: str | None = None
+    decided_by: DecidedBy | None = None
+    notes: tuple[str, ...] = ()
+    error: str | None = None
     shape: ShapeClass | None = None
     evidence: Evidence | None = None
 

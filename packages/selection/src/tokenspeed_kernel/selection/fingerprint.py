@@ -16,6 +16,7 @@ from types import CodeType
 from typing import Any
 
 from tokenspeed_kernel.platform import PlatformInfo, installed_libraries
+from tokenspeed_kernel.platform.environment import version_of
 from tokenspeed_kernel.platform.libraries import LIBRARIES
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec
 
@@ -35,13 +36,8 @@ def architecture_key(platform: PlatformInfo) -> str:
 @functools.cache
 def library_versions() -> Mapping[str, str]:
     """Those of torch and of the kernel libraries, none of which is imported."""
-    from importlib import metadata  # Slow to import.
-
     versions = {name: version for name, version in installed_libraries().items() if LIBRARIES[name].part_of is None}
-    try:
-        return {"torch": metadata.version("torch"), **versions}
-    except metadata.PackageNotFoundError:
-        return versions
+    return {"torch": torch, **versions} if (torch := version_of("torch")) else versions
 
 
 def versions_agree(measured: Mapping[str, str]) -> bool:

@@ -64,10 +64,9 @@ def verdict_on(decision: Explanation, device: Any) -> FirstUseVerdict:
     try:
         with without_tuning():
             checker = _checker()
-            verdict = checker(spec, decision, device) if checker else _without_checker(platform)
+            return checker(spec, decision, device) if checker else _without_checker(platform)
     except Exception as error:
-        verdict = FirstUseVerdict(unchecked=f"the check failed with {type(error).__name__}: {error}")
-    return verdict
+        return FirstUseVerdict(unchecked=f"the check failed with {type(error).__name__}: {error}")
 
 
 @functools.cache
@@ -107,11 +106,6 @@ def _runners_up(decision: Explanation, device: Any) -> Iterator[tuple[KernelSpec
             yield each.spec, verdict_on(alone, device)
 
 
-def _proven_runner_up(decision: Explanation, device: Any) -> KernelSpec | None:
-    """The best one that has a record or passes its check now."""
-    return next((spec for spec, verdict in _runners_up(decision, device) if verdict == FirstUseVerdict()), None)
-
-
 def _is_portable(spec: KernelSpec) -> bool:
     """The same source serves every chip, so it has run even where this one has no record of anything."""
     return spec.solution == "torch" or "portability" in spec.tags
@@ -126,7 +120,8 @@ def _is_safer(spec: KernelSpec, verdict: FirstUseVerdict, *, than: KernelSpec) -
 def for_graph(decision: Explanation, device: Any) -> SelectedKernel:
     """What is captured in the place of a winner whose check has to wait: a graph would run it for good."""
     op, name = f"{decision.family}.{decision.mode}", decision.selected
-    spec = _proven_runner_up(decision, device)
+    # The best one that has a record or passes its check now.
+    spec = next((spec for spec, verdict in _runners_up(decision, device) if verdict == FirstUseVerdict()), None)
     if spec is None or (impl := KernelRegistry.get().get_impl(spec.name)) is None:
         raise NoKernelFoundError(
             f"No proven kernel for {op} ({decision.format_signature}) on {decision.platform.device_name}: {name} "

@@ -39,25 +39,12 @@ class SelectionOracle:
         return _NEUTRAL_ORACLE_SCORE
 
 
-class _Oracles:
+class _Oracles(dict[str, SelectionOracle]):
     """One oracle per family. Every change drops the selections that it could affect."""
 
-    def __init__(self) -> None:
-        self._by_family: dict[str, SelectionOracle] = {}
-
-    def get(self, family: str) -> SelectionOracle | None:
-        return self._by_family.get(family)
-
-    def set(self, family: str, oracle: SelectionOracle | None) -> None:
-        if oracle is None:
-            self._by_family.pop(family, None)
-        else:
-            self._by_family[family] = oracle
-        KernelRegistry.get().invalidate(family)
-
     def clear(self) -> None:
-        for family in list(self._by_family):
-            self.set(family, None)
+        for family in list(self):
+            register_oracle(family, None)
 
 
 _oracles = _Oracles()
@@ -69,7 +56,11 @@ def register_oracle(family: str, oracle: SelectionOracle | None) -> None:
         raise ValueError(f"An oracle serves a whole family: pass {family.partition('.')[0]!r}, not {family!r}")
     if oracle is not None and (isinstance(oracle, type) or not callable(getattr(oracle, "adjust", None))):
         raise TypeError(f"oracle must be an instance of a SelectionOracle subclass; got {oracle!r}")
-    _oracles.set(family, oracle)
+    if oracle is None:
+        _oracles.pop(family, None)
+    else:
+        _oracles[family] = oracle
+    KernelRegistry.get().invalidate(family)
 
 
 def _clamp(score: float) -> int:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from types import SimpleNamespace
 
 import attrs
 
@@ -74,10 +75,5 @@ def without_tuning() -> AbstractContextManager[None]:
     return _entered(Scope(tuning=True))
 
 
-class _OpenBlocks:
-    def clear(self) -> None:
-        """End every `kernel_override` and `kernel_objective` block of this thread or task."""
-        _set_blocks(())
-
-
-_global_overrides = _OpenBlocks()
+# Its `clear()` ends every `kernel_override` and `kernel_objective` block of this thread or task.
+_global_overrides = SimpleNamespace(clear=lambda: _set_blocks(()))

@@ -276,19 +276,7 @@ def explain_selection(
     shape: ShapeClass | None = None,
 ) -> str:
     """`explain(...)` as text."""
-    return str(
-        explain(
-            family,
-            mode,
-            format_signature,
-            features=features,
-            platform=platform,
-            objective=objective,
-            traits=traits,
-            solution=solution,
-            shape=shape,
-        )
-    )
+    return str(explain(**locals()))
 
 
 def warmup_selection(ops: Iterable[tuple[str, str, FormatSignature, Mapping[str, Any] | None]] | None = None) -> None:

@@ -13,8 +13,6 @@ from tokenspeed_kernel.selection.files import LimitError, check_limits, locked, 
 from tokenspeed_kernel.selection.log import warn_once
 from tokenspeed_kernel.selection.measurement import Measurement
 
-TUNING_FILE_ENV_VAR = "TOKENSPEED_KERNEL_TUNING_FILE"
-
 _LOCK_SECONDS = 120
 
 Measurements = dict[Hashable, Measurement]
@@ -31,12 +29,6 @@ def stored_path(given: str, default_name: str) -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("tokenspeed-kernel") / default_name
-
-
-def tuning_path(path: str | os.PathLike[str] | None = None) -> Path:
-    """`path`, else the environment's, else the one in the user's cache folder."""
-    given = os.environ.get(TUNING_FILE_ENV_VAR, "").strip() if path is None else os.fspath(path)
-    return stored_path(given, "tuning.json")
 
 
 class _Entry(Protocol):

@@ -11,13 +11,7 @@ from pathlib import Path
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.selection.log import warn_once
 from tokenspeed_kernel.selection.measurement import Measurement
-from tokenspeed_kernel.selection.store import (
-    TUNING_FILE_ENV_VAR,
-    Measurements,
-    TuningFile,
-    TuningFileError,
-    tuning_path,
-)
+from tokenspeed_kernel.selection.store import Measurements, TuningFile, TuningFileError, stored_path
 
 Index = dict[tuple[str, str], list[Measurement]]
 """By op and signature."""
@@ -100,6 +94,9 @@ class Store:
             KernelRegistry.get().invalidate(family, mode)
 
 
+_FILE_NAME = "tuning.json"
+# So that a relative path does not follow the working directory.
+_resolved_once = functools.lru_cache(maxsize=1)(stored_path)
 _chosen: Path | None = None
 _store: Store | None = None
 
@@ -113,20 +110,15 @@ def current_store() -> Store:
 
 
 def current_tuning_file() -> Path:
-    return _chosen or _default_path(os.environ.get(TUNING_FILE_ENV_VAR, "").strip()) or tuning_path()
-
-
-@functools.lru_cache(maxsize=1)
-def _default_path(variable: str) -> Path | None:
-    """Resolved once, so that a relative path does not follow the working directory."""
-    return tuning_path(variable) if variable else None
+    variable = os.environ.get("TOKENSPEED_KERNEL_TUNING_FILE", "").strip()
+    return _chosen or (_resolved_once if variable else stored_path)(variable, _FILE_NAME)
 
 
 def load_tuning_file(path: str | os.PathLike[str] | None = None) -> Path:
     """Read a tuning file now, and store into it from here on. None goes back to the default. Returns the path."""
     global _chosen, _store
-    _default_path.cache_clear()
-    _chosen = None if path is None else tuning_path(path)
+    _resolved_once.cache_clear()
+    _chosen = None if path is None else stored_path(os.fspath(path), _FILE_NAME)
     _store = Store(found := current_tuning_file())
     KernelRegistry.get().clear_cache()
     return found

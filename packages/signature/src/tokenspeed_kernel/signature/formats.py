@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import torch
 
 FORMAT_NAME = r"[a-z][a-z0-9_.-]*"
+ROLE_NAME = r"\w[\w.-]*"
 _GRANULARITIES = ("tensor", "channel", "block")
 # Bits per logical element; None means one element per stored one, whatever the dtype.
 _ELEMENT_BITS = {"dense": None, "scaled-fp8": 8, "mxfp8": 8, "mxfp4": 4, "nvfp4": 4, "mxint4": 4}
@@ -49,10 +50,6 @@ def _logical_shape(values: Iterable[int], rank: int, needed_by: object) -> tuple
     return shape
 
 
-def _to_dtype(value: DTypeLike) -> DType:
-    return DType(value)
-
-
 def _ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 
@@ -61,7 +58,7 @@ def _ceil_div(size: int, step: int) -> int:
 class ScaleFormat:
     """The scales of a quantized tensor: one for the ``tensor``, one per ``channel`` (row) or one per ``block``."""
 
-    dtype: DType = attrs.field(alias="storage_dtype", converter=_to_dtype)
+    dtype: DType = attrs.field(alias="storage_dtype", converter=DType)
     granularity: str
     block_shape: tuple[int, ...] | None = attrs.field(default=None, converter=_block_shape)
     dynamic_block_shape: bool = False
@@ -96,7 +93,7 @@ class ScaleFormat:
 class TensorFormat:
     """How a tensor is stored. Format names are open, so that a plugin can bring its own."""
 
-    dtype: DType = attrs.field(alias="storage_dtype", converter=_to_dtype)
+    dtype: DType = attrs.field(alias="storage_dtype", converter=DType)
     format: str = "dense"
     scale: ScaleFormat | None = None
 
@@ -171,12 +168,6 @@ def tensor_format(format: str, storage_dtype: DTypeLike, *, scale: ScaleFormat |
 def dense_tensor_format(storage_dtype: DTypeLike) -> TensorFormat:
     """A plain tensor without scales."""
     return TensorFormat(storage_dtype)
-
-
-if TYPE_CHECKING:
-    import torch
-
-ROLE_NAME = r"\w[\w.-]*"
 
 
 def _sorted_roles(
