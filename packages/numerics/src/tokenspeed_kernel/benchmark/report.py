@@ -9,9 +9,8 @@ from typing import TypeVar
 
 from tokenspeed_kernel.benchmark.console import format_table
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
-from tokenspeed_kernel.numerics.harness.text import plain
+from tokenspeed_kernel.selection.files import plain, printable_lines
 from tokenspeed_kernel.selection.files import printable as printable
-from tokenspeed_kernel.selection.files import printable_lines
 
 __all__ = ["format_report"]
 

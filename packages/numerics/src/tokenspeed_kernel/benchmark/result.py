@@ -13,8 +13,15 @@ import attrs
 from attrs.setters import convert
 from attrs.validators import deep_mapping, instance_of, optional
 
-from tokenspeed_kernel.numerics.harness.text import plain
-from tokenspeed_kernel.selection.files import is_stream, load_record, read_json, without_home, write_atomically
+from tokenspeed_kernel.selection.files import (
+    is_stream,
+    load_record,
+    load_records,
+    plain,
+    read_json,
+    without_home,
+    write_atomically,
+)
 
 __all__ = ["BenchmarkResult", "export_results", "import_results"]
 
@@ -151,10 +158,4 @@ def import_results(path: str | os.PathLike[str]) -> list[BenchmarkResult]:
     records = read_json(path, "a JSON results file")
     if not isinstance(records, list):
         raise ValueError(f"Expected a list of results in {path}, got {type(records).__name__}")
-    results = []
-    for number, record in enumerate(records, 1):
-        try:
-            results.append(BenchmarkResult.from_dict(record))
-        except ValueError as error:
-            raise ValueError(f"{path}, result {number}: {error}") from None
-    return results
+    return load_records(BenchmarkResult, records, f"{path}, result")

@@ -55,10 +55,10 @@ from tokenspeed_kernel.cli.options import (
 from tokenspeed_kernel.cli.output import Outcome, counted, fitted_table, split_shapes, tell, wrap
 from tokenspeed_kernel.cli.workloads import engine_workloads, standard_workloads
 from tokenspeed_kernel.numerics.definition import find_definition
-from tokenspeed_kernel.numerics.harness.text import plain
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits
 from tokenspeed_kernel.report.breakdown import LEFT_OUT, Breakdown, breakdowns
+from tokenspeed_kernel.selection.files import plain
 from tokenspeed_kernel.signature import parse_signature
 
 _SECONDS_PER_CASE = 0.4

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import argparse
 import collections
-import contextlib
 import platform as host
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from importlib import metadata
 from typing import NamedTuple
 
 import torch
@@ -29,11 +27,12 @@ from tokenspeed_kernel.cli.output import Outcome, counted, fitted_table, wrap
 from tokenspeed_kernel.numerics.harness.results import CheckResult, Status
 from tokenspeed_kernel.numerics.verify import record_kernel, verdict, verify_kernels
 from tokenspeed_kernel.platform import PlatformInfo, installed_libraries, library_failures
+from tokenspeed_kernel.platform.environment import version_of
 from tokenspeed_kernel.platform.libraries import LIBRARIES
 from tokenspeed_kernel.plugins import list_plugins
 from tokenspeed_kernel.registry import KernelSpec, misfits
 from tokenspeed_kernel.selection import Verification, current_record_file, is_verified
-from tokenspeed_kernel.selection.files import without_home
+from tokenspeed_kernel.selection.files import brief
 from tokenspeed_kernel.signature import FormatSignature
 
 _FAILURES_SHOWN = 5
@@ -175,7 +174,7 @@ def _summary(
         ("Command", command),
         ("Device", f"{platform.device_name} ({platform.target}{', Triton interpreted' * interpreted})"),
         ("Software", ", ".join(_software())),
-        *(("Not loaded", f"{name}: {_brief(reason)}") for name, reason in library_failures().items()),
+        *(("Not loaded", f"{name}: {brief(reason, _LONGEST_REASON)}") for name, reason in library_failures().items()),
         ("Passed", f"{len(passed)} of {counted(len(checks), 'kernel')}, on {counted(_total(checks), 'case')} in all"),
         *([("First pass", ", ".join(first_passes))] if first_passes and not platform.is_cpu else []),
         *(("Failed", _failure(found, len(checks[name]))) for name, found in failures.items() if found),
@@ -190,22 +189,14 @@ def _total(checks: dict[str, list[CheckResult]]) -> int:
 
 def _failure(failures: list[CheckResult], cases: int) -> str:
     first, share = failures[0], f"{len(failures)} of {cases}"
-    return f"{first.kernel} on {share}, first {first.format} {first.case.label}: {_brief(first.reason)}"
-
-
-def _brief(text: str) -> str:
-    return " ".join(without_home(text).split())[:_LONGEST_REASON]
+    return f"{first.kernel} on {share}, first {first.format} {first.case.label}: {brief(first.reason, _LONGEST_REASON)}"
 
 
 def _software() -> list[str]:
-    own = []
-    for name in "tskernel", "tskernel-ops":
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            own.append(f"{name} {metadata.version(name)}")
     toolkits = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip}
     libraries = {name: version for name, version in installed_libraries().items() if not LIBRARIES[name].part_of}
     return [
-        *own,
+        *(f"{name} {found}" for name in ("tskernel", "tskernel-ops") if (found := version_of(name))),
         f"Python {host.python_version()}",
         f"torch {torch.__version__}",
         *(f"{name} {version}" for name, version in toolkits.items() if version),

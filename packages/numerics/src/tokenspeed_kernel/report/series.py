@@ -11,8 +11,8 @@ import attrs
 from tokenspeed_kernel.benchmark.compare import call_key
 from tokenspeed_kernel.benchmark.report import case_label, figure, grouped, shape_label
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
-from tokenspeed_kernel.numerics.harness.text import plain
 from tokenspeed_kernel.platform.datasheets import find_datasheet
+from tokenspeed_kernel.selection.files import plain
 
 COLOURS = (
     "#2f6db5",

@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import attrs
 import torch
@@ -32,11 +33,11 @@ from tokenspeed_kernel.selection import (
     is_verified,
     without_tuning,
 )
-from tokenspeed_kernel.selection.files import without_home
+from tokenspeed_kernel.selection.files import brief
 
 _SAMPLE_BYTES = 1 << 30
 _SECONDS_PER_TRIAL = 0.25
-_REASON_LENGTH = 300
+_brief = partial(brief, limit=300)
 _MOST_THREADS = 8
 
 Job = tuple[KernelSpec, Workload, Sequence[Config]]
@@ -140,10 +141,6 @@ def _raised(spec: KernelSpec, config: Config, error: Exception, device: torch.de
     return Trial(
         spec.name, config, "skipped" if isinstance(error, LibraryUnavailableError) else "failed", reason=reason
     )
-
-
-def _brief(text: str) -> str:
-    return " ".join(without_home(text).split())[:_REASON_LENGTH]
 
 
 def _median(timer: Timer, params: AutotuneParams) -> float:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
-import numbers
 import os
 import time
 import warnings
@@ -18,7 +16,7 @@ from attrs.validators import ge, instance_of
 
 from tokenspeed_kernel.profiling import outputs
 from tokenspeed_kernel.profiling.switch import instrumentation
-from tokenspeed_kernel.selection.files import load_record, read_json
+from tokenspeed_kernel.selection.files import load_records, plain, read_json
 
 if TYPE_CHECKING:
     from tokenspeed_kernel.selection import ShapeClass
@@ -29,7 +27,7 @@ MAX_DISTINCT_SHAPES = 100_000
 MAX_SHAPE_CLASSES = 20_000
 
 _TEXT = instance_of(str)
-_Key = tuple[str, str, str, str, Hashable, str, "ShapeClass | None"]
+_Key = tuple[str, str, str, str, Any, str, "ShapeClass | None"]
 
 
 class CallShape(dict[str, int]):
@@ -69,7 +67,7 @@ class _Tally:
                     str(mode),
                     str(kernel),
                     dtype,
-                    _thaw(params),
+                    dict(json.loads(params) if isinstance(params, str) else params),
                     first,
                     count,
                     signature,
@@ -214,26 +212,8 @@ def _freeze(params: Mapping[str, Any]) -> Hashable:
     """A key that ignores order and keeps none of the caller's objects alive."""
     for value in params.values():
         if type(value) is not int:
-            return json.dumps(_plain(params), sort_keys=True)
+            return json.dumps(plain(params, str), sort_keys=True)
     return tuple(sorted(params.items()))
-
-
-def _thaw(params: Any) -> dict[str, Any]:
-    return dict(json.loads(params) if isinstance(params, str) else params)
-
-
-def _plain(value: object) -> object:
-    if value is None or isinstance(value, bool | str):
-        return value
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real) and math.isfinite(value):
-        return float(value)
-    if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return str(value)
 
 
 def _forget_parents_calls() -> None:
@@ -289,10 +269,4 @@ def read_shapes(path: str | os.PathLike[str]) -> list[CapturedShape]:
     records = read_json(path, "a shapes file, which is a JSON array of records")
     if not isinstance(records, list):
         raise ValueError(f"{path} is not a shapes file: expected a JSON array, found {type(records).__name__}")
-    shapes = []
-    for number, record in enumerate(records, 1):
-        try:
-            shapes.append(load_record(CapturedShape, record, ignore_unknown=True))
-        except ValueError as error:
-            raise ValueError(f"{path}, record {number}: {error}") from None
-    return shapes
+    return load_records(CapturedShape, records, f"{path}, record")

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 import attrs
 
+from tokenspeed_kernel.platform.detection import gpu_available
 from tokenspeed_kernel.profiling import outputs
 from tokenspeed_kernel.profiling.switch import instrumentation
 
@@ -183,7 +184,7 @@ def _start(config: ProfilingConfig, *, replace_earlier_run: bool) -> Session | N
         session_id = proton.start(output, data=config.data, backend=config.backend, mode=config.mode, hook=config.hook)
         problem = "Proton is disabled by TRITON_PROTON_DISABLE, or is already run by the `proton` command"
     except (RuntimeError, ValueError) as error:
-        if _has_gpu():
+        if gpu_available():
             raise RuntimeError(f"Proton could not start with {config}: {error}") from error
         problem = "Proton needs an NVIDIA or AMD GPU"
     finally:
@@ -205,12 +206,6 @@ def _extension(config: ProfilingConfig) -> str:
     if config.output_format and config.output_format not in formats:
         raise ValueError(f"{config.data!r} data is written as {' or '.join(formats)}, not {config.output_format!r}")
     return config.output_format or formats[0]
-
-
-def _has_gpu() -> bool:
-    import torch
-
-    return torch.cuda.is_available()
 
 
 def _leave_parents_session() -> None:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
+import numbers
 import os
 import re
 import stat
@@ -97,6 +99,32 @@ def load_record(
         raise ValueError(f"{error.args[0]:.200}") from None
 
 
+def load_records(record: type[Record], items: list[Any], label: str) -> list[Record]:
+    """Unknown fields, which a later release may have written, are ignored. An error starts with `label`."""
+    loaded = []
+    for number, item in enumerate(items, 1):
+        try:
+            loaded.append(load_record(record, item, ignore_unknown=True))
+        except ValueError as error:
+            raise ValueError(f"{label} {number}: {error}") from None
+    return loaded
+
+
+def plain(value: object, nonfinite: Callable[[object], str | None] = lambda number: None) -> Any:
+    """As strict JSON: tuples become lists, dtypes and the like text, and NaN and infinities what `nonfinite` gives."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else nonfinite(value)
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, nonfinite) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, nonfinite) for item in value]
+    return str(value)
+
+
 def is_stream(path: Path) -> bool:
     return path.is_fifo() or path.is_char_device()
 
@@ -120,6 +148,11 @@ def without_home(text: Any) -> Any:
     homes = {home.rstrip(os.sep), os.path.realpath(home).rstrip(os.sep)} - {""} if os.path.isabs(home) else set()
     names = "|".join(map(re.escape, sorted(homes, key=len, reverse=True)))
     return re.sub(rf"(?:{names})(?![\w-]|\.\w)", "~", text) if names else text
+
+
+def brief(text: str, limit: int) -> str:
+    """The start of a reason, on one line and fit to be shared."""
+    return " ".join(without_home(text).split())[:limit]
 
 
 def _escaped(text: str, kept: str = "") -> str:

@@ -8,8 +8,7 @@ import attrs
 
 from tokenspeed_kernel.numerics.comparison import ComparisonResult
 from tokenspeed_kernel.numerics.definition import Case
-from tokenspeed_kernel.numerics.harness.text import plain
-from tokenspeed_kernel.selection.files import without_home
+from tokenspeed_kernel.selection.files import plain, without_home
 from tokenspeed_kernel.signature import FormatSignature
 
 __all__ = ["CheckResult", "Status"]
