@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
-from tokenspeed_kernel.benchmark.report import grouped, shape_key
+from tokenspeed_kernel.benchmark.report import by_key, grouped, shape_key
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
-from tokenspeed_kernel.platform import PlatformInfo
 
 __all__ = [
     "DEFAULT_THRESHOLD",
@@ -178,10 +177,6 @@ def updated_baseline(old: Iterable[BenchmarkResult], new: Sequence[BenchmarkResu
     return [*kept, *new]
 
 
-def ran_on(result: BenchmarkResult, platform: PlatformInfo) -> bool:
-    return result.device == platform.device_name
-
-
 def call_key(result: BenchmarkResult) -> tuple[str, str, str]:
     """Equal for the results of identical calls, whichever kernel took them and wherever a model makes them."""
     return result.op, result.signature or result.dtype, shape_key(result)
@@ -192,7 +187,7 @@ def _case(result: BenchmarkResult) -> tuple[str, ...]:
 
 
 def _by_case(results: Iterable[BenchmarkResult]) -> defaultdict[tuple[str, ...], list[BenchmarkResult]]:
-    return defaultdict(list, {_case(group[0]): group for group in grouped(results, _case)})
+    return defaultdict(list, by_key(results, _case))
 
 
 def _succeeds(new: BenchmarkResult, old: BenchmarkResult) -> bool:

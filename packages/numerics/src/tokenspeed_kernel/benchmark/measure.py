@@ -196,13 +196,13 @@ def _time(
 def _sample(timer: Timer, config: BenchmarkConfig) -> list[float]:
     """Warm-up may take a quarter of `max_seconds`, and sampling the rest."""
     budget = config.max_seconds or math.inf
-    _repeat(timer, config.warmup_iters, budget / 4)
-    return _repeat(timer, config.bench_iters, budget * 3 / 4)
+    take_samples(timer, config.warmup_iters, budget / 4)
+    return take_samples(timer, config.bench_iters, budget * 3 / 4)
 
 
-def _repeat(timer: Timer, count: int, seconds: float) -> list[float]:
-    deadline = time.monotonic() + seconds
-    samples: list[float] = []
+def take_samples(timer: Timer, count: int, seconds: float) -> list[float]:
+    """A slow kernel stops early, after one sample at least."""
+    deadline, samples = time.monotonic() + seconds, list[float]()
     while len(samples) < count and not (samples and time.monotonic() > deadline):
         samples.append(timer.sample())
     return samples

@@ -15,6 +15,7 @@ from tokenspeed_kernel.selection.files import printable as printable
 __all__ = ["format_report"]
 
 Item = TypeVar("Item")
+Key = TypeVar("Key")
 
 _TIMING = {
     "cuda_graph": "CUDA-graph replay, cold L2",
@@ -56,12 +57,16 @@ def _table(results: Sequence[BenchmarkResult]) -> str:
     return format_table(["Kernel", *numeric, "Check"], rows, right=numeric)
 
 
-def grouped(results: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+def by_key(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     """Groups in order of first appearance."""
-    groups: dict[Hashable, list[Item]] = {}
-    for result in results:
-        groups.setdefault(key(result), []).append(result)
-    return list(groups.values())
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    return list(by_key(items, key).values())
 
 
 def fastest_first(results: Iterable[BenchmarkResult]) -> list[BenchmarkResult]:

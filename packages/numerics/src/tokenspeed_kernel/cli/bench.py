@@ -19,13 +19,13 @@ from tokenspeed_kernel.benchmark.compare import (
     call_key,
     compare_results,
     confirm_slowdowns,
-    ran_on,
     updated_baseline,
 )
 from tokenspeed_kernel.benchmark.config import BenchmarkConfig
 from tokenspeed_kernel.benchmark.console import progress
 from tokenspeed_kernel.benchmark.measure import Usage, Workload, check_recorded_shape
 from tokenspeed_kernel.benchmark.report import (
+    by_key,
     case_label,
     check_mark,
     fastest_first,
@@ -146,7 +146,8 @@ def _cases(args: argparse.Namespace, old: Sequence[BenchmarkResult]) -> tuple[li
     if (workloads := engine_workloads(args)) is not None:
         return workloads, rivals
     if old and not (args.target or args.op or args.format or args.shapes):
-        workloads, named = recorded_workloads([result for result in old if ran_on(result, chosen_platform(args))])
+        device = chosen_platform(args).device_name
+        workloads, named = recorded_workloads([result for result in old if result.device == device])
         return workloads, rivals or named
     return standard_workloads(args), rivals
 
@@ -182,7 +183,7 @@ def _comparison_failure(args: argparse.Namespace, old: Sequence[BenchmarkResult]
 
 def _nothing_compared(args: argparse.Namespace, old: Sequence[BenchmarkResult], reason: str | None = None) -> str:
     platform = chosen_platform(args)
-    if not any(ran_on(result, platform) for result in old):
+    if not any(result.device == platform.device_name for result in old):
         devices = ", ".join(dict.fromkeys(result.device for result in old))
         reason = f"{args.compare} is from {devices}, and this is {platform.device_name}"
     return printable(f"nothing could be compared: {reason or f'no case of {args.compare} was run'}", 4096)
@@ -234,9 +235,7 @@ class Calls:
     """Workloads by the call that they make, so that a call is timed once however many places make it."""
 
     def __init__(self, workloads: Sequence[Workload], platform: PlatformInfo) -> None:
-        self._groups: dict[tuple[str, str, str], list[Workload]] = {}
-        for workload in workloads:
-            self._groups.setdefault(call_key(workload.blank_result(None, platform)), []).append(workload)
+        self._groups = by_key(workloads, lambda workload: call_key(workload.blank_result(None, platform)))
 
     def measure(self, runner: BenchmarkRunner, rivals: Sequence[KernelSpec]) -> list[BenchmarkResult]:
         """A result for each call and kernel."""

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tokenspeed_kernel.benchmark.console import progress
+from tokenspeed_kernel.benchmark.report import by_key
 from tokenspeed_kernel.cli.options import by_op, chosen_platform, chosen_shapes, kernels_named
 from tokenspeed_kernel.cli.output import Outcome, counted, fitted_table, wrap
 from tokenspeed_kernel.compiling import Build, Launch, compile_kernels
@@ -33,9 +34,7 @@ def run(args: argparse.Namespace) -> Outcome:
             processes=args.jobs,
             progress=lambda done, total, build: update(done, total, f"{build.kernel} {build.target}"),
         )
-    by_target: dict[str, list[Build]] = {}
-    for build in builds:
-        by_target.setdefault(build.target, []).append(build)
+    by_target = by_key(builds, lambda build: build.target)
     blocks = [f"Triton {installed_libraries()['triton']}. Sizes are bytes; registers and spills are for one thread."]
     blocks += [_section(target, found, args.verbose) for target, found in by_target.items()]
     blocks += ["\n".join(_summary(target, found) for target, found in by_target.items())] if builds else []

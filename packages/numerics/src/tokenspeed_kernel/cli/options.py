@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tokenspeed_kernel.benchmark.report import grouped
 from tokenspeed_kernel.numerics.check import definition_of
 from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.ops.core.op import declared_ops
@@ -80,10 +81,7 @@ def kernels_named(name: str | None, *, ops_only: bool = False) -> list[KernelSpe
 
 def by_op(kernels: list[KernelSpec]) -> list[tuple[OpDefinition, list[KernelSpec]]]:
     """An op that has no definition, as a plugin's may not, gets an empty one."""
-    groups: dict[tuple[str, str], list[KernelSpec]] = {}
-    for spec in kernels:
-        groups.setdefault((spec.family, spec.mode), []).append(spec)
-    return [(definition_of(specs[0]), specs) for specs in groups.values()]
+    return [(definition_of(specs[0]), specs) for specs in grouped(kernels, lambda spec: (spec.family, spec.mode))]
 
 
 def _registered_formats(op: OpDefinition) -> dict[str, FormatSignature]:

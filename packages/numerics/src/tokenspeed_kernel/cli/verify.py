@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from tokenspeed_kernel.benchmark.console import progress
+from tokenspeed_kernel.benchmark.report import by_key
 from tokenspeed_kernel.cli.options import (
     by_op,
     chosen_formats,
@@ -126,10 +127,8 @@ class _Tally(NamedTuple):
 
 
 def _sections(results: list[CheckResult], verbose: bool) -> Iterator[str]:
-    grouped: dict[str, dict[str, list[CheckResult]]] = {}
-    for result in results:
-        grouped.setdefault(result.op, {}).setdefault(result.kernel, []).append(result)
-    for op, by_kernel in grouped.items():
+    for op, of_op in by_key(results, lambda result: result.op).items():
+        by_kernel = by_key(of_op, lambda result: result.kernel)
         rows = [[kernel, *map(str, _Tally.of(checks))] for kernel, checks in by_kernel.items()]
         details = [wrap(line, 2) for checks in by_kernel.values() for line in _details(checks, verbose)]
         yield "\n".join([op, fitted_table(_COLUMNS, rows, right=_COLUMNS[1:]), *details])
@@ -162,10 +161,8 @@ def _summary(
 
     `unproven` are the kernels that had no record here before the run.
     """
-    checks: dict[str, list[CheckResult]] = {}
-    for result in results:
-        if result.status is not Status.SKIPPED:
-            checks.setdefault(result.kernel, []).append(result)
+    checked = [result for result in results if result.status is not Status.SKIPPED]
+    checks = by_key(checked, lambda result: result.kernel)
     failures = {name: [each for each in found if each.status is not Status.PASSED] for name, found in checks.items()}
     passed = [name for name, found in failures.items() if not found]
     first_passes = [spec.name for spec in unproven if spec.name in passed]
@@ -175,16 +172,12 @@ def _summary(
         ("Device", f"{platform.device_name} ({platform.target}{', Triton interpreted' * interpreted})"),
         ("Software", ", ".join(_software())),
         *(("Not loaded", f"{name}: {brief(reason, _LONGEST_REASON)}") for name, reason in library_failures().items()),
-        ("Passed", f"{len(passed)} of {counted(len(checks), 'kernel')}, on {counted(_total(checks), 'case')} in all"),
+        ("Passed", f"{len(passed)} of {counted(len(checks), 'kernel')}, on {counted(len(checked), 'case')} in all"),
         *([("First pass", ", ".join(first_passes))] if first_passes and not platform.is_cpu else []),
         *(("Failed", _failure(found, len(checks[name]))) for name, found in failures.items() if found),
     ]
     lines = [wrap(f"{label:<{_LABEL_WIDTH}}{text}", hanging=_LABEL_WIDTH) for label, text in fields]
     return "\n".join(["Summary for a bug report:", "```", *lines, "```"])
-
-
-def _total(checks: dict[str, list[CheckResult]]) -> int:
-    return sum(map(len, checks.values()))
 
 
 def _failure(failures: list[CheckResult], cases: int) -> str:

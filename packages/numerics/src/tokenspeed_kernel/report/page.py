@@ -110,11 +110,8 @@ def _largest(found: Sequence[Sweep], count: int) -> list[Sweep]:
 
 
 def _by_op(runs: Mapping[str, list[BenchmarkResult]]) -> dict[str, list[tuple[str, BenchmarkResult]]]:
-    tables: dict[str, list[tuple[str, BenchmarkResult]]] = {}
-    for file, results in runs.items():
-        for result in results:
-            tables.setdefault(result.op, []).append((file, result))
-    return dict(sorted(tables.items()))
+    rows = [(file, result) for file, results in runs.items() for result in results]
+    return dict(sorted(text.by_key(rows, lambda row: row[1].op).items()))
 
 
 def _dates(results: Iterable[BenchmarkResult]) -> str:

@@ -6,7 +6,6 @@ import contextlib
 import math
 import os
 import statistics
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,7 +13,7 @@ from functools import partial
 import attrs
 import torch
 
-from tokenspeed_kernel.benchmark.measure import Workload, cold_inputs
+from tokenspeed_kernel.benchmark.measure import Workload, cold_inputs, take_samples
 from tokenspeed_kernel.benchmark.timing import GraphTimer, Timer, WallTimer
 from tokenspeed_kernel.numerics.check import case_misfits, check_launches, make_inputs
 from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, Params
@@ -144,10 +143,7 @@ def _raised(spec: KernelSpec, config: Config, error: Exception, device: torch.de
 
 
 def _median(timer: Timer, params: AutotuneParams) -> float:
-    """A slow kernel stops early, after one sample at least."""
-    deadline, samples = time.monotonic() + _SECONDS_PER_TRIAL, list[float]()
-    while len(samples) < params.warmup_iters + params.bench_iters and not (samples and time.monotonic() > deadline):
-        samples.append(timer.sample())
+    samples = take_samples(timer, params.warmup_iters + params.bench_iters, _SECONDS_PER_TRIAL)
     median = statistics.median(samples[-params.bench_iters :])
     return max(round(median, 2 - min(math.floor(math.log10(max(median, 1e-3))), 0)), 1e-3)
 
