@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenspeed_kernel.platform import TARGETS
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_kernels
-from tokenspeed_kernel.selection import verifications_of
+from tokenspeed_kernel.selection.verification_record import verifications_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "hardware.md"
 _HEADER = "| " + " | ".join(["Solution", *TARGETS, "Kernels"]) + " |"

@@ -16,11 +16,10 @@ from tokenspeed_kernel.selection import (
     Trial,
     TuningFile,
     TuningFileError,
-    Verification,
     store,
-    turn_to_check,
     verification_record,
 )
+from tokenspeed_kernel.selection.verification_record import Verification, turn_to_check
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "setresuid") or os.getuid() != 0, reason="only root can play two users")
 ALICE, BOB, TEAM = 61001, 61002, 61000

@@ -16,7 +16,13 @@ from tokenspeed_kernel.cli.output import Outcome, counted, fitted_table, wrap
 from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, Shown, describe_kernel, misfits
-from tokenspeed_kernel.selection import Verification, evidence_of, find_verification, is_verified, verifications_of
+from tokenspeed_kernel.selection.verification_record import (
+    Verification,
+    evidence_of,
+    find_verification,
+    is_verified,
+    verifications_of,
+)
 
 _COLUMNS = "Kernel", "Pri", "Runs", "Evidence", "Formats"
 

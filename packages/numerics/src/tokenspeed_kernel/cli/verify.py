@@ -32,8 +32,8 @@ from tokenspeed_kernel.platform.environment import version_of
 from tokenspeed_kernel.platform.libraries import LIBRARIES
 from tokenspeed_kernel.plugins import list_plugins
 from tokenspeed_kernel.registry import KernelSpec, misfits
-from tokenspeed_kernel.selection import Verification, current_record_file, is_verified
 from tokenspeed_kernel.selection.files import brief
+from tokenspeed_kernel.selection.verification_record import Verification, current_record_file, is_verified
 from tokenspeed_kernel.signature import FormatSignature
 
 _FAILURES_SHOWN = 5

@@ -20,7 +20,12 @@ from tokenspeed_kernel.numerics.inputs import Device, default_device, get_input_
 from tokenspeed_kernel.numerics.tolerance import ToleranceOverride, get_family_tolerance
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec, load_builtin_kernels, misfits
-from tokenspeed_kernel.selection import Verification, is_installed_kernel, replace_verifications, verification
+from tokenspeed_kernel.selection.verification_record import (
+    Verification,
+    is_installed_kernel,
+    replace_verifications,
+    verification,
+)
 from tokenspeed_kernel.signature import FormatSignature
 
 __all__ = ["verdict", "verify_kernel", "verify_kernels"]

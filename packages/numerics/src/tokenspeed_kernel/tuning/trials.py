@@ -23,16 +23,9 @@ from tokenspeed_kernel.numerics.harness.results import CheckResult, Status
 from tokenspeed_kernel.numerics.runners import tensors
 from tokenspeed_kernel.platform import LibraryUnavailableError
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec
-from tokenspeed_kernel.selection import (
-    AutotuneParams,
-    CannotTune,
-    Trial,
-    TuningRequest,
-    is_installed_kernel,
-    is_verified,
-    without_tuning,
-)
+from tokenspeed_kernel.selection import AutotuneParams, CannotTune, Trial, TuningRequest, without_tuning
 from tokenspeed_kernel.selection.files import brief
+from tokenspeed_kernel.selection.verification_record import is_installed_kernel, is_verified
 
 _SAMPLE_BYTES = 1 << 30
 _SECONDS_PER_TRIAL = 0.25

@@ -4,7 +4,6 @@ from tokenspeed_kernel.registry import ref_compatible_with_spec, spec_matches_sh
 from tokenspeed_kernel.selection.decision import SelectedKernel
 from tokenspeed_kernel.selection.errors import NoKernelFoundError
 from tokenspeed_kernel.selection.explanation import Candidate, Explanation, Rejection
-from tokenspeed_kernel.selection.first_use import CHECK_ENV_VAR, FirstUseVerdict
 from tokenspeed_kernel.selection.measurement import Measurement, Trial
 from tokenspeed_kernel.selection.overrides import OverridesFileError, clear_config_overrides, load_config_overrides
 from tokenspeed_kernel.selection.overrides import _get_config_override as _get_config_override
@@ -43,34 +42,16 @@ from tokenspeed_kernel.selection.tuner import (
 )
 from tokenspeed_kernel.selection.tuning_lookup import Evidence, is_tuned, record_measurement, shipped_launches
 from tokenspeed_kernel.selection.tuning_store import current_tuning_file, load_tuning_file
-from tokenspeed_kernel.selection.verification_record import (
-    RecordFileError,
-    Verification,
-    current_record_file,
-    evidence_of,
-    find_verification,
-    identity_of,
-    is_installed_kernel,
-    is_verified,
-    keep_verification,
-    replace_verifications,
-    turn_to_check,
-    verification,
-    verifications_of,
-)
 
 __all__ = [
-    "CHECK_ENV_VAR",
     "AutotuneParams",
     "Candidate",
     "CannotTune",
     "Evidence",
     "Explanation",
-    "FirstUseVerdict",
     "Measurement",
     "NoKernelFoundError",
     "OverridesFileError",
-    "RecordFileError",
     "Rejection",
     "ScoreBreakdown",
     "SelectedKernel",
@@ -85,24 +66,16 @@ __all__ = [
     "TuningFile",
     "TuningFileError",
     "TuningRequest",
-    "Verification",
     "agree_on_tuning",
     "autotune_frozen",
     "clear_config_overrides",
-    "current_record_file",
     "current_tuning_file",
-    "evidence_of",
     "explain",
     "explain_selection",
-    "find_verification",
     "freeze_autotuning",
     "get_selection_policy",
-    "identity_of",
     "is_capturing",
-    "is_installed_kernel",
     "is_tuned",
-    "is_verified",
-    "keep_verification",
     "kernel_objective",
     "kernel_override",
     "load_config_overrides",
@@ -110,7 +83,6 @@ __all__ = [
     "record_measurement",
     "ref_compatible_with_spec",
     "register_oracle",
-    "replace_verifications",
     "select_kernel",
     "set_selection_policy",
     "set_tuner",
@@ -118,10 +90,7 @@ __all__ = [
     "spec_matches_shape_traits",
     "spec_matches_traits",
     "tuning_request",
-    "turn_to_check",
     "unfreeze_autotuning",
-    "verification",
-    "verifications_of",
     "warmup_selection",
     "without_tuning",
 ]

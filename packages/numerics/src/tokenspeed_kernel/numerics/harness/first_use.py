@@ -19,11 +19,10 @@ from tokenspeed_kernel.numerics.harness.results import CheckResult, Status
 from tokenspeed_kernel.numerics.inputs import Device
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec
-from tokenspeed_kernel.selection import (
-    Explanation,
-    FirstUseVerdict,
+from tokenspeed_kernel.selection import Explanation, is_capturing
+from tokenspeed_kernel.selection.first_use import FirstUseVerdict
+from tokenspeed_kernel.selection.verification_record import (
     find_verification,
-    is_capturing,
     is_installed_kernel,
     keep_verification,
     turn_to_check,

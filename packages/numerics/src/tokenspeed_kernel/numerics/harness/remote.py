@@ -19,7 +19,8 @@ from tokenspeed_kernel.numerics.harness.child import Child, ChildLost, ChildRais
 from tokenspeed_kernel.numerics.harness.results import CheckResult, Fault, Status
 from tokenspeed_kernel.plugins import discover_plugins
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec, load_builtin_kernels
-from tokenspeed_kernel.selection import CHECK_ENV_VAR, identity_of
+from tokenspeed_kernel.selection.first_use import CHECK_ENV_VAR
+from tokenspeed_kernel.selection.verification_record import identity_of
 from tokenspeed_kernel.signature import FormatSignature
 
 TIME_LIMIT = 120.0
