@@ -85,10 +85,14 @@ class Cost:
         return sum(self.operand_bytes.values())
 
 
-def sized(gpu: list[dict[str, Any]], cpu: list[Any] | None = None, interpreter: list[Any] | None = None) -> Shapes:
-    """Pick a list of shapes by platform. Each list defaults to the one before it."""
-    cpu = cpu or gpu
-    full, small, smallest = ([dict(shape) for shape in shapes] for shapes in (gpu, cpu, interpreter or cpu))
+def sized(
+    gpu: list[Any], cpu: list[Any] | None = None, interpreter: list[Any] | None = None, *, keys: Sequence[str] = ()
+) -> Shapes:
+    """Pick a list of shapes by platform. Each list defaults to the one before it. With `keys`, a shape is a tuple."""
+    full, small, smallest = (
+        [dict(zip(keys, shape, strict=True) if keys else shape) for shape in shapes]
+        for shapes in (gpu, cpu or gpu, interpreter or cpu or gpu)
+    )
 
     def shapes_for(platform: PlatformInfo | None) -> list[dict[str, Any]]:
         chosen = full

@@ -106,9 +106,7 @@ for _mode in _MODES:
             mode=_mode,
             generator=QuantizeInputGenerator,
             tolerance=partial(tolerance, mode=_mode),
-            standard_shapes=sized(
-                [{"M": M, "K": K} for M, K in _SHAPES], cpu=[{"M": M, "K": K} for M, K in _SHAPES[:5]]
-            ),
+            standard_shapes=sized(_SHAPES, cpu=_SHAPES[:5], keys=("M", "K")),
             hazards=_edge_cases,
             formats=float_formats,
             headline=("bf16",),

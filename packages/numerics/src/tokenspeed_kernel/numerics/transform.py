@@ -9,7 +9,7 @@ import torch
 
 from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, register_definition, sized, sizes
 from tokenspeed_kernel.numerics.harness.options import choice, number_option
-from tokenspeed_kernel.numerics.quantization.fp8 import row_shapes, stored_dtype
+from tokenspeed_kernel.numerics.quantization.fp8 import stored_dtype
 from tokenspeed_kernel.numerics.rowwise import (
     ROUNDING,
     Exact,
@@ -129,13 +129,9 @@ register_definition(
         "hadamard_transform",
         _exact,
         generator=HadamardInputGenerator,
-        standard_shapes=sized(
-            row_shapes([{}], (1, 1), (1, 128), (515, 128), (67, 4096)), cpu=row_shapes([{}], (1, 1), (9, 128))
-        ),
+        standard_shapes=sized([(1, 1), (1, 128), (515, 128), (67, 4096)], cpu=[(1, 1), (9, 128)], keys=("M", "K")),
         timing_shapes=sized(
-            row_shapes([{}], (64, 128), (262144, 128), (8192, 4096)),
-            cpu=row_shapes([{}], (1, 128), (1024, 128)),
-            interpreter=row_shapes([{}], (1, 128), (16, 128)),
+            [(64, 128), (262144, 128), (8192, 4096)], [(1, 128), (1024, 128)], [(1, 128), (16, 128)], keys=("M", "K")
         ),
         hazards=_edge_cases,
         problem=lambda signature, params: HADAMARD.problem(x=meta(_dimensions(params), stored_dtype(signature))),

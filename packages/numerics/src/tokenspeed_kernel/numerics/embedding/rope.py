@@ -217,10 +217,6 @@ def _rotation_cost(rotation: Rotation, moved: dict[str, int]) -> Cost:
     return Cost(3 * channels * (rotation.q_heads + rotation.k_heads), moved | table)
 
 
-def _shapes_of(keys: tuple[str, ...], *rows_by_platform: list[tuple[int, ...]]) -> Shapes:
-    return sized(*([dict(zip(keys, row, strict=True)) for row in rows] for rows in rows_by_platform))
-
-
 def _keys_for(call: Params, platform: PlatformInfo) -> dict[str, Any]:
     """A class from an older shape capture has no options, so none is taken for granted."""
     copied = {name: call[name] for name in ("rotary_dim", "table_dtype", "is_neox", "quantize_dtype") if name in call}
@@ -448,12 +444,12 @@ def _rope_cost(signature: FormatSignature, params: Params) -> Cost:
     return _rotation_cost(rotation, moved)
 
 
-_ROPE_STANDARD = _shapes_of(_ROPE_KEYS, [(1, 32, 8, 128), (64, 32, 8, 128), (2051, 14, 2, 64)], [(2, 4, 2, 64)])
-_ROPE_TIMING = _shapes_of(
-    _ROPE_KEYS,
+_ROPE_STANDARD = sized([(1, 32, 8, 128), (64, 32, 8, 128), (2051, 14, 2, 64)], [(2, 4, 2, 64)], keys=_ROPE_KEYS)
+_ROPE_TIMING = sized(
     [(tokens, 32, 8, 128) for tokens in (1, 64, 8192)],
     [(tokens, 32, 8, 128) for tokens in (1, 128)],
     [(tokens, 4, 2, 64) for tokens in (1, 4)],
+    keys=_ROPE_KEYS,
 )
 
 register_definition(
@@ -651,14 +647,14 @@ def _into_platform_fp8(shapes: Shapes) -> Shapes:
     return lambda platform: [s | {"quantize_dtype": dtype_name(platform_fp8(platform))} for s in shapes(platform)]
 
 
-_MLA_STANDARD = _shapes_of(
-    _MLA_KEYS, [(1, 16, 1, 64, 512), (64, 128, 1, 64, 512), (515, 16, 16, 64, 128)], [(2, 4, 1, 64, 512)]
+_MLA_STANDARD = sized(
+    [(1, 16, 1, 64, 512), (64, 128, 1, 64, 512), (515, 16, 16, 64, 128)], [(2, 4, 1, 64, 512)], keys=_MLA_KEYS
 )
-_MLA_TIMING = _shapes_of(
-    _MLA_KEYS,
+_MLA_TIMING = sized(
     [(tokens, 16, 1, 64, 512) for tokens in (1, 64, 4096)],
     [(tokens, 16, 1, 64, 512) for tokens in (1, 64)],
     [(tokens, 2, 1, 64, 128) for tokens in (1, 4)],
+    keys=_MLA_KEYS,
 )
 
 register_definition(

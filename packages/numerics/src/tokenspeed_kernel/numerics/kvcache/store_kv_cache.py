@@ -444,17 +444,15 @@ def _formats(platform: PlatformInfo) -> dict[str, FormatSignature]:
     return named | {"fp8": formats.signature(platform_fp8(platform))}
 
 
-def _shapes(*rows: tuple[int, int, int, int]) -> list[dict[str, Any]]:
-    return [dict(zip((*KEYS, "page_size"), row, strict=True)) for row in rows]
-
-
+_PAGED_KEYS = (*KEYS, "page_size")
 _STANDARD = sized(
-    _shapes((1, 8, 128, 1), (64, 8, 128, 64), (2051, 4, 64, 16)), cpu=_shapes((1, 8, 128, 1), (3, 2, 64, 16))
+    [(1, 8, 128, 1), (64, 8, 128, 64), (2051, 4, 64, 16)], [(1, 8, 128, 1), (3, 2, 64, 16)], keys=_PAGED_KEYS
 )
 _TIMING = sized(
-    _shapes((1, 8, 128, 64), (64, 8, 128, 64), (8192, 8, 128, 64)),
-    cpu=_shapes((1, 8, 128, 64), (128, 8, 128, 64)),
-    interpreter=_shapes((1, 2, 64, 16), (4, 2, 64, 16)),
+    [(1, 8, 128, 64), (64, 8, 128, 64), (8192, 8, 128, 64)],
+    cpu=[(1, 8, 128, 64), (128, 8, 128, 64)],
+    interpreter=[(1, 2, 64, 16), (4, 2, 64, 16)],
+    keys=_PAGED_KEYS,
 )
 
 register_definition(

@@ -60,6 +60,6 @@ register_definition(
         mode="align_block_size",
         generator=MoeAlignBlockSizeInputGenerator,
         tolerance=tolerance,
-        standard_shapes=sized([dict(zip(_KEYS, shape, strict=True)) for shape in _SHAPES]),
+        standard_shapes=sized(_SHAPES, keys=_KEYS),
     )
 )

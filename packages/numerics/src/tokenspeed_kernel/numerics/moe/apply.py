@@ -67,10 +67,6 @@ def _keys_for(call: Params, platform: PlatformInfo) -> dict[str, Any]:
     return keys | ({"bias": "fp32"} if call.get("supports_bias") else {})
 
 
-def _shapes(rows: Iterable[tuple[int, ...]]) -> list[dict[str, Any]]:
-    return [dict(zip(SHAPE_KEYS, row, strict=True)) for row in rows]
-
-
 @attrs.frozen(kw_only=True)
 class _LayerDefinition(OpDefinition):
     def shapes_for(self, spec: KernelSpec, shapes: Iterable[Params]) -> list[dict[str, Any]]:
@@ -87,15 +83,17 @@ register_definition(
         generator=MoeInputGenerator,
         tolerance=apply_tolerance,
         standard_shapes=sized(
-            _shapes((tokens, 32, 4, 1024, 768) for tokens in (1, *GPU_BATCHES[1:])),
-            cpu=_shapes([(1, 8, 2, 128, 128), (19, 8, 3, 256, 160)]),
-            interpreter=_shapes([(1, 4, 2, 256, 128)]),
+            [(tokens, 32, 4, 1024, 768) for tokens in (1, *GPU_BATCHES[1:])],
+            cpu=[(1, 8, 2, 128, 128), (19, 8, 3, 256, 160)],
+            interpreter=[(1, 4, 2, 256, 128)],
+            keys=SHAPE_KEYS,
         ),
         # Qwen3-30B-A3B's layer.
         timing_shapes=sized(
-            _shapes((tokens, 128, 8, 2048, 768) for tokens in (1, 64, 4096)),
-            cpu=_shapes((tokens, 8, 2, 256, 128) for tokens in (1, 64)),
-            interpreter=_shapes([(1, 4, 2, 128, 64)]),
+            [(tokens, 128, 8, 2048, 768) for tokens in (1, 64, 4096)],
+            cpu=[(tokens, 8, 2, 256, 128) for tokens in (1, 64)],
+            interpreter=[(1, 4, 2, 128, 64)],
+            keys=SHAPE_KEYS,
         ),
         hazards=edge_cases,
         formats=lambda platform: {"bf16": BF16, "fp16": FP16, "fp32": FP32},

@@ -1,7 +1,7 @@
 """`moe.softmax_topk` and `moe.sigmoid_bias_topk`, and the routing that `moe.apply` shares with them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -309,10 +309,6 @@ def _shape(*row: int) -> dict[str, int]:
     return dict(zip(ROUTER_KEYS, row, strict=True))
 
 
-def _shapes(rows: Iterable[tuple[int, ...]]) -> list[dict[str, int]]:
-    return [_shape(*row) for row in rows]
-
-
 def _cases(spec: KernelSpec, main: bool, platform: PlatformInfo) -> Iterator[Case]:
     sigmoid = SCORING[spec.mode] == "sigmoid"
     base = _shape(10, 24, 5) if platform.is_cpu else _shape(67, 160, 6)
@@ -384,12 +380,13 @@ def _register_router(op: Op[TopK], ids: torch.dtype, experts: int) -> None:
             generator=RouterInputGenerator,
             tolerance=tolerance,
             standard_shapes=sized(
-                _shapes([(1, 1, 1), (1, 128, 8), (33, 16, 1), (3, 60, 4), (300, 384, 8), (4099, 512, 10)]),
-                cpu=_shapes([(1, 1, 1), (3, 60, 4), (33, 384, 10)]),
-                interpreter=_shapes([(1, 1, 1), (3, 60, 4)]),
+                [(1, 1, 1), (1, 128, 8), (33, 16, 1), (3, 60, 4), (300, 384, 8), (4099, 512, 10)],
+                cpu=[(1, 1, 1), (3, 60, 4), (33, 384, 10)],
+                interpreter=[(1, 1, 1), (3, 60, 4)],
+                keys=ROUTER_KEYS,
             ),
             timing_shapes=sized(
-                _shapes((tokens, experts, 8) for tokens in (1, 64, 4096)), interpreter=_shapes([(1, experts, 8)])
+                [(tokens, experts, 8) for tokens in (1, 64, 4096)], interpreter=[(1, experts, 8)], keys=ROUTER_KEYS
             ),
             hazards=edge_cases,
             formats=lambda platform: {dtype_name(dtype): router_signature(dtype) for dtype in LOGIT_DTYPES},

@@ -270,19 +270,16 @@ def _output_dtypes(mode: str, inputs: Inputs) -> tuple[torch.dtype, ...]:
     return FORMATS[mode].dtype, FORMATS[mode].scale_dtype
 
 
-def _shapes(*rows: tuple[int, int]) -> list[dict[str, Any]]:
-    return [{"M": M, "K": K} for M, K in rows]
-
-
 for _mode, _stored in FORMATS.items():
     register_definition(
         attrs.evolve(
             base_definition(_mode, [{"scale": 7 / 256} if _mode == "nvfp4" else {}], partial(_problem, _mode)),
             generator=MicroscaledInputGenerator,
             standard_shapes=sized(
-                _shapes((1, _stored.block), (128, 7168), (515, 2880), (3, 70016 + _stored.block)),
-                cpu=_shapes((1, _stored.block), (19, 1056)),
-                interpreter=_shapes((1, _stored.block)),
+                [(1, _stored.block), (128, 7168), (515, 2880), (3, 70016 + _stored.block)],
+                cpu=[(1, _stored.block), (19, 1056)],
+                interpreter=[(1, _stored.block)],
+                keys=("M", "K"),
             ),
             hazards=_edge_cases,
             cost=partial(_cost, _mode),
