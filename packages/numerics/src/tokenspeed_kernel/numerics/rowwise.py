@@ -248,11 +248,6 @@ def _with_many_rows(operands: Operands, kernel: Callable[..., Any], inputs: Inpu
     return tuple(inputs[name].copy_(large[name][-1:]) for name in outputs)
 
 
-def _batch_invariant(operands: Operands, counts: Sequence[int], kernel: Callable[..., Any], inputs: Inputs) -> Any:
-    rows = {name: 0 for name in (*operands.inputs, *operands.outputs) if inputs.get(name) is not None}
-    return batch_invariant(rows, counts, output_axis=0)(kernel, inputs)
-
-
 def in_a_projection(plan: Plan, operands: Operands) -> Case:
     names = (*operands.inputs, *operands.outputs, *operands.shared)
     return plan.case("padded", layouts=dict.fromkeys(names, layouts.padded))
@@ -269,9 +264,8 @@ def memory_cases(plan: Plan, operands: Operands) -> Iterator[Case]:
     yield plan.case("pdl", {"enable_pdl": True})
     if "determinism" in plan.spec.tags:
         rows, counts = (19, (1, 4)) if on_cpu else (3000, (1, 64))
-        yield plan.case(
-            "batch invariance", shape={operands.rows: rows}, run=partial(_batch_invariant, operands, counts)
-        )
+        run = batch_invariant(dict.fromkeys((*operands.inputs, *operands.outputs), 0), counts, output_axis=0)
+        yield plan.case("batch invariance", shape={operands.rows: rows}, run=run)
     # A reference indexes and launches nothing itself.
     if on_cpu or plan.spec.solution == "reference":
         return

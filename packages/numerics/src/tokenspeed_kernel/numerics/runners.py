@@ -1,13 +1,13 @@
 """Ways to call a kernel other than plainly. Each is a `Case.run`: it takes the kernel and its inputs."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from tokenspeed_kernel.numerics.definition import Inputs, Runner
+from tokenspeed_kernel.numerics.definition import Case, Inputs, Params, Runner
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
 from tokenspeed_kernel.ops.internals import keep_stream_busy
 
@@ -125,6 +125,11 @@ def in_cuda_graph(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     return result
 
 
+def stream_cases(base: Params, options: Params, suffix: str = "") -> Iterator[Case]:
+    yield Case(base, options, name=f"side stream{suffix}", run=on_side_stream)
+    yield Case(base, options, name=f"CUDA graph{suffix}", run=in_cuda_graph)
+
+
 def replayed_after_other_calls(
     kernel: Callable[..., Any], inputs: Inputs, *, disguise: Callable[[Inputs], Inputs], larger: Inputs
 ) -> Any:
@@ -165,8 +170,8 @@ def batch_invariant(
 ) -> Runner:
     """Some rows, run in batches of each size in `counts`, must give the bits that they give in the whole batch.
 
-    `row_axes` names the arguments that have an entry per row, and that axis. Outputs have it at `output_axis`.
-    With `move` they are the last rows, so their position changes too; without, the first.
+    `row_axes` names the arguments that have an entry per row if they are tensors, and that axis. Outputs have it at
+    `output_axis`. With `move` they are the last rows, so their position changes too; without, the first.
     """
 
     def rows(tensor: torch.Tensor, axis: int, count: int) -> torch.Tensor:
@@ -174,8 +179,9 @@ def batch_invariant(
 
     def run(kernel: Callable[..., Any], inputs: Inputs) -> Any:
         result = kernel(**inputs)
+        axes = {name: axis for name, axis in row_axes.items() if isinstance(inputs.get(name), torch.Tensor)}
         for count in counts:
-            alone = kernel(**inputs | {name: rows(inputs[name], axis, count) for name, axis in row_axes.items()})
+            alone = kernel(**inputs | {name: rows(inputs[name], axis, count) for name, axis in axes.items()})
             for whole, part in zip(outputs_of(result), outputs_of(alone), strict=True):
                 if not torch.equal(bits(rows(whole, output_axis, count)), bits(part)):
                     sizes = f"{count} and {whole.shape[output_axis]}"

@@ -24,15 +24,13 @@ from tokenspeed_kernel.numerics.definition import (
     sizes,
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
-from tokenspeed_kernel.numerics.harness.memory import bits
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
-    in_cuda_graph,
-    on_side_stream,
+    batch_invariant,
     require_memory,
-    tensors,
+    stream_cases,
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.attention import merge
@@ -175,14 +173,6 @@ def _in_place(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     return out, lse
 
 
-def _last_token_alone(kernel: Callable[..., Any], inputs: Inputs) -> Any:
-    result = kernel(**inputs)
-    alone = kernel(**inputs | {name: tensor[-1:].clone() for name, tensor in tensors(inputs).items()})
-    if not all(torch.equal(bits(whole[-1:]), bits(part)) for whole, part in zip(result, alone, strict=True)):
-        raise KernelFault("is tagged determinism, but a token gives other bits when it is alone")
-    return result
-
-
 def _with_far_output(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     """Repeat the one token until the output passes 2^31 elements, and give the results of the last."""
     out_a = inputs["out_a"]
@@ -219,7 +209,9 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
         yield laid_out(layouts.strided, inplace=True)
         yield Case(base, name="one side strided", layouts={"out_b": layouts.heads_first, "lse_a": layouts.transposed})
         if "determinism" in spec.tags:
-            yield Case(base, name="batch invariance", run=_last_token_alone)
+            yield Case(
+                base, name="batch invariance", run=batch_invariant(dict.fromkeys(_OPERANDS, 0), (1,), output_axis=0)
+            )
         if platform.is_cpu:
             return
         for name in _OPERANDS:
@@ -229,8 +221,7 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
         if spec.solution != "reference":  # Its temporaries would take tens of gigabytes.
             yield Case(shape(128, 1, 32), name="past 2^31 in the output", run=_with_far_output)
         yield Case(shape(128, 70001, 1), name="more tokens than a grid axis")
-        yield Case(base, name="side stream", run=on_side_stream)
-        yield Case(base, name="CUDA graph", run=in_cuda_graph)
+        yield from stream_cases(base, {})
 
     base = shape(128)
     return list(cases())

@@ -55,7 +55,6 @@ from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
     store_bytes,
     store_cases,
     store_options,
-    stream_cases,
     torch_store_kv_cache,
     with_caches,
     with_features,
@@ -63,7 +62,7 @@ from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
 )
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import to_fp8
-from tokenspeed_kernel.numerics.runners import KernelFault, batch_invariant, tensors
+from tokenspeed_kernel.numerics.runners import KernelFault, batch_invariant, stream_cases
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
@@ -80,7 +79,9 @@ from tokenspeed_kernel.signature import DType, FormatSignature
 _HEAD_KEYS = ("tokens", "num_q_heads", "num_kv_heads")
 _ROTATION_OPTIONS = (*COMMON_OPTIONS, "is_neox", "table_dtype", "max_positions", "positions")
 _LOOKUP = {"positions": 1, "cos_sin_cache": 2}
-_SHARED = ("cos_sin_cache", *CACHES, "k_scale", "v_scale", "q_scale", "kv_scale")
+_PARTS = ("q_rope", "k_rope", "q_nope", "k_nope")
+_MLA_OUTPUTS = tuple(f"{name}_out" for name in _PARTS)
+_BY_TOKEN = dict.fromkeys(("positions", "q", "k", "q_out", "k_out", "v", "slots", *_PARTS, *_MLA_OUTPUTS), 0)
 # Each of the two products and the sum may be flushed to zero.
 _FLUSHED = 3 * 2.0**-126
 
@@ -179,11 +180,6 @@ def _outside_the_table(shape: Params, plain: Params, platform: PlatformInfo, suf
         yield Case(shape, options, name=f"outside the table, every option{suffix}")
 
 
-def _batch_invariant(kernel: Callable[..., Any], inputs: Inputs) -> Any:
-    rows = {name: 0 for name in tensors(inputs) if name not in _SHARED}
-    return batch_invariant(rows, (1,), output_axis=0)(kernel, inputs)
-
-
 def _rotation_cases(
     spec: KernelSpec, platform: PlatformInfo, base: Params, plain: Params, apart: Params, suffix: str
 ) -> Iterator[Case]:
@@ -199,7 +195,8 @@ def _rotation_cases(
         varied["long context"] = {"max_positions": 163840}
     yield from (Case(base, {**plain, **options}, name=name + suffix) for name, options in varied.items())
     if "determinism" in spec.tags:
-        yield Case(base, {**plain, **apart}, name=f"batch invariance{suffix}", run=_batch_invariant)
+        run = batch_invariant(_BY_TOKEN, (1,), output_axis=0)
+        yield Case(base, {**plain, **apart}, name=f"batch invariance{suffix}", run=run)
     if not platform.is_cpu:
         yield from far_cases(base, {**plain, "index_dtype": "int32"}, _LOOKUP, suffix)
 
@@ -478,8 +475,6 @@ register_definition(
 # embedding.rope_mla
 
 _MLA_KEYS = (*_HEAD_KEYS, "rotary_dim", "nope_dim")
-_PARTS = ("q_rope", "k_rope", "q_nope", "k_nope")
-_MLA_OUTPUTS = tuple(f"{name}_out" for name in _PARTS)
 
 
 @attrs.frozen

@@ -37,7 +37,7 @@ from tokenspeed_kernel.numerics.harness.options import (
 )
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import VALUES, QuantizationInputGenerator, to_fp8
-from tokenspeed_kernel.numerics.runners import in_cuda_graph, on_side_stream
+from tokenspeed_kernel.numerics.runners import stream_cases
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
@@ -282,11 +282,6 @@ def label(layout: layouts.Layout) -> str:
 def every_option(cache_dtype: str) -> dict[str, Any]:
     scales = {} if cache_dtype == "same" else SCALES | {"tensor_scales": True}
     return {"cache_dtype": cache_dtype, "page_size": 3, "slots": "skipped", **scales}
-
-
-def stream_cases(base: Params, options: Params, suffix: str = "") -> Iterator[Case]:
-    yield Case(base, options, name=f"side stream{suffix}", run=on_side_stream)
-    yield Case(base, options, name=f"CUDA graph{suffix}", run=in_cuda_graph)
 
 
 def far_cases(base: Params, options: Params, ranks: dict[str, int], suffix: str = "") -> Iterator[Case]:

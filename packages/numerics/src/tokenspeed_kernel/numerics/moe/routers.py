@@ -28,9 +28,8 @@ from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
     batch_invariant,
-    in_cuda_graph,
-    on_side_stream,
     outputs_of,
+    stream_cases,
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.core.arguments import Problem
@@ -342,8 +341,7 @@ def _cases(spec: KernelSpec, main: bool, platform: PlatformInfo) -> Iterator[Cas
     for axis in 0, 1:
         yield Case(base, every, name=f"past 2^31 in axis {axis}", layouts={"router_logits": layouts.far(axis)})
     if spec.solution != "reference":
-        yield Case(base, every, name="side stream", run=on_side_stream)
-        yield Case(base, every, name="CUDA graph", run=in_cuda_graph)
+        yield from stream_cases(base, every)
 
 
 def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:

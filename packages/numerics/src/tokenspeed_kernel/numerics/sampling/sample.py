@@ -35,11 +35,9 @@ from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
     batch_invariant,
-    in_cuda_graph,
     map_tensors,
-    on_side_stream,
     replayed_after_other_calls,
-    tensors,
+    stream_cases,
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.core.arguments import Problem
@@ -419,11 +417,6 @@ def _mixed(size: int) -> dict[str, Any]:
     }
 
 
-def _row_by_row(kernel: Callable[..., Any], inputs: Inputs) -> Any:
-    counts = (1, 3) if len(inputs["out"]) > 3 else (1,)
-    return batch_invariant(dict.fromkeys(tensors(inputs), 0), counts, output_axis=0)(kernel, inputs)
-
-
 def _replayed_on_new_rows(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     """The capture sees the rows and their settings in reverse, and a larger call follows it."""
 
@@ -456,7 +449,9 @@ def _shared_cases(
         return
     yield Case(_shape(1 if platform.is_cpu else 2, size), every | {"enable_pdl": True}, name="pdl")
     if "determinism" in spec.tags:
-        yield Case(_shape(3 if platform.is_cpu else 300, size), every, name="batch invariance", run=_row_by_row)
+        batch, counts = (3, (1,)) if platform.is_cpu else (300, (1, 3))
+        run = batch_invariant(dict.fromkeys(("logits", "out", *NAMES), 0), counts, output_axis=0)
+        yield Case(_shape(batch, size), every, name="batch invariance", run=run)
     if platform.is_cpu:
         yield Case(_shape(2, 4200), {**options(4200), "logits": "ties"}, name="ties in a long row")
         return
@@ -468,8 +463,7 @@ def _shared_cases(
         yield Case(base, every, name=layout.__name__, layouts=_placed(layout))
     for axis in 0, 1:
         yield Case(base, every, name=f"past 2^31 in axis {axis}", layouts={"logits": layouts.far(axis)})
-    yield Case(base, every, name="side stream", run=on_side_stream)
-    yield Case(base, every, name="CUDA graph", run=in_cuda_graph)
+    yield from stream_cases(base, every)
     yield Case(base, every, name="CUDA graph on new rows", run=_replayed_on_new_rows)
 
 
