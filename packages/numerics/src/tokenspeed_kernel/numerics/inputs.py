@@ -65,6 +65,10 @@ class InputGenerator:
         """fp32 values of -1 and 1."""
         return (self.uniform(*size) < 0.5).float() * 2 - 1
 
+    @staticmethod
+    def hints(params: Params) -> dict[str, Any]:
+        return {"enable_pdl": True} if params.get("enable_pdl") else {}
+
 
 def set_input_generator(op_family: str, op_mode: str, generator_factory: Callable[..., InputGenerator]) -> None:
     if not callable(generator_factory):

@@ -76,10 +76,6 @@ class RowInputGenerator(InputGenerator):
     def unwritten(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return poison(torch.empty(shape, dtype=dtype or self.dtype, device=self.device))
 
-    @staticmethod
-    def hints(params: Params) -> Inputs:
-        return {"enable_pdl": True} if pdl_features(params) else {}
-
 
 def upcast(x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """A reference works in fp32, or in float64 if that is its output's dtype."""

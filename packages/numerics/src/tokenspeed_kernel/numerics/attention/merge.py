@@ -24,7 +24,7 @@ from tokenspeed_kernel.numerics.definition import (
     sizes,
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option, positive_option
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
@@ -47,8 +47,7 @@ _OPERANDS = ("out_a", "lse_a", "out_b", "lse_b")
 
 def _dimensions(params: Params) -> tuple[int, ...]:
     found = sizes(params, *_KEYS, options=("lse_scale_log2", "inplace", "enable_pdl", "values"))
-    if (scale := number_option(params, "lse_scale_log2")) is not None and scale <= 0:
-        raise ValueError(f"shape entry 'lse_scale_log2' must be positive, got {scale}")
+    positive_option(params, "lse_scale_log2")
     for key in "inplace", "enable_pdl":
         flag_option(params, key)
     choice("values", params.get("values", "normal"), ("normal", "empty", "extreme", "nan"))

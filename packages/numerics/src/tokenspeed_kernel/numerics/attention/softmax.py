@@ -28,6 +28,7 @@ from tokenspeed_kernel.numerics.definition import (
     register_definition,
     sized,
 )
+from tokenspeed_kernel.numerics.harness.options import without_hints
 from tokenspeed_kernel.ops.attention.formats import E5M2, HALF_DTYPES, PLAIN_DTYPES, output_dtype, signature
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.signature import FormatSignature
@@ -88,10 +89,6 @@ def _widest(mode: str) -> list[dict[str, Any]]:
     return [shape for heads in widest for shape in _shapes(mode, heads, (2, *[1024] * (len(_LENGTHS[mode]) - 1)))]
 
 
-def _for_reference(inputs: Inputs) -> Inputs:
-    return {name: value for name, value in inputs.items() if name != "out"} | {"out_dtype": torch.float64}
-
-
 def _output_dtypes(inputs: Inputs) -> tuple[torch.dtype, ...]:
     return output_dtype(inputs["q"].dtype), *([torch.float32] if inputs["return_lse"] else [])
 
@@ -130,7 +127,7 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             feature_keys=_FEATURE_KEYS | ({"out": {"out": True}} if "out" in problem.OPTIONS[mode] else {}),
             cost=partial(problem.cost, mode),
             writes=frozenset({"out"}),
-            for_reference=_for_reference,
+            for_reference=lambda inputs: without_hints(inputs, "out") | {"out_dtype": torch.float64},
             output_dtypes=_output_dtypes,
             evaluate=exact.evaluate,
         )

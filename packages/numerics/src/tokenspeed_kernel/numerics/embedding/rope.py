@@ -32,7 +32,15 @@ from tokenspeed_kernel.numerics.definition import (
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option, pdl_features, without_hints
+from tokenspeed_kernel.numerics.harness.options import (
+    choice,
+    copied_keys,
+    flag_option,
+    integer_option,
+    pdl_features,
+    positive_option,
+    without_hints,
+)
 from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
     CACHES,
     COMMON_OPTIONS,
@@ -51,7 +59,6 @@ from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
     label,
     meta_store,
     platform_fp8,
-    scale_option,
     store_bytes,
     store_cases,
     store_options,
@@ -74,7 +81,7 @@ from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
 from tokenspeed_kernel.ops.tensors import as_factor
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
-from tokenspeed_kernel.signature import DType, FormatSignature
+from tokenspeed_kernel.signature import FormatSignature
 
 _HEAD_KEYS = ("tokens", "num_q_heads", "num_kv_heads")
 _ROTATION_OPTIONS = (*COMMON_OPTIONS, "is_neox", "table_dtype", "max_positions", "positions")
@@ -133,7 +140,7 @@ class _RotationInputGenerator(StoreInputGenerator):
             "positions": positions.to(rotation.common.index_dtype),
             "cos_sin_cache": torch.cat([angles.cos(), angles.sin()], dim=1).to(rotation.table_dtype),
             "is_neox": rotation.is_neox,
-        } | self.hints(rotation.common)
+        }
 
 
 def _angles_at(table: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -216,8 +223,7 @@ def _rotation_cost(rotation: Rotation, moved: dict[str, int]) -> Cost:
 
 def _keys_for(call: Params, platform: PlatformInfo) -> dict[str, Any]:
     """A class from an older shape capture has no options, so none is taken for granted."""
-    copied = {name: call[name] for name in ("rotary_dim", "table_dtype", "is_neox", "quantize_dtype") if name in call}
-    keys = {name: dtype_name(DType(x).resolve()) if str(x).startswith("torch.") else x for name, x in copied.items()}
+    keys = copied_keys(call, "rotary_dim", "table_dtype", "is_neox", "quantize_dtype")
     switches = {"has_q_out": "q_out", "has_k_out": "k_out", "has_scale_q_tensor": "tensor_scales"}
     keys |= {key: True for trait, key in switches.items() if call.get(trait)}
     return keys | cache_keys(call, platform) if call.get("has_fused_kv") else keys
@@ -265,7 +271,7 @@ class RopeInputGenerator(_RotationInputGenerator):
             self.heads(rotation.tokens, heads, problem.head_size, rotation.common, self.dtype)
             for heads in (rotation.q_heads, rotation.k_heads)
         )
-        inputs = self.lookup(rotation) | {"q": q, "k": k}
+        inputs = self.lookup(rotation) | self.hints(shape) | {"q": q, "k": k}
         inputs["q_out"] = poison(torch.empty_like(q)) if problem.q_out else None
         inputs["k_out"] = poison(torch.empty_like(k)) if problem.k_out else None
         if store is None:
@@ -497,8 +503,8 @@ def _parse_mla(params: Params) -> MlaRope:
         _rotation_options(params, rotary_dim),
         nope_dim,
         choice("quantize_dtype", dtype_option(params.get("quantize_dtype", "fp8")), tuple(FP8_MAX)),
-        scale_option(params, "q_scale") or 1.0,
-        scale_option(params, "kv_scale") or 1.0,
+        positive_option(params, "q_scale") or 1.0,
+        positive_option(params, "kv_scale") or 1.0,
     )
 
 
@@ -508,7 +514,7 @@ class MlaRopeInputGenerator(_RotationInputGenerator):
     def generate(self, **shape: Any) -> Inputs:
         problem = _parse_mla(shape)
         rotation, dtype = problem.rotation, problem.quantize_dtype
-        inputs = self.lookup(rotation)
+        inputs = self.lookup(rotation) | self.hints(shape)
         for name in _PARTS:
             inputs[name] = self.heads(*problem.shape_of(name), rotation.common, dtype)
         outputs = {f"{name}_out": poison(torch.empty_like(inputs[name], dtype=dtype)) for name in _PARTS}

@@ -299,9 +299,7 @@ class GemmInputGenerator(InputGenerator):
             inputs["bias"] = bias.to(dtype_option(shape["bias"]))
         if shape.get("out"):
             inputs["out"] = poison(a.new_empty((*batch, M, N), dtype=out_dtype))
-        if shape.get("enable_pdl"):
-            inputs["enable_pdl"] = True
-        return inputs
+        return inputs | self.hints(shape)
 
     def _magnitudes(self, *size: int) -> torch.Tensor:
         """Half-normal, but never small in the first and last columns."""

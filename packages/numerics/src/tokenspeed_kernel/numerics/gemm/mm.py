@@ -35,6 +35,7 @@ from tokenspeed_kernel.numerics.gemm.inputs import (
     with_linear_scales,
     with_scales_for,
 )
+from tokenspeed_kernel.numerics.harness.options import copied_keys, without_hints
 from tokenspeed_kernel.ops.gemm.formats import (
     FLOAT_DTYPES,
     MICROSCALED,
@@ -50,7 +51,7 @@ from tokenspeed_kernel.ops.quantization.formats import to_column_major
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
-from tokenspeed_kernel.signature import DType, FormatSignature
+from tokenspeed_kernel.signature import FormatSignature
 
 _FN, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 # The datasheets have no FP4 rate.
@@ -124,9 +125,7 @@ def _cost(mode: str, signature: FormatSignature, params: Params) -> Cost:
 
 def _keys_for(call: Params, platform: PlatformInfo) -> dict[str, Any]:
     """A class from an older shape capture has no options, so none is taken for granted."""
-    keys: dict[str, Any] = {}
-    if dtype := call.get("out_dtype"):
-        keys["out_dtype"] = dtype_name(DType(dtype).resolve()) if str(dtype).startswith("torch.") else dtype
+    keys = copied_keys(call, "out_dtype") if call.get("out_dtype") else {}
     return keys | ({"alpha": 0.75} if call.get("has_alpha") else {})
 
 
@@ -156,11 +155,6 @@ def _adapt(inputs: Inputs, source: KernelSpec, target: KernelSpec | None) -> Inp
     return inputs
 
 
-def _for_reference(inputs: Inputs) -> Inputs:
-    kept = {name: value for name, value in inputs.items() if name not in ("out", "enable_pdl")}
-    return kept | {"out_dtype": torch.float64}
-
-
 def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None:
     register_definition(
         _GemmDefinition(
@@ -181,7 +175,7 @@ def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None
             writes=frozenset({"out"}),
             layout_traits=frozenset({"a_layout", "b_layout", "block_scale_layout"}),
             adapt=_adapt,
-            for_reference=_for_reference,
+            for_reference=lambda inputs: without_hints(inputs, "out") | {"out_dtype": torch.float64},
             output_dtypes=lambda inputs: (inputs["out_dtype"],),
             evaluate=evaluate,
         )

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tokenspeed_kernel.numerics.definition import Inputs, Params
-
-__all__ = ["choice", "flag_option", "integer_option", "number_option", "pdl_features", "shape_list", "without_hints"]
+from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_name
+from tokenspeed_kernel.signature import DType
 
 
 def shape_list(shapes: Iterable[Params] | None) -> list[Params]:
@@ -31,6 +30,13 @@ def number_option(params: Params, key: str) -> float | None:
     return value
 
 
+def positive_option(params: Params, key: str) -> float | None:
+    value = number_option(params, key)
+    if value is not None and value <= 0:
+        raise ValueError(f"shape entry {key!r} must be positive, got {value}")
+    return value
+
+
 def integer_option(params: Params, key: str, *, least: int) -> int:
     """An integer of at least `least`, which is also the default."""
     value = params.get(key, least)
@@ -51,5 +57,11 @@ def pdl_features(params: Params) -> frozenset[str]:
     return frozenset({"pdl"} if params.get("enable_pdl") else ())
 
 
-def without_hints(inputs: Inputs) -> Inputs:
-    return {name: value for name, value in inputs.items() if name != "enable_pdl"}
+def without_hints(inputs: Inputs, *others: str) -> Inputs:
+    return {name: value for name, value in inputs.items() if name not in ("enable_pdl", *others)}
+
+
+def copied_keys(call: Params, *names: str) -> dict[str, Any]:
+    """For `keys_for`: those of these options that a call has. A shape class holds a dtype as text."""
+    keys = {name: call[name] for name in names if name in call}
+    return {name: dtype_name(DType(x).resolve()) if str(x).startswith("torch.") else x for name, x in keys.items()}

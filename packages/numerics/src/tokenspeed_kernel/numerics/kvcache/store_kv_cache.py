@@ -31,8 +31,8 @@ from tokenspeed_kernel.numerics.harness.options import (
     choice,
     flag_option,
     integer_option,
-    number_option,
     pdl_features,
+    positive_option,
     without_hints,
 )
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8
@@ -91,18 +91,11 @@ def common_options(params: Params) -> CommonOptions:
     )
 
 
-def scale_option(params: Params, key: str) -> float | None:
-    scale = number_option(params, key)
-    if scale is not None and scale <= 0:
-        raise ValueError(f"shape entry {key!r} must be positive, got {scale}")
-    return scale
-
-
 def store_options(params: Params, dtype: torch.dtype, head_dim: int) -> StoreOptions:
     """FP8 sources are always copied, whatever the `cache_dtype`."""
     name = choice("cache_dtype", params.get("cache_dtype", "same"), _CACHE_DTYPES)
     cache_dtype = dtype if name == "same" or dtype in FP8_MAX else dtype_option(name)
-    scales = scale_option(params, "k_scale"), scale_option(params, "v_scale")
+    scales = positive_option(params, "k_scale"), positive_option(params, "v_scale")
     if cache_dtype == dtype and scales != (None, None):
         raise ValueError("shape entries 'k_scale' and 'v_scale' need a conversion: give cache_dtype=fp8")
     return StoreOptions(
@@ -140,7 +133,7 @@ class StoreInputGenerator(QuantizationInputGenerator):
         tokens, heads, head_dim = dimensions(shape)
         common, store = common_options(shape), store_options(shape, self.dtype, head_dim)
         k = self.heads(tokens, heads, head_dim, common, store.cache_dtype)
-        inputs = {"k": k} | self.store(k, common, store) | self.hints(common)
+        inputs = {"k": k} | self.store(k, common, store) | self.hints(shape)
         for name in _scales_by_head(shape):
             inputs[name] = shape[name] * (torch.arange(heads, dtype=torch.float32, device=self.device) / 2 + 1)
         return inputs
@@ -173,9 +166,6 @@ class StoreInputGenerator(QuantizationInputGenerator):
         return (
             torch.full((1,), value, dtype=torch.float32, device=self.device) if common.tensor_scales else float(value)
         )
-
-    def hints(self, common: CommonOptions) -> Inputs:
-        return {"enable_pdl": True} if common.enable_pdl else {}
 
     def indices(self, count: int, limit: int) -> torch.Tensor:
         """Different numbers below `limit` in a random order, of which the first is the largest and the last is 0."""
@@ -354,6 +344,7 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
             sizes += [(33, 2, 96), (33, 10, 100), (33, 40, 128), (33, 71, 64), (33, 4, 256), (70001, 1, 8)]
             yield from far_cases(base, plain, {"k": 3}, suffix)
         yield from (Case(shape(*size), plain, name=f"sizes{suffix}") for size in sizes)
+    yield from _feature_cases(spec, signature, platform)
 
 
 def _feature_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
@@ -367,11 +358,6 @@ def _feature_cases(spec: KernelSpec, signature: FormatSignature, platform: Platf
     for name in converted if "head_scales" in spec.features and is_main(spec, signature) else ():
         guarded: dict[str, layouts.Layout] = dict.fromkeys((*_OPERANDS, *SCALES), layouts.padded)
         yield Case(base, every_option(name) | {"head_scales": True}, name=f"head scales, {name} cache", layouts=guarded)
-
-
-def _hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
-    yield from _edge_cases(spec, signature, platform)
-    yield from _feature_cases(spec, signature, platform)
 
 
 def _features(params: Params) -> frozenset[str]:
@@ -458,7 +444,7 @@ register_definition(
         tolerance=_tolerance,
         standard_shapes=with_caches(_STANDARD, None, "fp8"),
         timing_shapes=with_caches(_TIMING, "same", "fp8"),
-        hazards=with_features(_hazards),
+        hazards=with_features(_edge_cases),
         formats=_formats,
         headline=("bf16",),
         problem=_problem,

@@ -18,9 +18,7 @@ from tokenspeed_kernel.numerics.moe.bound import apply_tolerance, evaluate
 from tokenspeed_kernel.numerics.moe.edge_cases import GPU_BATCHES, adapt, canonical, edge_cases, for_reference, prepare
 from tokenspeed_kernel.numerics.moe.inputs import MoeInputGenerator
 from tokenspeed_kernel.numerics.moe.problem import SHAPE_KEYS, layer_problem, selection_problem
-from tokenspeed_kernel.numerics.moe.routers import (
-    role_dtype,
-)
+from tokenspeed_kernel.numerics.quantization.fp8 import stored_dtype
 from tokenspeed_kernel.ops.moe.formats import (
     BF16,
     FP8_BLOCK,
@@ -46,7 +44,7 @@ def _matrix_bytes(weight_dtype: str, rows: int, columns: int, dtype: torch.dtype
 
 def layer_cost(signature: FormatSignature, params: Params) -> Cost:
     """For tokens that choose evenly: only the experts that some token is expected to choose are read."""
-    problem, dtype = layer_problem(params), role_dtype(signature, "x")
+    problem, dtype = layer_problem(params), stored_dtype(signature)
     layer, tokens = problem.layer, problem.router.tokens
     H, inner, chance = layer.hidden, layer.inner, layer.routing.top_k / layer.experts
     used = layer.local_experts * (1 - (1 - chance) ** tokens)

@@ -18,8 +18,8 @@ from tokenspeed_kernel.numerics.moe.routers import (
     float_dtype,
     number,
     parse_router,
-    role_dtype,
 )
+from tokenspeed_kernel.numerics.quantization.fp8 import stored_dtype
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.moe import plan as plans
 from tokenspeed_kernel.ops.moe.apply import problem_of
@@ -129,5 +129,5 @@ def plan_request(problem: LayerProblem, dtype: torch.dtype) -> dict[str, Any]:
 
 def selection_problem(signature: FormatSignature, params: Params) -> Problem:
     """`APPLY.problem` would need a plan's kernel, which is yet to be chosen by these traits."""
-    problem, dtype = layer_problem(params), role_dtype(signature, "x")
+    problem, dtype = layer_problem(params), stored_dtype(signature)
     return problem_of(problem.layer, plans.traits_of(plan_request(problem, dtype)), dtype, problem.router.tokens)

@@ -9,6 +9,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import is_main
 from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
@@ -23,8 +24,16 @@ from tokenspeed_kernel.numerics.definition import (
     sizes,
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option, number_option, pdl_features
+from tokenspeed_kernel.numerics.harness.options import (
+    choice,
+    flag_option,
+    integer_option,
+    number_option,
+    pdl_features,
+    without_hints,
+)
 from tokenspeed_kernel.numerics.inputs import InputGenerator
+from tokenspeed_kernel.numerics.quantization.fp8 import stored_dtype
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
     batch_invariant,
@@ -346,27 +355,20 @@ def _cases(spec: KernelSpec, main: bool, platform: PlatformInfo) -> Iterator[Cas
 
 def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     """The logits' dtype changes only how they are loaded, so one signature meets most cases: bf16 if possible."""
-    bf16 = router_signature(torch.bfloat16)
-    main = signature == bf16 or bf16 not in spec.format_signatures
+    main = is_main(spec, signature)
     return [case for case in _cases(spec, main, platform) if pdl_features(case.params) <= spec.features]
 
 
 def _problem(op: Op[TopK], signature: FormatSignature, params: Params) -> Problem:
     problem = router_problem(SCORING[op.mode], params)
-    logits = meta((problem.tokens, problem.experts), role_dtype(signature, "router_logits"))
+    logits = meta((problem.tokens, problem.experts), stored_dtype(signature, "router_logits"))
     return op.problem(router_logits=logits, topk=problem.routing.top_k)
-
-
-def role_dtype(signature: FormatSignature, role: str) -> torch.dtype:
-    if (operand := signature.format_for(role)) is None:
-        raise ValueError(f"this op's signature has the role {role}, but this one is {signature}")
-    return operand.storage_dtype
 
 
 def router_cost(scoring: str, signature: FormatSignature, params: Params) -> Cost:
     problem = router_problem(scoring, params)
     scores, winners = problem.tokens * problem.experts, problem.tokens * problem.routing.top_k
-    moved = {"router_logits": scores * role_dtype(signature, "router_logits").itemsize, "weights": 4 * winners}
+    moved = {"router_logits": scores * stored_dtype(signature, "router_logits").itemsize, "weights": 4 * winners}
     return Cost(scores, moved | {"ids": winners * (8 if scoring == "softmax" else 4)})
 
 
@@ -393,7 +395,7 @@ def _register_router(op: Op[TopK], ids: torch.dtype, experts: int) -> None:
             features=pdl_features,
             cost=partial(router_cost, SCORING[op.mode]),
             canonical=canonical,
-            for_reference=lambda inputs: {name: value for name, value in inputs.items() if name != "enable_pdl"},
+            for_reference=without_hints,
             output_dtypes=lambda inputs: (torch.float32, ids),
             evaluate=evaluate,
         )

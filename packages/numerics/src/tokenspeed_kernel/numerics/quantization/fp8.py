@@ -29,7 +29,7 @@ from tokenspeed_kernel.numerics.definition import (
     sizes,
 )
 from tokenspeed_kernel.numerics.harness.memory import bits
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
+from tokenspeed_kernel.numerics.harness.options import choice, copied_keys, flag_option, number_option, without_hints
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, fp8_max, round_to_fp8, scaled
 from tokenspeed_kernel.numerics.runners import (
@@ -55,7 +55,7 @@ from tokenspeed_kernel.ops.quantization.formats import (
 from tokenspeed_kernel.ops.quantization.fp8 import QUANTIZE_FP8, QUANTIZE_FP8_WITH_SCALE
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits
-from tokenspeed_kernel.signature import DType, FormatSignature
+from tokenspeed_kernel.signature import FormatSignature
 
 VALUES = ("normal", "special", "huge", "zeros")
 _OPTIONS = {
@@ -295,9 +295,7 @@ def features(params: Params) -> frozenset[str]:
 
 def scaling_keys(call: Params) -> dict[str, Any]:
     """The shape keys behind a captured call's encoding, FP8 type and group size. An older capture has none of them."""
-    keys = {key: call[key] for key in ("scale_encoding", "dtype") if key in call}
-    if str(keys.get("dtype")).startswith("torch."):
-        keys["dtype"] = dtype_name(DType(keys["dtype"]).resolve())
+    keys = copied_keys(call, "scale_encoding", "dtype")
     name, _, size = str(call.get("granularity")).rpartition("_")
     return keys | {"group_size": int(size)} if name == "token_group" else keys
 
@@ -343,10 +341,6 @@ def _dynamic_cost(format_signature: FormatSignature, params: Params) -> Cost:
     return cost(format_signature, params, count * SCALE_ENCODINGS[options["scale_encoding"]].itemsize)
 
 
-def _without_layout(inputs: Inputs) -> Inputs:
-    return {name: value for name, value in inputs.items() if name != "column_major_scales"}
-
-
 def row_shapes(variants: list[dict[str, Any]], *rows: tuple[int, int]) -> list[dict[str, Any]]:
     return [{"M": M, "K": K, **variant} for variant in variants for M, K in rows]
 
@@ -370,7 +364,7 @@ def base_definition(mode: str, variants: list[dict[str, Any]], problem: Callable
         problem=problem,
         keys_for=_keys_for,
         features=features,
-        for_reference=_without_layout,
+        for_reference=lambda inputs: without_hints(inputs, "column_major_scales"),
     )
 
 

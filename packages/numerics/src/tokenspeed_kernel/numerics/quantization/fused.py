@@ -9,7 +9,7 @@ import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, Params, meta
 from tokenspeed_kernel.numerics.harness.memory import poison
-from tokenspeed_kernel.numerics.harness.options import flag_option, number_option
+from tokenspeed_kernel.numerics.harness.options import flag_option, positive_option
 from tokenspeed_kernel.numerics.quantization.fp8 import (
     encoding_options,
     scaling_keys,
@@ -29,9 +29,7 @@ GRANULARITIES: list[dict[str, Any]] = [{}, {"group_size": 128}, {"scale": 7 / 10
 
 def keywords(params: Params) -> dict[str, Any]:
     """A shape's options as the op's keywords, with a meta tensor as the scale. Kernels never see packed scales."""
-    scale = number_option(params, "scale")
-    if scale is not None and scale <= 0:
-        raise ValueError(f"shape entry 'scale' must be positive, got {scale!r}")
+    scale = positive_option(params, "scale")
     return {
         "group_size": checked_group_size("shape", "group_size", params.get("group_size")),
         "scale": None if scale is None else meta([1], torch.float32),

@@ -30,7 +30,7 @@ from tokenspeed_kernel.numerics.definition import (
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
 from tokenspeed_kernel.numerics.harness.memory import poison
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, pdl_features
+from tokenspeed_kernel.numerics.harness.options import choice, flag_option, pdl_features, without_hints
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
@@ -135,9 +135,7 @@ class SamplingInputGenerator(InputGenerator):
         inputs: Inputs = {
             "logits": self._logits(problem.logits, problem.rows, problem.size).to(self.dtype),
             "out": poison(torch.empty(problem.rows, dtype=integers, device=self.device)),
-        }
-        if problem.enable_pdl:
-            inputs["enable_pdl"] = True
+        } | self.hints(shape)
         if self.op_mode == "argmax":
             return inputs
         limits = torch.iinfo(integers)
@@ -596,7 +594,7 @@ def _definition(op: Op[Any], *settings: dict[str, Any]) -> OpDefinition:
         features=pdl_features,
         cost=partial(_cost, op.mode),
         writes=frozenset({"out"}),
-        for_reference=lambda inputs: {name: inputs[name] for name in inputs.keys() - {"out", "enable_pdl"}},
+        for_reference=lambda inputs: without_hints(inputs, "out"),
         output_dtypes=lambda inputs: (inputs["out"].dtype,),
         evaluate=evaluate,
     )
