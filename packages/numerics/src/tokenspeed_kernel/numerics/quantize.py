@@ -14,21 +14,20 @@ from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
-    register_definition,
     sized,
     sizes,
 )
+from tokenspeed_kernel.numerics.harness.options import define
 from tokenspeed_kernel.numerics.quantization.exact import fp8_step, round_to_fp8, scaled
 from tokenspeed_kernel.numerics.quantization.fp8 import (
     QuantizationInputGenerator,
     cost,
-    float_formats,
     reference_quantizer,
     torch_quantize_fp8_with_scale,
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.ops.quantization.formats import signature
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
@@ -100,19 +99,15 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
 
 
 for _mode in _MODES:
-    register_definition(
-        OpDefinition(
-            family="quantize",
-            mode=_mode,
-            generator=QuantizeInputGenerator,
-            tolerance=partial(tolerance, mode=_mode),
-            standard_shapes=sized(_SHAPES, cpu=_SHAPES[:5], keys=("M", "K")),
-            hazards=_edge_cases,
-            formats=float_formats,
-            headline=("bf16",),
-            traits=_traits,
-            cost=_cost,
-            output_dtypes=lambda inputs: (torch.float32,),
-            evaluate=partial(_evaluate, _mode),
-        )
+    define(
+        f"quantize.{_mode}",
+        signature,
+        generator=QuantizeInputGenerator,
+        tolerance=partial(tolerance, mode=_mode),
+        standard_shapes=sized(_SHAPES, cpu=_SHAPES[:5], keys=("M", "K")),
+        hazards=_edge_cases,
+        traits=_traits,
+        cost=_cost,
+        output_dtypes=lambda inputs: (torch.float32,),
+        evaluate=partial(_evaluate, _mode),
     )

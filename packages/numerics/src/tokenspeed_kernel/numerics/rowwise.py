@@ -15,9 +15,9 @@ import torch
 
 from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.check import case_misfits, is_main
-from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, Params, dtype_name
+from tokenspeed_kernel.numerics.definition import Case, Inputs, Params
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
-from tokenspeed_kernel.numerics.harness.options import pdl_features, without_hints
+from tokenspeed_kernel.numerics.harness.options import define, without_hints
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.quantization.exact import power_of_two_below, round_to_fp8, scaled
 from tokenspeed_kernel.numerics.runners import (
@@ -29,7 +29,7 @@ from tokenspeed_kernel.numerics.runners import (
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
-from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, SIGNATURES, signature
+from tokenspeed_kernel.ops.quantization.formats import SIGNATURES, signature
 from tokenspeed_kernel.ops.tensors import fresh_copy
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
@@ -157,20 +157,16 @@ def _tolerances(results: Results, inputs: Inputs) -> tuple[Tolerance, ...]:
     return tuple(bounds[name] for name in _outputs(inputs)) * 2
 
 
-def row_definition(
-    family: str,
-    mode: str,
+def define_rowwise(
+    name: str,
     exact: Callable[[Inputs], Results],
     signature: Callable[[torch.dtype], FormatSignature] = signature,
     **fields: Any,
-) -> OpDefinition:
-    return OpDefinition(
-        family=family,
-        mode=mode,
+) -> None:
+    define(
+        name,
+        signature,
         tolerance=lambda dtype, *, inputs, **shape: _tolerances(exact(inputs), inputs),
-        formats=lambda platform: {dtype_name(dtype): signature(dtype) for dtype in FLOAT_DTYPES},
-        headline=("bf16",),
-        features=pdl_features,
         writes=frozenset(_OUTPUTS),
         for_reference=_for_reference,
         output_dtypes=lambda inputs: tuple(inputs[name].dtype for name in _outputs(inputs)),

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, register_definition, sized, sizes
+from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, sized, sizes
 from tokenspeed_kernel.numerics.harness.options import choice, number_option
 from tokenspeed_kernel.numerics.quantization.fp8 import stored_dtype
 from tokenspeed_kernel.numerics.rowwise import (
@@ -18,9 +18,9 @@ from tokenspeed_kernel.numerics.rowwise import (
     Results,
     RowInputGenerator,
     copied,
+    define_rowwise,
     in_a_projection,
     memory_cases,
-    row_definition,
     row_reference,
     upcast,
 )
@@ -123,18 +123,15 @@ def _cost(signature: FormatSignature, params: Params) -> Cost:
     return Cost(M * K * K.bit_length(), dict.fromkeys(("x", "out"), M * K * stored_dtype(signature).itemsize))
 
 
-register_definition(
-    row_definition(
-        "transform",
-        "hadamard_transform",
-        _exact,
-        generator=HadamardInputGenerator,
-        standard_shapes=sized([(1, 1), (1, 128), (515, 128), (67, 4096)], cpu=[(1, 1), (9, 128)], keys=("M", "K")),
-        timing_shapes=sized(
-            [(64, 128), (262144, 128), (8192, 4096)], [(1, 128), (1024, 128)], [(1, 128), (16, 128)], keys=("M", "K")
-        ),
-        hazards=_edge_cases,
-        problem=lambda signature, params: HADAMARD.problem(x=meta(_dimensions(params), stored_dtype(signature))),
-        cost=_cost,
-    )
+define_rowwise(
+    HADAMARD.id,
+    _exact,
+    generator=HadamardInputGenerator,
+    standard_shapes=sized([(1, 1), (1, 128), (515, 128), (67, 4096)], cpu=[(1, 1), (9, 128)], keys=("M", "K")),
+    timing_shapes=sized(
+        [(64, 128), (262144, 128), (8192, 4096)], [(1, 128), (1024, 128)], [(1, 128), (16, 128)], keys=("M", "K")
+    ),
+    hazards=_edge_cases,
+    problem=lambda signature, params: HADAMARD.problem(x=meta(_dimensions(params), stored_dtype(signature))),
+    cost=_cost,
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, register_definition, sized, sizes
+from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, sized, sizes
 from tokenspeed_kernel.numerics.harness.options import choice
 from tokenspeed_kernel.numerics.quantization import fused
 from tokenspeed_kernel.numerics.quantization.fp8 import row_shapes, stored_dtype
@@ -25,9 +25,9 @@ from tokenspeed_kernel.numerics.rowwise import (
     RowInputGenerator,
     Variant,
     copied,
+    define_rowwise,
     in_a_projection,
     memory_cases,
-    row_definition,
     row_reference,
     upcast,
 )
@@ -258,23 +258,20 @@ def _cost(mode: str, signature: FormatSignature, params: Params) -> Cost:
 
 def _register(mode: str, activation: str | None, variants: list[dict[str, Any]]) -> None:
     shapes = partial(row_shapes, variants)
-    register_definition(
-        row_definition(
-            "activation",
-            mode,
-            partial(_exact, activation),
-            generator=ActivationInputGenerator,
-            standard_shapes=sized(shapes((1, 1), (1, 14336), (259, 14336)), cpu=[{"M": 1, "K": 1}, *shapes((2, 1536))]),
-            timing_shapes=sized(
-                shapes((1, 14336), (64, 14336), (4096, 14336)),
-                cpu=shapes((1, 1536), (128, 1536)),
-                interpreter=shapes((1, 256), (16, 256)),
-            ),
-            hazards=_edge_cases,
-            problem=partial(_problem, mode),
-            keys_for=_keys_for,
-            cost=partial(_cost, mode),
-        )
+    define_rowwise(
+        f"activation.{mode}",
+        partial(_exact, activation),
+        generator=ActivationInputGenerator,
+        standard_shapes=sized(shapes((1, 1), (1, 14336), (259, 14336)), cpu=[{"M": 1, "K": 1}, *shapes((2, 1536))]),
+        timing_shapes=sized(
+            shapes((1, 14336), (64, 14336), (4096, 14336)),
+            cpu=shapes((1, 1536), (128, 1536)),
+            interpreter=shapes((1, 256), (16, 256)),
+        ),
+        hazards=_edge_cases,
+        problem=partial(_problem, mode),
+        keys_for=_keys_for,
+        cost=partial(_cost, mode),
     )
 
 

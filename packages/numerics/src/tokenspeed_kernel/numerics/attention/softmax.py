@@ -21,14 +21,12 @@ from tokenspeed_kernel.numerics.attention.problem import (
 )
 from tokenspeed_kernel.numerics.definition import (
     Inputs,
-    OpDefinition,
     Params,
     Shapes,
     dtype_name,
-    register_definition,
     sized,
 )
-from tokenspeed_kernel.numerics.harness.options import without_hints
+from tokenspeed_kernel.numerics.harness.options import define, without_hints
 from tokenspeed_kernel.ops.attention.formats import E5M2, HALF_DTYPES, PLAIN_DTYPES, output_dtype, signature
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.signature import FormatSignature
@@ -108,29 +106,26 @@ def _keys_for(call: Params, platform: PlatformInfo) -> dict[str, Any]:
 
 
 def _register(mode: str, standard_shapes: Shapes, timing_shapes: Shapes) -> None:
-    register_definition(
-        OpDefinition(
-            family="attention",
-            mode=mode,
-            generator=AttentionInputGenerator,
-            tolerance=merge.tolerance,
-            standard_shapes=standard_shapes,
-            timing_shapes=timing_shapes,
-            widest_shapes=_widest(mode),
-            hazards=edge_cases,
-            formats=partial(_formats, mode),
-            headline=("bf16", "fp8") if mode in DECODES else ("bf16",),
-            problem=partial(problem.op_problem, mode),
-            keys_for=_keys_for,
-            small_sizes={"window_left": 47, "window_right": 47},
-            features=partial(problem.features, mode),
-            feature_keys=_FEATURE_KEYS | ({"out": {"out": True}} if "out" in problem.OPTIONS[mode] else {}),
-            cost=partial(problem.cost, mode),
-            writes=frozenset({"out"}),
-            for_reference=lambda inputs: without_hints(inputs, "out") | {"out_dtype": torch.float64},
-            output_dtypes=_output_dtypes,
-            evaluate=exact.evaluate,
-        )
+    define(
+        f"attention.{mode}",
+        generator=AttentionInputGenerator,
+        tolerance=merge.tolerance,
+        standard_shapes=standard_shapes,
+        timing_shapes=timing_shapes,
+        widest_shapes=_widest(mode),
+        hazards=edge_cases,
+        formats=partial(_formats, mode),
+        headline=("bf16", "fp8") if mode in DECODES else ("bf16",),
+        problem=partial(problem.op_problem, mode),
+        keys_for=_keys_for,
+        small_sizes={"window_left": 47, "window_right": 47},
+        features=partial(problem.features, mode),
+        feature_keys=_FEATURE_KEYS | ({"out": {"out": True}} if "out" in problem.OPTIONS[mode] else {}),
+        cost=partial(problem.cost, mode),
+        writes=frozenset({"out"}),
+        for_reference=lambda inputs: without_hints(inputs, "out") | {"out_dtype": torch.float64},
+        output_dtypes=_output_dtypes,
+        evaluate=exact.evaluate,
     )
 
 

@@ -20,13 +20,11 @@ from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
     Shapes,
     dtype_name,
     dtype_option,
     meta,
-    register_definition,
     sized,
     sizes,
 )
@@ -35,11 +33,10 @@ from tokenspeed_kernel.numerics.harness.memory import bits, poison
 from tokenspeed_kernel.numerics.harness.options import (
     choice,
     copied_keys,
+    define,
     flag_option,
     integer_option,
-    pdl_features,
     positive_option,
-    without_hints,
 )
 from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
     CACHES,
@@ -455,26 +452,20 @@ _ROPE_TIMING = sized(
     keys=_ROPE_KEYS,
 )
 
-register_definition(
-    OpDefinition(
-        family="embedding",
-        mode="rope",
-        generator=RopeInputGenerator,
-        tolerance=_rope_tolerance,
-        standard_shapes=with_caches(_ROPE_STANDARD, None, "same", "fp8"),
-        timing_shapes=with_caches(_ROPE_TIMING, None, "same", "fp8"),
-        hazards=with_features(_rope_cases),
-        formats=lambda platform: {dtype_name(dtype): formats.signature(dtype) for dtype in FLOAT_DTYPES},
-        headline=("bf16",),
-        problem=_rope_problem,
-        keys_for=_keys_for,
-        features=pdl_features,
-        cost=_rope_cost,
-        writes=frozenset({"q", "k", "q_out", "k_out", *CACHES}),
-        prepare=_prepare,
-        for_reference=without_hints,
-        evaluate=_evaluate_rope,
-    )
+define(
+    ROPE.id,
+    formats.signature,
+    generator=RopeInputGenerator,
+    tolerance=_rope_tolerance,
+    standard_shapes=with_caches(_ROPE_STANDARD, None, "same", "fp8"),
+    timing_shapes=with_caches(_ROPE_TIMING, None, "same", "fp8"),
+    hazards=with_features(_rope_cases),
+    problem=_rope_problem,
+    keys_for=_keys_for,
+    cost=_rope_cost,
+    writes=frozenset({"q", "k", "q_out", "k_out", *CACHES}),
+    prepare=_prepare,
+    evaluate=_evaluate_rope,
 )
 
 
@@ -658,23 +649,17 @@ _MLA_TIMING = sized(
     keys=_MLA_KEYS,
 )
 
-register_definition(
-    OpDefinition(
-        family="embedding",
-        mode="rope_mla",
-        generator=MlaRopeInputGenerator,
-        tolerance=_mla_tolerance,
-        standard_shapes=_into_platform_fp8(_MLA_STANDARD),
-        timing_shapes=_into_platform_fp8(_MLA_TIMING),
-        hazards=with_features(_mla_cases),
-        formats=lambda platform: {dtype_name(dtype): formats.mla_signature(dtype) for dtype in FLOAT_DTYPES},
-        headline=("bf16",),
-        problem=_mla_problem,
-        keys_for=_keys_for,
-        features=pdl_features,
-        cost=_mla_cost,
-        writes=frozenset(f"{name}_out" for name in _PARTS),
-        for_reference=without_hints,
-        evaluate=_evaluate_mla,
-    )
+define(
+    ROPE_MLA.id,
+    formats.mla_signature,
+    generator=MlaRopeInputGenerator,
+    tolerance=_mla_tolerance,
+    standard_shapes=_into_platform_fp8(_MLA_STANDARD),
+    timing_shapes=_into_platform_fp8(_MLA_TIMING),
+    hazards=with_features(_mla_cases),
+    problem=_mla_problem,
+    keys_for=_keys_for,
+    cost=_mla_cost,
+    writes=frozenset(f"{name}_out" for name in _PARTS),
+    evaluate=_evaluate_mla,
 )

@@ -1,11 +1,17 @@
-"""Checks of the shapes and options that a user gives, so that a slip is not reported as a kernel's failure."""
+"""What the built-in definitions share: their defaults, and checks of the shapes and options that a user gives.
+
+The checks are there so that a slip is not reported as a kernel's failure.
+"""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_name
-from tokenspeed_kernel.signature import DType
+import torch
+
+from tokenspeed_kernel.numerics.definition import Inputs, OpDefinition, Params, dtype_name, register_definition
+from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES
+from tokenspeed_kernel.signature import DType, FormatSignature
 
 
 def shape_list(shapes: Iterable[Params] | None) -> list[Params]:
@@ -65,3 +71,12 @@ def copied_keys(call: Params, *names: str) -> dict[str, Any]:
     """For `keys_for`: those of these options that a call has. A shape class holds a dtype as text."""
     keys = {name: call[name] for name in names if name in call}
     return {name: dtype_name(DType(x).resolve()) if str(x).startswith("torch.") else x for name, x in keys.items()}
+
+
+def define(name: str, signature: Callable[[torch.dtype], FormatSignature] | None = None, **fields: Any) -> None:
+    """Register the definition of `family.mode`. `signature` gives it a format for each float dtype."""
+    family, mode = name.split(".")
+    usual: dict[str, Any] = {"headline": ("bf16",), "features": pdl_features, "for_reference": without_hints}
+    if signature is not None:
+        usual["formats"] = lambda platform: {dtype_name(dtype): signature(dtype) for dtype in FLOAT_DTYPES}
+    register_definition(OpDefinition(family=family, mode=mode, **usual | fields))

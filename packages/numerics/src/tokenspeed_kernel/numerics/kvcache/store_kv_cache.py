@@ -16,24 +16,22 @@ from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
     Shapes,
     dtype_name,
     dtype_option,
     meta,
-    register_definition,
     sized,
     sizes,
 )
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
 from tokenspeed_kernel.numerics.harness.options import (
     choice,
+    define,
     flag_option,
     integer_option,
     pdl_features,
     positive_option,
-    without_hints,
 )
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import VALUES, QuantizationInputGenerator, to_fp8
@@ -436,23 +434,18 @@ _TIMING = sized(
     keys=_PAGED_KEYS,
 )
 
-register_definition(
-    OpDefinition(
-        family="kvcache",
-        mode="store_kv_cache",
-        generator=StoreInputGenerator,
-        tolerance=_tolerance,
-        standard_shapes=with_caches(_STANDARD, None, "fp8"),
-        timing_shapes=with_caches(_TIMING, "same", "fp8"),
-        hazards=with_features(_edge_cases),
-        formats=_formats,
-        headline=("bf16",),
-        problem=_problem,
-        keys_for=cache_keys,
-        features=_features,
-        cost=_cost,
-        writes=frozenset(CACHES),
-        for_reference=without_hints,
-        evaluate=evaluate_store,
-    )
+define(
+    STORE.id,
+    generator=StoreInputGenerator,
+    tolerance=_tolerance,
+    standard_shapes=with_caches(_STANDARD, None, "fp8"),
+    timing_shapes=with_caches(_TIMING, "same", "fp8"),
+    hazards=with_features(_edge_cases),
+    formats=_formats,
+    problem=_problem,
+    keys_for=cache_keys,
+    features=_features,
+    cost=_cost,
+    writes=frozenset(CACHES),
+    evaluate=evaluate_store,
 )

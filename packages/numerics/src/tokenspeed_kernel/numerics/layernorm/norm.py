@@ -21,7 +21,6 @@ from tokenspeed_kernel.numerics.definition import (
     dtype_name,
     dtype_option,
     meta,
-    register_definition,
     sized,
     sizes,
 )
@@ -38,9 +37,9 @@ from tokenspeed_kernel.numerics.rowwise import (
     RowInputGenerator,
     Variant,
     copied,
+    define_rowwise,
     in_a_projection,
     memory_cases,
-    row_definition,
     row_reference,
     upcast,
 )
@@ -358,47 +357,41 @@ def _head_cost(signature: FormatSignature, params: Params) -> Cost:
 
 def _register_rows(mode: str, variants: list[dict[str, Any]]) -> None:
     shapes = partial(row_shapes, variants)
-    register_definition(
-        row_definition(
-            "layernorm",
-            mode,
-            _exact_rows,
-            generator=NormInputGenerator,
-            standard_shapes=sized(shapes((1, 1), (1, 4096), (515, 4096)), cpu=[{"M": 1, "K": 1}, *shapes((3, 576))]),
-            timing_shapes=sized(
-                shapes((1, 4096), (64, 4096), (1024, 4096), (8192, 7168)),
-                cpu=shapes((1, 1024), (128, 1024)),
-                interpreter=shapes((1, 256), (16, 256)),
-            ),
-            hazards=_edge_cases,
-            problem=partial(_problem, mode),
-            keys_for=_keys_for,
-            cost=partial(_row_cost, mode),
-        )
+    define_rowwise(
+        f"layernorm.{mode}",
+        _exact_rows,
+        generator=NormInputGenerator,
+        standard_shapes=sized(shapes((1, 1), (1, 4096), (515, 4096)), cpu=[{"M": 1, "K": 1}, *shapes((3, 576))]),
+        timing_shapes=sized(
+            shapes((1, 4096), (64, 4096), (1024, 4096), (8192, 7168)),
+            cpu=shapes((1, 1024), (128, 1024)),
+            interpreter=shapes((1, 256), (16, 256)),
+        ),
+        hazards=_edge_cases,
+        problem=partial(_problem, mode),
+        keys_for=_keys_for,
+        cost=partial(_row_cost, mode),
     )
 
 
 _register_rows("rmsnorm", [{}, {"residual": True}])
 _register_rows(FUSED, [{}, *({"residual": True, **granularity} for granularity in fused.GRANULARITIES)])
-register_definition(
-    row_definition(
-        "layernorm",
-        PER_HEAD,
-        _exact_heads,
-        formats.qk_signature,
-        generator=NormInputGenerator,
-        standard_shapes=sized(
-            [head_shape(tokens, 32, 8, 128) for tokens in (1, 515)],
-            cpu=[head_shape(1, 1, 1, 8), head_shape(5, 4, 2, 128)],
-        ),
-        timing_shapes=sized(
-            [head_shape(tokens, 32, 8, 128) for tokens in (1, 64, 8192)],
-            cpu=[head_shape(tokens, 16, 8, 128) for tokens in (1, 128)],
-            interpreter=[head_shape(tokens, 4, 2, 64) for tokens in (1, 16)],
-        ),
-        hazards=_edge_cases,
-        problem=partial(_problem, PER_HEAD),
-        keys_for=_keys_for,
-        cost=_head_cost,
-    )
+define_rowwise(
+    QK_RMSNORM.id,
+    _exact_heads,
+    formats.qk_signature,
+    generator=NormInputGenerator,
+    standard_shapes=sized(
+        [head_shape(tokens, 32, 8, 128) for tokens in (1, 515)],
+        cpu=[head_shape(1, 1, 1, 8), head_shape(5, 4, 2, 128)],
+    ),
+    timing_shapes=sized(
+        [head_shape(tokens, 32, 8, 128) for tokens in (1, 64, 8192)],
+        cpu=[head_shape(tokens, 16, 8, 128) for tokens in (1, 128)],
+        interpreter=[head_shape(tokens, 4, 2, 64) for tokens in (1, 16)],
+    ),
+    hazards=_edge_cases,
+    problem=partial(_problem, PER_HEAD),
+    keys_for=_keys_for,
+    cost=_head_cost,
 )

@@ -14,23 +14,20 @@ from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
-    dtype_name,
     dtype_option,
     meta,
-    register_definition,
     sized,
     sizes,
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
 from tokenspeed_kernel.numerics.harness.options import (
     choice,
+    define,
     flag_option,
     integer_option,
     number_option,
     pdl_features,
-    without_hints,
 )
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.quantization.fp8 import stored_dtype
@@ -373,32 +370,26 @@ def router_cost(scoring: str, signature: FormatSignature, params: Params) -> Cos
 
 
 def _register_router(op: Op[TopK], ids: torch.dtype, experts: int) -> None:
-    register_definition(
-        OpDefinition(
-            family="moe",
-            mode=op.mode,
-            generator=RouterInputGenerator,
-            tolerance=tolerance,
-            standard_shapes=sized(
-                [(1, 1, 1), (1, 128, 8), (33, 16, 1), (3, 60, 4), (300, 384, 8), (4099, 512, 10)],
-                cpu=[(1, 1, 1), (3, 60, 4), (33, 384, 10)],
-                interpreter=[(1, 1, 1), (3, 60, 4)],
-                keys=ROUTER_KEYS,
-            ),
-            timing_shapes=sized(
-                [(tokens, experts, 8) for tokens in (1, 64, 4096)], interpreter=[(1, experts, 8)], keys=ROUTER_KEYS
-            ),
-            hazards=edge_cases,
-            formats=lambda platform: {dtype_name(dtype): router_signature(dtype) for dtype in LOGIT_DTYPES},
-            headline=("bf16",),
-            problem=partial(_problem, op),
-            features=pdl_features,
-            cost=partial(router_cost, SCORING[op.mode]),
-            canonical=canonical,
-            for_reference=without_hints,
-            output_dtypes=lambda inputs: (torch.float32, ids),
-            evaluate=evaluate,
-        )
+    define(
+        op.id,
+        router_signature,
+        generator=RouterInputGenerator,
+        tolerance=tolerance,
+        standard_shapes=sized(
+            [(1, 1, 1), (1, 128, 8), (33, 16, 1), (3, 60, 4), (300, 384, 8), (4099, 512, 10)],
+            cpu=[(1, 1, 1), (3, 60, 4), (33, 384, 10)],
+            interpreter=[(1, 1, 1), (3, 60, 4)],
+            keys=ROUTER_KEYS,
+        ),
+        timing_shapes=sized(
+            [(tokens, experts, 8) for tokens in (1, 64, 4096)], interpreter=[(1, experts, 8)], keys=ROUTER_KEYS
+        ),
+        hazards=edge_cases,
+        problem=partial(_problem, op),
+        cost=partial(router_cost, SCORING[op.mode]),
+        canonical=canonical,
+        output_dtypes=lambda inputs: (torch.float32, ids),
+        evaluate=evaluate,
     )
 
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
@@ -19,17 +18,22 @@ from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
     dtype_name,
     dtype_option,
     meta,
-    register_definition,
     sized,
     sizes,
 )
 from tokenspeed_kernel.numerics.harness.memory import bits
-from tokenspeed_kernel.numerics.harness.options import choice, copied_keys, flag_option, number_option, without_hints
+from tokenspeed_kernel.numerics.harness.options import (
+    choice,
+    copied_keys,
+    define,
+    flag_option,
+    number_option,
+    without_hints,
+)
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, fp8_max, round_to_fp8, scaled
 from tokenspeed_kernel.numerics.runners import (
@@ -44,7 +48,6 @@ from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.quantization.formats import (
-    FLOAT_DTYPES,
     FP8_MAX,
     GRANULARITIES,
     SCALE_ENCODINGS,
@@ -321,10 +324,6 @@ def tolerance(dtype: torch.dtype, **shape: Any) -> Tolerance:
     return Tolerance(0.0, 0.0, match_nonfinite=True)
 
 
-def float_formats(platform: PlatformInfo) -> dict[str, FormatSignature]:
-    return {dtype_name(dtype): signature(dtype) for dtype in FLOAT_DTYPES}
-
-
 def cost(format_signature: FormatSignature, params: Params, scale_bytes: int) -> Cost:
     """One division for each element, which is never what limits a quantizer."""
     M, K = sizes(params, "M", "K")
@@ -345,46 +344,41 @@ def row_shapes(variants: list[dict[str, Any]], *rows: tuple[int, int]) -> list[d
     return [{"M": M, "K": K, **variant} for variant in variants for M, K in rows]
 
 
-def base_definition(mode: str, variants: list[dict[str, Any]], problem: Callable[..., Problem]) -> OpDefinition:
+def define_quantizer(mode: str, variants: list[dict[str, Any]], **fields: Any) -> None:
     shapes = partial(row_shapes, variants)
-    return OpDefinition(
-        family="quantization",
-        mode=mode,
-        generator=QuantizationInputGenerator,
+    usual = {
+        "generator": QuantizationInputGenerator,
+        "standard_shapes": sized(shapes((1, 1), (128, 7168), (515, 4099)), cpu=shapes((1, 1), (19, 1031))),
+        "hazards": edge_cases,
+        "problem": partial(_problem, mode),
+    }
+    define(
+        f"quantization.{mode}",
+        signature,
         tolerance=tolerance,
-        standard_shapes=sized(shapes((1, 1), (128, 7168), (515, 4099)), cpu=shapes((1, 1), (19, 1031))),
         timing_shapes=sized(
             shapes((1, 7168), (128, 7168), (4096, 7168)),
             cpu=shapes((1, 1024), (128, 1024)),
             interpreter=shapes((1, 256), (16, 256)),
         ),
-        hazards=edge_cases,
-        formats=float_formats,
-        headline=("bf16",),
-        problem=problem,
         keys_for=_keys_for,
         features=features,
         for_reference=lambda inputs: without_hints(inputs, "column_major_scales"),
+        **usual | fields,
     )
 
 
-register_definition(
-    attrs.evolve(
-        base_definition("fp8", [{"scale": 7 / 32}], partial(_problem, "fp8")),
-        cost=_static_cost,
-        output_dtypes=lambda inputs: (torch.float8_e4m3fn,),
-        evaluate=_evaluate_static,
-    )
+define_quantizer(
+    "fp8",
+    [{"scale": 7 / 32}],
+    cost=_static_cost,
+    output_dtypes=lambda inputs: (torch.float8_e4m3fn,),
+    evaluate=_evaluate_static,
 )
-register_definition(
-    attrs.evolve(
-        base_definition(
-            "fp8_with_scale",
-            [{"granularity": "tensor"}, {"granularity": "token"}, {"granularity": "token_group", "group_size": 128}],
-            partial(_problem, "fp8_with_scale"),
-        ),
-        cost=_dynamic_cost,
-        output_dtypes=lambda inputs: (inputs["dtype"], SCALE_ENCODINGS[inputs["scale_encoding"]]),
-        evaluate=_evaluate_dynamic,
-    )
+define_quantizer(
+    "fp8_with_scale",
+    [{"granularity": "tensor"}, {"granularity": "token"}, {"granularity": "token_group", "group_size": 128}],
+    cost=_dynamic_cost,
+    output_dtypes=lambda inputs: (inputs["dtype"], SCALE_ENCODINGS[inputs["scale_encoding"]]),
+    evaluate=_evaluate_dynamic,
 )

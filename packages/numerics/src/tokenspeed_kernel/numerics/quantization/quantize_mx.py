@@ -14,15 +14,15 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, register_definition, sized, sizes
+from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, sized, sizes
 from tokenspeed_kernel.numerics.harness.options import choice, number_option
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, power_of_two_below, round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import (
     MANTISSA_BITS,
     VALUES,
     QuantizationInputGenerator,
-    base_definition,
     cost,
+    define_quantizer,
     memory_cases,
     reference_quantizer,
     stored_dtype,
@@ -271,19 +271,19 @@ def _output_dtypes(mode: str, inputs: Inputs) -> tuple[torch.dtype, ...]:
 
 
 for _mode, _stored in FORMATS.items():
-    register_definition(
-        attrs.evolve(
-            base_definition(_mode, [{"scale": 7 / 256} if _mode == "nvfp4" else {}], partial(_problem, _mode)),
-            generator=MicroscaledInputGenerator,
-            standard_shapes=sized(
-                [(1, _stored.block), (128, 7168), (515, 2880), (3, 70016 + _stored.block)],
-                cpu=[(1, _stored.block), (19, 1056)],
-                interpreter=[(1, _stored.block)],
-                keys=("M", "K"),
-            ),
-            hazards=_edge_cases,
-            cost=partial(_cost, _mode),
-            output_dtypes=partial(_output_dtypes, _mode),
-            evaluate=partial(_evaluate, _mode),
-        )
+    define_quantizer(
+        _mode,
+        [{"scale": 7 / 256} if _mode == "nvfp4" else {}],
+        problem=partial(_problem, _mode),
+        generator=MicroscaledInputGenerator,
+        standard_shapes=sized(
+            [(1, _stored.block), (128, 7168), (515, 2880), (3, 70016 + _stored.block)],
+            cpu=[(1, _stored.block), (19, 1056)],
+            interpreter=[(1, _stored.block)],
+            keys=("M", "K"),
+        ),
+        hazards=_edge_cases,
+        cost=partial(_cost, _mode),
+        output_dtypes=partial(_output_dtypes, _mode),
+        evaluate=partial(_evaluate, _mode),
     )

@@ -18,19 +18,16 @@ from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
     Shapes,
-    dtype_name,
     dtype_option,
     meta,
-    register_definition,
     sized,
     sizes,
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
 from tokenspeed_kernel.numerics.harness.memory import poison
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, pdl_features, without_hints
+from tokenspeed_kernel.numerics.harness.options import choice, define, flag_option, pdl_features, without_hints
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
@@ -44,7 +41,7 @@ from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.core.op import Op
 from tokenspeed_kernel.ops.sampling.argmax import ARGMAX, first_best
-from tokenspeed_kernel.ops.sampling.formats import LOGIT_DTYPES, SIGNATURES, signature
+from tokenspeed_kernel.ops.sampling.formats import SIGNATURES, signature
 from tokenspeed_kernel.ops.sampling.sample import FILTERS, INTEGERS, NAMES, SAMPLE, checked_number, unless_off
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.platform import PlatformInfo
@@ -579,28 +576,25 @@ def _standard_shapes(*settings: dict[str, Any]) -> Shapes:
     )
 
 
-def _definition(op: Op[Any], *settings: dict[str, Any]) -> OpDefinition:
-    return OpDefinition(
-        family="sampling",
-        mode=op.mode,
+def _register(op: Op[Any], *settings: dict[str, Any], **fields: Any) -> None:
+    define(
+        op.id,
+        signature,
         generator=SamplingInputGenerator,
         tolerance=lambda dtype, **_: Tolerance(0.0, 0.0),
         standard_shapes=_standard_shapes(*settings),
         timing_shapes=_timing_shapes(*settings),
         hazards=_edge_cases,
-        formats=lambda platform: {dtype_name(dtype): signature(dtype) for dtype in LOGIT_DTYPES},
         headline=("bf16", "fp32"),
         problem=partial(_problem, op),
-        features=pdl_features,
         cost=partial(_cost, op.mode),
         writes=frozenset({"out"}),
         for_reference=lambda inputs: without_hints(inputs, "out"),
         output_dtypes=lambda inputs: (inputs["out"].dtype,),
         evaluate=evaluate,
+        **fields,
     )
 
 
-register_definition(_definition(ARGMAX))
-register_definition(
-    attrs.evolve(_definition(SAMPLE, {}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}), canonical=canonical)
-)
+_register(ARGMAX)
+_register(SAMPLE, {}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}, canonical=canonical)
