@@ -46,24 +46,15 @@ class QuantizeInputGenerator(QuantizationInputGenerator):
         return {"x": self.matrix(M, K)}
 
 
-def _stored(x: torch.Tensor, granularity: str, group_size: int | None = None) -> torch.Tensor:
+def _stored(granularity: str, group_size: int | None, x: torch.Tensor) -> torch.Tensor:
     dtype = platform_for_device(x.device).fp8e4m3fn.dtype
     return torch_quantize_fp8_with_scale(x, granularity=granularity, group_size=group_size, dtype=dtype)[0].float()
 
 
-@reference_quantizer("quantize.fp8_token_group_128", name="torch_fp8_token_group_128")
-def torch_fp8_token_group_128(x: torch.Tensor) -> torch.Tensor:
-    return _stored(x, "token_group", 128)
-
-
-@reference_quantizer("quantize.fp8_token", name="torch_fp8_token")
-def torch_fp8_token(x: torch.Tensor) -> torch.Tensor:
-    return _stored(x, "token")
-
-
-@reference_quantizer("quantize.fp8_tensor", name="torch_fp8_tensor")
-def torch_fp8_tensor(x: torch.Tensor) -> torch.Tensor:
-    return _stored(x, "tensor")
+torch_fp8_token_group_128, torch_fp8_token, torch_fp8_tensor = (
+    reference_quantizer(f"quantize.{mode}", name=f"torch_{mode}")(partial(_stored, *how))
+    for mode, how in _MODES.items()
+)
 
 
 def _quotients(mode: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:

@@ -120,19 +120,12 @@ def _gated(x: torch.Tensor, activation: str, alpha: float = 1.0, limit: float = 
     return gate * share * (up + 1 if activation == "swiglu_oai" else up)
 
 
-@row_reference("activation.silu_and_mul", name="torch_silu_and_mul")
-def torch_silu_and_mul(*, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    return copied(_gated(upcast(x, out), "silu"), out)
+def _reference(activation: str, *, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    return copied(_gated(upcast(x, out), activation), out)
 
 
-@row_reference("activation.gelu_and_mul", name="torch_gelu_and_mul")
-def torch_gelu_and_mul(*, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    return copied(_gated(upcast(x, out), "gelu"), out)
-
-
-@row_reference("activation.gelu_tanh_and_mul", name="torch_gelu_tanh_and_mul")
-def torch_gelu_tanh_and_mul(*, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    return copied(_gated(upcast(x, out), "gelu_tanh"), out)
+for _name in "silu", "gelu", "gelu_tanh":
+    row_reference(f"activation.{MODES[_name]}", name=f"torch_{MODES[_name]}")(partial(_reference, _name))
 
 
 @row_reference("activation.swiglu_oai", name="torch_swiglu_oai")

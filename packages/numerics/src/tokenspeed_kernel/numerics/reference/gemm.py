@@ -99,7 +99,5 @@ _bmm(name="torch_bmm_fp8_scaled", formats=_SCALED)(torch_mm)
 # These lose every tie to the ones above, so only the determinism objective picks them. GPUs have Triton for that.
 _CPU, _BATCHED = CapabilityRequirement(vendors=frozenset({"cpu"})), [*_DENSE, *_SCALED, *_BLOCK]
 _mm_by_row = partial(torch_mm, matmul=_by_row)
-_mm(name="torch_mm_by_row", on=_CPU, formats=_BATCHED + _MICROSCALED, tags={"determinism"})(
-    partial(torch_mm, matmul=_by_row)
-)
+_mm(name="torch_mm_by_row", on=_CPU, formats=_BATCHED + _MICROSCALED, tags={"determinism"})(_mm_by_row)
 _bmm(name="torch_bmm_by_row", on=_CPU, formats=_BATCHED, tags={"determinism"})(_mm_by_row)
