@@ -25,8 +25,6 @@ from tokenspeed_kernel.profiling import kernel_scope
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["Usage", "Workload", "check_recorded_shape", "cold_inputs", "measure"]
-
 _MOST_SIZE = 2**31
 _MOST_BATCH = 2**20  # The host keeps a length for each request.
 

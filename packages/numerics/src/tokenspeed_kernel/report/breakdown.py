@@ -10,8 +10,6 @@ from tokenspeed_kernel.benchmark.compare import call_key
 from tokenspeed_kernel.benchmark.report import figure, grouped
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
 
-__all__ = ["LEFT_OUT", "Breakdown", "breakdowns"]
-
 LEFT_OUT = (
     "The sum is of the listed parts only, each timed alone. It leaves out communication between GPUs, the host's work, "
     "gaps and overlap between kernels, and whatever is not a tskernel op."

@@ -18,8 +18,6 @@ from tokenspeed_kernel.report.charts import Charts, chart_style, part_colour
 from tokenspeed_kernel.report.series import Roofline, Sweep, roofline, sweeps
 from tokenspeed_kernel.selection.files import without_home, write_atomically
 
-__all__ = ["render_report", "write_report"]
-
 Results = Iterable[BenchmarkResult] | Mapping[str, Iterable[BenchmarkResult]]
 """One run's results, or several runs' by name."""
 

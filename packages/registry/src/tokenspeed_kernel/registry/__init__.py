@@ -14,22 +14,18 @@ from tokenspeed_kernel.registry.loading import load_builtin_kernels
 from tokenspeed_kernel.registry.providers import provided
 from tokenspeed_kernel.registry.spec import (
     MAY_HANG,
-    DeclaredEvidence,
     KernelEvidence,
     KernelSpec,
-    LaunchConfigs,
     Priority,
     Shown,
 )
 
 __all__ = [
     "MAY_HANG",
-    "DeclaredEvidence",
     "ErrorClass",
     "KernelEvidence",
     "KernelRegistry",
     "KernelSpec",
-    "LaunchConfigs",
     "Misfit",
     "Priority",
     "Shown",

@@ -1,5 +1,3 @@
 """The definitions of the `activation` family, registered on import."""
 
-from tokenspeed_kernel.numerics.activation import gated
-
-__all__ = ["gated"]
+from tokenspeed_kernel.numerics.activation import gated  # noqa: F401

@@ -11,8 +11,6 @@ from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.selection import Explanation, ShapeClass, explain
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["call_of", "class_of", "explain_call", "features_of"]
-
 
 def class_of(op: OpDefinition, signature: FormatSignature, params: Params) -> ShapeClass:
     """The class in which the public op puts such a call."""

@@ -11,8 +11,6 @@ from tokenspeed_kernel.numerics.definition import Case
 from tokenspeed_kernel.selection.files import plain, without_home
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["CheckResult", "Status"]
-
 # Libraries that allocate for themselves do not raise torch's own error.
 _NO_MEMORY = re.compile(r"out ?of ?memory|ALLOC_FAILED|MemoryError|of free GPU memory", re.IGNORECASE)
 

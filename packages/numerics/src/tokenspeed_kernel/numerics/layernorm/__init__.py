@@ -1,5 +1,3 @@
 """The definitions of the `layernorm` family, registered on import."""
 
-from tokenspeed_kernel.numerics.layernorm import norm
-
-__all__ = ["norm"]
+from tokenspeed_kernel.numerics.layernorm import norm  # noqa: F401

@@ -8,13 +8,6 @@ from tokenspeed_kernel.numerics.definition import Inputs, OpDefinition, register
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 
-__all__ = [
-    "MoeAlignBlockSizeInputGenerator",
-    "canonicalize_align_block_size",
-    "compute_align_block_size_buffer_dims",
-    "tolerance",
-]
-
 _KEYS = ("total_tokens", "top_k", "num_experts", "block_size")
 _SHAPES = [(16, 8, 256, 64), (128, 8, 256, 64), (16, 8, 64, 64), (128, 8, 64, 128), (1, 8, 64, 64)]
 

@@ -1,5 +1,3 @@
 """The definitions of the `quantization` family, registered on import."""
 
-from tokenspeed_kernel.numerics.quantization import fp8, quantize_mx
-
-__all__ = ["fp8", "quantize_mx"]
+from tokenspeed_kernel.numerics.quantization import fp8, quantize_mx  # noqa: F401
