@@ -37,6 +37,7 @@ from tokenspeed_kernel.numerics.harness.options import (
     flag_option,
     integer_option,
     positive_option,
+    with_features,
 )
 from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
     CACHES,
@@ -61,7 +62,6 @@ from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
     store_options,
     torch_store_kv_cache,
     with_caches,
-    with_features,
     within,
 )
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8

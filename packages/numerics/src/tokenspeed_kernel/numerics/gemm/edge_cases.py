@@ -9,14 +9,13 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import case_misfits
 from tokenspeed_kernel.numerics.definition import Case, Inputs, Runner, dtype_name
 from tokenspeed_kernel.numerics.gemm.inputs import (
     SWIZZLED,
-    features,
     microscale_block,
     operand_formats,
     output_dtype,
-    problem,
     swizzled_for,
     with_linear_scales,
     with_scales_for,
@@ -24,7 +23,7 @@ from tokenspeed_kernel.numerics.gemm.inputs import (
 from tokenspeed_kernel.numerics.runners import batch_invariant, in_cuda_graph, on_side_stream
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, M_CLASSES, scale_layouts, swapped_operands
 from tokenspeed_kernel.platform import PlatformInfo
-from tokenspeed_kernel.registry import KernelSpec, misfits
+from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
 _ALPHA = -0.7
@@ -58,8 +57,7 @@ class _Kernel:
         return set(names) if microscale_block(self.signature) else set()
 
     def takes(self, case: Case) -> bool:
-        wanted = problem(self.spec.mode, self.signature, case.params).traits
-        return not misfits(self.spec, features=features(case.params), traits=wanted)
+        return not case_misfits(self.spec, self.signature, case)
 
     def nearest(self, M: int, N: int, K: int) -> Case | None:
         """A plain call with M rows, and N and K rounded up no further than the kernel needs."""

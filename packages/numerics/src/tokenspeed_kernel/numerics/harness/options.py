@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.numerics.definition import Inputs, OpDefinition, Params, dtype_name, register_definition
+from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, Params, dtype_name, register_definition
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES
 from tokenspeed_kernel.signature import DType, FormatSignature
 
@@ -61,6 +61,11 @@ def flag_option(params: Params, key: str) -> bool:
 def pdl_features(params: Params) -> frozenset[str]:
     """The `features` of an op whose only hint is `enable_pdl`."""
     return frozenset({"pdl"} if params.get("enable_pdl") else ())
+
+
+def with_features(cases: Callable[..., Iterable[Case]]) -> Callable[..., list[Case]]:
+    """A definition's `hazards`: the cases whose options the kernel declares."""
+    return lambda spec, *rest: [case for case in cases(spec, *rest) if pdl_features(case.params) <= spec.features]
 
 
 def without_hints(inputs: Inputs, *others: str) -> Inputs:

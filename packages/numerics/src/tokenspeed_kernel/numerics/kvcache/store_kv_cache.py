@@ -4,7 +4,7 @@ A store is defined to the bit. Where its input is only known to lie in an interv
 dividing by a positive scale, saturating and rounding all keep the order of values.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -32,6 +32,7 @@ from tokenspeed_kernel.numerics.harness.options import (
     integer_option,
     pdl_features,
     positive_option,
+    with_features,
 )
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import VALUES, QuantizationInputGenerator, to_fp8
@@ -360,13 +361,6 @@ def _feature_cases(spec: KernelSpec, signature: FormatSignature, platform: Platf
 
 def _features(params: Params) -> frozenset[str]:
     return pdl_features(params) | _problem(formats.signature(torch.bfloat16), params).features
-
-
-def with_features(
-    cases: Callable[[KernelSpec, FormatSignature, PlatformInfo], Iterator[Case]],
-) -> Callable[..., list[Case]]:
-    """A definition's `hazards`: the cases whose options the kernel declares."""
-    return lambda spec, *rest: [case for case in cases(spec, *rest) if pdl_features(case.params) <= spec.features]
 
 
 def cache_keys(call: Params, platform: PlatformInfo) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from tokenspeed_kernel.numerics.harness.options import (
     flag_option,
     integer_option,
     number_option,
-    pdl_features,
+    with_features,
 )
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.quantization.fp8 import stored_dtype
@@ -314,13 +314,14 @@ def _shape(*row: int) -> dict[str, int]:
     return dict(zip(ROUTER_KEYS, row, strict=True))
 
 
-def _cases(spec: KernelSpec, main: bool, platform: PlatformInfo) -> Iterator[Case]:
+def _cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
+    """The logits' dtype changes only how they are loaded, so one signature meets most cases: bf16 if possible."""
     sigmoid = SCORING[spec.mode] == "sigmoid"
     base = _shape(10, 24, 5) if platform.is_cpu else _shape(67, 160, 6)
     groups = {"n_group": 4 if platform.is_cpu else 8, "topk_group": 2} if sigmoid else {}
     every = {"normalize": False, "routed_scaling_factor": 2.5, **groups}
     yield Case(base, every | {"logits": "nonfinite"}, name="every option", layouts={"router_logits": layouts.strided})
-    if not main:
+    if not is_main(spec, signature):
         return
     yield Case(base, {"normalize": False}, name="not normalized")
     yield Case(base, {"routed_scaling_factor": 2.5}, name="scaled")
@@ -348,12 +349,6 @@ def _cases(spec: KernelSpec, main: bool, platform: PlatformInfo) -> Iterator[Cas
         yield Case(base, every, name=f"past 2^31 in axis {axis}", layouts={"router_logits": layouts.far(axis)})
     if spec.solution != "reference":
         yield from stream_cases(base, every)
-
-
-def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
-    """The logits' dtype changes only how they are loaded, so one signature meets most cases: bf16 if possible."""
-    main = is_main(spec, signature)
-    return [case for case in _cases(spec, main, platform) if pdl_features(case.params) <= spec.features]
 
 
 def _problem(op: Op[TopK], signature: FormatSignature, params: Params) -> Problem:
@@ -384,7 +379,7 @@ def _register_router(op: Op[TopK], ids: torch.dtype, experts: int) -> None:
         timing_shapes=sized(
             [(tokens, experts, 8) for tokens in (1, 64, 4096)], interpreter=[(1, experts, 8)], keys=ROUTER_KEYS
         ),
-        hazards=edge_cases,
+        hazards=with_features(_cases),
         problem=partial(_problem, op),
         cost=partial(router_cost, SCORING[op.mode]),
         canonical=canonical,

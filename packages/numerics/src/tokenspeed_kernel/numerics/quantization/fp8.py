@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import case_misfits
 from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
@@ -244,7 +245,7 @@ def _static_cases(spec: KernelSpec, platform: PlatformInfo) -> Iterator[Case]:
     yield from memory_cases(spec, platform, name, variants[name])
 
 
-def _dynamic_cases(spec: KernelSpec, platform: PlatformInfo, takes: Callable[[Case], bool]) -> Iterator[Case]:
+def _dynamic_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
     declared = {name for name in spec.traits.get("granularity", ()) if name.startswith("token_group_")}
     groups = sorted(int(name.rpartition("_")[2]) for name in declared) or [128, 48, 1, 1000]
     granularities: dict[str, dict[str, Any]] = {
@@ -256,7 +257,8 @@ def _dynamic_cases(spec: KernelSpec, platform: PlatformInfo, takes: Callable[[Ca
     ]
     wide = {"M": 2, "K": 9001 if platform.is_cpu else 70001}
     for position, (name, granularity) in enumerate(granularities.items()):
-        accepted = [granularity | entry for entry in encodings if takes(Case(_RAGGED, granularity | entry))]
+        tried = (granularity | entry for entry in encodings)
+        accepted = [options for options in tried if not case_misfits(spec, signature, Case(_RAGGED, options))]
         if not accepted:
             continue
         base = accepted[0]
@@ -276,13 +278,8 @@ def _dynamic_cases(spec: KernelSpec, platform: PlatformInfo, takes: Callable[[Ca
 
 
 def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
-    def takes(case: Case) -> bool:
-        traits = _problem(spec.mode, signature, case.params).traits
-        return not misfits(spec, features=features(case.params), traits=traits)
-
-    return list(
-        filter(takes, _static_cases(spec, platform) if spec.mode == "fp8" else _dynamic_cases(spec, platform, takes))
-    )
+    cases = _static_cases(spec, platform) if spec.mode == "fp8" else _dynamic_cases(spec, signature, platform)
+    return [case for case in cases if not case_misfits(spec, signature, case)]
 
 
 def _problem(mode: str, signature: FormatSignature, params: Params) -> Problem:

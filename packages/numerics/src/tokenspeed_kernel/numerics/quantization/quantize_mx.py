@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 import torch
 
+from tokenspeed_kernel.numerics.check import case_misfits
 from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, sized, sizes
 from tokenspeed_kernel.numerics.harness.options import choice, number_option
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, power_of_two_below, round_to_fp8
@@ -40,7 +41,7 @@ from tokenspeed_kernel.ops.quantization.microscaling import (
 )
 from tokenspeed_kernel.ops.quantization.quantize_mx import QUANTIZE_MXFP4, QUANTIZE_MXFP8, QUANTIZE_NVFP4
 from tokenspeed_kernel.platform import PlatformInfo
-from tokenspeed_kernel.registry import KernelSpec, misfits
+from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
 # The name of the global scale, and the other keywords of each op's kernels.
@@ -243,7 +244,7 @@ def _cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo)
     if "runtime:triton_interpreter" in platform.features and signature.storage_dtype_for("x") != torch.bfloat16:
         return  # Nothing below depends on the dtype, and the interpreter is slow.
 
-    usual = scaled if _takes(spec, signature, Case(_RAGGED, scaled)) else base
+    usual = base if case_misfits(spec, signature, Case(_RAGGED, scaled)) else scaled
     yield Case(_RAGGED, usual | {"values": "zeros"}, name="zeros")
     if key:
         for name, scale in ("tiny", 2.0**-128), ("huge", 2.0**126):
@@ -258,12 +259,8 @@ def _cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo)
     yield from memory_cases(spec, platform, "", usual, by_row=by_row, per_byte=FORMATS[mode].per_byte)
 
 
-def _takes(spec: KernelSpec, signature: FormatSignature, case: Case) -> bool:
-    return not misfits(spec, traits=_problem(spec.mode, signature, case.params).traits)
-
-
 def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
-    return list(filter(partial(_takes, spec, signature), _cases(spec, signature, platform)))
+    return [case for case in _cases(spec, signature, platform) if not case_misfits(spec, signature, case)]
 
 
 def _output_dtypes(mode: str, inputs: Inputs) -> tuple[torch.dtype, ...]:

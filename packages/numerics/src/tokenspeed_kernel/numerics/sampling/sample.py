@@ -27,7 +27,13 @@ from tokenspeed_kernel.numerics.definition import (
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
 from tokenspeed_kernel.numerics.harness.memory import poison
-from tokenspeed_kernel.numerics.harness.options import choice, define, flag_option, pdl_features, without_hints
+from tokenspeed_kernel.numerics.harness.options import (
+    choice,
+    define,
+    flag_option,
+    with_features,
+    without_hints,
+)
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
@@ -532,15 +538,13 @@ def _setting_cases(platform: PlatformInfo) -> Iterator[Case]:
         yield Case(_shape(1155, 4500), _mixed(4500) | {"logits": pattern, "aim": True}, name=f"every mix, {pattern}")
 
 
-def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
     """One signature meets most cases: bf16 if possible, whose logits have the most ties."""
-    main = is_main(spec, signature)
-    if spec.mode == "argmax":
-        cases = list(_shared_cases(spec, main, platform, lambda size: {}))
-    else:
-        cases = [*_shared_cases(spec, main, platform, _mixed), *_filter_cases(main, platform)]
-        cases += _setting_cases(platform) if main else ()
-    return [case for case in cases if pdl_features(case.params) <= spec.features]
+    main, is_draw = is_main(spec, signature), spec.mode != "argmax"
+    yield from _shared_cases(spec, main, platform, _mixed if is_draw else lambda size: {})
+    if is_draw:
+        yield from _filter_cases(main, platform)
+        yield from _setting_cases(platform) if main else ()
 
 
 def _problem(op: Op[Any], signature: FormatSignature, params: Params) -> Problem:
@@ -584,7 +588,7 @@ def _register(op: Op[Any], *settings: dict[str, Any], **fields: Any) -> None:
         tolerance=lambda dtype, **_: Tolerance(0.0, 0.0),
         standard_shapes=_standard_shapes(*settings),
         timing_shapes=_timing_shapes(*settings),
-        hazards=_edge_cases,
+        hazards=with_features(_edge_cases),
         headline=("bf16", "fp32"),
         problem=partial(_problem, op),
         cost=partial(_cost, op.mode),
