@@ -306,11 +306,14 @@ def amend_definition(family: str, mode: str, **fields: Any) -> None:
     register_definition(attrs.evolve(find_definition(family, mode) or OpDefinition(family=family, mode=mode), **fields))
 
 
-def amend_family_tolerance(family: str, tolerance: ToleranceFn) -> None:
+def set_family_tolerance(family: str, tolerance_fn: ToleranceFn) -> None:
+    """Make this the tolerance of every op of the family, and of later ones that bring none."""
+    if not callable(tolerance_fn):
+        raise TypeError("tolerance_fn must be a function that returns a Tolerance")
     _load(family)
-    _family_tolerances[family] = tolerance
+    _family_tolerances[family] = tolerance_fn
     for key in [key for key in _definitions if key[0] == family]:
-        amend_definition(*key, tolerance=tolerance)
+        amend_definition(*key, tolerance=tolerance_fn)
 
 
 def family_tolerances() -> dict[str, ToleranceFn]:

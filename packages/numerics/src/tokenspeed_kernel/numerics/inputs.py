@@ -65,6 +65,10 @@ class InputGenerator:
         """fp32 values of -1 and 1."""
         return (self.uniform(*size) < 0.5).float() * 2 - 1
 
+    def within(self, size: float, *shape: int) -> torch.Tensor:
+        """fp32 values from -size to size."""
+        return (self.uniform(*shape) * 2 - 1) * size
+
     @staticmethod
     def hints(params: Params) -> dict[str, Any]:
         return {"enable_pdl": True} if params.get("enable_pdl") else {}

@@ -69,10 +69,6 @@ class RowInputGenerator(InputGenerator):
         """fp32 rows and columns of unlike sizes, so that one taken for another shows."""
         return self.normal(M, K) * torch.exp2(self.uniform(M, 1) * 4 - 3) * torch.exp2(self.uniform(K) * 3 - 2)
 
-    def within(self, size: float, *shape: int) -> torch.Tensor:
-        """fp32 values from -size to size."""
-        return (self.uniform(*shape) * 2 - 1) * size
-
     def unwritten(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return poison(torch.empty(shape, dtype=dtype or self.dtype, device=self.device))
 

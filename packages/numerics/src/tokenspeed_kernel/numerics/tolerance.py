@@ -3,7 +3,7 @@
 import torch
 
 from tokenspeed_kernel.numerics.comparison import Tolerance, ToleranceFn
-from tokenspeed_kernel.numerics.definition import amend_family_tolerance, family_tolerances
+from tokenspeed_kernel.numerics.definition import family_tolerances, set_family_tolerance
 
 __all__ = [
     "Tolerance",
@@ -19,13 +19,6 @@ __all__ = [
 
 ToleranceOverride = Tolerance | ToleranceFn
 ToleranceOverrides = dict[str, ToleranceOverride]
-
-
-def set_family_tolerance(family: str, tolerance_fn: ToleranceFn) -> None:
-    """Make this the tolerance of every op of the family, and of later ones that bring none."""
-    if not callable(tolerance_fn):
-        raise TypeError("tolerance_fn must be a function that returns a Tolerance")
-    amend_family_tolerance(family, tolerance_fn)
 
 
 def get_family_tolerance(family: str) -> ToleranceFn:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,16 +16,13 @@ from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
-    dtype_name,
     meta,
-    register_definition,
     sized,
     sizes,
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, positive_option
+from tokenspeed_kernel.numerics.harness.options import choice, define, flag_option, positive_option
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
@@ -230,21 +228,18 @@ def _shapes(heads: int, head_dim: int, *tokens: int) -> list[dict[str, Any]]:
     return [dict(zip(_KEYS, (count, heads, head_dim), strict=True)) for count in tokens]
 
 
-register_definition(
-    OpDefinition(
-        family="attention",
-        mode=MERGE,
-        generator=MergeInputGenerator,
-        tolerance=tolerance,
-        standard_shapes=sized(_shapes(32, 128, 1, 2051), cpu=_shapes(3, 32, 7)),
-        timing_shapes=sized(_shapes(16, 128, 64, 8192), cpu=_shapes(16, 128, 1, 64), interpreter=_shapes(2, 32, 4)),
-        hazards=_edge_cases,
-        formats=lambda platform: {dtype_name(dtype): signature(MERGE, dtype) for dtype in PLAIN_DTYPES},
-        headline=("bf16",),
-        problem=_problem,
-        cost=_cost,
-        for_reference=_for_reference,
-        output_dtypes=lambda inputs: (inputs["out_a"].dtype, torch.float32),
-        evaluate=_evaluate,
-    )
+define(
+    merge.MERGE.id,
+    partial(signature, MERGE),
+    generator=MergeInputGenerator,
+    tolerance=tolerance,
+    standard_shapes=sized(_shapes(32, 128, 1, 2051), cpu=_shapes(3, 32, 7)),
+    timing_shapes=sized(_shapes(16, 128, 64, 8192), cpu=_shapes(16, 128, 1, 64), interpreter=_shapes(2, 32, 4)),
+    hazards=_edge_cases,
+    features=lambda params: frozenset(),  # Every kernel takes `enable_pdl`.
+    problem=_problem,
+    cost=_cost,
+    for_reference=_for_reference,
+    output_dtypes=lambda inputs: (inputs["out_a"].dtype, torch.float32),
+    evaluate=_evaluate,
 )

@@ -7,6 +7,7 @@ that interval's ends. For a 16-bit or FP8 output they are the same number except
 A token whose position is outside the table gets NaN in its rotary channels.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -173,6 +174,10 @@ def _rotate_exactly(x: torch.Tensor, inputs: Inputs, roundings: int) -> tuple[to
 
 def _narrow(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return values.float().to(dtype)
+
+
+def _case(plain: Params, suffix: str, shape: Params, name: str, placed: Params | None = None, **options: Any) -> Case:
+    return Case(shape, {**plain, **options}, name=name + suffix, layouts=placed or {})
 
 
 def _outside_the_table(shape: Params, plain: Params, platform: PlatformInfo, suffix: str) -> Iterator[Case]:
@@ -356,18 +361,13 @@ def _rope_shape(tokens: int, q_heads: int, k_heads: int, size: int, rotary_dim: 
 def _plain_rope_cases(spec: KernelSpec, main: bool, platform: PlatformInfo, plain: Params) -> Iterator[Case]:
     """The rotation's own cases, with the store that `plain` asks for, if any."""
 
-    def case(shape: Params, name: str, placed: dict[str, layouts.Layout] | None = None, **options: Any) -> Case:
-        return Case(shape, {**plain, **options}, name=name + suffix, layouts=placed or {})
-
-    def everywhere(layout: layouts.Layout) -> dict[str, layouts.Layout]:
-        return dict.fromkeys(("q", "k", *_APART, *_LOOKUP), layout)
-
     suffix = f", {plain['cache_dtype']} cache" if plain else ""
+    case, operands = functools.partial(_case, plain, suffix), ("q", "k", *_APART, *_LOOKUP)
     few, tokens = (1, 2) if platform.is_cpu else (33, 67)
     base, partial = _rope_shape(tokens, 6, 3, 128), _rope_shape(tokens, 6, 3, 96, 64)
     every = {"is_neox": False, "table_dtype": "bf16", "index_dtype": "int32"}
-    yield case(partial, "columns of a projection", everywhere(layouts.padded))
-    yield case(partial, "every option", everywhere(layouts.strided), **every, **_APART)
+    yield case(partial, "columns of a projection", dict.fromkeys(operands, layouts.padded))
+    yield case(partial, "every option", dict.fromkeys(operands, layouts.strided), **every, **_APART)
     yield case(base, "huge values", values="huge")
     if not main:
         return
@@ -391,8 +391,8 @@ def _plain_rope_cases(spec: KernelSpec, main: bool, platform: PlatformInfo, plai
         return
     yield case(_rope_shape(70001, 1, 1, 32), "many tokens")
     for layout in layouts.AWKWARD:
-        yield case(base, label(layout), everywhere(layout))
-        yield case(partial, f"{label(layout)}, every option", everywhere(layout), **every, **_APART)
+        yield case(base, label(layout), dict.fromkeys(operands, layout))
+        yield case(partial, f"{label(layout)}, every option", dict.fromkeys(operands, layout), **every, **_APART)
     yield from far_cases(partial, plain, dict.fromkeys("qk", 3), suffix)
     yield from far_cases(partial, {**plain, **_APART}, dict.fromkeys(_APART, 3), suffix)
     yield from stream_cases(partial, plain, f", partial{suffix}")
@@ -581,17 +581,12 @@ def _mla_cases_into(dtype: str, spec: KernelSpec, main: bool, platform: Platform
     def shape(*size: int) -> Params:
         return dict(zip(_MLA_KEYS, size, strict=True))
 
-    def case(shape: Params, name: str, placed: dict[str, layouts.Layout] | None = None, **options: Any) -> Case:
-        return Case(shape, plain | options, name=name + suffix, layouts=placed or {})
-
-    def everywhere(layout: layouts.Layout) -> dict[str, layouts.Layout]:
-        return dict.fromkeys((*_PARTS, *_MLA_OUTPUTS, *_LOOKUP), layout)
-
     plain, suffix, scales = {"quantize_dtype": dtype}, f", into {dtype}", {"q_scale": 37.3, "kv_scale": 0.3}
+    case, operands = functools.partial(_case, plain, suffix), (*_PARTS, *_MLA_OUTPUTS, *_LOOKUP)
     few, tokens = (1, 2) if platform.is_cpu else (33, 67)
     base = shape(tokens, 3, 1, 64, 128) if platform.is_cpu else shape(tokens, 6, 3, 64, 128)
     every = scales | {"is_neox": False, "table_dtype": "bf16", "index_dtype": "int32"}
-    yield case(base, "every option", everywhere(layouts.padded), **every)
+    yield case(base, "every option", dict.fromkeys(operands, layouts.padded), **every)
     yield case(base, "overflow", values="huge", q_scale=1000.0, kv_scale=2.0)
     if not main:
         return
@@ -604,7 +599,7 @@ def _mla_cases_into(dtype: str, spec: KernelSpec, main: bool, platform: Platform
     yield case(base, "unlike strides", {"q_nope": layouts.heads_first, "k_rope_out": layouts.strided})
     yield from _outside_the_table(base, plain, platform, suffix)
     for layout in (layouts.strided,) if platform.is_cpu else layouts.AWKWARD:
-        yield case(base, label(layout), everywhere(layout), **every)
+        yield case(base, label(layout), dict.fromkeys(operands, layout), **every)
     sizes = [(5, 5, 32, 96), (3, 2, 6, 7), (1, 1, 2, 1)]
     if not platform.is_cpu:
         sizes += [(128, 1, 64, 512), (128, 128, 64, 128), (40, 1, 32, 256), (20, 20, 64, 192), (7, 1, 96, 80)]

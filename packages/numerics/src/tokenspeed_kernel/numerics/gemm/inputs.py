@@ -182,11 +182,13 @@ class _Microscaled:
         """Scales differ widely along K, in opposite ways for A and B, so that every block counts in the sum."""
         K, block = a.shape[1], self._stored.block
         octaves = 20 if self._ue8m0 and self._activations != torch.float16 else 3
-        shared = self._exponents(1, K // block, octaves)
+        shared = self._random.within(octaves, 1, K // block)
         a, b = (
             rows
             * K**-0.25
-            * torch.exp2(sign * shared + self._exponents(len(rows), K // block, 1.5)).repeat_interleave(block, dim=1)
+            * torch.exp2(sign * shared + self._random.within(1.5, len(rows), K // block)).repeat_interleave(
+                block, dim=1
+            )
             for rows, sign in ((a, 1), (b, -1))
         )
         return self._store_a(a), self._quantize(b)
@@ -219,9 +221,6 @@ class _Microscaled:
             ends = bits(A_scales).new_tensor([126, 1, 7, 8, 0])
             bits(A_scales)[:] = ends[torch.arange(len(a), device=a.device) % len(ends), None]
         return (A, A_scales), (B, B_scales)
-
-    def _exponents(self, rows: int, columns: int, octaves: float) -> torch.Tensor:
-        return (self._random.uniform(rows, columns) * 2 - 1) * octaves
 
     def _one_hot(self, like: torch.Tensor) -> torch.Tensor:
         rows, columns = (torch.arange(size, device=like.device) for size in like.shape)

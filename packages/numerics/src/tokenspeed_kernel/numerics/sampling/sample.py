@@ -19,7 +19,6 @@ from tokenspeed_kernel.numerics.definition import (
     Cost,
     Inputs,
     Params,
-    Shapes,
     dtype_option,
     meta,
     sized,
@@ -563,31 +562,23 @@ def _shapes(sizes: list[tuple[int, int]], *settings: dict[str, Any]) -> list[dic
     return [{"M": rows, "V": size, **options} for options in settings or ({},) for rows, size in sizes]
 
 
-def _timing_shapes(*settings: dict[str, Any]) -> Shapes:
-    """Llama 3's vocabulary."""
-    return sized(
-        _shapes([(1, 128256), (64, 128256)], *settings),
-        cpu=_shapes([(1, 128256)], *settings),
-        interpreter=_shapes([(1, 256)], *settings),
-    )
-
-
-def _standard_shapes(*settings: dict[str, Any]) -> Shapes:
-    return sized(
-        _shapes([(1, 1), (3, 100), (1, 128256), (64, 151936), (257, 32000)], *settings),
-        cpu=_shapes([(1, 1), (3, 100), (2, 50257)], *settings),
-        interpreter=_shapes([(1, 1)]) + _shapes([(1, 100)], *settings[:2]),
-    )
-
-
 def _register(op: Op[Any], *settings: dict[str, Any], **fields: Any) -> None:
     define(
         op.id,
         signature,
         generator=SamplingInputGenerator,
         tolerance=lambda dtype, **_: Tolerance(0.0, 0.0),
-        standard_shapes=_standard_shapes(*settings),
-        timing_shapes=_timing_shapes(*settings),
+        standard_shapes=sized(
+            _shapes([(1, 1), (3, 100), (1, 128256), (64, 151936), (257, 32000)], *settings),
+            cpu=_shapes([(1, 1), (3, 100), (2, 50257)], *settings),
+            interpreter=_shapes([(1, 1)]) + _shapes([(1, 100)], *settings[:2]),
+        ),
+        # Llama 3's vocabulary.
+        timing_shapes=sized(
+            _shapes([(1, 128256), (64, 128256)], *settings),
+            cpu=_shapes([(1, 128256)], *settings),
+            interpreter=_shapes([(1, 256)], *settings),
+        ),
         hazards=with_features(_edge_cases),
         headline=("bf16", "fp32"),
         problem=partial(_problem, op),
