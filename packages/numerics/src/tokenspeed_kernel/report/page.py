@@ -9,13 +9,11 @@ from datetime import UTC, datetime
 from importlib import resources
 from pathlib import Path
 
-import attrs
-
 from tokenspeed_kernel.benchmark import report as text
 from tokenspeed_kernel.benchmark.result import BenchmarkResult, check_output
-from tokenspeed_kernel.report.breakdown import LEFT_OUT, Breakdown, breakdowns
+from tokenspeed_kernel.report.breakdown import LEFT_OUT, breakdowns
 from tokenspeed_kernel.report.charts import Charts, chart_style, part_colour
-from tokenspeed_kernel.report.series import Roofline, Sweep, roofline, sweeps
+from tokenspeed_kernel.report.series import Sweep, roofline, sweeps
 from tokenspeed_kernel.selection.files import without_home, write_atomically
 
 Results = Iterable[BenchmarkResult] | Mapping[str, Iterable[BenchmarkResult]]
@@ -30,17 +28,6 @@ _OPENING = (
     b'<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n<meta http-equiv="Content-Security-Policy" '
     b"content=\"default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'\">\n"
 )
-
-
-@attrs.frozen
-class _Device:
-    name: str
-    runs: dict[str, list[BenchmarkResult]]
-    results: list[BenchmarkResult]
-    roofline: Roofline
-    sweeps: list[Sweep]
-    breakdowns: list[tuple[str, Breakdown]]
-    """Each with its run's name. Runs are never added up: they may be of one model at different settings."""
 
 
 def render_report(results: Results, *, title: str = "Kernel benchmarks") -> str:
@@ -88,11 +75,13 @@ def _check_opening(path: Path) -> None:
             raise ValueError(f"{path} does not open as a report does")
 
 
-def _device(results: list[BenchmarkResult], runs: Mapping[str, list[BenchmarkResult]]) -> _Device:
+def _device(results: list[BenchmarkResult], runs: Mapping[str, list[BenchmarkResult]]) -> dict[str, object]:
     name = results[0].device
     own = {file: [result for result in run if result.device == name] for file, run in runs.items()}
+    # Each with its run's name. Runs are never added up: they may be of one model at different settings.
     steps = [(file, found) for file, run in own.items() for found in breakdowns(run)]
-    return _Device(name, own, results, roofline(results), sweeps(own), steps)
+    charts = {"roofline": roofline(results), "sweeps": sweeps(own), "breakdowns": steps}
+    return {"name": name, "runs": own, "results": results, **charts}
 
 
 def _shown(value: object) -> object:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from tokenspeed_kernel.benchmark.compare import call_key
-from tokenspeed_kernel.benchmark.report import case_label, figure, grouped, shape_label
+from tokenspeed_kernel.benchmark.report import by_key, case_label, figure, grouped, shape_label
 from tokenspeed_kernel.benchmark.result import BenchmarkResult
 from tokenspeed_kernel.platform.datasheets import find_datasheet
 from tokenspeed_kernel.selection.files import plain
@@ -94,10 +94,8 @@ def roofline(results: Sequence[BenchmarkResult]) -> Roofline:
     name = next(
         (name for name in _GROUPINGS if len({name(result) for result, _ in located}) <= len(COLOURS)), _GROUPINGS[-1]
     )
-    points: dict[str, list[Point]] = {}
-    for result, point in located:
-        points.setdefault(name(result), []).append(point)
-    series = [Series(label, style, points[label]) for style, label in enumerate(sorted(points))]
+    groups = sorted(by_key(located, lambda pair: name(pair[0])).items())
+    series = [Series(label, style, [point for _, point in pairs]) for style, (label, pairs) in enumerate(groups)]
     return Roofline(series, *_ceilings([result for result, _ in located] or results), len(timed) - len(located))
 
 

@@ -31,15 +31,11 @@ _NO_OPTION = re.compile(
 )
 
 
-def _is_size(value: object) -> bool:
-    return isinstance(value, Integral) and int(value) >= 0
-
-
 def shape_class(mode: str, shape: Mapping[str, int], traits: Mapping[str, object]) -> ShapeClass:
     """The class of a call with these sizes, as a shape capture names them, and these traits."""
     from tokenspeed_kernel.ops.core.op import declared_ops  # It imports torch.
 
-    sizes = {name: size for name, size in shape.items() if _is_size(size)}
+    sizes = {name: size for name, size in shape.items() if isinstance(size, Integral) and int(size) >= 0}
     options = {name: value for name, value in traits.items() if not _NO_OPTION.fullmatch(name)}
     for op in declared_ops().values():
         if op.mode == mode:

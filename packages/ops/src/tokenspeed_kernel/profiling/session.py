@@ -17,6 +17,7 @@ import attrs
 from tokenspeed_kernel.platform.detection import gpu_available
 from tokenspeed_kernel.profiling import outputs
 from tokenspeed_kernel.profiling.switch import instrumentation
+from tokenspeed_kernel.selection import is_capturing
 
 # Default first. Given any other pair, Proton writes an empty file or fails when the work is already done.
 _FORMATS = {"tree": ("hatchet", "hatchet_msgpack"), "trace": ("chrome_trace",)}
@@ -241,10 +242,7 @@ def _takes_metrics(session: Session) -> bool:
     """Proton would add a kernel for each to a CUDA graph, and raises if the interpreter has replaced those kernels."""
     if not _has_metric_kernels(session):
         return True
-    import torch
-
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return not (capturing or importlib.import_module("triton").knobs.runtime.interpret)
+    return not (is_capturing() or importlib.import_module("triton").knobs.runtime.interpret)
 
 
 @contextmanager

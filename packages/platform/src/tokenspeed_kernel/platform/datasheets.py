@@ -17,9 +17,6 @@ class Datasheet:
     half: float
     fp8: float | None
 
-    def tflops(self, math: str) -> float | None:
-        return {"fp32": self.fp32, "bf16": self.half, "fp16": self.half, "fp8": self.fp8}[math]
-
 
 _DATASHEETS = {
     "NVIDIA A100-SXM4-40GB": Datasheet(108, 1555.0, 19.5, 312.0, None),

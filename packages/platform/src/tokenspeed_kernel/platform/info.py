@@ -128,7 +128,7 @@ class PlatformInfo:
         if math not in MATHS:
             raise ValueError(f"unknown math type {math!r}: use one of {', '.join(MATHS)}")
         sheet = find_datasheet(self.device_name, self.sm_count)
-        return None if sheet is None else sheet.tflops(math)
+        return {"fp32": sheet.fp32, "bf16": sheet.half, "fp16": sheet.half, "fp8": sheet.fp8}[math] if sheet else None
 
     @property
     def is_cpu(self) -> bool:

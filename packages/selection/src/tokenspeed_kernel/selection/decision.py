@@ -15,7 +15,7 @@ from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits
 from tokenspeed_kernel.registry.fit import withdrawn
 from tokenspeed_kernel.selection import errors
 from tokenspeed_kernel.selection.explanation import Candidate, DecidedBy, Explanation, Rejection
-from tokenspeed_kernel.selection.log import is_verbose, log_verbose, warn_once
+from tokenspeed_kernel.selection.log import log_verbose, warn_once
 from tokenspeed_kernel.selection.overrides import report_misspelt_operators
 from tokenspeed_kernel.selection.policy import objective_tag
 from tokenspeed_kernel.selection.ranking import _rank_by_objective
@@ -99,11 +99,10 @@ def resolve(request: Request, platform: PlatformInfo, scope: Scope, variable_val
             return first
         if platform_generation == Platform.generation and not provisional:
             registry.cache_put(key, resolution, generation=generation)
-    if is_verbose():
-        log_verbose(
-            f"Selected {spec.name} for {request.op} ({request.format_signature}) on "
-            f"{platform.device_name}, by {explanation.decided_by}, with objective {settings.objective.value}"
-        )
+    log_verbose(
+        f"Selected {spec.name} for {request.op} ({request.format_signature}) on "
+        f"{platform.device_name}, by {explanation.decided_by}, with objective {settings.objective.value}"
+    )
     return resolution
 
 

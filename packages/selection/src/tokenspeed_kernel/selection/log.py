@@ -37,12 +37,10 @@ def warn_once(message: str, key: Hashable | None = None) -> None:
     warn(message)
 
 
-def is_verbose() -> bool:
-    return bool(os.environ.get("TOKENSPEED_KERNEL_VERBOSE"))
-
-
 def log_verbose(message: str) -> None:
     """Log at INFO whatever the logger's level, since the user asked for it, without configuring logging for them."""
+    if not os.environ.get("TOKENSPEED_KERNEL_VERBOSE"):
+        return
     if logger.hasHandlers():
         logger.handle(logger.makeRecord(logger.name, logging.INFO, __file__, 0, "%s", (message,), None))
     else:

@@ -44,7 +44,8 @@ def check_first_use(spec: KernelSpec, decision: Explanation, device: Device) -> 
     op, config = definition_of(spec), decision.candidates[0].config
     if op.generator is None or op.tolerance is None:
         return _PASSED  # A plugin's own op may have no definition to hold it to.
-    if spec.solution == "torch" and main_dtype(decision.format_signature) == torch.float32 and _allows_tf32():
+    is_torch_fp32 = spec.solution == "torch" and main_dtype(decision.format_signature) == torch.float32
+    if is_torch_fp32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return _PASSED  # The user has asked torch for less precision than the bound allows.
     if torch.compiler.is_compiling():
         return _POSTPONED
@@ -61,10 +62,6 @@ def check_first_use(spec: KernelSpec, decision: Explanation, device: Device) -> 
     kind = repr([sorted(item for item in part.items() if item[0] != "graph_capture") for part in parts])
     with _lock:
         return _once(spec, decision.platform, decision.format_signature, kind, judge)
-
-
-def _allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def _is_busy() -> bool:

@@ -36,10 +36,8 @@ _METHODS = {0: ("softmax", False), 1: ("softmax", True), 2: ("sigmoid", True), 4
 _METHOD_NAMES = {3: "Llama4", 5: "TopK"}
 
 _BLOCKS = {name: FORMATS[name].block for name in ("mxfp4", "nvfp4")}
-_E2M1, _E8M0 = (
-    (torch.uint8, *filter(None, [getattr(torch, name, None)])) for name in ("float4_e2m1fn_x2", "float8_e8m0fnu")
-)
-_BYTES = (*_E2M1[1:], *_E8M0[1:])
+_BYTES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
+_E2M1, _E8M0 = ((torch.uint8, dtype) for dtype in _BYTES)
 _E4M3, _FP32 = (torch.float8_e4m3fn,), (torch.float32,)
 
 
