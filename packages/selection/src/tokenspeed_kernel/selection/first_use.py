@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import attrs
 
@@ -32,17 +32,10 @@ class FirstUseVerdict:
     postponed: bool = False
 
 
-class FirstUseChecker(Protocol):
-    def __call__(self, spec: KernelSpec, decision: Explanation, device: Any) -> FirstUseVerdict:
-        """The platform may be a simulated one. The same question comes many times: remember what was checked."""
-
-
 @functools.cache
-def _checker() -> FirstUseChecker | None:
-    for module in provided("CHECKERS"):
-        checker: FirstUseChecker = importlib.import_module(module).check_first_use
-        return checker
-    return None
+def _checker() -> Callable[[KernelSpec, Explanation, Any], FirstUseVerdict] | None:
+    """It may be asked about a simulated platform. The same question comes many times, so it must remember."""
+    return next((importlib.import_module(module).check_first_use for module in provided("CHECKERS")), None)
 
 
 def _is_the_programs_own(spec: KernelSpec) -> bool:

@@ -9,11 +9,9 @@ from tokenspeed_kernel.numerics.moe.alignment import (
     tolerance,
 )
 from tokenspeed_kernel.numerics.moe.bound import apply_tolerance
-from tokenspeed_kernel.numerics.moe.inputs import MoeInputGenerator
 
 __all__ = [
     "MoeAlignBlockSizeInputGenerator",
-    "MoeInputGenerator",
     "apply_tolerance",
     "canonicalize_align_block_size",
     "compute_align_block_size_buffer_dims",
