@@ -106,10 +106,6 @@ def torch_attn_merge_state(
     return (a + b).to(out_a.dtype).contiguous(), lse.contiguous()
 
 
-def _for_reference(inputs: Inputs) -> Inputs:
-    return inputs | {name: inputs[name].double() for name in _OPERANDS}
-
-
 def _sides(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, float]:
     """Both sides' weights and weighted outputs, their natural LSEs, and what makes an LSE natural."""
     to_natural = inputs.get("lse_scale_log2", math.log2(math.e)) * math.log(2)
@@ -224,22 +220,20 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
     return list(cases())
 
 
-def _shapes(heads: int, head_dim: int, *tokens: int) -> list[dict[str, Any]]:
-    return [dict(zip(_KEYS, (count, heads, head_dim), strict=True)) for count in tokens]
-
-
 define(
     merge.MERGE.id,
     partial(signature, MERGE),
     generator=MergeInputGenerator,
     tolerance=tolerance,
-    standard_shapes=sized(_shapes(32, 128, 1, 2051), cpu=_shapes(3, 32, 7)),
-    timing_shapes=sized(_shapes(16, 128, 64, 8192), cpu=_shapes(16, 128, 1, 64), interpreter=_shapes(2, 32, 4)),
+    standard_shapes=sized([(1, 32, 128), (2051, 32, 128)], cpu=[(7, 3, 32)], keys=_KEYS),
+    timing_shapes=sized(
+        [(64, 16, 128), (8192, 16, 128)], cpu=[(1, 16, 128), (64, 16, 128)], interpreter=[(4, 2, 32)], keys=_KEYS
+    ),
     hazards=_edge_cases,
     features=lambda params: frozenset(),  # Every kernel takes `enable_pdl`.
     problem=_problem,
     cost=_cost,
-    for_reference=_for_reference,
+    for_reference=lambda inputs: inputs | {name: inputs[name].double() for name in _OPERANDS},
     output_dtypes=lambda inputs: (inputs["out_a"].dtype, torch.float32),
     evaluate=_evaluate,
 )

@@ -359,10 +359,6 @@ def _feature_cases(spec: KernelSpec, signature: FormatSignature, platform: Platf
         yield Case(base, every_option(name) | {"head_scales": True}, name=f"head scales, {name} cache", layouts=guarded)
 
 
-def _features(params: Params) -> frozenset[str]:
-    return pdl_features(params) | _problem(formats.signature(torch.bfloat16), params).features
-
-
 def cache_keys(call: Params, platform: PlatformInfo) -> dict[str, Any]:
     """A definition's `keys_for`. A class from an older shape capture has no options."""
     conversion = str(call.get("conversion", "none"))
@@ -438,7 +434,7 @@ define(
     formats=_formats,
     problem=_problem,
     keys_for=cache_keys,
-    features=_features,
+    features=lambda params: pdl_features(params) | _problem(formats.signature(torch.bfloat16), params).features,
     cost=_cost,
     writes=frozenset(CACHES),
     evaluate=evaluate_store,

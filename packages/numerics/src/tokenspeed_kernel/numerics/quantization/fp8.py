@@ -327,10 +327,6 @@ def cost(format_signature: FormatSignature, params: Params, scale_bytes: int) ->
     return Cost(M * K, {"x": M * K * stored_dtype(format_signature).itemsize, "out": M * K, "scales": scale_bytes})
 
 
-def _static_cost(format_signature: FormatSignature, params: Params) -> Cost:
-    return cost(format_signature, params, 0 if params.get("scale") is None else 4)
-
-
 def _dynamic_cost(format_signature: FormatSignature, params: Params) -> Cost:
     (M, K), options = sizes(params, "M", "K"), dynamic_options(params)
     count = math.prod(scale_shape(M, K, options["granularity"], options["group_size"]))
@@ -368,7 +364,7 @@ def define_quantizer(mode: str, variants: list[dict[str, Any]], **fields: Any) -
 define_quantizer(
     "fp8",
     [{"scale": 7 / 32}],
-    cost=_static_cost,
+    cost=lambda signature, params: cost(signature, params, 0 if params.get("scale") is None else 4),
     output_dtypes=lambda inputs: (torch.float8_e4m3fn,),
     evaluate=_evaluate_static,
 )
