@@ -126,6 +126,7 @@ def in_cuda_graph(kernel: Callable[..., Any], inputs: Inputs) -> Any:
 
 
 def stream_cases(base: Params, options: Params, suffix: str = "") -> Iterator[Case]:
+    """Not a runner itself: the cases that use the two above."""
     yield Case(base, options, name=f"side stream{suffix}", run=on_side_stream)
     yield Case(base, options, name=f"CUDA graph{suffix}", run=in_cuda_graph)
 
