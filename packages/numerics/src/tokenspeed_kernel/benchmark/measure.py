@@ -25,8 +25,6 @@ from tokenspeed_kernel.profiling import kernel_scope
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
-__all__ = ["Usage", "Workload", "check_recorded_shape", "cold_inputs", "measure"]
-
 _MOST_SIZE = 2**31
 _MOST_BATCH = 2**20  # The host keeps a length for each request.
 
@@ -196,13 +194,13 @@ def _time(
 def _sample(timer: Timer, config: BenchmarkConfig) -> list[float]:
     """Warm-up may take a quarter of `max_seconds`, and sampling the rest."""
     budget = config.max_seconds or math.inf
-    _repeat(timer, config.warmup_iters, budget / 4)
-    return _repeat(timer, config.bench_iters, budget * 3 / 4)
+    take_samples(timer, config.warmup_iters, budget / 4)
+    return take_samples(timer, config.bench_iters, budget * 3 / 4)
 
 
-def _repeat(timer: Timer, count: int, seconds: float) -> list[float]:
-    deadline = time.monotonic() + seconds
-    samples: list[float] = []
+def take_samples(timer: Timer, count: int, seconds: float) -> list[float]:
+    """A slow kernel stops early, after one sample at least."""
+    deadline, samples = time.monotonic() + seconds, list[float]()
     while len(samples) < count and not (samples and time.monotonic() > deadline):
         samples.append(timer.sample())
     return samples

@@ -85,10 +85,14 @@ class Cost:
         return sum(self.operand_bytes.values())
 
 
-def sized(gpu: list[dict[str, Any]], cpu: list[Any] | None = None, interpreter: list[Any] | None = None) -> Shapes:
-    """Pick a list of shapes by platform. Each list defaults to the one before it."""
-    cpu = cpu or gpu
-    full, small, smallest = ([dict(shape) for shape in shapes] for shapes in (gpu, cpu, interpreter or cpu))
+def sized(
+    gpu: list[Any], cpu: list[Any] | None = None, interpreter: list[Any] | None = None, *, keys: Sequence[str] = ()
+) -> Shapes:
+    """Pick a list of shapes by platform. Each list defaults to the one before it. With `keys`, a shape is a tuple."""
+    full, small, smallest = (
+        [dict(zip(keys, shape, strict=True) if keys else shape) for shape in shapes]
+        for shapes in (gpu, cpu or gpu, interpreter or cpu or gpu)
+    )
 
     def shapes_for(platform: PlatformInfo | None) -> list[dict[str, Any]]:
         chosen = full
@@ -302,11 +306,14 @@ def amend_definition(family: str, mode: str, **fields: Any) -> None:
     register_definition(attrs.evolve(find_definition(family, mode) or OpDefinition(family=family, mode=mode), **fields))
 
 
-def amend_family_tolerance(family: str, tolerance: ToleranceFn) -> None:
+def set_family_tolerance(family: str, tolerance_fn: ToleranceFn) -> None:
+    """Make this the tolerance of every op of the family, and of later ones that bring none."""
+    if not callable(tolerance_fn):
+        raise TypeError("tolerance_fn must be a function that returns a Tolerance")
     _load(family)
-    _family_tolerances[family] = tolerance
+    _family_tolerances[family] = tolerance_fn
     for key in [key for key in _definitions if key[0] == family]:
-        amend_definition(*key, tolerance=tolerance)
+        amend_definition(*key, tolerance=tolerance_fn)
 
 
 def family_tolerances() -> dict[str, ToleranceFn]:

@@ -14,21 +14,20 @@ from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
-    register_definition,
     sized,
     sizes,
 )
+from tokenspeed_kernel.numerics.harness.options import define
 from tokenspeed_kernel.numerics.quantization.exact import fp8_step, round_to_fp8, scaled
 from tokenspeed_kernel.numerics.quantization.fp8 import (
     QuantizationInputGenerator,
     cost,
-    float_formats,
     reference_quantizer,
     torch_quantize_fp8_with_scale,
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance
+from tokenspeed_kernel.ops.quantization.formats import signature
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
@@ -47,24 +46,15 @@ class QuantizeInputGenerator(QuantizationInputGenerator):
         return {"x": self.matrix(M, K)}
 
 
-def _stored(x: torch.Tensor, granularity: str, group_size: int | None = None) -> torch.Tensor:
+def _stored(granularity: str, group_size: int | None, x: torch.Tensor) -> torch.Tensor:
     dtype = platform_for_device(x.device).fp8e4m3fn.dtype
     return torch_quantize_fp8_with_scale(x, granularity=granularity, group_size=group_size, dtype=dtype)[0].float()
 
 
-@reference_quantizer("quantize.fp8_token_group_128", name="torch_fp8_token_group_128")
-def torch_fp8_token_group_128(x: torch.Tensor) -> torch.Tensor:
-    return _stored(x, "token_group", 128)
-
-
-@reference_quantizer("quantize.fp8_token", name="torch_fp8_token")
-def torch_fp8_token(x: torch.Tensor) -> torch.Tensor:
-    return _stored(x, "token")
-
-
-@reference_quantizer("quantize.fp8_tensor", name="torch_fp8_tensor")
-def torch_fp8_tensor(x: torch.Tensor) -> torch.Tensor:
-    return _stored(x, "tensor")
+torch_fp8_token_group_128, torch_fp8_token, torch_fp8_tensor = (
+    reference_quantizer(f"quantize.{mode}", name=f"torch_{mode}")(partial(_stored, *how))
+    for mode, how in _MODES.items()
+)
 
 
 def _quotients(mode: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
@@ -100,21 +90,15 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
 
 
 for _mode in _MODES:
-    register_definition(
-        OpDefinition(
-            family="quantize",
-            mode=_mode,
-            generator=QuantizeInputGenerator,
-            tolerance=partial(tolerance, mode=_mode),
-            standard_shapes=sized(
-                [{"M": M, "K": K} for M, K in _SHAPES], cpu=[{"M": M, "K": K} for M, K in _SHAPES[:5]]
-            ),
-            hazards=_edge_cases,
-            formats=float_formats,
-            headline=("bf16",),
-            traits=_traits,
-            cost=_cost,
-            output_dtypes=lambda inputs: (torch.float32,),
-            evaluate=partial(_evaluate, _mode),
-        )
+    define(
+        f"quantize.{_mode}",
+        signature,
+        generator=QuantizeInputGenerator,
+        tolerance=partial(tolerance, mode=_mode),
+        standard_shapes=sized(_SHAPES, cpu=_SHAPES[:5], keys=("M", "K")),
+        hazards=_edge_cases,
+        traits=_traits,
+        cost=_cost,
+        output_dtypes=lambda inputs: (torch.float32,),
+        evaluate=partial(_evaluate, _mode),
     )

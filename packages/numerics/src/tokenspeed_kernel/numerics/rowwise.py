@@ -15,9 +15,9 @@ import torch
 
 from tokenspeed_kernel.numerics import layouts
 from tokenspeed_kernel.numerics.check import case_misfits, is_main
-from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, Params, dtype_name
+from tokenspeed_kernel.numerics.definition import Case, Inputs, Params
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
-from tokenspeed_kernel.numerics.harness.options import pdl_features, without_hints
+from tokenspeed_kernel.numerics.harness.options import define, without_hints
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.quantization.exact import power_of_two_below, round_to_fp8, scaled
 from tokenspeed_kernel.numerics.runners import (
@@ -29,7 +29,7 @@ from tokenspeed_kernel.numerics.runners import (
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
-from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, SIGNATURES, signature
+from tokenspeed_kernel.ops.quantization.formats import SIGNATURES, signature
 from tokenspeed_kernel.ops.tensors import fresh_copy
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
@@ -69,16 +69,8 @@ class RowInputGenerator(InputGenerator):
         """fp32 rows and columns of unlike sizes, so that one taken for another shows."""
         return self.normal(M, K) * torch.exp2(self.uniform(M, 1) * 4 - 3) * torch.exp2(self.uniform(K) * 3 - 2)
 
-    def within(self, size: float, *shape: int) -> torch.Tensor:
-        """fp32 values from -size to size."""
-        return (self.uniform(*shape) * 2 - 1) * size
-
     def unwritten(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return poison(torch.empty(shape, dtype=dtype or self.dtype, device=self.device))
-
-    @staticmethod
-    def hints(params: Params) -> Inputs:
-        return {"enable_pdl": True} if pdl_features(params) else {}
 
 
 def upcast(x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -161,20 +153,16 @@ def _tolerances(results: Results, inputs: Inputs) -> tuple[Tolerance, ...]:
     return tuple(bounds[name] for name in _outputs(inputs)) * 2
 
 
-def row_definition(
-    family: str,
-    mode: str,
+def define_rowwise(
+    name: str,
     exact: Callable[[Inputs], Results],
     signature: Callable[[torch.dtype], FormatSignature] = signature,
     **fields: Any,
-) -> OpDefinition:
-    return OpDefinition(
-        family=family,
-        mode=mode,
+) -> None:
+    define(
+        name,
+        signature,
         tolerance=lambda dtype, *, inputs, **shape: _tolerances(exact(inputs), inputs),
-        formats=lambda platform: {dtype_name(dtype): signature(dtype) for dtype in FLOAT_DTYPES},
-        headline=("bf16",),
-        features=pdl_features,
         writes=frozenset(_OUTPUTS),
         for_reference=_for_reference,
         output_dtypes=lambda inputs: tuple(inputs[name].dtype for name in _outputs(inputs)),
@@ -248,11 +236,6 @@ def _with_many_rows(operands: Operands, kernel: Callable[..., Any], inputs: Inpu
     return tuple(inputs[name].copy_(large[name][-1:]) for name in outputs)
 
 
-def _batch_invariant(operands: Operands, counts: Sequence[int], kernel: Callable[..., Any], inputs: Inputs) -> Any:
-    rows = {name: 0 for name in (*operands.inputs, *operands.outputs) if inputs.get(name) is not None}
-    return batch_invariant(rows, counts, output_axis=0)(kernel, inputs)
-
-
 def in_a_projection(plan: Plan, operands: Operands) -> Case:
     names = (*operands.inputs, *operands.outputs, *operands.shared)
     return plan.case("padded", layouts=dict.fromkeys(names, layouts.padded))
@@ -269,9 +252,8 @@ def memory_cases(plan: Plan, operands: Operands) -> Iterator[Case]:
     yield plan.case("pdl", {"enable_pdl": True})
     if "determinism" in plan.spec.tags:
         rows, counts = (19, (1, 4)) if on_cpu else (3000, (1, 64))
-        yield plan.case(
-            "batch invariance", shape={operands.rows: rows}, run=partial(_batch_invariant, operands, counts)
-        )
+        run = batch_invariant(dict.fromkeys((*operands.inputs, *operands.outputs), 0), counts, output_axis=0)
+        yield plan.case("batch invariance", shape={operands.rows: rows}, run=run)
     # A reference indexes and launches nothing itself.
     if on_cpu or plan.spec.solution == "reference":
         return

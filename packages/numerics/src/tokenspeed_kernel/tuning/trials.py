@@ -6,14 +6,14 @@ import contextlib
 import math
 import os
 import statistics
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import attrs
 import torch
 
-from tokenspeed_kernel.benchmark.measure import Workload, cold_inputs
+from tokenspeed_kernel.benchmark.measure import Workload, cold_inputs, take_samples
 from tokenspeed_kernel.benchmark.timing import GraphTimer, Timer, WallTimer
 from tokenspeed_kernel.numerics.check import case_misfits, check_launches, make_inputs
 from tokenspeed_kernel.numerics.definition import Case, Inputs, OpDefinition, Params
@@ -23,20 +23,13 @@ from tokenspeed_kernel.numerics.harness.results import CheckResult, Status
 from tokenspeed_kernel.numerics.runners import tensors
 from tokenspeed_kernel.platform import LibraryUnavailableError
 from tokenspeed_kernel.registry import MAY_HANG, KernelRegistry, KernelSpec
-from tokenspeed_kernel.selection import (
-    AutotuneParams,
-    CannotTune,
-    Trial,
-    TuningRequest,
-    is_installed_kernel,
-    is_verified,
-    without_tuning,
-)
-from tokenspeed_kernel.selection.files import without_home
+from tokenspeed_kernel.selection import AutotuneParams, CannotTune, Trial, TuningRequest, without_tuning
+from tokenspeed_kernel.selection.files import brief
+from tokenspeed_kernel.selection.verification_record import is_installed_kernel, is_verified
 
 _SAMPLE_BYTES = 1 << 30
 _SECONDS_PER_TRIAL = 0.25
-_REASON_LENGTH = 300
+_brief = partial(brief, limit=300)
 _MOST_THREADS = 8
 
 Job = tuple[KernelSpec, Workload, Sequence[Config]]
@@ -142,15 +135,8 @@ def _raised(spec: KernelSpec, config: Config, error: Exception, device: torch.de
     )
 
 
-def _brief(text: str) -> str:
-    return " ".join(without_home(text).split())[:_REASON_LENGTH]
-
-
 def _median(timer: Timer, params: AutotuneParams) -> float:
-    """A slow kernel stops early, after one sample at least."""
-    deadline, samples = time.monotonic() + _SECONDS_PER_TRIAL, list[float]()
-    while len(samples) < params.warmup_iters + params.bench_iters and not (samples and time.monotonic() > deadline):
-        samples.append(timer.sample())
+    samples = take_samples(timer, params.warmup_iters + params.bench_iters, _SECONDS_PER_TRIAL)
     median = statistics.median(samples[-params.bench_iters :])
     return max(round(median, 2 - min(math.floor(math.log10(max(median, 1e-3))), 0)), 1e-3)
 

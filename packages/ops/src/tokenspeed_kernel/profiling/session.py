@@ -14,8 +14,10 @@ from typing import Any, ClassVar
 
 import attrs
 
+from tokenspeed_kernel.platform.detection import gpu_available
 from tokenspeed_kernel.profiling import outputs
 from tokenspeed_kernel.profiling.switch import instrumentation
+from tokenspeed_kernel.selection import is_capturing
 
 # Default first. Given any other pair, Proton writes an empty file or fails when the work is already done.
 _FORMATS = {"tree": ("hatchet", "hatchet_msgpack"), "trace": ("chrome_trace",)}
@@ -183,7 +185,7 @@ def _start(config: ProfilingConfig, *, replace_earlier_run: bool) -> Session | N
         session_id = proton.start(output, data=config.data, backend=config.backend, mode=config.mode, hook=config.hook)
         problem = "Proton is disabled by TRITON_PROTON_DISABLE, or is already run by the `proton` command"
     except (RuntimeError, ValueError) as error:
-        if _has_gpu():
+        if gpu_available():
             raise RuntimeError(f"Proton could not start with {config}: {error}") from error
         problem = "Proton needs an NVIDIA or AMD GPU"
     finally:
@@ -205,12 +207,6 @@ def _extension(config: ProfilingConfig) -> str:
     if config.output_format and config.output_format not in formats:
         raise ValueError(f"{config.data!r} data is written as {' or '.join(formats)}, not {config.output_format!r}")
     return config.output_format or formats[0]
-
-
-def _has_gpu() -> bool:
-    import torch
-
-    return torch.cuda.is_available()
 
 
 def _leave_parents_session() -> None:
@@ -246,10 +242,7 @@ def _takes_metrics(session: Session) -> bool:
     """Proton would add a kernel for each to a CUDA graph, and raises if the interpreter has replaced those kernels."""
     if not _has_metric_kernels(session):
         return True
-    import torch
-
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return not (capturing or importlib.import_module("triton").knobs.runtime.interpret)
+    return not (is_capturing() or importlib.import_module("triton").knobs.runtime.interpret)
 
 
 @contextmanager

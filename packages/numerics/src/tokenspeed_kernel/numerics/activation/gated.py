@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, register_definition, sized, sizes
+from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, sized, sizes
 from tokenspeed_kernel.numerics.harness.options import choice
 from tokenspeed_kernel.numerics.quantization import fused
 from tokenspeed_kernel.numerics.quantization.fp8 import row_shapes, stored_dtype
@@ -25,9 +25,9 @@ from tokenspeed_kernel.numerics.rowwise import (
     RowInputGenerator,
     Variant,
     copied,
+    define_rowwise,
     in_a_projection,
     memory_cases,
-    row_definition,
     row_reference,
     upcast,
 )
@@ -120,19 +120,12 @@ def _gated(x: torch.Tensor, activation: str, alpha: float = 1.0, limit: float = 
     return gate * share * (up + 1 if activation == "swiglu_oai" else up)
 
 
-@row_reference("activation.silu_and_mul", name="torch_silu_and_mul")
-def torch_silu_and_mul(*, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    return copied(_gated(upcast(x, out), "silu"), out)
+def _reference(activation: str, *, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    return copied(_gated(upcast(x, out), activation), out)
 
 
-@row_reference("activation.gelu_and_mul", name="torch_gelu_and_mul")
-def torch_gelu_and_mul(*, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    return copied(_gated(upcast(x, out), "gelu"), out)
-
-
-@row_reference("activation.gelu_tanh_and_mul", name="torch_gelu_tanh_and_mul")
-def torch_gelu_tanh_and_mul(*, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    return copied(_gated(upcast(x, out), "gelu_tanh"), out)
+for _name in "silu", "gelu", "gelu_tanh":
+    row_reference(f"activation.{MODES[_name]}", name=f"torch_{MODES[_name]}")(partial(_reference, _name))
 
 
 @row_reference("activation.swiglu_oai", name="torch_swiglu_oai")
@@ -258,23 +251,20 @@ def _cost(mode: str, signature: FormatSignature, params: Params) -> Cost:
 
 def _register(mode: str, activation: str | None, variants: list[dict[str, Any]]) -> None:
     shapes = partial(row_shapes, variants)
-    register_definition(
-        row_definition(
-            "activation",
-            mode,
-            partial(_exact, activation),
-            generator=ActivationInputGenerator,
-            standard_shapes=sized(shapes((1, 1), (1, 14336), (259, 14336)), cpu=[{"M": 1, "K": 1}, *shapes((2, 1536))]),
-            timing_shapes=sized(
-                shapes((1, 14336), (64, 14336), (4096, 14336)),
-                cpu=shapes((1, 1536), (128, 1536)),
-                interpreter=shapes((1, 256), (16, 256)),
-            ),
-            hazards=_edge_cases,
-            problem=partial(_problem, mode),
-            keys_for=_keys_for,
-            cost=partial(_cost, mode),
-        )
+    define_rowwise(
+        f"activation.{mode}",
+        partial(_exact, activation),
+        generator=ActivationInputGenerator,
+        standard_shapes=sized(shapes((1, 1), (1, 14336), (259, 14336)), cpu=[{"M": 1, "K": 1}, *shapes((2, 1536))]),
+        timing_shapes=sized(
+            shapes((1, 14336), (64, 14336), (4096, 14336)),
+            cpu=shapes((1, 1536), (128, 1536)),
+            interpreter=shapes((1, 256), (16, 256)),
+        ),
+        hazards=_edge_cases,
+        problem=partial(_problem, mode),
+        keys_for=_keys_for,
+        cost=partial(_cost, mode),
     )
 
 

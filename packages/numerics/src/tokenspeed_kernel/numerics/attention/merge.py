@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,24 +16,19 @@ from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
-    dtype_name,
     meta,
-    register_definition,
     sized,
     sizes,
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
-from tokenspeed_kernel.numerics.harness.memory import bits
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
+from tokenspeed_kernel.numerics.harness.options import choice, define, flag_option, positive_option
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
-    in_cuda_graph,
-    on_side_stream,
+    batch_invariant,
     require_memory,
-    tensors,
+    stream_cases,
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.attention import merge
@@ -49,8 +45,7 @@ _OPERANDS = ("out_a", "lse_a", "out_b", "lse_b")
 
 def _dimensions(params: Params) -> tuple[int, ...]:
     found = sizes(params, *_KEYS, options=("lse_scale_log2", "inplace", "enable_pdl", "values"))
-    if (scale := number_option(params, "lse_scale_log2")) is not None and scale <= 0:
-        raise ValueError(f"shape entry 'lse_scale_log2' must be positive, got {scale}")
+    positive_option(params, "lse_scale_log2")
     for key in "inplace", "enable_pdl":
         flag_option(params, key)
     choice("values", params.get("values", "normal"), ("normal", "empty", "extreme", "nan"))
@@ -109,10 +104,6 @@ def torch_attn_merge_state(
     if inplace:
         return out_a.copy_(a + b), lse_a.copy_(lse)
     return (a + b).to(out_a.dtype).contiguous(), lse.contiguous()
-
-
-def _for_reference(inputs: Inputs) -> Inputs:
-    return inputs | {name: inputs[name].double() for name in _OPERANDS}
 
 
 def _sides(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, float]:
@@ -175,14 +166,6 @@ def _in_place(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     return out, lse
 
 
-def _last_token_alone(kernel: Callable[..., Any], inputs: Inputs) -> Any:
-    result = kernel(**inputs)
-    alone = kernel(**inputs | {name: tensor[-1:].clone() for name, tensor in tensors(inputs).items()})
-    if not all(torch.equal(bits(whole[-1:]), bits(part)) for whole, part in zip(result, alone, strict=True)):
-        raise KernelFault("is tagged determinism, but a token gives other bits when it is alone")
-    return result
-
-
 def _with_far_output(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     """Repeat the one token until the output passes 2^31 elements, and give the results of the last."""
     out_a = inputs["out_a"]
@@ -219,7 +202,9 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
         yield laid_out(layouts.strided, inplace=True)
         yield Case(base, name="one side strided", layouts={"out_b": layouts.heads_first, "lse_a": layouts.transposed})
         if "determinism" in spec.tags:
-            yield Case(base, name="batch invariance", run=_last_token_alone)
+            yield Case(
+                base, name="batch invariance", run=batch_invariant(dict.fromkeys(_OPERANDS, 0), (1,), output_axis=0)
+            )
         if platform.is_cpu:
             return
         for name in _OPERANDS:
@@ -229,32 +214,26 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
         if spec.solution != "reference":  # Its temporaries would take tens of gigabytes.
             yield Case(shape(128, 1, 32), name="past 2^31 in the output", run=_with_far_output)
         yield Case(shape(128, 70001, 1), name="more tokens than a grid axis")
-        yield Case(base, name="side stream", run=on_side_stream)
-        yield Case(base, name="CUDA graph", run=in_cuda_graph)
+        yield from stream_cases(base, {})
 
     base = shape(128)
     return list(cases())
 
 
-def _shapes(heads: int, head_dim: int, *tokens: int) -> list[dict[str, Any]]:
-    return [dict(zip(_KEYS, (count, heads, head_dim), strict=True)) for count in tokens]
-
-
-register_definition(
-    OpDefinition(
-        family="attention",
-        mode=MERGE,
-        generator=MergeInputGenerator,
-        tolerance=tolerance,
-        standard_shapes=sized(_shapes(32, 128, 1, 2051), cpu=_shapes(3, 32, 7)),
-        timing_shapes=sized(_shapes(16, 128, 64, 8192), cpu=_shapes(16, 128, 1, 64), interpreter=_shapes(2, 32, 4)),
-        hazards=_edge_cases,
-        formats=lambda platform: {dtype_name(dtype): signature(MERGE, dtype) for dtype in PLAIN_DTYPES},
-        headline=("bf16",),
-        problem=_problem,
-        cost=_cost,
-        for_reference=_for_reference,
-        output_dtypes=lambda inputs: (inputs["out_a"].dtype, torch.float32),
-        evaluate=_evaluate,
-    )
+define(
+    merge.MERGE.id,
+    partial(signature, MERGE),
+    generator=MergeInputGenerator,
+    tolerance=tolerance,
+    standard_shapes=sized([(1, 32, 128), (2051, 32, 128)], cpu=[(7, 3, 32)], keys=_KEYS),
+    timing_shapes=sized(
+        [(64, 16, 128), (8192, 16, 128)], cpu=[(1, 16, 128), (64, 16, 128)], interpreter=[(4, 2, 32)], keys=_KEYS
+    ),
+    hazards=_edge_cases,
+    features=lambda params: frozenset(),  # Every kernel takes `enable_pdl`.
+    problem=_problem,
+    cost=_cost,
+    for_reference=lambda inputs: inputs | {name: inputs[name].double() for name in _OPERANDS},
+    output_dtypes=lambda inputs: (inputs["out_a"].dtype, torch.float32),
+    evaluate=_evaluate,
 )

@@ -7,6 +7,7 @@ that interval's ends. For a 16-bit or FP8 output they are the same number except
 A token whose position is outside the table gets NaN in its rotary channels.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,19 +21,25 @@ from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
     Shapes,
     dtype_name,
     dtype_option,
     meta,
-    register_definition,
     sized,
     sizes,
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option, pdl_features, without_hints
+from tokenspeed_kernel.numerics.harness.options import (
+    choice,
+    copied_keys,
+    define,
+    flag_option,
+    integer_option,
+    positive_option,
+    with_features,
+)
 from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
     CACHES,
     COMMON_OPTIONS,
@@ -51,19 +58,16 @@ from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
     label,
     meta_store,
     platform_fp8,
-    scale_option,
     store_bytes,
     store_cases,
     store_options,
-    stream_cases,
     torch_store_kv_cache,
     with_caches,
-    with_features,
     within,
 )
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import to_fp8
-from tokenspeed_kernel.numerics.runners import KernelFault, batch_invariant, tensors
+from tokenspeed_kernel.numerics.runners import KernelFault, batch_invariant, stream_cases
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
@@ -75,12 +79,14 @@ from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES, FP8_MAX
 from tokenspeed_kernel.ops.tensors import as_factor
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
-from tokenspeed_kernel.signature import DType, FormatSignature
+from tokenspeed_kernel.signature import FormatSignature
 
 _HEAD_KEYS = ("tokens", "num_q_heads", "num_kv_heads")
 _ROTATION_OPTIONS = (*COMMON_OPTIONS, "is_neox", "table_dtype", "max_positions", "positions")
 _LOOKUP = {"positions": 1, "cos_sin_cache": 2}
-_SHARED = ("cos_sin_cache", *CACHES, "k_scale", "v_scale", "q_scale", "kv_scale")
+_PARTS = ("q_rope", "k_rope", "q_nope", "k_nope")
+_MLA_OUTPUTS = tuple(f"{name}_out" for name in _PARTS)
+_BY_TOKEN = dict.fromkeys(("positions", "q", "k", "q_out", "k_out", "v", "slots", *_PARTS, *_MLA_OUTPUTS), 0)
 # Each of the two products and the sum may be flushed to zero.
 _FLUSHED = 3 * 2.0**-126
 
@@ -132,7 +138,7 @@ class _RotationInputGenerator(StoreInputGenerator):
             "positions": positions.to(rotation.common.index_dtype),
             "cos_sin_cache": torch.cat([angles.cos(), angles.sin()], dim=1).to(rotation.table_dtype),
             "is_neox": rotation.is_neox,
-        } | self.hints(rotation.common)
+        }
 
 
 def _angles_at(table: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -170,6 +176,10 @@ def _narrow(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return values.float().to(dtype)
 
 
+def _case(plain: Params, suffix: str, shape: Params, name: str, placed: Params | None = None, **options: Any) -> Case:
+    return Case(shape, {**plain, **options}, name=name + suffix, layouts=placed or {})
+
+
 def _outside_the_table(shape: Params, plain: Params, platform: PlatformInfo, suffix: str) -> Iterator[Case]:
     """Such a token gets NaN in its rotary channels, and in their copy in a cache. Seven tokens hold every kind."""
     shape, options = {**shape, "tokens": max(shape["tokens"], 7)}, {**plain, "positions": "outside"}
@@ -177,11 +187,6 @@ def _outside_the_table(shape: Params, plain: Params, platform: PlatformInfo, suf
     if not platform.is_cpu:
         options |= {"is_neox": False, "table_dtype": "bf16", "index_dtype": "int32"}
         yield Case(shape, options, name=f"outside the table, every option{suffix}")
-
-
-def _batch_invariant(kernel: Callable[..., Any], inputs: Inputs) -> Any:
-    rows = {name: 0 for name in tensors(inputs) if name not in _SHARED}
-    return batch_invariant(rows, (1,), output_axis=0)(kernel, inputs)
 
 
 def _rotation_cases(
@@ -199,7 +204,8 @@ def _rotation_cases(
         varied["long context"] = {"max_positions": 163840}
     yield from (Case(base, {**plain, **options}, name=name + suffix) for name, options in varied.items())
     if "determinism" in spec.tags:
-        yield Case(base, {**plain, **apart}, name=f"batch invariance{suffix}", run=_batch_invariant)
+        run = batch_invariant(_BY_TOKEN, (1,), output_axis=0)
+        yield Case(base, {**plain, **apart}, name=f"batch invariance{suffix}", run=run)
     if not platform.is_cpu:
         yield from far_cases(base, {**plain, "index_dtype": "int32"}, _LOOKUP, suffix)
 
@@ -217,14 +223,9 @@ def _rotation_cost(rotation: Rotation, moved: dict[str, int]) -> Cost:
     return Cost(3 * channels * (rotation.q_heads + rotation.k_heads), moved | table)
 
 
-def _shapes_of(keys: tuple[str, ...], *rows_by_platform: list[tuple[int, ...]]) -> Shapes:
-    return sized(*([dict(zip(keys, row, strict=True)) for row in rows] for rows in rows_by_platform))
-
-
 def _keys_for(call: Params, platform: PlatformInfo) -> dict[str, Any]:
     """A class from an older shape capture has no options, so none is taken for granted."""
-    copied = {name: call[name] for name in ("rotary_dim", "table_dtype", "is_neox", "quantize_dtype") if name in call}
-    keys = {name: dtype_name(DType(x).resolve()) if str(x).startswith("torch.") else x for name, x in copied.items()}
+    keys = copied_keys(call, "rotary_dim", "table_dtype", "is_neox", "quantize_dtype")
     switches = {"has_q_out": "q_out", "has_k_out": "k_out", "has_scale_q_tensor": "tensor_scales"}
     keys |= {key: True for trait, key in switches.items() if call.get(trait)}
     return keys | cache_keys(call, platform) if call.get("has_fused_kv") else keys
@@ -272,7 +273,7 @@ class RopeInputGenerator(_RotationInputGenerator):
             self.heads(rotation.tokens, heads, problem.head_size, rotation.common, self.dtype)
             for heads in (rotation.q_heads, rotation.k_heads)
         )
-        inputs = self.lookup(rotation) | {"q": q, "k": k}
+        inputs = self.lookup(rotation) | self.hints(shape) | {"q": q, "k": k}
         inputs["q_out"] = poison(torch.empty_like(q)) if problem.q_out else None
         inputs["k_out"] = poison(torch.empty_like(k)) if problem.k_out else None
         if store is None:
@@ -360,18 +361,13 @@ def _rope_shape(tokens: int, q_heads: int, k_heads: int, size: int, rotary_dim: 
 def _plain_rope_cases(spec: KernelSpec, main: bool, platform: PlatformInfo, plain: Params) -> Iterator[Case]:
     """The rotation's own cases, with the store that `plain` asks for, if any."""
 
-    def case(shape: Params, name: str, placed: dict[str, layouts.Layout] | None = None, **options: Any) -> Case:
-        return Case(shape, {**plain, **options}, name=name + suffix, layouts=placed or {})
-
-    def everywhere(layout: layouts.Layout) -> dict[str, layouts.Layout]:
-        return dict.fromkeys(("q", "k", *_APART, *_LOOKUP), layout)
-
     suffix = f", {plain['cache_dtype']} cache" if plain else ""
+    case, operands = functools.partial(_case, plain, suffix), ("q", "k", *_APART, *_LOOKUP)
     few, tokens = (1, 2) if platform.is_cpu else (33, 67)
     base, partial = _rope_shape(tokens, 6, 3, 128), _rope_shape(tokens, 6, 3, 96, 64)
     every = {"is_neox": False, "table_dtype": "bf16", "index_dtype": "int32"}
-    yield case(partial, "columns of a projection", everywhere(layouts.padded))
-    yield case(partial, "every option", everywhere(layouts.strided), **every, **_APART)
+    yield case(partial, "columns of a projection", dict.fromkeys(operands, layouts.padded))
+    yield case(partial, "every option", dict.fromkeys(operands, layouts.strided), **every, **_APART)
     yield case(base, "huge values", values="huge")
     if not main:
         return
@@ -395,8 +391,8 @@ def _plain_rope_cases(spec: KernelSpec, main: bool, platform: PlatformInfo, plai
         return
     yield case(_rope_shape(70001, 1, 1, 32), "many tokens")
     for layout in layouts.AWKWARD:
-        yield case(base, label(layout), everywhere(layout))
-        yield case(partial, f"{label(layout)}, every option", everywhere(layout), **every, **_APART)
+        yield case(base, label(layout), dict.fromkeys(operands, layout))
+        yield case(partial, f"{label(layout)}, every option", dict.fromkeys(operands, layout), **every, **_APART)
     yield from far_cases(partial, plain, dict.fromkeys("qk", 3), suffix)
     yield from far_cases(partial, {**plain, **_APART}, dict.fromkeys(_APART, 3), suffix)
     yield from stream_cases(partial, plain, f", partial{suffix}")
@@ -448,42 +444,34 @@ def _rope_cost(signature: FormatSignature, params: Params) -> Cost:
     return _rotation_cost(rotation, moved)
 
 
-_ROPE_STANDARD = _shapes_of(_ROPE_KEYS, [(1, 32, 8, 128), (64, 32, 8, 128), (2051, 14, 2, 64)], [(2, 4, 2, 64)])
-_ROPE_TIMING = _shapes_of(
-    _ROPE_KEYS,
+_ROPE_STANDARD = sized([(1, 32, 8, 128), (64, 32, 8, 128), (2051, 14, 2, 64)], [(2, 4, 2, 64)], keys=_ROPE_KEYS)
+_ROPE_TIMING = sized(
     [(tokens, 32, 8, 128) for tokens in (1, 64, 8192)],
     [(tokens, 32, 8, 128) for tokens in (1, 128)],
     [(tokens, 4, 2, 64) for tokens in (1, 4)],
+    keys=_ROPE_KEYS,
 )
 
-register_definition(
-    OpDefinition(
-        family="embedding",
-        mode="rope",
-        generator=RopeInputGenerator,
-        tolerance=_rope_tolerance,
-        standard_shapes=with_caches(_ROPE_STANDARD, None, "same", "fp8"),
-        timing_shapes=with_caches(_ROPE_TIMING, None, "same", "fp8"),
-        hazards=with_features(_rope_cases),
-        formats=lambda platform: {dtype_name(dtype): formats.signature(dtype) for dtype in FLOAT_DTYPES},
-        headline=("bf16",),
-        problem=_rope_problem,
-        keys_for=_keys_for,
-        features=pdl_features,
-        cost=_rope_cost,
-        writes=frozenset({"q", "k", "q_out", "k_out", *CACHES}),
-        prepare=_prepare,
-        for_reference=without_hints,
-        evaluate=_evaluate_rope,
-    )
+define(
+    ROPE.id,
+    formats.signature,
+    generator=RopeInputGenerator,
+    tolerance=_rope_tolerance,
+    standard_shapes=with_caches(_ROPE_STANDARD, None, "same", "fp8"),
+    timing_shapes=with_caches(_ROPE_TIMING, None, "same", "fp8"),
+    hazards=with_features(_rope_cases),
+    problem=_rope_problem,
+    keys_for=_keys_for,
+    cost=_rope_cost,
+    writes=frozenset({"q", "k", "q_out", "k_out", *CACHES}),
+    prepare=_prepare,
+    evaluate=_evaluate_rope,
 )
 
 
 # embedding.rope_mla
 
 _MLA_KEYS = (*_HEAD_KEYS, "rotary_dim", "nope_dim")
-_PARTS = ("q_rope", "k_rope", "q_nope", "k_nope")
-_MLA_OUTPUTS = tuple(f"{name}_out" for name in _PARTS)
 
 
 @attrs.frozen
@@ -506,8 +494,8 @@ def _parse_mla(params: Params) -> MlaRope:
         _rotation_options(params, rotary_dim),
         nope_dim,
         choice("quantize_dtype", dtype_option(params.get("quantize_dtype", "fp8")), tuple(FP8_MAX)),
-        scale_option(params, "q_scale") or 1.0,
-        scale_option(params, "kv_scale") or 1.0,
+        positive_option(params, "q_scale") or 1.0,
+        positive_option(params, "kv_scale") or 1.0,
     )
 
 
@@ -517,7 +505,7 @@ class MlaRopeInputGenerator(_RotationInputGenerator):
     def generate(self, **shape: Any) -> Inputs:
         problem = _parse_mla(shape)
         rotation, dtype = problem.rotation, problem.quantize_dtype
-        inputs = self.lookup(rotation)
+        inputs = self.lookup(rotation) | self.hints(shape)
         for name in _PARTS:
             inputs[name] = self.heads(*problem.shape_of(name), rotation.common, dtype)
         outputs = {f"{name}_out": poison(torch.empty_like(inputs[name], dtype=dtype)) for name in _PARTS}
@@ -593,17 +581,12 @@ def _mla_cases_into(dtype: str, spec: KernelSpec, main: bool, platform: Platform
     def shape(*size: int) -> Params:
         return dict(zip(_MLA_KEYS, size, strict=True))
 
-    def case(shape: Params, name: str, placed: dict[str, layouts.Layout] | None = None, **options: Any) -> Case:
-        return Case(shape, plain | options, name=name + suffix, layouts=placed or {})
-
-    def everywhere(layout: layouts.Layout) -> dict[str, layouts.Layout]:
-        return dict.fromkeys((*_PARTS, *_MLA_OUTPUTS, *_LOOKUP), layout)
-
     plain, suffix, scales = {"quantize_dtype": dtype}, f", into {dtype}", {"q_scale": 37.3, "kv_scale": 0.3}
+    case, operands = functools.partial(_case, plain, suffix), (*_PARTS, *_MLA_OUTPUTS, *_LOOKUP)
     few, tokens = (1, 2) if platform.is_cpu else (33, 67)
     base = shape(tokens, 3, 1, 64, 128) if platform.is_cpu else shape(tokens, 6, 3, 64, 128)
     every = scales | {"is_neox": False, "table_dtype": "bf16", "index_dtype": "int32"}
-    yield case(base, "every option", everywhere(layouts.padded), **every)
+    yield case(base, "every option", dict.fromkeys(operands, layouts.padded), **every)
     yield case(base, "overflow", values="huge", q_scale=1000.0, kv_scale=2.0)
     if not main:
         return
@@ -616,7 +599,7 @@ def _mla_cases_into(dtype: str, spec: KernelSpec, main: bool, platform: Platform
     yield case(base, "unlike strides", {"q_nope": layouts.heads_first, "k_rope_out": layouts.strided})
     yield from _outside_the_table(base, plain, platform, suffix)
     for layout in (layouts.strided,) if platform.is_cpu else layouts.AWKWARD:
-        yield case(base, label(layout), everywhere(layout), **every)
+        yield case(base, label(layout), dict.fromkeys(operands, layout), **every)
     sizes = [(5, 5, 32, 96), (3, 2, 6, 7), (1, 1, 2, 1)]
     if not platform.is_cpu:
         sizes += [(128, 1, 64, 512), (128, 128, 64, 128), (40, 1, 32, 256), (20, 20, 64, 192), (7, 1, 96, 80)]
@@ -651,33 +634,27 @@ def _into_platform_fp8(shapes: Shapes) -> Shapes:
     return lambda platform: [s | {"quantize_dtype": dtype_name(platform_fp8(platform))} for s in shapes(platform)]
 
 
-_MLA_STANDARD = _shapes_of(
-    _MLA_KEYS, [(1, 16, 1, 64, 512), (64, 128, 1, 64, 512), (515, 16, 16, 64, 128)], [(2, 4, 1, 64, 512)]
+_MLA_STANDARD = sized(
+    [(1, 16, 1, 64, 512), (64, 128, 1, 64, 512), (515, 16, 16, 64, 128)], [(2, 4, 1, 64, 512)], keys=_MLA_KEYS
 )
-_MLA_TIMING = _shapes_of(
-    _MLA_KEYS,
+_MLA_TIMING = sized(
     [(tokens, 16, 1, 64, 512) for tokens in (1, 64, 4096)],
     [(tokens, 16, 1, 64, 512) for tokens in (1, 64)],
     [(tokens, 2, 1, 64, 128) for tokens in (1, 4)],
+    keys=_MLA_KEYS,
 )
 
-register_definition(
-    OpDefinition(
-        family="embedding",
-        mode="rope_mla",
-        generator=MlaRopeInputGenerator,
-        tolerance=_mla_tolerance,
-        standard_shapes=_into_platform_fp8(_MLA_STANDARD),
-        timing_shapes=_into_platform_fp8(_MLA_TIMING),
-        hazards=with_features(_mla_cases),
-        formats=lambda platform: {dtype_name(dtype): formats.mla_signature(dtype) for dtype in FLOAT_DTYPES},
-        headline=("bf16",),
-        problem=_mla_problem,
-        keys_for=_keys_for,
-        features=pdl_features,
-        cost=_mla_cost,
-        writes=frozenset(f"{name}_out" for name in _PARTS),
-        for_reference=without_hints,
-        evaluate=_evaluate_mla,
-    )
+define(
+    ROPE_MLA.id,
+    formats.mla_signature,
+    generator=MlaRopeInputGenerator,
+    tolerance=_mla_tolerance,
+    standard_shapes=_into_platform_fp8(_MLA_STANDARD),
+    timing_shapes=_into_platform_fp8(_MLA_TIMING),
+    hazards=with_features(_mla_cases),
+    problem=_mla_problem,
+    keys_for=_keys_for,
+    cost=_mla_cost,
+    writes=frozenset(f"{name}_out" for name in _PARTS),
+    evaluate=_evaluate_mla,
 )

@@ -4,7 +4,7 @@ A store is defined to the bit. Where its input is only known to lie in an interv
 dividing by a positive scale, saturating and rounding all keep the order of values.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -16,28 +16,27 @@ from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
     Shapes,
     dtype_name,
     dtype_option,
     meta,
-    register_definition,
     sized,
     sizes,
 )
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
 from tokenspeed_kernel.numerics.harness.options import (
     choice,
+    define,
     flag_option,
     integer_option,
-    number_option,
     pdl_features,
-    without_hints,
+    positive_option,
+    with_features,
 )
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import VALUES, QuantizationInputGenerator, to_fp8
-from tokenspeed_kernel.numerics.runners import in_cuda_graph, on_side_stream
+from tokenspeed_kernel.numerics.runners import stream_cases
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
@@ -91,18 +90,11 @@ def common_options(params: Params) -> CommonOptions:
     )
 
 
-def scale_option(params: Params, key: str) -> float | None:
-    scale = number_option(params, key)
-    if scale is not None and scale <= 0:
-        raise ValueError(f"shape entry {key!r} must be positive, got {scale}")
-    return scale
-
-
 def store_options(params: Params, dtype: torch.dtype, head_dim: int) -> StoreOptions:
     """FP8 sources are always copied, whatever the `cache_dtype`."""
     name = choice("cache_dtype", params.get("cache_dtype", "same"), _CACHE_DTYPES)
     cache_dtype = dtype if name == "same" or dtype in FP8_MAX else dtype_option(name)
-    scales = scale_option(params, "k_scale"), scale_option(params, "v_scale")
+    scales = positive_option(params, "k_scale"), positive_option(params, "v_scale")
     if cache_dtype == dtype and scales != (None, None):
         raise ValueError("shape entries 'k_scale' and 'v_scale' need a conversion: give cache_dtype=fp8")
     return StoreOptions(
@@ -140,7 +132,7 @@ class StoreInputGenerator(QuantizationInputGenerator):
         tokens, heads, head_dim = dimensions(shape)
         common, store = common_options(shape), store_options(shape, self.dtype, head_dim)
         k = self.heads(tokens, heads, head_dim, common, store.cache_dtype)
-        inputs = {"k": k} | self.store(k, common, store) | self.hints(common)
+        inputs = {"k": k} | self.store(k, common, store) | self.hints(shape)
         for name in _scales_by_head(shape):
             inputs[name] = shape[name] * (torch.arange(heads, dtype=torch.float32, device=self.device) / 2 + 1)
         return inputs
@@ -173,9 +165,6 @@ class StoreInputGenerator(QuantizationInputGenerator):
         return (
             torch.full((1,), value, dtype=torch.float32, device=self.device) if common.tensor_scales else float(value)
         )
-
-    def hints(self, common: CommonOptions) -> Inputs:
-        return {"enable_pdl": True} if common.enable_pdl else {}
 
     def indices(self, count: int, limit: int) -> torch.Tensor:
         """Different numbers below `limit` in a random order, of which the first is the largest and the last is 0."""
@@ -284,11 +273,6 @@ def every_option(cache_dtype: str) -> dict[str, Any]:
     return {"cache_dtype": cache_dtype, "page_size": 3, "slots": "skipped", **scales}
 
 
-def stream_cases(base: Params, options: Params, suffix: str = "") -> Iterator[Case]:
-    yield Case(base, options, name=f"side stream{suffix}", run=on_side_stream)
-    yield Case(base, options, name=f"CUDA graph{suffix}", run=in_cuda_graph)
-
-
 def far_cases(base: Params, options: Params, ranks: dict[str, int], suffix: str = "") -> Iterator[Case]:
     """Offsets past 2^31 in each axis of each named tensor."""
     for name, rank in ranks.items():
@@ -359,6 +343,7 @@ def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: Platform
             sizes += [(33, 2, 96), (33, 10, 100), (33, 40, 128), (33, 71, 64), (33, 4, 256), (70001, 1, 8)]
             yield from far_cases(base, plain, {"k": 3}, suffix)
         yield from (Case(shape(*size), plain, name=f"sizes{suffix}") for size in sizes)
+    yield from _feature_cases(spec, signature, platform)
 
 
 def _feature_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
@@ -372,22 +357,6 @@ def _feature_cases(spec: KernelSpec, signature: FormatSignature, platform: Platf
     for name in converted if "head_scales" in spec.features and is_main(spec, signature) else ():
         guarded: dict[str, layouts.Layout] = dict.fromkeys((*_OPERANDS, *SCALES), layouts.padded)
         yield Case(base, every_option(name) | {"head_scales": True}, name=f"head scales, {name} cache", layouts=guarded)
-
-
-def _hazards(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
-    yield from _edge_cases(spec, signature, platform)
-    yield from _feature_cases(spec, signature, platform)
-
-
-def _features(params: Params) -> frozenset[str]:
-    return pdl_features(params) | _problem(formats.signature(torch.bfloat16), params).features
-
-
-def with_features(
-    cases: Callable[[KernelSpec, FormatSignature, PlatformInfo], Iterator[Case]],
-) -> Callable[..., list[Case]]:
-    """A definition's `hazards`: the cases whose options the kernel declares."""
-    return lambda spec, *rest: [case for case in cases(spec, *rest) if pdl_features(case.params) <= spec.features]
 
 
 def cache_keys(call: Params, platform: PlatformInfo) -> dict[str, Any]:
@@ -444,36 +413,29 @@ def _formats(platform: PlatformInfo) -> dict[str, FormatSignature]:
     return named | {"fp8": formats.signature(platform_fp8(platform))}
 
 
-def _shapes(*rows: tuple[int, int, int, int]) -> list[dict[str, Any]]:
-    return [dict(zip((*KEYS, "page_size"), row, strict=True)) for row in rows]
-
-
+_PAGED_KEYS = (*KEYS, "page_size")
 _STANDARD = sized(
-    _shapes((1, 8, 128, 1), (64, 8, 128, 64), (2051, 4, 64, 16)), cpu=_shapes((1, 8, 128, 1), (3, 2, 64, 16))
+    [(1, 8, 128, 1), (64, 8, 128, 64), (2051, 4, 64, 16)], [(1, 8, 128, 1), (3, 2, 64, 16)], keys=_PAGED_KEYS
 )
 _TIMING = sized(
-    _shapes((1, 8, 128, 64), (64, 8, 128, 64), (8192, 8, 128, 64)),
-    cpu=_shapes((1, 8, 128, 64), (128, 8, 128, 64)),
-    interpreter=_shapes((1, 2, 64, 16), (4, 2, 64, 16)),
+    [(1, 8, 128, 64), (64, 8, 128, 64), (8192, 8, 128, 64)],
+    cpu=[(1, 8, 128, 64), (128, 8, 128, 64)],
+    interpreter=[(1, 2, 64, 16), (4, 2, 64, 16)],
+    keys=_PAGED_KEYS,
 )
 
-register_definition(
-    OpDefinition(
-        family="kvcache",
-        mode="store_kv_cache",
-        generator=StoreInputGenerator,
-        tolerance=_tolerance,
-        standard_shapes=with_caches(_STANDARD, None, "fp8"),
-        timing_shapes=with_caches(_TIMING, "same", "fp8"),
-        hazards=with_features(_hazards),
-        formats=_formats,
-        headline=("bf16",),
-        problem=_problem,
-        keys_for=cache_keys,
-        features=_features,
-        cost=_cost,
-        writes=frozenset(CACHES),
-        for_reference=without_hints,
-        evaluate=evaluate_store,
-    )
+define(
+    STORE.id,
+    generator=StoreInputGenerator,
+    tolerance=_tolerance,
+    standard_shapes=with_caches(_STANDARD, None, "fp8"),
+    timing_shapes=with_caches(_TIMING, "same", "fp8"),
+    hazards=with_features(_edge_cases),
+    formats=_formats,
+    problem=_problem,
+    keys_for=cache_keys,
+    features=lambda params: pdl_features(params) | _problem(formats.signature(torch.bfloat16), params).features,
+    cost=_cost,
+    writes=frozenset(CACHES),
+    evaluate=evaluate_store,
 )

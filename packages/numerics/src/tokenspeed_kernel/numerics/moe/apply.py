@@ -18,9 +18,7 @@ from tokenspeed_kernel.numerics.moe.bound import apply_tolerance, evaluate
 from tokenspeed_kernel.numerics.moe.edge_cases import GPU_BATCHES, adapt, canonical, edge_cases, for_reference, prepare
 from tokenspeed_kernel.numerics.moe.inputs import MoeInputGenerator
 from tokenspeed_kernel.numerics.moe.problem import SHAPE_KEYS, layer_problem, selection_problem
-from tokenspeed_kernel.numerics.moe.routers import (
-    role_dtype,
-)
+from tokenspeed_kernel.numerics.quantization.fp8 import stored_dtype
 from tokenspeed_kernel.ops.moe.formats import (
     BF16,
     FP8_BLOCK,
@@ -46,7 +44,7 @@ def _matrix_bytes(weight_dtype: str, rows: int, columns: int, dtype: torch.dtype
 
 def layer_cost(signature: FormatSignature, params: Params) -> Cost:
     """For tokens that choose evenly: only the experts that some token is expected to choose are read."""
-    problem, dtype = layer_problem(params), role_dtype(signature, "x")
+    problem, dtype = layer_problem(params), stored_dtype(signature)
     layer, tokens = problem.layer, problem.router.tokens
     H, inner, chance = layer.hidden, layer.inner, layer.routing.top_k / layer.experts
     used = layer.local_experts * (1 - (1 - chance) ** tokens)
@@ -67,10 +65,6 @@ def _keys_for(call: Params, platform: PlatformInfo) -> dict[str, Any]:
     return keys | ({"bias": "fp32"} if call.get("supports_bias") else {})
 
 
-def _shapes(rows: Iterable[tuple[int, ...]]) -> list[dict[str, Any]]:
-    return [dict(zip(SHAPE_KEYS, row, strict=True)) for row in rows]
-
-
 @attrs.frozen(kw_only=True)
 class _LayerDefinition(OpDefinition):
     def shapes_for(self, spec: KernelSpec, shapes: Iterable[Params]) -> list[dict[str, Any]]:
@@ -87,15 +81,17 @@ register_definition(
         generator=MoeInputGenerator,
         tolerance=apply_tolerance,
         standard_shapes=sized(
-            _shapes((tokens, 32, 4, 1024, 768) for tokens in (1, *GPU_BATCHES[1:])),
-            cpu=_shapes([(1, 8, 2, 128, 128), (19, 8, 3, 256, 160)]),
-            interpreter=_shapes([(1, 4, 2, 256, 128)]),
+            [(tokens, 32, 4, 1024, 768) for tokens in (1, *GPU_BATCHES[1:])],
+            cpu=[(1, 8, 2, 128, 128), (19, 8, 3, 256, 160)],
+            interpreter=[(1, 4, 2, 256, 128)],
+            keys=SHAPE_KEYS,
         ),
         # Qwen3-30B-A3B's layer.
         timing_shapes=sized(
-            _shapes((tokens, 128, 8, 2048, 768) for tokens in (1, 64, 4096)),
-            cpu=_shapes((tokens, 8, 2, 256, 128) for tokens in (1, 64)),
-            interpreter=_shapes([(1, 4, 2, 128, 64)]),
+            [(tokens, 128, 8, 2048, 768) for tokens in (1, 64, 4096)],
+            cpu=[(tokens, 8, 2, 256, 128) for tokens in (1, 64)],
+            interpreter=[(1, 4, 2, 128, 64)],
+            keys=SHAPE_KEYS,
         ),
         hazards=edge_cases,
         formats=lambda platform: {"bf16": BF16, "fp16": FP16, "fp32": FP32},

@@ -1,7 +1,7 @@
 """`moe.softmax_topk` and `moe.sigmoid_bias_topk`, and the routing that `moe.apply` shares with them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,28 +9,33 @@ import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import is_main
 from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
-    dtype_name,
     dtype_option,
     meta,
-    register_definition,
     sized,
     sizes,
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option, number_option, pdl_features
+from tokenspeed_kernel.numerics.harness.options import (
+    choice,
+    define,
+    flag_option,
+    integer_option,
+    number_option,
+    with_features,
+)
 from tokenspeed_kernel.numerics.inputs import InputGenerator
+from tokenspeed_kernel.numerics.quantization.fp8 import stored_dtype
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
     batch_invariant,
-    in_cuda_graph,
-    on_side_stream,
     outputs_of,
+    stream_cases,
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.core.arguments import Problem
@@ -309,17 +314,14 @@ def _shape(*row: int) -> dict[str, int]:
     return dict(zip(ROUTER_KEYS, row, strict=True))
 
 
-def _shapes(rows: Iterable[tuple[int, ...]]) -> list[dict[str, int]]:
-    return [_shape(*row) for row in rows]
-
-
-def _cases(spec: KernelSpec, main: bool, platform: PlatformInfo) -> Iterator[Case]:
+def _cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
+    """The logits' dtype changes only how they are loaded, so one signature meets most cases: bf16 if possible."""
     sigmoid = SCORING[spec.mode] == "sigmoid"
     base = _shape(10, 24, 5) if platform.is_cpu else _shape(67, 160, 6)
     groups = {"n_group": 4 if platform.is_cpu else 8, "topk_group": 2} if sigmoid else {}
     every = {"normalize": False, "routed_scaling_factor": 2.5, **groups}
     yield Case(base, every | {"logits": "nonfinite"}, name="every option", layouts={"router_logits": layouts.strided})
-    if not main:
+    if not is_main(spec, signature):
         return
     yield Case(base, {"normalize": False}, name="not normalized")
     yield Case(base, {"routed_scaling_factor": 2.5}, name="scaled")
@@ -346,62 +348,43 @@ def _cases(spec: KernelSpec, main: bool, platform: PlatformInfo) -> Iterator[Cas
     for axis in 0, 1:
         yield Case(base, every, name=f"past 2^31 in axis {axis}", layouts={"router_logits": layouts.far(axis)})
     if spec.solution != "reference":
-        yield Case(base, every, name="side stream", run=on_side_stream)
-        yield Case(base, every, name="CUDA graph", run=in_cuda_graph)
-
-
-def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
-    """The logits' dtype changes only how they are loaded, so one signature meets most cases: bf16 if possible."""
-    bf16 = router_signature(torch.bfloat16)
-    main = signature == bf16 or bf16 not in spec.format_signatures
-    return [case for case in _cases(spec, main, platform) if pdl_features(case.params) <= spec.features]
+        yield from stream_cases(base, every)
 
 
 def _problem(op: Op[TopK], signature: FormatSignature, params: Params) -> Problem:
     problem = router_problem(SCORING[op.mode], params)
-    logits = meta((problem.tokens, problem.experts), role_dtype(signature, "router_logits"))
+    logits = meta((problem.tokens, problem.experts), stored_dtype(signature, "router_logits"))
     return op.problem(router_logits=logits, topk=problem.routing.top_k)
-
-
-def role_dtype(signature: FormatSignature, role: str) -> torch.dtype:
-    if (operand := signature.format_for(role)) is None:
-        raise ValueError(f"this op's signature has the role {role}, but this one is {signature}")
-    return operand.storage_dtype
 
 
 def router_cost(scoring: str, signature: FormatSignature, params: Params) -> Cost:
     problem = router_problem(scoring, params)
     scores, winners = problem.tokens * problem.experts, problem.tokens * problem.routing.top_k
-    moved = {"router_logits": scores * role_dtype(signature, "router_logits").itemsize, "weights": 4 * winners}
+    moved = {"router_logits": scores * stored_dtype(signature, "router_logits").itemsize, "weights": 4 * winners}
     return Cost(scores, moved | {"ids": winners * (8 if scoring == "softmax" else 4)})
 
 
 def _register_router(op: Op[TopK], ids: torch.dtype, experts: int) -> None:
-    register_definition(
-        OpDefinition(
-            family="moe",
-            mode=op.mode,
-            generator=RouterInputGenerator,
-            tolerance=tolerance,
-            standard_shapes=sized(
-                _shapes([(1, 1, 1), (1, 128, 8), (33, 16, 1), (3, 60, 4), (300, 384, 8), (4099, 512, 10)]),
-                cpu=_shapes([(1, 1, 1), (3, 60, 4), (33, 384, 10)]),
-                interpreter=_shapes([(1, 1, 1), (3, 60, 4)]),
-            ),
-            timing_shapes=sized(
-                _shapes((tokens, experts, 8) for tokens in (1, 64, 4096)), interpreter=_shapes([(1, experts, 8)])
-            ),
-            hazards=edge_cases,
-            formats=lambda platform: {dtype_name(dtype): router_signature(dtype) for dtype in LOGIT_DTYPES},
-            headline=("bf16",),
-            problem=partial(_problem, op),
-            features=pdl_features,
-            cost=partial(router_cost, SCORING[op.mode]),
-            canonical=canonical,
-            for_reference=lambda inputs: {name: value for name, value in inputs.items() if name != "enable_pdl"},
-            output_dtypes=lambda inputs: (torch.float32, ids),
-            evaluate=evaluate,
-        )
+    define(
+        op.id,
+        router_signature,
+        generator=RouterInputGenerator,
+        tolerance=tolerance,
+        standard_shapes=sized(
+            [(1, 1, 1), (1, 128, 8), (33, 16, 1), (3, 60, 4), (300, 384, 8), (4099, 512, 10)],
+            cpu=[(1, 1, 1), (3, 60, 4), (33, 384, 10)],
+            interpreter=[(1, 1, 1), (3, 60, 4)],
+            keys=ROUTER_KEYS,
+        ),
+        timing_shapes=sized(
+            [(tokens, experts, 8) for tokens in (1, 64, 4096)], interpreter=[(1, experts, 8)], keys=ROUTER_KEYS
+        ),
+        hazards=with_features(_cases),
+        problem=partial(_problem, op),
+        cost=partial(router_cost, SCORING[op.mode]),
+        canonical=canonical,
+        output_dtypes=lambda inputs: (torch.float32, ids),
+        evaluate=evaluate,
     )
 
 

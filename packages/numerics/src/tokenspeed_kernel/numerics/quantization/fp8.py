@@ -11,25 +11,30 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import attrs
 import torch
 
 from tokenspeed_kernel.numerics import layouts
+from tokenspeed_kernel.numerics.check import case_misfits
 from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
     dtype_name,
     dtype_option,
     meta,
-    register_definition,
     sized,
     sizes,
 )
 from tokenspeed_kernel.numerics.harness.memory import bits
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
+from tokenspeed_kernel.numerics.harness.options import (
+    choice,
+    copied_keys,
+    define,
+    flag_option,
+    number_option,
+    without_hints,
+)
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, fp8_max, round_to_fp8, scaled
 from tokenspeed_kernel.numerics.runners import (
@@ -44,7 +49,6 @@ from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.quantization.formats import (
-    FLOAT_DTYPES,
     FP8_MAX,
     GRANULARITIES,
     SCALE_ENCODINGS,
@@ -55,7 +59,7 @@ from tokenspeed_kernel.ops.quantization.formats import (
 from tokenspeed_kernel.ops.quantization.fp8 import QUANTIZE_FP8, QUANTIZE_FP8_WITH_SCALE
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec, misfits
-from tokenspeed_kernel.signature import DType, FormatSignature
+from tokenspeed_kernel.signature import FormatSignature
 
 VALUES = ("normal", "special", "huge", "zeros")
 _OPTIONS = {
@@ -241,7 +245,7 @@ def _static_cases(spec: KernelSpec, platform: PlatformInfo) -> Iterator[Case]:
     yield from memory_cases(spec, platform, name, variants[name])
 
 
-def _dynamic_cases(spec: KernelSpec, platform: PlatformInfo, takes: Callable[[Case], bool]) -> Iterator[Case]:
+def _dynamic_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
     declared = {name for name in spec.traits.get("granularity", ()) if name.startswith("token_group_")}
     groups = sorted(int(name.rpartition("_")[2]) for name in declared) or [128, 48, 1, 1000]
     granularities: dict[str, dict[str, Any]] = {
@@ -253,7 +257,8 @@ def _dynamic_cases(spec: KernelSpec, platform: PlatformInfo, takes: Callable[[Ca
     ]
     wide = {"M": 2, "K": 9001 if platform.is_cpu else 70001}
     for position, (name, granularity) in enumerate(granularities.items()):
-        accepted = [granularity | entry for entry in encodings if takes(Case(_RAGGED, granularity | entry))]
+        tried = (granularity | entry for entry in encodings)
+        accepted = [options for options in tried if not case_misfits(spec, signature, Case(_RAGGED, options))]
         if not accepted:
             continue
         base = accepted[0]
@@ -273,13 +278,8 @@ def _dynamic_cases(spec: KernelSpec, platform: PlatformInfo, takes: Callable[[Ca
 
 
 def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
-    def takes(case: Case) -> bool:
-        traits = _problem(spec.mode, signature, case.params).traits
-        return not misfits(spec, features=features(case.params), traits=traits)
-
-    return list(
-        filter(takes, _static_cases(spec, platform) if spec.mode == "fp8" else _dynamic_cases(spec, platform, takes))
-    )
+    cases = _static_cases(spec, platform) if spec.mode == "fp8" else _dynamic_cases(spec, signature, platform)
+    return [case for case in cases if not case_misfits(spec, signature, case)]
 
 
 def _problem(mode: str, signature: FormatSignature, params: Params) -> Problem:
@@ -295,9 +295,7 @@ def features(params: Params) -> frozenset[str]:
 
 def scaling_keys(call: Params) -> dict[str, Any]:
     """The shape keys behind a captured call's encoding, FP8 type and group size. An older capture has none of them."""
-    keys = {key: call[key] for key in ("scale_encoding", "dtype") if key in call}
-    if str(keys.get("dtype")).startswith("torch."):
-        keys["dtype"] = dtype_name(DType(keys["dtype"]).resolve())
+    keys = copied_keys(call, "scale_encoding", "dtype")
     name, _, size = str(call.get("granularity")).rpartition("_")
     return keys | {"group_size": int(size)} if name == "token_group" else keys
 
@@ -323,18 +321,10 @@ def tolerance(dtype: torch.dtype, **shape: Any) -> Tolerance:
     return Tolerance(0.0, 0.0, match_nonfinite=True)
 
 
-def float_formats(platform: PlatformInfo) -> dict[str, FormatSignature]:
-    return {dtype_name(dtype): signature(dtype) for dtype in FLOAT_DTYPES}
-
-
 def cost(format_signature: FormatSignature, params: Params, scale_bytes: int) -> Cost:
     """One division for each element, which is never what limits a quantizer."""
     M, K = sizes(params, "M", "K")
     return Cost(M * K, {"x": M * K * stored_dtype(format_signature).itemsize, "out": M * K, "scales": scale_bytes})
-
-
-def _static_cost(format_signature: FormatSignature, params: Params) -> Cost:
-    return cost(format_signature, params, 0 if params.get("scale") is None else 4)
 
 
 def _dynamic_cost(format_signature: FormatSignature, params: Params) -> Cost:
@@ -343,54 +333,45 @@ def _dynamic_cost(format_signature: FormatSignature, params: Params) -> Cost:
     return cost(format_signature, params, count * SCALE_ENCODINGS[options["scale_encoding"]].itemsize)
 
 
-def _without_layout(inputs: Inputs) -> Inputs:
-    return {name: value for name, value in inputs.items() if name != "column_major_scales"}
-
-
 def row_shapes(variants: list[dict[str, Any]], *rows: tuple[int, int]) -> list[dict[str, Any]]:
     return [{"M": M, "K": K, **variant} for variant in variants for M, K in rows]
 
 
-def base_definition(mode: str, variants: list[dict[str, Any]], problem: Callable[..., Problem]) -> OpDefinition:
+def define_quantizer(mode: str, variants: list[dict[str, Any]], **fields: Any) -> None:
     shapes = partial(row_shapes, variants)
-    return OpDefinition(
-        family="quantization",
-        mode=mode,
-        generator=QuantizationInputGenerator,
+    usual = {
+        "generator": QuantizationInputGenerator,
+        "standard_shapes": sized(shapes((1, 1), (128, 7168), (515, 4099)), cpu=shapes((1, 1), (19, 1031))),
+        "hazards": edge_cases,
+        "problem": partial(_problem, mode),
+    }
+    define(
+        f"quantization.{mode}",
+        signature,
         tolerance=tolerance,
-        standard_shapes=sized(shapes((1, 1), (128, 7168), (515, 4099)), cpu=shapes((1, 1), (19, 1031))),
         timing_shapes=sized(
             shapes((1, 7168), (128, 7168), (4096, 7168)),
             cpu=shapes((1, 1024), (128, 1024)),
             interpreter=shapes((1, 256), (16, 256)),
         ),
-        hazards=edge_cases,
-        formats=float_formats,
-        headline=("bf16",),
-        problem=problem,
         keys_for=_keys_for,
         features=features,
-        for_reference=_without_layout,
+        for_reference=lambda inputs: without_hints(inputs, "column_major_scales"),
+        **usual | fields,
     )
 
 
-register_definition(
-    attrs.evolve(
-        base_definition("fp8", [{"scale": 7 / 32}], partial(_problem, "fp8")),
-        cost=_static_cost,
-        output_dtypes=lambda inputs: (torch.float8_e4m3fn,),
-        evaluate=_evaluate_static,
-    )
+define_quantizer(
+    "fp8",
+    [{"scale": 7 / 32}],
+    cost=lambda signature, params: cost(signature, params, 0 if params.get("scale") is None else 4),
+    output_dtypes=lambda inputs: (torch.float8_e4m3fn,),
+    evaluate=_evaluate_static,
 )
-register_definition(
-    attrs.evolve(
-        base_definition(
-            "fp8_with_scale",
-            [{"granularity": "tensor"}, {"granularity": "token"}, {"granularity": "token_group", "group_size": 128}],
-            partial(_problem, "fp8_with_scale"),
-        ),
-        cost=_dynamic_cost,
-        output_dtypes=lambda inputs: (inputs["dtype"], SCALE_ENCODINGS[inputs["scale_encoding"]]),
-        evaluate=_evaluate_dynamic,
-    )
+define_quantizer(
+    "fp8_with_scale",
+    [{"granularity": "tensor"}, {"granularity": "token"}, {"granularity": "token_group", "group_size": 128}],
+    cost=_dynamic_cost,
+    output_dtypes=lambda inputs: (inputs["dtype"], SCALE_ENCODINGS[inputs["scale_encoding"]]),
+    evaluate=_evaluate_dynamic,
 )

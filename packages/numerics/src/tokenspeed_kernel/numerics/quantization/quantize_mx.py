@@ -14,15 +14,16 @@ from typing import Any
 import attrs
 import torch
 
-from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, register_definition, sized, sizes
+from tokenspeed_kernel.numerics.check import case_misfits
+from tokenspeed_kernel.numerics.definition import Case, Cost, Inputs, Params, meta, sized, sizes
 from tokenspeed_kernel.numerics.harness.options import choice, number_option
 from tokenspeed_kernel.numerics.quantization.exact import divide_in_fp32, power_of_two_below, round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import (
     MANTISSA_BITS,
     VALUES,
     QuantizationInputGenerator,
-    base_definition,
     cost,
+    define_quantizer,
     memory_cases,
     reference_quantizer,
     stored_dtype,
@@ -40,7 +41,7 @@ from tokenspeed_kernel.ops.quantization.microscaling import (
 )
 from tokenspeed_kernel.ops.quantization.quantize_mx import QUANTIZE_MXFP4, QUANTIZE_MXFP8, QUANTIZE_NVFP4
 from tokenspeed_kernel.platform import PlatformInfo
-from tokenspeed_kernel.registry import KernelSpec, misfits
+from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
 # The name of the global scale, and the other keywords of each op's kernels.
@@ -243,7 +244,7 @@ def _cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo)
     if "runtime:triton_interpreter" in platform.features and signature.storage_dtype_for("x") != torch.bfloat16:
         return  # Nothing below depends on the dtype, and the interpreter is slow.
 
-    usual = scaled if _takes(spec, signature, Case(_RAGGED, scaled)) else base
+    usual = base if case_misfits(spec, signature, Case(_RAGGED, scaled)) else scaled
     yield Case(_RAGGED, usual | {"values": "zeros"}, name="zeros")
     if key:
         for name, scale in ("tiny", 2.0**-128), ("huge", 2.0**126):
@@ -258,35 +259,28 @@ def _cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo)
     yield from memory_cases(spec, platform, "", usual, by_row=by_row, per_byte=FORMATS[mode].per_byte)
 
 
-def _takes(spec: KernelSpec, signature: FormatSignature, case: Case) -> bool:
-    return not misfits(spec, traits=_problem(spec.mode, signature, case.params).traits)
-
-
 def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
-    return list(filter(partial(_takes, spec, signature), _cases(spec, signature, platform)))
+    return [case for case in _cases(spec, signature, platform) if not case_misfits(spec, signature, case)]
 
 
 def _output_dtypes(mode: str, inputs: Inputs) -> tuple[torch.dtype, ...]:
     return FORMATS[mode].dtype, FORMATS[mode].scale_dtype
 
 
-def _shapes(*rows: tuple[int, int]) -> list[dict[str, Any]]:
-    return [{"M": M, "K": K} for M, K in rows]
-
-
 for _mode, _stored in FORMATS.items():
-    register_definition(
-        attrs.evolve(
-            base_definition(_mode, [{"scale": 7 / 256} if _mode == "nvfp4" else {}], partial(_problem, _mode)),
-            generator=MicroscaledInputGenerator,
-            standard_shapes=sized(
-                _shapes((1, _stored.block), (128, 7168), (515, 2880), (3, 70016 + _stored.block)),
-                cpu=_shapes((1, _stored.block), (19, 1056)),
-                interpreter=_shapes((1, _stored.block)),
-            ),
-            hazards=_edge_cases,
-            cost=partial(_cost, _mode),
-            output_dtypes=partial(_output_dtypes, _mode),
-            evaluate=partial(_evaluate, _mode),
-        )
+    define_quantizer(
+        _mode,
+        [{"scale": 7 / 256} if _mode == "nvfp4" else {}],
+        problem=partial(_problem, _mode),
+        generator=MicroscaledInputGenerator,
+        standard_shapes=sized(
+            [(1, _stored.block), (128, 7168), (515, 2880), (3, 70016 + _stored.block)],
+            cpu=[(1, _stored.block), (19, 1056)],
+            interpreter=[(1, _stored.block)],
+            keys=("M", "K"),
+        ),
+        hazards=_edge_cases,
+        cost=partial(_cost, _mode),
+        output_dtypes=partial(_output_dtypes, _mode),
+        evaluate=partial(_evaluate, _mode),
     )

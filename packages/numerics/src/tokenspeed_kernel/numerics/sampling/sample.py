@@ -18,35 +18,35 @@ from tokenspeed_kernel.numerics.definition import (
     Case,
     Cost,
     Inputs,
-    OpDefinition,
     Params,
-    Shapes,
-    dtype_name,
     dtype_option,
     meta,
-    register_definition,
     sized,
     sizes,
 )
 from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
 from tokenspeed_kernel.numerics.harness.memory import poison
-from tokenspeed_kernel.numerics.harness.options import choice, flag_option, pdl_features
+from tokenspeed_kernel.numerics.harness.options import (
+    choice,
+    define,
+    flag_option,
+    with_features,
+    without_hints,
+)
 from tokenspeed_kernel.numerics.inputs import InputGenerator
 from tokenspeed_kernel.numerics.runners import (
     KernelFault,
     batch_invariant,
-    in_cuda_graph,
     map_tensors,
-    on_side_stream,
     replayed_after_other_calls,
-    tensors,
+    stream_cases,
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.core.op import Op
 from tokenspeed_kernel.ops.sampling.argmax import ARGMAX, first_best
-from tokenspeed_kernel.ops.sampling.formats import LOGIT_DTYPES, SIGNATURES, signature
+from tokenspeed_kernel.ops.sampling.formats import SIGNATURES, signature
 from tokenspeed_kernel.ops.sampling.sample import FILTERS, INTEGERS, NAMES, SAMPLE, checked_number, unless_off
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.platform import PlatformInfo
@@ -137,9 +137,7 @@ class SamplingInputGenerator(InputGenerator):
         inputs: Inputs = {
             "logits": self._logits(problem.logits, problem.rows, problem.size).to(self.dtype),
             "out": poison(torch.empty(problem.rows, dtype=integers, device=self.device)),
-        }
-        if problem.enable_pdl:
-            inputs["enable_pdl"] = True
+        } | self.hints(shape)
         if self.op_mode == "argmax":
             return inputs
         limits = torch.iinfo(integers)
@@ -419,11 +417,6 @@ def _mixed(size: int) -> dict[str, Any]:
     }
 
 
-def _row_by_row(kernel: Callable[..., Any], inputs: Inputs) -> Any:
-    counts = (1, 3) if len(inputs["out"]) > 3 else (1,)
-    return batch_invariant(dict.fromkeys(tensors(inputs), 0), counts, output_axis=0)(kernel, inputs)
-
-
 def _replayed_on_new_rows(kernel: Callable[..., Any], inputs: Inputs) -> Any:
     """The capture sees the rows and their settings in reverse, and a larger call follows it."""
 
@@ -456,7 +449,9 @@ def _shared_cases(
         return
     yield Case(_shape(1 if platform.is_cpu else 2, size), every | {"enable_pdl": True}, name="pdl")
     if "determinism" in spec.tags:
-        yield Case(_shape(3 if platform.is_cpu else 300, size), every, name="batch invariance", run=_row_by_row)
+        batch, counts = (3, (1,)) if platform.is_cpu else (300, (1, 3))
+        run = batch_invariant(dict.fromkeys(("logits", "out", *NAMES), 0), counts, output_axis=0)
+        yield Case(_shape(batch, size), every, name="batch invariance", run=run)
     if platform.is_cpu:
         yield Case(_shape(2, 4200), {**options(4200), "logits": "ties"}, name="ties in a long row")
         return
@@ -468,8 +463,7 @@ def _shared_cases(
         yield Case(base, every, name=layout.__name__, layouts=_placed(layout))
     for axis in 0, 1:
         yield Case(base, every, name=f"past 2^31 in axis {axis}", layouts={"logits": layouts.far(axis)})
-    yield Case(base, every, name="side stream", run=on_side_stream)
-    yield Case(base, every, name="CUDA graph", run=in_cuda_graph)
+    yield from stream_cases(base, every)
     yield Case(base, every, name="CUDA graph on new rows", run=_replayed_on_new_rows)
 
 
@@ -543,15 +537,13 @@ def _setting_cases(platform: PlatformInfo) -> Iterator[Case]:
         yield Case(_shape(1155, 4500), _mixed(4500) | {"logits": pattern, "aim": True}, name=f"every mix, {pattern}")
 
 
-def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
+def _edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> Iterator[Case]:
     """One signature meets most cases: bf16 if possible, whose logits have the most ties."""
-    main = is_main(spec, signature)
-    if spec.mode == "argmax":
-        cases = list(_shared_cases(spec, main, platform, lambda size: {}))
-    else:
-        cases = [*_shared_cases(spec, main, platform, _mixed), *_filter_cases(main, platform)]
-        cases += _setting_cases(platform) if main else ()
-    return [case for case in cases if pdl_features(case.params) <= spec.features]
+    main, is_draw = is_main(spec, signature), spec.mode != "argmax"
+    yield from _shared_cases(spec, main, platform, _mixed if is_draw else lambda size: {})
+    if is_draw:
+        yield from _filter_cases(main, platform)
+        yield from _setting_cases(platform) if main else ()
 
 
 def _problem(op: Op[Any], signature: FormatSignature, params: Params) -> Problem:
@@ -570,45 +562,34 @@ def _shapes(sizes: list[tuple[int, int]], *settings: dict[str, Any]) -> list[dic
     return [{"M": rows, "V": size, **options} for options in settings or ({},) for rows, size in sizes]
 
 
-def _timing_shapes(*settings: dict[str, Any]) -> Shapes:
-    """Llama 3's vocabulary."""
-    return sized(
-        _shapes([(1, 128256), (64, 128256)], *settings),
-        cpu=_shapes([(1, 128256)], *settings),
-        interpreter=_shapes([(1, 256)], *settings),
-    )
-
-
-def _standard_shapes(*settings: dict[str, Any]) -> Shapes:
-    return sized(
-        _shapes([(1, 1), (3, 100), (1, 128256), (64, 151936), (257, 32000)], *settings),
-        cpu=_shapes([(1, 1), (3, 100), (2, 50257)], *settings),
-        interpreter=_shapes([(1, 1)]) + _shapes([(1, 100)], *settings[:2]),
-    )
-
-
-def _definition(op: Op[Any], *settings: dict[str, Any]) -> OpDefinition:
-    return OpDefinition(
-        family="sampling",
-        mode=op.mode,
+def _register(op: Op[Any], *settings: dict[str, Any], **fields: Any) -> None:
+    define(
+        op.id,
+        signature,
         generator=SamplingInputGenerator,
         tolerance=lambda dtype, **_: Tolerance(0.0, 0.0),
-        standard_shapes=_standard_shapes(*settings),
-        timing_shapes=_timing_shapes(*settings),
-        hazards=_edge_cases,
-        formats=lambda platform: {dtype_name(dtype): signature(dtype) for dtype in LOGIT_DTYPES},
+        standard_shapes=sized(
+            _shapes([(1, 1), (3, 100), (1, 128256), (64, 151936), (257, 32000)], *settings),
+            cpu=_shapes([(1, 1), (3, 100), (2, 50257)], *settings),
+            interpreter=_shapes([(1, 1)]) + _shapes([(1, 100)], *settings[:2]),
+        ),
+        # Llama 3's vocabulary.
+        timing_shapes=sized(
+            _shapes([(1, 128256), (64, 128256)], *settings),
+            cpu=_shapes([(1, 128256)], *settings),
+            interpreter=_shapes([(1, 256)], *settings),
+        ),
+        hazards=with_features(_edge_cases),
         headline=("bf16", "fp32"),
         problem=partial(_problem, op),
-        features=pdl_features,
         cost=partial(_cost, op.mode),
         writes=frozenset({"out"}),
-        for_reference=lambda inputs: {name: inputs[name] for name in inputs.keys() - {"out", "enable_pdl"}},
+        for_reference=lambda inputs: without_hints(inputs, "out"),
         output_dtypes=lambda inputs: (inputs["out"].dtype,),
         evaluate=evaluate,
+        **fields,
     )
 
 
-register_definition(_definition(ARGMAX))
-register_definition(
-    attrs.evolve(_definition(SAMPLE, {}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}), canonical=canonical)
-)
+_register(ARGMAX)
+_register(SAMPLE, {}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}, canonical=canonical)
