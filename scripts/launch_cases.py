@@ -8,12 +8,14 @@ Without that variable PyTorch packs tensors into large blocks, and an access pas
 from __future__ import annotations
 
 import argparse
+import contextlib
 import fnmatch
 import re
 from collections.abc import Iterator
 
 import torch
 
+import plain_arrivals
 from tokenspeed_kernel.numerics.check import case_misfits, make_inputs
 from tokenspeed_kernel.numerics.definition import Case, get_definition
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
@@ -37,11 +39,23 @@ def small_cases(patterns: list[str], platform: PlatformInfo) -> Iterator[tuple[K
                     yield spec, signature, case
 
 
+def launch(cases: list[tuple[KernelSpec, FormatSignature, Case]], device: str) -> None:
+    for spec, signature, case in cases:
+        print(spec.name, get_definition(spec.family, spec.mode).format_name(signature), case.label, flush=True)
+        kernel = KernelRegistry.get().get_impl(spec.name)
+        assert kernel is not None
+        kernel(**make_inputs(spec, signature, case, device=device))
+        if device == "cuda":
+            torch.cuda.synchronize()
+    print(f"Launched {len(cases)} cases")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kernels", nargs="+", help="names, which may hold * and [...]")
     parser.add_argument("--cases", default="", metavar="REGEX", help="only the cases whose name holds a match")
     parser.add_argument("--share", nargs=2, type=int, default=(0, 1), metavar=("I", "N"), help="the I-th of N shares")
+    parser.add_argument("--plain-arrivals", action="store_true", help="for racecheck on the Gluon attention kernels")
     arguments = parser.parse_args()
 
     load_builtin_kernels()
@@ -51,15 +65,8 @@ def main() -> None:
     if not cases:
         parser.error("no small case of a kernel that runs here matches")
     index, shares = arguments.share
-    cases = cases[len(cases) * index // shares : len(cases) * (index + 1) // shares]
-    for spec, signature, case in cases:
-        print(spec.name, get_definition(spec.family, spec.mode).format_name(signature), case.label, flush=True)
-        kernel = KernelRegistry.get().get_impl(spec.name)
-        assert kernel is not None
-        kernel(**make_inputs(spec, signature, case, device=device))
-        if device == "cuda":
-            torch.cuda.synchronize()
-    print(f"Launched {len(cases)} cases")
+    with plain_arrivals.in_force() if arguments.plain_arrivals else contextlib.nullcontext():
+        launch(cases[len(cases) * index // shares : len(cases) * (index + 1) // shares], device)
 
 
 if __name__ == "__main__":
