@@ -30,7 +30,6 @@ from tokenspeed_kernel.numerics.definition import (
     sized,
     sizes,
 )
-from tokenspeed_kernel.numerics.gemm.bound import FP32_STEP
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, integer_option, pdl_features, without_hints
 from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
@@ -63,8 +62,9 @@ from tokenspeed_kernel.numerics.kvcache.store_kv_cache import (
 )
 from tokenspeed_kernel.numerics.quantization.exact import round_to_fp8
 from tokenspeed_kernel.numerics.quantization.fp8 import to_fp8
+from tokenspeed_kernel.numerics.rotation import angles_at, narrow, rotate, rotate_exactly
 from tokenspeed_kernel.numerics.runners import KernelFault, batch_invariant, tensors
-from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
+from tokenspeed_kernel.numerics.tolerance import Tolerance
 from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.embedding import formats
@@ -81,8 +81,6 @@ _HEAD_KEYS = ("tokens", "num_q_heads", "num_kv_heads")
 _ROTATION_OPTIONS = (*COMMON_OPTIONS, "is_neox", "table_dtype", "max_positions", "positions")
 _LOOKUP = {"positions": 1, "cos_sin_cache": 2}
 _SHARED = ("cos_sin_cache", *CACHES, "k_scale", "v_scale", "q_scale", "kv_scale")
-# Each of the two products and the sum may be flushed to zero.
-_FLUSHED = 3 * 2.0**-126
 
 
 @attrs.frozen
@@ -133,41 +131,6 @@ class _RotationInputGenerator(StoreInputGenerator):
             "cos_sin_cache": torch.cat([angles.cos(), angles.sin()], dim=1).to(rotation.table_dtype),
             "is_neox": rotation.is_neox,
         } | self.hints(rotation.common)
-
-
-def _angles_at(table: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """The cosines and the sines, as float32 [T, 1, pairs]."""
-    inside = positions.clamp(0, len(table) - 1)
-    return table[inside].float().where((inside == positions)[:, None], torch.nan)[:, None].chunk(2, dim=-1)
-
-
-def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_neox: bool) -> torch.Tensor:
-    """All of x's channels, in float32."""
-    axis = -2 if is_neox else -1
-    a, b = x.float().unflatten(-1, (2, -1) if is_neox else (-1, 2)).unbind(axis)
-    return torch.stack([a * cos - b * sin, b * cos + a * sin], dim=axis).flatten(-2)
-
-
-def _rotate_exactly(x: torch.Tensor, inputs: Inputs, roundings: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """x with its leading channels rotated, and the error of fp32 arithmetic that rounds each term that often."""
-    table, positions = inputs["cos_sin_cache"], inputs["positions"].long()
-    pairs = table.shape[1] // 2
-    rows = table[positions % len(table)].double()
-    rows[(positions < 0) | (positions >= len(table))] = torch.nan
-    cos, sin = rows[:, None, :pairs], rows[:, None, pairs:]
-    first = torch.arange(pairs, device=x.device) * (1 if inputs["is_neox"] else 2)
-    second = first + (pairs if inputs["is_neox"] else 1)
-
-    truth, error = x.to(torch.float64, copy=True), torch.zeros_like(x, dtype=torch.float64)
-    a, b = truth[..., first], truth[..., second]
-    for channels, one, other in (first, a * cos, -b * sin), (second, b * cos, a * sin):
-        truth[..., channels] = one + other
-        error[..., channels] = ((1 + FP32_STEP / 2) ** roundings - 1) * (one.abs() + other.abs()) + _FLUSHED
-    return truth, finite_part(error)
-
-
-def _narrow(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return values.float().to(dtype)
 
 
 def _outside_the_table(shape: Params, plain: Params, platform: PlatformInfo, suffix: str) -> Iterator[Case]:
@@ -307,9 +270,9 @@ def torch_rope(
     k_scale: Scale = None,
     v_scale: Scale = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    (cos, sin), rotary_dim = _angles_at(cos_sin_cache, positions), cos_sin_cache.shape[1]
+    (cos, sin), rotary_dim = angles_at(cos_sin_cache, positions), cos_sin_cache.shape[1]
     for x, out in (q, q_out), (k, k_out):
-        out[..., :rotary_dim] = _rotate(x[..., :rotary_dim], cos, sin, is_neox)
+        out[..., :rotary_dim] = rotate(x[..., :rotary_dim], cos, sin, is_neox)
         if out is not x:
             out[..., rotary_dim:] = x[..., rotary_dim:]
     if v is not None and k_cache is not None and v_cache is not None and slots is not None:
@@ -321,7 +284,7 @@ def torch_rope(
 
 def _evaluate_rope(inputs: Inputs) -> tuple[torch.Tensor, ...]:
     for name in "qk":
-        inputs[f"{name}_out"].copy_(_narrow(_rotate_exactly(inputs[name], inputs, 0)[0], inputs[name].dtype))
+        inputs[f"{name}_out"].copy_(narrow(rotate_exactly(inputs[name], inputs, 0)[0], inputs[name].dtype))
     if inputs["v"] is not None:
         evaluate_store(inputs | {"k": inputs["k_out"]})
     return inputs["q_out"], inputs["k_out"]
@@ -331,8 +294,8 @@ def _rope_tolerance(dtype: torch.dtype, *, inputs: Inputs, **shape: Any) -> tupl
     """For the two results, and then for q, k, q_out, k_out and any caches as the call leaves them."""
     intervals: dict[str, Interval] = {}
     for name in "qk":
-        truth, error = _rotate_exactly(inputs[name], inputs, 2)
-        intervals[name] = _narrow(truth - error, inputs[name].dtype), _narrow(truth + error, inputs[name].dtype)
+        truth, error = rotate_exactly(inputs[name], inputs, 2)
+        intervals[name] = narrow(truth - error, inputs[name].dtype), narrow(truth + error, inputs[name].dtype)
     results = [within(*interval) for interval in intervals.values()]
     in_place = [inputs[f"{name}_out"] is None or inputs[f"{name}_out"] is inputs[name] for name in "qk"]
     sources = [result if written else _UNCHANGED for result, written in zip(results, in_place, strict=True)]
@@ -547,8 +510,8 @@ def torch_rope_mla(
     q_nope_out: torch.Tensor,
     k_nope_out: torch.Tensor,
 ) -> tuple[torch.Tensor, ...]:
-    cos, sin = _angles_at(cos_sin_cache, positions)
-    parts = _rotate(q_rope, cos, sin, is_neox), _rotate(k_rope, cos, sin, is_neox), q_nope.float(), k_nope.float()
+    cos, sin = angles_at(cos_sin_cache, positions)
+    parts = rotate(q_rope, cos, sin, is_neox), rotate(k_rope, cos, sin, is_neox), q_nope.float(), k_nope.float()
     outputs = q_rope_out, k_rope_out, q_nope_out, k_nope_out
     for part, scale, out in zip(parts, (q_scale, kv_scale) * 2, outputs, strict=True):
         out.copy_(to_fp8(part * scale, out.dtype))
@@ -559,7 +522,7 @@ def _scaled(inputs: Inputs, name: str) -> tuple[torch.Tensor, torch.Tensor]:
     """A part times its scale, and its error. The scale rounds a rotated term a third time, wherever it comes."""
     x = inputs[name]
     scale = as_factor(inputs["q_scale" if name.startswith("q") else "kv_scale"], x.device).double()
-    truth, error = _rotate_exactly(x, inputs, 3) if name.endswith("rope") else (x.double(), scale.new_zeros(1))
+    truth, error = rotate_exactly(x, inputs, 3) if name.endswith("rope") else (x.double(), scale.new_zeros(1))
     return truth * scale, error * scale
 
 
@@ -570,7 +533,7 @@ def _quantize(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _evaluate_mla(inputs: Inputs) -> tuple[torch.Tensor, ...]:
     outputs = tuple(inputs[f"{name}_out"] for name in _PARTS)
     for name, out in zip(_PARTS, outputs, strict=True):
-        out.copy_(_narrow(_quantize(_scaled(inputs, name)[0], out.dtype), out.dtype))
+        out.copy_(narrow(_quantize(_scaled(inputs, name)[0], out.dtype), out.dtype))
     return outputs
 
 
