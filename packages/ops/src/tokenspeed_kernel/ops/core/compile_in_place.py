@@ -37,8 +37,10 @@ def in_place(op: Any, split: Callable[[Values], None] | None = None) -> Callable
     Caches that may lie in one allocation need an operator each. So an op with several either declares `only=ONLY`, or
     has a `split` that does the same work with `write` and `apart_from`.
     """
-    if not all(isinstance(each, Output) and each.default and not each.when for each in op.results.values()):
-        raise TypeError(f"{op.id}: an operator that writes in place returns nothing, so each result needs a default")
+    if not all(isinstance(x, Output) and (x.default or x.like) and not x.when for x in op.results.values()):
+        raise TypeError(
+            f"{op.id}: an operator that writes in place returns nothing, so each result needs a default or a `like`"
+        )
     targets = _targets(op)
     for only in None, *(_caches(op) if "only" in op.arguments else ()):
         _operators[op.id, only] = _operator(op, only)
@@ -46,8 +48,9 @@ def in_place(op: Any, split: Callable[[Values], None] | None = None) -> Callable
     def expand(*args: Any) -> None:
         values = _values(op, args[: len(targets)], iter(args[len(targets) :]))
         check_unmerged(op.name, {shown: values[name] for name, shown in op.written(values).items()})
-        direct = all(_is_written_directly(values[name]) for name in op.outputs)
-        spares = {} if direct else {name: values[name].new_empty(values[name].shape) for name in op.outputs}
+        outputs = {name: values[name] for name in op.outputs if values[name] is not None}
+        direct = all(map(_is_written_directly, outputs.values()))
+        spares = {} if direct else {name: out.new_empty(out.shape) for name, out in outputs.items()}
         write(op, values | spares, split)
         for name, spare in spares.items():
             values[name].copy_(spare)
@@ -57,9 +60,12 @@ def in_place(op: Any, split: Callable[[Values], None] | None = None) -> Callable
 
     def trace(given: Values) -> Any:
         values, written = check_in_trace(op, given)
+        for name, each in op.outputs.items():
+            if values[name] is None and each.exists(values):
+                values[name], written[name] = values[each.like].new_empty(values[each.like].shape), name
         tensors = [as_target(op.name, written[name], values[name]) if name in written else None for name in targets]
         traced(*tensors, *_packed_reads(op, values))
-        return returned([values[name] for name in op.outputs])
+        return returned([values[name] for name in op.outputs if values[name] is not None])
 
     return trace
 
