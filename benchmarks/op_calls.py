@@ -225,6 +225,26 @@ def _(op: Function, s: Source) -> Built:
     return lambda *tensors: op(*tensors), *tensors
 
 
+@entry("append_kv_cache")
+def _(op: Function, s: Source) -> Built:
+    def call(k: Tensor, v: Tensor, q: Tensor, cos: Tensor, sin: Tensor, *cache: Tensor) -> Any:
+        return op(k, v, *cache, q=q, rotary_cos=cos, rotary_sin=sin)
+
+    tokens = [s.rows(1, heads, HEAD) for heads in (KV_HEADS, KV_HEADS, Q_HEADS)]
+    slots, tables = s.distinct(2 * PAGE), [s.scales(PAGE, HEAD // 2) for _ in range(2)]
+    return call, *tokens, *tables, s.cache(), s.cache(), slots % PAGE, (slots // PAGE)[:, None]
+
+
+@entry("append_kv_cache out")
+def _(op: Function, s: Source) -> Built:
+    def call(k: Tensor, q: Tensor, table: Tensor, bounds: Tensor, lengths: Tensor, out: Tensor, *caches: Tensor) -> Any:
+        rotary = {"q": q, "rotary_cos": table, "rotary_sin": table, "cu_seqlens_q": bounds, "out": out}
+        return op(k, k, *caches, lengths, cu_seqlens_k=bounds, **rotary)
+
+    inputs = s.rows(KV_HEADS, HEAD), s.rows(Q_HEADS, HEAD), s.scales(4 * PAGE, 16), s.bounds(), s.bounds()[:1] + 3
+    return call, *inputs, s.rows(Q_HEADS, HEAD), s.cache(), s.cache()
+
+
 @entry("sample")
 def _(op: Function, s: Source) -> Built:
     def call(logits: Tensor, temperature: Tensor, seed: Tensor) -> Any:

@@ -60,6 +60,14 @@ def dense_cache(length):
         tk.mha_extend_with_kvcache(q, offsets, None, cache, cache, table, lengths, 1, length, True, **options)
 
 
+def appended(size):
+    """All vary at once: the batch, the new tokens, a dense cache's length, a table's width and the positions."""
+    q, k, lengths = empty(size, size, 32, 128), empty(size, size, 8, 128), empty(size, dtype=torch.int32)
+    cache, angles = empty(size, size, 8, 128), empty(size, 64)
+    for table in None, empty(size, size, dtype=torch.int32):
+        tk.append_kv_cache(k, k, cache, empty(*cache.shape), lengths, table, q=q, rotary_cos=angles, rotary_sin=angles)
+
+
 def new_variants(call):
     """How many the sizes 1 to 63 add to those of 64."""
     variants = set()
@@ -81,7 +89,7 @@ def test_small_batches_share_their_kernels():
     child = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr[-4000:]
     counts = json.loads(child.stdout)
-    for name, most in ("product", 10), ("experts", 12), ("decoder", 4), ("dense_cache", 0):
+    for name, most in ("product", 10), ("experts", 12), ("decoder", 4), ("dense_cache", 0), ("appended", 0):
         first, added = counts[name]
         assert first and added <= most, counts
 
@@ -90,4 +98,5 @@ if __name__ == "__main__":
     from tokenspeed_kernel.compiling.driver import OfflineDriver
 
     OfflineDriver(builtin_platform("h100")).install()
-    print(json.dumps({call.__name__: new_variants(call) for call in (product, experts, decoder, dense_cache)}))
+    calls = product, experts, decoder, dense_cache, appended
+    print(json.dumps({call.__name__: new_variants(call) for call in calls}))

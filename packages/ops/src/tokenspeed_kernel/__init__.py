@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     )
     from tokenspeed_kernel.ops.embedding import FusedSetKVBufferArg, apply_rope, apply_rope_mla
     from tokenspeed_kernel.ops.gemm import bmm, mm
-    from tokenspeed_kernel.ops.kvcache import store_kv_cache
+    from tokenspeed_kernel.ops.kvcache import append_kv_cache, store_kv_cache
     from tokenspeed_kernel.ops.layernorm import qk_rmsnorm, rmsnorm, rmsnorm_quantize_fp8
     from tokenspeed_kernel.ops.moe import (
         moe_apply,
@@ -53,6 +53,7 @@ __all__ = [
     "FusedSetKVBufferArg",
     "NoKernelFoundError",
     "act_and_mul_quantize_fp8",
+    "append_kv_cache",
     "apply_rope",
     "apply_rope_mla",
     "argmax",
@@ -93,6 +94,7 @@ _HOMES = {
     "FusedSetKVBufferArg": "ops.embedding",
     "NoKernelFoundError": "selection",
     "act_and_mul_quantize_fp8": "ops.activation",
+    "append_kv_cache": "ops.kvcache",
     "apply_rope": "ops.embedding",
     "apply_rope_mla": "ops.embedding",
     "argmax": "ops.sampling",

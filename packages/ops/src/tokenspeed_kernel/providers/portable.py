@@ -9,6 +9,7 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.gemm.torch_blas",
     "tokenspeed_kernel.ops.gemm.triton.matmul",
     "tokenspeed_kernel.ops.gemm.triton.microscaled",
+    "tokenspeed_kernel.ops.kvcache.triton.append",
     "tokenspeed_kernel.ops.kvcache.triton.store",
     "tokenspeed_kernel.ops.layernorm.triton.kernels",
     "tokenspeed_kernel.ops.moe.triton.fused_moe",

@@ -1,3 +1,3 @@
-"""The definition of the KV store, which is registered on import."""
+"""The definitions of the KV store and of appending, which are registered on import."""
 
-from tokenspeed_kernel.numerics.kvcache import store_kv_cache  # noqa: F401
+from tokenspeed_kernel.numerics.kvcache import append_kv_cache, store_kv_cache  # noqa: F401

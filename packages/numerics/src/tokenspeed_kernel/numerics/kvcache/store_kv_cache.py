@@ -439,7 +439,7 @@ def meta_store(k: torch.Tensor, store: StoreOptions) -> tuple[torch.Tensor, ...]
     return meta((tokens, heads, store.v_head_dim), k.dtype), *caches, meta((tokens,), torch.int64)
 
 
-def _formats(platform: PlatformInfo) -> dict[str, FormatSignature]:
+def named_formats(platform: PlatformInfo) -> dict[str, FormatSignature]:
     named = {dtype_name(dtype): formats.signature(dtype) for dtype in FLOAT_DTYPES}
     return named | {"fp8": formats.signature(platform_fp8(platform))}
 
@@ -466,7 +466,7 @@ register_definition(
         standard_shapes=with_caches(_STANDARD, None, "fp8"),
         timing_shapes=with_caches(_TIMING, "same", "fp8"),
         hazards=with_features(_hazards),
-        formats=_formats,
+        formats=named_formats,
         headline=("bf16",),
         problem=_problem,
         keys_for=cache_keys,

@@ -4,7 +4,8 @@ from pkgutil import extend_path
 
 __path__[:] = extend_path(__path__, __name__)
 
+from tokenspeed_kernel.ops.kvcache.append import append_kv_cache
 from tokenspeed_kernel.ops.kvcache.store import store_kv_cache
 from tokenspeed_kernel.profiling import kernel_scope
 
-__all__ = ["kernel_scope", "store_kv_cache"]
+__all__ = ["append_kv_cache", "kernel_scope", "store_kv_cache"]
