@@ -8,15 +8,16 @@ from itertools import accumulate
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tokenspeed_kernel.flash_attn import (
-    append,
     attend,
     flash_attn_func,
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
 from tokenspeed_kernel.ops.attention import debug_attention
+from tokenspeed_kernel.ops.triton_support.watching import watcher
 from tokenspeed_kernel.selection import kernel_override
 
 HQ, HKV, D, PAGE, ROOM = 4, 2, 64, 4, 24
@@ -28,12 +29,12 @@ DEVICE = None  # the `device` fixture, while a test runs
 
 @pytest.fixture(autouse=True)
 def on_device(device, monkeypatch):
-    """Tensors are made on the device. On a CPU the references run, since Triton's interpreter is slow."""
+    """Tensors are made on the device. On a CPU attention's references run, since Triton's interpreter is slow."""
     torch.manual_seed(0)
     ops = [("attention", mode) for mode in (PREFILL, EXTEND, DECODE, RAGGED)]
     monkeypatch.setitem(globals(), "DEVICE", device)
     with ExitStack() as stack:
-        for op in [*ops, ("embedding", "rope"), ("kvcache", "store_kv_cache")] if device.type == "cpu" else ():
+        for op in ops if device.type == "cpu" else ():
             stack.enter_context(kernel_override(*op, "reference"))
         yield
 
@@ -338,21 +339,38 @@ def test_the_rotary_positions(q_len, new, keywords):
     check_append(Store("block_table", [17, 0, 6]), [q_len] * 3, [new] * 3, **keywords)
 
 
-@pytest.mark.parametrize(("width", "op"), [(0, "store_kv_cache"), (16, "apply_rope")])
-def test_one_op_rotates_and_appends(monkeypatch, width, op):
-    calls = []
-    for name in "store_kv_cache", "apply_rope":
-        real = getattr(append, name)
-        monkeypatch.setattr(append, name, lambda *args, real=real: calls.append(real.__name__) or real(*args))
-    check_append(Store("block_table", [17, 0, 6]), [3] * 3, [3] * 3, width=width, causal=True)
-    assert calls == [op]
-
-
-def test_a_long_rotary_table_is_not_joined_whole(monkeypatch):
-    rows, rope = [], append.apply_rope
-    monkeypatch.setattr(append, "apply_rope", lambda *args: rows.append(len(args[4])) or rope(*args))
+def test_a_long_rotary_table():
     check_append(Store("dense", [17, 0]), [3, 3], [3, 3], width=16, first=[139_000, 5], rows=140_000, causal=True)
-    assert rows == [6]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["plain", "rotary", "other queries", "ragged", "heads first"])
+@pytest.mark.parametrize("layout", ["dense", "dense idx", "block_table"])
+def test_appending_is_one_launch(monkeypatch, layout, form):
+    monkeypatch.setattr(attend, "cached", lambda q, *_: q.rows)
+    store, q, k = Store(layout, [17, 0, 6]), normal(3, 2 if form == "other queries" else 3, HQ, D), normal(3, 3, HKV, D)
+    call = store.keywords | (
+        {} if form == "plain" else dict(zip(("rotary_cos", "rotary_sin"), angles(16), strict=True))
+    )
+    if form == "ragged":
+        q, k = q.flatten(0, 1), k.flatten(0, 1)
+        call |= {"cu_seqlens_q": offsets([5, 0, 2]), "cu_seqlens_k_new": offsets([2, 4, 3]), "max_seqlen_q": 5}
+    elif form == "heads first":
+        k = k.transpose(1, 2).contiguous().transpose(1, 2)
+    launches = []
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if not operator.is_view and "empty" not in str(operator):
+                launches.append(str(operator))
+            return operator(*args, **kwargs or {})
+
+    flash_attn_with_kvcache(q, store.k, store.v, k, k, **call)  # A first use may also check the kernel.
+    monkeypatch.setattr(watcher, "notify", lambda kernel, *_: launches.append(kernel.fn.__name__))
+    with Operators():
+        flash_attn_with_kvcache(q, store.k, store.v, k, k, **call)
+    assert launches == ["_append_kernel"]
+    assert store.written() == [23 + 9] * 2
 
 
 @pytest.mark.parametrize("keywords", [{}, {"width": 16, "causal": True}, {"width": 16}], ids=str)

@@ -111,16 +111,14 @@ def _decode_ragged(q: torch.Tensor, offsets: torch.Tensor, cache: Cache, longest
     bits = q.view(torch.uint8) if q.itemsize == 1 else q  # Not every device can index FP8.
     by_request = bits.index_select(0, offsets[:-1].clamp(0, batch - 1))
     result = _decode(by_request.view(q.dtype) if q.itemsize == 1 else by_request, 1, cache, longest_k, options)
-    requests = requests_of(torch.arange(batch, dtype=offsets.dtype, device=q.device), offsets)
+    requests = _requests_of(torch.arange(batch, dtype=offsets.dtype, device=q.device), offsets)
     return (
         tuple(x.index_select(0, requests) for x in result) if options.return_lse else result.index_select(0, requests)
     )
 
 
-def requests_of(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+def _requests_of(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     """The request of each row of a ragged batch. Padding counts to the last one."""
-    if offsets.shape[0] <= 2:
-        return torch.zeros_like(rows)
     if torch.compiler.is_compiling():  # On a GPU, Inductor's `searchsorted` ignores where a slice starts.
         return (rows[:, None] >= offsets[1:-1]).sum(1)
     return torch.searchsorted(offsets[1:-1].contiguous(), rows, right=True)
