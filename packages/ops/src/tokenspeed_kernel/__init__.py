@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tokenspeed_kernel.ops.embedding import apply_rope_mla as apply_rope_mla
     from tokenspeed_kernel.ops.gemm import bmm as bmm
     from tokenspeed_kernel.ops.gemm import mm as mm
+    from tokenspeed_kernel.ops.kvcache import append_kv_cache as append_kv_cache
     from tokenspeed_kernel.ops.kvcache import store_kv_cache as store_kv_cache
     from tokenspeed_kernel.ops.layernorm import qk_rmsnorm as qk_rmsnorm
     from tokenspeed_kernel.ops.layernorm import rmsnorm as rmsnorm
@@ -52,6 +53,7 @@ _HOMES = {
     "FusedSetKVBufferArg": "ops.embedding",
     "NoKernelFoundError": "selection",
     "act_and_mul_quantize_fp8": "ops.activation",
+    "append_kv_cache": "ops.kvcache",
     "apply_rope": "ops.embedding",
     "apply_rope_mla": "ops.embedding",
     "argmax": "ops.sampling",

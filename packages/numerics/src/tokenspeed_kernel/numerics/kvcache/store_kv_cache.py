@@ -408,7 +408,7 @@ def meta_store(k: torch.Tensor, store: StoreOptions) -> tuple[torch.Tensor, ...]
     return meta((tokens, heads, store.v_head_dim), k.dtype), *caches, meta((tokens,), torch.int64)
 
 
-def _formats(platform: PlatformInfo) -> dict[str, FormatSignature]:
+def named_formats(platform: PlatformInfo) -> dict[str, FormatSignature]:
     named = {dtype_name(dtype): formats.signature(dtype) for dtype in FLOAT_DTYPES}
     return named | {"fp8": formats.signature(platform_fp8(platform))}
 
@@ -431,7 +431,7 @@ define(
     standard_shapes=with_caches(_STANDARD, None, "fp8"),
     timing_shapes=with_caches(_TIMING, "same", "fp8"),
     hazards=with_features(_edge_cases),
-    formats=_formats,
+    formats=named_formats,
     problem=_problem,
     keys_for=cache_keys,
     features=lambda params: pdl_features(params) | _problem(formats.signature(torch.bfloat16), params).features,

@@ -8,6 +8,7 @@ import torch
 
 from tokenspeed_kernel.ops.embedding.formats import mla_signature, signature
 from tokenspeed_kernel.ops.kvcache.formats import Scale
+from tokenspeed_kernel.ops.kvcache.triton.rotary import rotated
 from tokenspeed_kernel.ops.kvcache.triton.store import Cache, cache, fp8_max, get, heads_per_tile, put, span
 from tokenspeed_kernel.ops.quantization.formats import FLOAT_DTYPES
 from tokenspeed_kernel.ops.quantization.triton.rounding import storable
@@ -44,26 +45,10 @@ def _rotated(
     SPAN: tl.constexpr,
     NEOX: tl.constexpr,
 ) -> tl.tuple:
-    """The rotary span in float32, as one or two parts in the form that `get` gives. NaN if the table is too short."""
-    PAIRS: tl.constexpr = SPAN.end // 2
-    position, pair = tl.load(address(positions, 0, 0, token)), tl.arange(0, SPAN.width // 2)[None, :]
-    is_pair = (head < HEADS) & (pair < PAIRS)
-    if NEOX:
-        a = tl.load(address(x, token, head, pair), mask=is_pair).to(tl.float32)
-        b = tl.load(address(x, token, head, pair + PAIRS), mask=is_pair).to(tl.float32)
-    else:
-        both, channel, inside = get(x, token, head, HEADS, SPAN)
-        a, b = both.to(tl.float32).reshape(head.shape[0], SPAN.width // 2, 2).split()
-    known = is_pair & (position >= 0) & (position < table_rows)
-    cos = tl.load(address(table, head, position, pair), mask=known, other=float("nan")).to(tl.float32)
-    sin = tl.load(address(table, head, position, pair + PAIRS), mask=known, other=float("nan")).to(tl.float32)
-    tl.debug_barrier()  # in place, another thread may store what this one loads
-    # Spelt out, so that the compiler cannot fuse another product in another variant of the kernel.
-    a, b = tl.fma(a, cos, -(b * sin)), tl.fma(b, cos, a * sin)
-    if NEOX:
-        return (a, pair, is_pair), (b, pair + PAIRS, is_pair)
-    else:
-        return ((tl.interleave(a, b), channel, inside),)
+    """A row of the table has a position's cosines, and then its sines."""
+    sines = View(address(table, 0, 0, SPAN.end // 2), table[1], table[2], table[3])
+    position = tl.load(address(positions, 0, 0, token))
+    return rotated(x, (table, sines), table_rows, position, token, head, HEADS, SPAN, NEOX)
 
 
 @jit()
