@@ -24,9 +24,10 @@ HEIGHT = {
     "registry": 2,
     "selection": 3,
     "ops": 4,
-    "kernels-nvidia": 5,
-    "kernels-amd": 5,
-    "numerics": 5,
+    "transformers": 5,
+    "kernels-nvidia": 6,
+    "kernels-amd": 6,
+    "numerics": 6,
 }
 # Imported inside functions only, by code that works without them or that runs only where they were detected.
 OPTIONAL = {"torch", "triton", "deep_gemm", "flashinfer", "aiter", "pynvml"}
@@ -172,9 +173,10 @@ def private_names(tree):
     return {name for name in used if name.startswith("_") and not name.endswith("__")}, defined
 
 
-def test_one_module_alone_touches_private_names_of_torch_and_triton():
+def test_the_internals_modules_alone_touch_private_names_of_other_libraries():
     trees = {module: ast.parse(path.read_bytes()) for member in HEIGHT for module, path in source_files(member)}
     assert "_scaled_mm" in private_names(trees.pop(f"{PACKAGE}.ops.internals"))[0]
+    assert "_forward_hooks" in private_names(trees.pop(f"{PACKAGE}.integrations.transformers.internals"))[0]
     names = {module: private_names(tree) for module, tree in trees.items()}
     allowed = set().union(*(defined for _, defined in names.values())) | {"_data"}  # of os.environ
     assert not {module: used - allowed for module, (used, _) in names.items() if used - allowed}

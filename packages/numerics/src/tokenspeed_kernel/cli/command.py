@@ -158,6 +158,17 @@ def _report(parser: Parser) -> None:
     parser.add_argument("-o", "--output", metavar="PAGE", help="default: the first file's path, ending in .html")
 
 
+def _serve(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face model: a folder or hub name")
+    parser.add_argument("--host", default="localhost", help="the server has no authentication (default: localhost)")
+    parser.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000")
+    dtypes = "auto", "bf16", "fp16", "fp32"
+    parser.add_argument("--dtype", type=str.lower, choices=dtypes, default="auto", help="default: auto, the model's")
+    _add_flag(parser, "--continuous-batching", "run requests together, rather than one after another")
+    text = "with --continuous-batching, the share of free memory for its cache, such as 0.5 (default: most of it)"
+    parser.add_argument("--cache-memory", type=float, metavar="SHARE", help=text)
+
+
 # Each is a module of this package, with `run(args) -> Outcome`.
 COMMANDS: dict[str, tuple[Callable[[Parser], None], str]] = {
     "info": (lambda parser: None, "Show the device, its kernel libraries and the plugins."),
@@ -169,6 +180,7 @@ COMMANDS: dict[str, tuple[Callable[[Parser], None], str]] = {
     "tune": (_tune, "Time every kernel and launch that fits, and store the fastest right one for each shape class."),
     "warmup": (_warmup, "Compile a model's kernels ahead, so that serving it compiles nothing."),
     "report": (_report, "Write results files as one self-contained HTML page."),
+    "serve": (_serve, "Serve a model on our kernels, with transformers' OpenAI-compatible server."),
 }
 
 
