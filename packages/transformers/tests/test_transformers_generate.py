@@ -1,6 +1,7 @@
 """`generate` and `generate_batch` keep their meaning. On a CPU, the step that a GPU captures runs eagerly."""
 
 import copy
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from torch.testing import assert_close
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
+import tokenspeed_kernel as tk
 from tokenspeed_kernel.integrations.transformers import decoding, generation, kv, optimize, report
 
 TOLERANCE = {"atol": 3e-5, "rtol": 1e-4}
@@ -180,6 +182,15 @@ def test_running_a_step_ahead_shows_nowhere(build, prompts, replays):
     assert replays and seen[1][2] == 12
 
 
+def test_experts_warm_up_once_for_each_kind_of_layer(build, prompts, replays, monkeypatch):
+    models, sizes, apply = (build("mixtral"), optimize(build("mixtral"))), [], tk.moe_apply
+    monkeypatch.setattr(decoding, "_WARM_UP_TOKENS", [40, 20])
+    monkeypatch.setattr(tk, "moe_apply", lambda plan, x, *args: sizes.append(len(x)) or apply(plan, x, *args))
+    for _ in range(2):
+        compare(models, **prompts, max_new_tokens=1)
+    assert sizes == [40, 20, 16, 16, 16, 16]
+
+
 def test_graphs_are_kept_for_new_lengths_and_dropped_when_memory_moves(build, prompts, replays):
     theirs, ours = models = build("llama"), optimize(build("llama"))
     ids = prompts["input_ids"][:1]
@@ -232,6 +243,19 @@ def test_a_call_that_overlaps_another_or_follows_an_error_is_right(pair, prompts
     with pytest.raises(ZeroDivisionError):
         ours.generate(**prompts, max_new_tokens=3, logits_processor=[lambda ids, scores: 1 / 0])
     compare((theirs, ours), **prompts)
+
+
+def test_a_wrapper_that_changes_the_inputs_of_each_step_gets_the_stock_loop(build, prompts):
+    """As PEFT's prompt tuning does."""
+
+    def doubling_positions(prepare):
+        return lambda ids, position_ids, **kwargs: prepare(ids, position_ids=2 * position_ids, **kwargs)
+
+    models = build("llama"), optimize(build("llama"))
+    for model in models:
+        prepare = model.prepare_inputs_for_generation
+        model.prepare_inputs_for_generation = functools.wraps(prepare)(doubling_positions(prepare))
+    compare(models, "prepare_inputs_for_generation", **prompts)
 
 
 def test_a_cache_that_does_not_fit_leaves_the_call_to_transformers(build, prompts, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from tokenspeed_kernel.integrations.transformers import generation, graphs, optimize, report
+from tokenspeed_kernel.integrations.transformers import decoding, generation, graphs, optimize, report
 
 pytestmark = pytest.mark.gpu
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
@@ -42,7 +42,8 @@ def assert_follows(theirs, ours, input_ids, attention_mask, new=NEW):
     assert errors.median(dim=1).values.max() < 0.04 and errors.quantile(0.75) < 0.08, errors
 
 
-def test_graphs_and_forward_give_eager_logits(build, architecture, prompts, replays):
+def test_graphs_and_forward_give_eager_logits(build, architecture, prompts, replays, monkeypatch):
+    monkeypatch.setattr(decoding, "_WARM_UP_TOKENS", [4])  # fewer kernels to compile
     theirs, ours = on_gpu(build, architecture)
     assert_follows(theirs, ours, **prompts)
     assert len(replays) == NEW - 1 and len(set(replays)) == 1

@@ -275,6 +275,12 @@ def test_copies_are_independent_and_restore_undoes_it_all(build, prompts):
     assert [set(vars(module)) for module in restored.modules()] == [set(vars(module)) for module in theirs.modules()]
 
 
+@pytest.mark.slow
+def test_torch_compile_traces_the_original_code(pair, prompts):
+    theirs, ours = pair("qwen3")
+    assert_same_forward(torch.compile(ours, backend="eager", fullgraph=True), theirs, prompts)
+
+
 def test_optimizing_leaves_the_random_numbers_alone(build):
     model = build("llama")
     state = torch.get_rng_state()

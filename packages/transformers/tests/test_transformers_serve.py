@@ -110,7 +110,7 @@ def test_the_command_serves_on_localhost_and_refuses_bad_options(monkeypatch, ca
     from tokenspeed_kernel.integrations.transformers import serving
 
     started = []
-    monkeypatch.setattr(serving, "Serve", lambda **options: started.append(options))
+    monkeypatch.setattr(serving.Serve, "__init__", lambda _, **options: started.append(options))
     assert main(["serve", "some/model"]) == 0
     assert (started[0]["force_model"], started[0]["host"], started[0]["port"]) == ("some/model", "localhost", 8000)
     assert "trust_remote_code" not in started[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -12,10 +13,13 @@ import tokenspeed_kernel as tk
 from tokenspeed_kernel.integrations.transformers.graphs import Graph, capture
 from tokenspeed_kernel.integrations.transformers.kv import Paged, Requests
 from tokenspeed_kernel.integrations.transformers.linear import decoding
+from tokenspeed_kernel.integrations.transformers.replacement import form_of
 from tokenspeed_kernel.integrations.transformers.stack import Stack
 
 PAGE_SIZE = 64
 _MOST_GRAPHS = 16
+# Four sizes for each doubling, to 8192. The largest comes first, so that the others reuse its memory.
+_WARM_UP_TOKENS = sorted({factor << power for factor in range(1, 9) for power in range(11)}, reverse=True)
 
 
 class Step:
@@ -45,6 +49,20 @@ class Decoder:
         self._caches: list[tuple[Tensor, Tensor]] = []
         self._pages = 0
         self._steps: dict[int, Step] = {}  # by batch size, the most recently used last
+
+    def warm_up(self) -> None:
+        """After `reserve`. Compiles the kernels that experts and FP8 layers need for prompts of any length."""
+        kinds = {}
+        for layer in self.stack.layers:
+            if any(form.compiles_by_size for form in map(form_of, layer.module.modules()) if form is not None):
+                kinds[tuple((tensor.shape, tensor.dtype) for tensor in layer.module.parameters())] = layer
+        stack = attrs.evolve(self.stack, layers=list(kinds.values()))
+        for tokens in _WARM_UP_TOKENS if kinds else ():
+            zeros = torch.zeros(1, tokens, dtype=torch.int64, device=self.device)
+            offsets = torch.tensor([0, tokens], dtype=torch.int32, device=self.device)
+            nowhere = Requests(zeros[0].int() - 1, self._step.page_table[:1], offsets[1:], offsets, [0, tokens])
+            kvs = self._kvs(nowhere)
+            stack.hidden_states(zeros, zeros, [kvs[layer.attention.layer] for layer in stack.layers])
 
     def reserve(self, batch: int, length: int) -> None:
         """Makes room for `batch` requests of `length` tokens. A larger cache needs new graphs."""

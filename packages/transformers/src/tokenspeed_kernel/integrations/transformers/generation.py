@@ -70,9 +70,6 @@ def read_prompts(stack: Stack, input_ids: Tensor, config: Any, arguments: dict[s
         raise Unsupported("the call uses no cache")
     if input_ids.device != model.device or not input_ids.numel():
         raise Unsupported("input_ids is empty, or not on the model's device")
-    # At that length, Phi-3 and its like drop their cache and start again with other frequencies.
-    if length <= (getattr(model.config, "original_max_position_embeddings", None) or 0) < config.max_length - 1:
-        raise Unsupported("the answer may cross original_max_position_embeddings")
 
     keeps_cache = bool(config.return_dict_in_generate or internals.is_users(cache))
     if type(cache) is DynamicCache:
@@ -83,11 +80,17 @@ def read_prompts(stack: Stack, input_ids: Tensor, config: Any, arguments: dict[s
         raise Unsupported(f"the call needs this model's {type(cache).__name__} itself")
     if (past := int(cache.get_seq_length())) and (past >= length or len(cache.layers[0].keys) != batch):
         raise Unsupported("the cache does not hold a prefix of input_ids")
+    # At that length, Phi-3 and its like drop their cache and start again with other frequencies.
+    if (
+        (past or length)
+        <= (getattr(model.config, "original_max_position_embeddings", None) or 0)
+        < config.max_length - 1
+    ):
+        raise Unsupported("the answer may cross original_max_position_embeddings")
 
     mask, position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
     if position_ids is None or position_ids.shape not in ((1, length), (batch, length)):
         raise Unsupported("position_ids does not have the shape of input_ids")
-    # Without a mask, the positions that `generate` makes count the cached tokens twice, which the test above sees.
     padding = input_ids.new_zeros(batch, dtype=torch.int64)
     if mask is not None:
         real = mask.to(model.device) != 0

@@ -96,9 +96,14 @@ def stock_loop(model: Any) -> Callable[..., Any]:
     return loop
 
 
-def has_own_loop(model: Any) -> bool:
-    names = "generate", "_sample", "_prefill"
-    return any(getattr(type(model), name, None) is not getattr(GenerationMixin, name) for name in names)
+def overridden_step(model: Any) -> str | None:
+    """A part of `generate` that the fast loop would skip, and that this model, or a wrapper of it, has changed."""
+    names = ["_sample", "_prefill", "_update_model_kwargs_for_generation", "prepare_inputs_for_generation"]
+    usual = {name: getattr(GenerationMixin, name) for name in names}
+    # Such a model only drops its cache at that length, which `read_prompts` allows for.
+    if hasattr(model.config, "original_max_position_embeddings"):
+        usual[names[-1]] = type(model).prepare_inputs_for_generation
+    return next((name for name in names if getattr(getattr(model, name), "__func__", None) is not usual[name]), None)
 
 
 def view(model: M, members: dict[str, Any]) -> M:
@@ -163,3 +168,9 @@ def store_and_gather(cache: Any, layer: int, k: Tensor, v: Tensor, read: Any, wr
     else:
         k, v = cache.update(k.transpose(0, 1)[None], v.transpose(0, 1)[None], layer, read, write)
     return k, v
+
+
+def stop_workers(server: Any) -> None:
+    """5.17's server leaves its thread for continuous batching running, which keeps the process from ending."""
+    if hasattr(server, "_generation_state"):
+        server._generation_state.shutdown()

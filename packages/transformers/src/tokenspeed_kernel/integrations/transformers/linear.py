@@ -49,6 +49,10 @@ class Linear(Form):
     def description(self) -> str:
         return "block FP8 GEMM" if self.fp8 else "GEMM"
 
+    @property
+    def compiles_by_size(self) -> bool:
+        return self.fp8
+
     def run(self, module: nn.Module, *args: Tensor) -> Tensor:
         scales = module.weight_scale_inv if self.fp8 and module.weight.dtype not in FLOATS else None
         return linear(args[0], module.weight, module.bias, scales)  # type: ignore[arg-type]

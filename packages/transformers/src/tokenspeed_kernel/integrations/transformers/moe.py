@@ -46,6 +46,10 @@ class Experts(Form):
     def description(self) -> str:
         return "fused experts"
 
+    @property
+    def compiles_by_size(self) -> bool:
+        return True
+
     def run(self, module: nn.Module, *args: Tensor) -> Any:
         x, ids, weights = args
         found = internals.parameters(module)

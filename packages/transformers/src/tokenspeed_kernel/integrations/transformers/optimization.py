@@ -60,11 +60,18 @@ def restore(model: M) -> M:
     """Undoes `optimize`, and frees the KV cache and the CUDA graphs that it kept."""
     optimization = vars(model).pop(_ATTRIBUTE, None)
     if optimization is not None:
+        _drop_manager(model)
         remove_replacements(model)
         for name in _METHODS:
             if getattr(vars(model).get(name), "__self__", None) is optimization:
                 delattr(model, name)
     return model
+
+
+def _drop_manager(model: Any) -> None:
+    """The one that `generate_batch` keeps on request. Its graphs hold the addresses of the weights."""
+    if hasattr(model, "destroy_cached_continuous_batching_manager"):
+        model.destroy_cached_continuous_batching_manager()
 
 
 def _placement_problem(model: Any) -> str | None:
@@ -103,14 +110,15 @@ class Optimization:
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, with the fast loop where that gives the same result."""
         model = self.model
-        if internals.has_own_loop(model):
-            self.last_fallback = "the model has a generate of its own"
+        if (name := internals.overridden_step(model)) is not None:
+            self.last_fallback = f"the model has a {name} of its own"
             return type(model).generate(model, *args, **kwargs)
         self.last_fallback = "the call is neither greedy search nor sampling"
         return type(model).generate(internals.with_loop(model, _loop), *args, **kwargs)
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' manager for `generate_batch` and for its server, on our paged attention where that can be."""
+        self.model.eval()  # as the manager would
         try:
             with self._lock, torch.no_grad():
                 stack = self._stack()
@@ -139,9 +147,11 @@ class Optimization:
         return internals.stock_loop(self.model)(input_ids, **kwargs)
 
     def _decoder_for(self, stack: Stack, prompts: generation.Prompts, config: Any) -> Decoder:
-        self._decoder = self._decoder or Decoder(stack)
+        is_new, self._decoder = self._decoder is None, self._decoder or Decoder(stack)
         with contextlib.suppress(torch.OutOfMemoryError):
             generation.reserve(self._decoder, prompts, config)
+            if is_new and self._decoder.captures:
+                self._decoder.warm_up()
             return self._decoder
         self._decoder = None
         raise Unsupported("the paged cache did not fit in memory")
@@ -178,6 +188,7 @@ class Optimization:
         if _snapshot(self.model, state=True) == self._state:
             return
         self._decoder = None
+        _drop_manager(self.model)
         if (problem := _placement_problem(self.model)) is not None:
             raise Unsupported(problem)
         # Parameters made in inference mode could not be trained or loaded outside it.

@@ -24,6 +24,11 @@ class Form:
         """For the report."""
         raise NotImplementedError
 
+    @property
+    def compiles_by_size(self) -> bool:
+        """Whether its ops choose among kernels by the number of tokens, even outside a decode step."""
+        return False
+
     def run(self, module: nn.Module, *args: Tensor) -> Any:
         """The module's result, or NotImplemented to leave this call to the original."""
         raise NotImplementedError

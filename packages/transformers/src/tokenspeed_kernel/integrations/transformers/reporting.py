@@ -12,6 +12,8 @@ from tokenspeed_kernel.integrations.transformers import internals
 from tokenspeed_kernel.integrations.transformers.recognition import Recognition
 from tokenspeed_kernel.integrations.transformers.replacement import form_of
 
+_IDLE = nn.Dropout, nn.Identity, nn.ModuleDict, nn.ModuleList, nn.ParameterDict
+
 
 @attrs.frozen
 class Report:
@@ -53,7 +55,7 @@ def make_report(model: nn.Module, recognition: Recognition, last_fallback: str |
             absorbed |= {internals.children(module)[child] for child in form.absorbed(module)}
         elif module in recognition.reasons:
             left[name] = recognition.reasons[module]
-        elif not (module in absorbed or any(module.children()) or isinstance(module, nn.Dropout | nn.Identity)):
+        elif not (module in absorbed or any(module.children()) or isinstance(module, _IDLE)):
             left[name] = "no op computes it"
     no_fast_loop = recognition.stack if isinstance(recognition.stack, str) else None
     return Report(type(model).__name__, replaced, left, no_fast_loop, last_fallback)

@@ -9,6 +9,7 @@ from unittest import mock
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 
+from tokenspeed_kernel.integrations.transformers import internals
 from tokenspeed_kernel.integrations.transformers.optimization import optimize, report
 
 # The class that loads models. The server has no hook for a loaded model, so it is given a subclass.
@@ -26,5 +27,9 @@ class OptimizingLoader(getattr(model_manager, _LOADER)):  # type: ignore[misc]
 
 def serve(model: str, *, device: str, host: str = "localhost", port: int = 8000, **options: Any) -> None:
     """Serves this model alone, until the process is interrupted. `options` are those of `transformers serve`."""
-    with mock.patch.object(model_manager, _LOADER, OptimizingLoader):
-        Serve(force_model=model, device=device, host=host, port=port, **options)
+    server = Serve.__new__(Serve)  # Its constructor is what runs it.
+    try:
+        with mock.patch.object(model_manager, _LOADER, OptimizingLoader):
+            Serve.__init__(server, force_model=model, device=device, host=host, port=port, **options)
+    finally:
+        internals.stop_workers(server)
