@@ -143,6 +143,19 @@ def test_other_architectures_keep_the_code_that_differs(build, prompts, name, se
     assert no_fast_loop in found.no_fast_loop if no_fast_loop else found.last_fallback is None
 
 
+class PackedParameter(nn.Parameter):
+    """As a quantization library's."""
+
+
+def test_a_layer_with_another_librarys_weight_is_left_and_its_attention_still_replaced(build, prompts, count):
+    theirs, ours, name = build("olmo2"), build("olmo2"), "model.layers.0.self_attn.k_proj"
+    ours.get_submodule(name).weight = PackedParameter(ours.get_submodule(name).weight.data)
+    assert "of type PackedParameter" in report(optimize(ours)).left[name]
+    attended = count(kv, "flash_attn_with_kvcache")
+    assert_same(ours, theirs, prompts)
+    assert len(attended) == 2 and report(ours).last_fallback is None
+
+
 def masks():
     causal = torch.ones(9, 9, dtype=torch.bool).tril()
     prefix, lowest = causal.clone(), torch.finfo(torch.float32).min

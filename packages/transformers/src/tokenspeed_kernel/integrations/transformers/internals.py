@@ -97,13 +97,14 @@ def stock_loop(model: Any) -> Callable[..., Any]:
 
 
 def overridden_step(model: Any) -> str | None:
-    """A part of `generate` that the fast loop would skip, and that this model, or a wrapper of it, has changed."""
+    """Says which part of `generate` this model or a wrapper has changed, if the fast loop would skip that part."""
     names = ["_sample", "_prefill", "_update_model_kwargs_for_generation", "prepare_inputs_for_generation"]
     usual = {name: getattr(GenerationMixin, name) for name in names}
     # Such a model only drops its cache at that length, which `read_prompts` allows for.
     if hasattr(model.config, "original_max_position_embeddings"):
         usual[names[-1]] = type(model).prepare_inputs_for_generation
-    return next((name for name in names if getattr(getattr(model, name), "__func__", None) is not usual[name]), None)
+    changed = [name for name in names if getattr(getattr(model, name), "__func__", None) is not usual[name]]
+    return f"the model has a {changed[0]} of its own" if changed else None
 
 
 def view(model: M, members: dict[str, Any]) -> M:

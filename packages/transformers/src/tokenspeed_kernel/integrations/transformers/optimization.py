@@ -16,7 +16,13 @@ from tokenspeed_kernel.integrations.transformers import batching, generation, in
 from tokenspeed_kernel.integrations.transformers.decoding import Decoder
 from tokenspeed_kernel.integrations.transformers.generation import Unsupported
 from tokenspeed_kernel.integrations.transformers.recognition import remove_replacements, replace_modules
-from tokenspeed_kernel.integrations.transformers.replacement import SCALARS, Replacement, form_of, is_inference
+from tokenspeed_kernel.integrations.transformers.replacement import (
+    SCALARS,
+    Replacement,
+    form_of,
+    has_training_mode,
+    is_inference,
+)
 from tokenspeed_kernel.integrations.transformers.reporting import Report, make_report
 from tokenspeed_kernel.integrations.transformers.stack import Stack
 
@@ -110,8 +116,8 @@ class Optimization:
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, with the fast loop where that gives the same result."""
         model = self.model
-        if (name := internals.overridden_step(model)) is not None:
-            self.last_fallback = f"the model has a {name} of its own"
+        if (reason := internals.overridden_step(model)) is not None:
+            self.last_fallback = reason
             return type(model).generate(model, *args, **kwargs)
         self.last_fallback = "the call is neither greedy search nor sampling"
         return type(model).generate(internals.with_loop(model, _loop), *args, **kwargs)
@@ -174,7 +180,7 @@ class Optimization:
         if not is_inference():
             raise Unsupported("autocast or a global hook is on")
         for name, module in self.model.named_modules():
-            if module.training and type(module) not in (nn.Linear, nn.Embedding):  # as after resizing the vocabulary
+            if module.training and has_training_mode(module):
                 raise Unsupported(f"{name or 'the model'} is in training mode; call model.eval()")
             if internals.has_hooks(module):
                 raise Unsupported(f"{name or 'the model'} has a hook")

@@ -94,15 +94,22 @@ class Replacement:
                 return False
             if part is not self.module and (state.get("forward") is not forward or internals.has_hooks(part)):
                 return False
-            for parameter in internals.parameters(part).values():
-                if parameter is not None and type(parameter) is not nn.Parameter:  # such as a quantized tensor
-                    return False
+            if part is self.module or isinstance(forward, Replacement):  # The ops read the weights of these.
+                for parameter in internals.parameters(part).values():
+                    if parameter is not None and type(parameter) is not nn.Parameter:  # such as a quantized tensor
+                        return False
         return True
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
     found = internals.attributes(module).items()
-    return {name: value for name, value in found if isinstance(value, SCALARS) and name[0] != "_"} | {"training": False}
+    settings = {name: value for name, value in found if isinstance(value, SCALARS) and name[0] != "_"}
+    return settings | {"training": False} if has_training_mode(module) else settings
+
+
+def has_training_mode(module: nn.Module) -> bool:
+    """torch's plain layers have none, and resizing a vocabulary leaves them with the flag set."""
+    return type(module) not in (nn.Linear, nn.Embedding)
 
 
 def form_of(module: nn.Module) -> Form | None:

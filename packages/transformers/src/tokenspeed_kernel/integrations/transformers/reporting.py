@@ -57,5 +57,5 @@ def make_report(model: nn.Module, recognition: Recognition, last_fallback: str |
             left[name] = recognition.reasons[module]
         elif not (module in absorbed or any(module.children()) or isinstance(module, _IDLE)):
             left[name] = "no op computes it"
-    no_fast_loop = recognition.stack if isinstance(recognition.stack, str) else None
+    no_fast_loop = recognition.stack if isinstance(recognition.stack, str) else internals.overridden_step(model)
     return Report(type(model).__name__, replaced, left, no_fast_loop, last_fallback)

@@ -171,13 +171,14 @@ def _template(call: Call, trace: Trace, rotary_calls: Sequence[Call]) -> dict[st
 
 def _branches(layer: Layer, attention: str, call: Call, trace: Trace) -> tuple[Branch, Branch] | None:
     """Runs the layer with a random function for each child, to see whether it is two residual branches."""
-    width = trace.embedded.shape[-1]
+    width, cache = trace.embedded.shape[-1], KV()  # A layer that asks its cache for anything fails on this one.
+    call = call._replace(kwargs={name: cache if value is trace.cache else value for name, value in call.kwargs.items()})
 
     def opaque(name: str, child: nn.Module, returns_pair: bool) -> nn.Module:
         mix = mixer(width, width)
 
         def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if name != attention and any(value is trace.cache for value in (*args, *kwargs.values())):
+            if name != attention and any(value is cache for value in (*args, *kwargs.values())):
                 raise Mismatch(f"a layer's {name} uses the cache")
             result = mix(hidden_states).sin()
             return (result, None) if returns_pair else result
@@ -203,7 +204,7 @@ def _branches(layer: Layer, attention: str, call: Call, trace: Trace) -> tuple[B
 
     calls = calls[: len(calls) // len(inputs)]
     passed = next(made.kwargs for made in calls if made.name == attention)
-    if internals.cache_in(passed) is not trace.cache:
+    if internals.cache_in(passed) is not cache:
         raise Mismatch(f"{type(layer.module).__name__} does not pass the cache to its attention")
     half, names = len(calls) // 2, [made.name for made in calls]
     if len(calls) not in (4, 6) or names[1] != attention:
