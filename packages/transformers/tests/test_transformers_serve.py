@@ -117,3 +117,5 @@ def test_the_command_serves_on_localhost_and_refuses_bad_options(monkeypatch, ca
     for options in ["--port", "70000"], ["--cache-memory", "0.5"], ["--cache-memory", "2", "--continuous-batching"]:
         assert main(["serve", "some/model", *options]) == 2
         assert f"error: {options[0]}" in capsys.readouterr().err
+    assert main(["serve", "./no/such/model"]) == 2
+    assert "folder ./no/such/model does not exist" in capsys.readouterr().err

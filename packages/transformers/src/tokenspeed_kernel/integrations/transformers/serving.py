@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 from unittest import mock
@@ -27,9 +28,16 @@ class OptimizingLoader(getattr(model_manager, _LOADER)):  # type: ignore[misc]
 
 def serve(model: str, *, device: str, host: str = "localhost", port: int = 8000, **options: Any) -> None:
     """Serves this model alone, until the process is interrupted. `options` are those of `transformers serve`."""
+    if model.startswith(("/", ".")) and not os.path.isdir(model):
+        raise FileNotFoundError(f"the model's folder {model} does not exist")
     server = Serve.__new__(Serve)  # Its constructor is what runs it.
     try:
         with mock.patch.object(model_manager, _LOADER, OptimizingLoader):
             Serve.__init__(server, force_model=model, device=device, host=host, port=port, **options)
+    except RuntimeError as error:  # Newer servers load in another process, and pass its error on as text.
+        kind, _, cause = str(error).partition(": ")
+        if kind not in ("OSError", "ValueError"):
+            raise
+        raise ValueError(f"cannot load {model}: {cause}") from error
     finally:
         internals.stop_workers(server)
