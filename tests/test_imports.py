@@ -41,8 +41,9 @@ def test_every_module_imports_without_touching_a_gpu_a_vendor_library_or_a_file(
         CHECK_MM,
         f"""
         import importlib, os, sys
-        for name in {sorted(modules)}:
-            importlib.import_module(name)
+        with torch.device("meta"):  # A module that computed with tensors would do so on the user's default device.
+            for name in {sorted(modules)}:
+                importlib.import_module(name)
         assert not torch.cuda.is_initialized()
         assert not {{"deep_gemm", "flashinfer", "aiter"}} & sys.modules.keys()
         assert not os.listdir(os.environ["HOME"])

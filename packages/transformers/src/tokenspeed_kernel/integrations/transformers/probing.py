@@ -43,8 +43,7 @@ class Call(NamedTuple):
 @contextlib.contextmanager
 def probing(device: torch.device) -> Iterator[None]:
     """Probes run on the CPU's reference kernels, which compile nothing. Without those, they run on `device`."""
-    with torch.device("cpu"):  # Some references compute constants as they load, which the meta device cannot.
-        load_builtin_kernels()
+    load_builtin_kernels()
     ops = {(spec.family, spec.mode) for spec in KernelRegistry.get().list_kernels() if spec.solution == "reference"}
     device = torch.device("cpu") if ops else device
     _generator().manual_seed(0)
