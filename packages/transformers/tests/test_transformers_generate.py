@@ -301,3 +301,16 @@ def test_the_triton_kernels_run_a_model_in_bfloat16(build, prompts, device):
     errors = (torch.cat(result.logits).cpu() - torch.cat(expected.logits)).norm(dim=1)
     assert errors.median() < 0.05 * expected.logits[0][0].norm()
     assert report(ours).last_fallback is None
+
+
+@pytest.mark.parametrize(("value", "columns"), [(torch.nan, [3]), (torch.inf, [3]), (-torch.inf, range(96))], ids=str)
+def test_sampling_refuses_logits_that_are_no_distribution(pair, prompts, value, columns):
+    def spoil(ids, scores):
+        scores[1, list(columns)] = value
+        return scores
+
+    for model, message in zip(pair("llama"), ("probability tensor", "cannot sample"), strict=True):
+        with pytest.raises(RuntimeError, match=message):
+            model.generate(**prompts, do_sample=True, max_new_tokens=3, logits_processor=[spoil])
+    assert model.generate(**prompts, do_sample=True, max_new_tokens=3).shape == (3, 12)
+    assert report(model).last_fallback is None

@@ -130,12 +130,16 @@ def generate(decoder: Decoder, prompts: Prompts, processors: Any, criteria: Any,
         ids = torch.cat([ids, tokens[:, None]], dim=1)
         running = running & ~criteria(ids, scores)
 
-        download = Download(torch.stack([tokens, running]))
+        # `sample` draws a token whatever the logits hold, whereas transformers refuses to.
+        sound = [processed.amax(1).isfinite()] if config.do_sample else []
+        download = Download(torch.stack([tokens, running, *sound]))
         # If this was the last token, the step is wasted, and nobody sees its result.
         ahead = decoder.captures and ids.shape[1] < config.max_length
         if ahead:
             logits = decoder.decode(tokens, config.max_length)
-        chosen, unfinished = download.wait()
+        chosen, unfinished, *sound = download.wait()
+        if sound and not sound[0].all():
+            raise RuntimeError("cannot sample: a request's logits hold NaN or inf, or all of its tokens are masked")
         if streamer is not None:
             streamer.put(chosen)
         if not unfinished.any():
