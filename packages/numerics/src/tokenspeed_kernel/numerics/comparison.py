@@ -20,7 +20,8 @@ def _finite_and_not_negative(_: object, field: "attrs.Attribute[Any]", value: An
     if isinstance(value, bool) or not isinstance(value, numbers.Real | torch.Tensor):
         raise TypeError(f"{field.name} must be a number or a tensor, got {type(value).__name__}")
     # A number stays one: modules make tolerances as they load, under whichever default device.
-    is_valid = (value >= 0) & (value < math.inf)
+    bound = value if isinstance(value, torch.Tensor) else float(value)
+    is_valid = (bound >= 0) & (bound < math.inf)
     if not (is_valid.all() if isinstance(is_valid, torch.Tensor) else is_valid):
         raise ValueError(f"{field.name} must be finite and not negative, or anything would pass; got {value}")
 
