@@ -5,7 +5,8 @@ import torch
 
 from tokenspeed_kernel.numerics.check import Status, case_misfits, check_kernel
 from tokenspeed_kernel.numerics.definition import get_definition
-from tokenspeed_kernel.numerics.embedding.rope import torch_rope, torch_rope_mla
+from tokenspeed_kernel.numerics.embedding.rope import torch_rope
+from tokenspeed_kernel.numerics.embedding.rope_mla import torch_rope_mla
 from tokenspeed_kernel.numerics.harness.memory import bits
 from tokenspeed_kernel.numerics.kvcache.store_kv_cache import torch_store_kv_cache
 from tokenspeed_kernel.numerics.quantization.fp8 import to_fp8

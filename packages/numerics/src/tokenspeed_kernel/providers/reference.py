@@ -8,6 +8,7 @@ KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.attention.merge",
     "tokenspeed_kernel.numerics.attention.reference",
     "tokenspeed_kernel.numerics.embedding.rope",
+    "tokenspeed_kernel.numerics.embedding.rope_mla",
     "tokenspeed_kernel.numerics.kvcache.append_kv_cache",
     "tokenspeed_kernel.numerics.kvcache.store_kv_cache",
     "tokenspeed_kernel.numerics.layernorm.norm",

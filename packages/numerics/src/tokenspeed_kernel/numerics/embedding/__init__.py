@@ -1,3 +1,3 @@
 """The definitions of the rotary embeddings, which are registered on import."""
 
-from tokenspeed_kernel.numerics.embedding import rope  # noqa: F401
+from tokenspeed_kernel.numerics.embedding import rope, rope_mla  # noqa: F401
