@@ -276,7 +276,18 @@ def explain_selection(
     shape: ShapeClass | None = None,
 ) -> str:
     """`explain(...)` as text."""
-    return str(explain(**locals()))
+    explanation = explain(
+        family,
+        mode,
+        format_signature,
+        features=features,
+        platform=platform,
+        objective=objective,
+        traits=traits,
+        solution=solution,
+        shape=shape,
+    )
+    return str(explanation)
 
 
 def warmup_selection(ops: Iterable[tuple[str, str, FormatSignature, Mapping[str, Any] | None]] | None = None) -> None:

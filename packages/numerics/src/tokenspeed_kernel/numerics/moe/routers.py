@@ -300,7 +300,7 @@ class RouterInputGenerator(InputGenerator):
         problem = router_problem(SCORING[self.op_mode], shape)
         routing, (logits, bias) = problem.routing, router_inputs(self, problem, self.dtype)
         inputs = {"router_logits": logits, "topk": routing.top_k, "routed_scaling_factor": routing.scale}
-        inputs |= {"enable_pdl": True} if problem.enable_pdl else {}
+        inputs |= self.hints(shape)
         if routing.scoring == "softmax":
             return inputs | {"renormalize": routing.normalize}
         groups = {"n_group": routing.groups, "topk_group": routing.chosen_groups}
