@@ -6,8 +6,10 @@ from contextlib import ExitStack
 import pytest
 import torch
 import transformers
+from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 
 from tokenspeed_kernel.integrations.transformers import optimize
+from tokenspeed_kernel.ops.gemm.fp8_utils import per_block_quant_fp8
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 from tokenspeed_kernel.selection import kernel_override
 
@@ -73,6 +75,30 @@ def pair():
         return made[name]
 
     return get
+
+
+@pytest.fixture
+@torch.no_grad()
+def fp8_pair():
+    """A model in bf16, and one with the same values as block FP8 in its attention and its experts."""
+    sizes = {"hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 128, "num_hidden_layers": 1, "num_experts": 2}
+    theirs, ours = build("qwen3_moe", **sizes).bfloat16(), build("qwen3_moe", **sizes).bfloat16()
+
+    def quantize(weight):
+        """Leaves in `weight` what the FP8 values stand for."""
+        values, scales = per_block_quant_fp8(weight.flatten(0, -2))
+        weight.copy_((values.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)).view_as(weight))
+        return values.view_as(weight), scales.view(*weight.shape[:-2], -1, scales.shape[-1])
+
+    source, layer = theirs.model.layers[0], ours.model.layers[0]
+    for name in "q_proj", "k_proj", "v_proj", "o_proj":
+        weight = getattr(source.self_attn, name).weight
+        setattr(layer.self_attn, name, new := FP8Linear(*weight.shape[::-1], block_size=(128, 128)))
+        new.weight.data, new.weight_scale_inv.data = quantize(weight)
+    layer.mlp.experts = new = FP8Experts(ours.config, block_size=(128, 128))
+    new.gate_up_proj.data, new.gate_up_proj_scale_inv.data = quantize(source.mlp.experts.gate_up_proj)
+    new.down_proj.data, new.down_proj_scale_inv.data = quantize(source.mlp.experts.down_proj)
+    return theirs, ours.eval()
 
 
 @pytest.fixture(params=SETTINGS)

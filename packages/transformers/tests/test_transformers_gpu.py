@@ -28,7 +28,7 @@ def on_gpu(build, name, **settings):
     return copy.deepcopy(theirs).float(), optimize(theirs.cuda())
 
 
-def assert_follows(theirs, ours, input_ids, attention_mask, new=NEW):
+def assert_follows(theirs, ours, input_ids, attention_mask, new=NEW, error=0.04):
     """Our logits against theirs for the same tokens. Rounding may route a token to another expert, hence the median."""
     arguments = {"attention_mask": attention_mask.cuda(), "max_new_tokens": new}
     logits = []
@@ -39,7 +39,7 @@ def assert_follows(theirs, ours, input_ids, attention_mask, new=NEW):
     logits = torch.stack(logits, dim=1).cpu()
     assert torch.equal(logits.argmax(2), ids[:, -new:])
     errors = (logits - expected).norm(dim=2) / expected.norm(dim=2)
-    assert errors.median(dim=1).values.max() < 0.04 and errors.quantile(0.75) < 0.08, errors
+    assert errors.median(dim=1).values.max() < error and errors.quantile(0.75) < 2 * error, errors
 
 
 def test_graphs_and_forward_give_eager_logits(build, architecture, prompts, replays, monkeypatch):
@@ -51,6 +51,13 @@ def test_graphs_and_forward_give_eager_logits(build, architecture, prompts, repl
     result = ours(**{name: tensor.cuda() for name, tensor in prompts.items()}).logits.float().cpu()[real]
     expected = theirs(**prompts).logits[real]
     assert ((result - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.04
+
+
+def test_block_fp8_follows_its_dequantized_weights(fp8_pair, prompts, replays, monkeypatch):
+    monkeypatch.setattr(decoding, "_WARM_UP_TOKENS", [4])
+    theirs, ours = fp8_pair
+    assert_follows(theirs.float(), optimize(ours.cuda()), **prompts, error=0.08)  # FP8 activations err by 4% in a GEMM
+    assert len(replays) == NEW - 1
 
 
 def test_one_graph_serves_new_lengths_and_new_weights_and_the_cache_grows(build, prompts, replays, monkeypatch):

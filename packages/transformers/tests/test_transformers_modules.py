@@ -8,12 +8,10 @@ import torch
 import transformers
 from torch import nn
 from torch.testing import assert_close
-from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.integrations.transformers import kv, linear, optimize, report, restore
-from tokenspeed_kernel.ops.gemm.fp8_utils import per_block_quant_fp8
 
 TOLERANCE = {"atol": 3e-5, "rtol": 1e-4}
 GREEDY = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -309,26 +307,10 @@ def test_a_model_on_the_meta_device_is_recognized_alike(build, pair, name):
     assert found.no_fast_loop is None
 
 
-def test_block_fp8_layers_and_experts_follow_their_dequantized_weights(build, prompts):
-    sizes = {"hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 128, "num_hidden_layers": 1, "num_experts": 2}
-    theirs, ours = build("qwen3_moe", **sizes).bfloat16(), build("qwen3_moe", **sizes).bfloat16()
-
-    def quantize(weight):
-        """Leaves in `weight` what the FP8 values stand for."""
-        values, scales = per_block_quant_fp8(weight.flatten(0, -2))
-        weight.copy_((values.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)).view_as(weight))
-        return values.view_as(weight), scales.view(*weight.shape[:-2], -1, scales.shape[-1])
-
-    source, layer = theirs.model.layers[0], ours.model.layers[0]
-    for name in "q_proj", "k_proj", "v_proj", "o_proj":
-        weight = getattr(source.self_attn, name).weight
-        setattr(layer.self_attn, name, new := FP8Linear(*weight.shape[::-1], block_size=(128, 128)))
-        new.weight.data, new.weight_scale_inv.data = quantize(weight)
-    layer.mlp.experts = new = FP8Experts(ours.config, block_size=(128, 128))
-    new.gate_up_proj.data, new.gate_up_proj_scale_inv.data = quantize(source.mlp.experts.gate_up_proj)
-    new.down_proj.data, new.down_proj_scale_inv.data = quantize(source.mlp.experts.down_proj)
-
-    found = report(optimize(ours.eval()))
+def test_block_fp8_layers_and_experts_follow_their_dequantized_weights(fp8_pair, prompts):
+    theirs, ours = fp8_pair
+    layer = ours.model.layers[0]
+    found = report(optimize(ours))
     assert found.replaced["model.layers.0.self_attn.k_proj"] == "block FP8 GEMM"
     assert found.replaced["model.layers.0.mlp.experts"] == "fused experts"
     assert layer.self_attn.q_proj.weight.untyped_storage() is layer.self_attn.v_proj.weight.untyped_storage()
