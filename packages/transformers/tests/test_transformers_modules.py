@@ -319,6 +319,18 @@ def test_block_fp8_layers_and_experts_follow_their_dequantized_weights(fp8_pair,
     assert report(ours).last_fallback is None
 
 
+def test_probes_run_on_one_thread_and_the_users_count_comes_back(build, monkeypatch):
+    counts, forward, before = set(), LlamaMLP.forward, torch.get_num_threads()
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: counts.add(torch.get_num_threads()) or forward(self, x))
+    model = build("llama")
+    torch.set_num_threads(3)
+    try:
+        optimize(model)
+        assert counts == {1} and torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_bad_input_is_refused_by_name(build):
     with pytest.raises(TypeError, match="PreTrainedModel, not a Linear"):
         optimize(nn.Linear(2, 2))
