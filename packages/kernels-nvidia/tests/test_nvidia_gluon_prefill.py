@@ -104,12 +104,12 @@ def assert_extends(counts, heads, caches, call, mean=0, **options):
 @pytest.mark.parametrize(
     ("size", "window", "tiling"),
     [
-        (128, -1, (2, 128, False)),
-        (64, 100, (2, 32, False)),
-        (256, 300, (2, 64, True)),
-        pytest.param(128, 100, (2, 64, False), marks=slow),
+        (128, -1, (2, 128)),
+        (64, 100, (2, 32)),
+        (256, 300, (2, 64)),
+        pytest.param(128, 100, (2, 64), marks=slow),
     ],
-    ids=["whole", "narrow window", "taking turns", "narrow window of 128 channels"],
+    ids=["whole", "narrow window", "256 channels", "narrow window of 128 channels"],
 )
 def test_prefill_over_several_steps_beside_a_request_of_nans(launches, routes, size, window, tiling):
     """The last two tokens belong to no request."""
@@ -124,7 +124,7 @@ def test_prefill_over_several_steps_beside_a_request_of_nans(launches, routes, s
     for ours, exact in zip(got, tk.mha_prefill(*call, solution="reference", **options), strict=True):
         for rows in slice(0, 330), slice(335, None):
             torch.testing.assert_close(ours[rows], exact[rows], rtol=0.01, atol=0.02)
-    assert [(t.groups, t.keys, t.take_turns) for t, _ in launches] == [tiling]
+    assert [(t.groups, t.keys) for t, _ in launches] == [tiling]
     assert_came_by(routes, BOXES, EDGES)
 
 
@@ -139,7 +139,7 @@ def test_prefill_raises_a_rows_peak_when_its_weights_grow(launches, size, dtype,
     q[:, 0, 0], k[:, 0, 0] = 0, 2 - torch.arange(384, device=DEVICE) // 128
     q[::37, 0, 0] = rise
     assert_prefills(q, k, v, [0, 384], softmax_scale=0.1)
-    assert [t.groups for t, _ in launches] == [3 if size == 64 else 2]
+    assert len(launches) == 1
 
 
 def test_prefill_finds_each_tile_among_more_requests_than_a_warp_holds(launches):
@@ -156,7 +156,7 @@ def test_prefill_in_fp8_with_a_scale_for_each_head(launches, routes, size):
     q, k, v = normal(3, 140, 2, size).to(FP8)
     scales = {name: torch.rand(1, 2, device=DEVICE) + 0.5 for name in ("q_scale", "k_scale", "v_scale")}
     assert_prefills(q, k, v, [0, 140], **scales)
-    assert len(launches) == 1
+    assert [t.groups for t, _ in launches] == [2 if size == 256 else 3]
     assert_came_by(routes, BOXES, EDGES)
 
 
@@ -244,21 +244,22 @@ def problem(tokens=512, batch=1, size=128, v_size=None, keys=8192, dtype=BF16, c
 @pytest.mark.parametrize(
     ("call", "expected"),
     [
-        ({"size": 64}, (3, 128, False)),
-        ({"size": 128}, (2, 128, False)),
-        ({"size": 192, "v_size": 128}, (2, 128, False)),
-        ({"size": 256}, (2, 64, True)),
-        ({"size": 128, "dtype": FP8}, (3, 64, False)),
-        ({"size": 64, "window_left": 256}, (2, 32, False)),
-        ({"size": 64, "window_left": 257}, (3, 128, False)),
-        ({"size": 128, "window_left": 128, "window_right": 128, "is_causal": False}, (2, 64, False)),
-        ({"size": 128, "window_left": 128, "is_causal": False}, (2, 128, False)),
+        ({"size": 64}, (2, 128)),
+        ({"size": 64, "dtype": FP8}, (3, 128)),
+        ({"size": 128}, (2, 128)),
+        ({"size": 192, "v_size": 128}, (2, 128)),
+        ({"size": 256}, (2, 64)),
+        ({"size": 128, "dtype": FP8}, (3, 64)),
+        ({"size": 64, "window_left": 256}, (2, 32)),
+        ({"size": 64, "window_left": 257}, (2, 128)),
+        ({"size": 128, "window_left": 128, "window_right": 128, "is_causal": False}, (2, 64)),
+        ({"size": 128, "window_left": 128, "is_causal": False}, (2, 128)),
     ],
     ids=str,
 )
 def test_the_tiling_follows_the_heads_bytes_and_the_window(hopper, call, expected):
     t = prefill._tiling(problem(**call))
-    assert (t.groups, t.keys, t.take_turns) == expected
+    assert (t.groups, t.keys) == expected
 
 
 def test_every_tiling_fits_an_sm():
@@ -267,7 +268,6 @@ def test_every_tiling_fits_an_sm():
         assert tiles < builtin_platform("h100").max_shared_memory_per_block
         assert t.groups * t.registers <= 480 and t.registers % 8 == 0, "the other warps need 24"
         assert t.keys <= 128, "a mask has 32 bits for a thread's quarter of the columns"
-        assert t.groups == 2 or not t.take_turns
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,6 @@ class Tiling(NamedTuple):
     q_slots: int
     kv_slots: int
     registers: int  # of a thread in a warp group. The other warps get the rest.
-    take_turns: bool = False
 
 
 class Form(NamedTuple):
@@ -52,14 +51,15 @@ class Form(NamedTuple):
 
 
 # By the bytes of a key and the channels of a value. Three groups pay where a softmax takes longer than its products.
+# For 16-bit heads of 64 they would gain a tenth on long requests, but lose up to three tenths on short ones.
 _TILINGS = {
     (64, 64): Tiling(3, 128, 2, 3, 160),
-    (128, 64): Tiling(3, 128, 2, 3, 160),
+    (128, 64): Tiling(2, 128, 2, 4, 224),
     (128, 128): Tiling(3, 64, 2, 4, 160),
     (256, 128): Tiling(2, 128, 2, 2, 224),
     (384, 128): Tiling(2, 128, 1, 2, 224),
-    (256, 256): Tiling(2, 64, 2, 2, 232, take_turns=True),
-    (512, 256): Tiling(2, 64, 1, 2, 232, take_turns=True),
+    (256, 256): Tiling(2, 64, 2, 2, 232),
+    (512, 256): Tiling(2, 64, 1, 2, 232),
 }
 # In a narrow window, long steps would be mostly masked.
 _NARROW_TILINGS = _TILINGS | {(128, 64): Tiling(2, 32, 2, 8, 224), (256, 128): Tiling(2, 64, 2, 4, 224)}

@@ -66,16 +66,18 @@ class Target(NamedTuple):
 
 
 @jit()
-def _take_turn(F: gl.constexpr, GROUP: gl.constexpr) -> None:
-    """Each of two groups has a named barrier, at which the other arrives. Triton numbers its own from 0."""
-    if F.tiling.take_turns:
-        gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [gl.to_tensor(14 + GROUP)], gl.int32, False, 1)
+def _take_turn(GROUP: gl.constexpr) -> None:
+    """Each group has a named barrier, at which the one before it arrives. Triton numbers its own from 0.
+
+    Left to themselves, the groups may fall into step, and then the tensor cores idle through every softmax.
+    """
+    gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [gl.to_tensor(15 - GROUP)], gl.int32, False, 1)
 
 
 @jit()
 def _pass_turn(F: gl.constexpr, GROUP: gl.constexpr) -> None:
-    if F.tiling.take_turns:
-        gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [gl.to_tensor(15 - GROUP)], gl.int32, False, 1)
+    NEXT: gl.constexpr = (GROUP + 1) % F.tiling.groups
+    gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [gl.to_tensor(15 - NEXT)], gl.int32, False, 1)
 
 
 @jit()
@@ -85,7 +87,7 @@ def _times_values(
     """Start adding a step's weights, times its values."""
     values = viewed(staged.v, consumer_wait(staged.v.pipeline, step), F.tiling.keys, F.v_size)
     weights = unpaired(pairs, acc, values.dtype)
-    _take_turn(F, GROUP)
+    _take_turn(GROUP)
     return hopper.warpgroup_mma(weights, values, acc, is_async=True), weights
 
 
@@ -173,10 +175,10 @@ def _attend(
     KEYS: gl.constexpr = F.tiling.keys
     DTYPE: gl.constexpr = staged.v.tiles.dtype
     done, step = 0, 0
-    if GROUP == 1:
+    if GROUP == F.tiling.groups - 1:
         _pass_turn(F, GROUP)
     item, q_slot = next_item(staged.items, done), consumer_wait(staged.q.pipeline, done)
-    _take_turn(F, GROUP)
+    _take_turn(GROUP)
     started, top_gaps = _times_keys(staged, step, q_slot, F, GROUP)
     top_products = _wait_for_products(staged, step, started)
     while item.steps > 0:
