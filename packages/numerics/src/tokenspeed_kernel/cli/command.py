@@ -80,11 +80,12 @@ def _list(parser: Parser) -> None:
 
 
 def _explain(parser: Parser) -> None:
-    _add_target(parser, "an op, such as rmsnorm or gemm.mm", metavar="OP")
+    _add_target(parser, "an op, such as rmsnorm or gemm.mm; with --model, only its calls", metavar="OP")
     _add_cases(parser)
     _add_objective(parser)
     parser.add_argument("--solution", metavar="NAME", help="only kernels of this solution, such as triton")
     _add_flag(parser, "--verbose", "every score, time and rejection, for each format and shape")
+    add_workload_options(parser, shapes_file=False)
 
 
 def _verify(parser: Parser) -> None:
@@ -141,7 +142,7 @@ def _tune(parser: Parser) -> None:
 
 
 def _warmup(parser: Parser) -> None:
-    add_workload_options(parser, shapes_file=False)
+    add_workload_options(parser, shapes_file=False, required=True)
     parser.add_argument(
         "--pdl", choices=("both", "on", "off"), default="both", help="the engine's enable_pdl (default: both)"
     )
@@ -173,7 +174,7 @@ def _serve(parser: Parser) -> None:
 COMMANDS: dict[str, tuple[Callable[[Parser], None], str]] = {
     "info": (lambda parser: None, "Show the device, its kernel libraries and the plugins."),
     "list": (_list, "List the kernels, whether each can run on the device, and what has been shown of it there."),
-    "explain": (_explain, "Say which kernel an op would run, and why."),
+    "explain": (_explain, "Say which kernel an op, or each call of a model, would run, and why."),
     "verify": (_verify, "Check kernels against their op's reference, on ordinary and awkward inputs."),
     "compile": (_compile, "Compile the Triton and Gluon kernels for a GPU that need not be here."),
     "bench": (_bench, "Check and time the kernel that each call of an op selects."),
@@ -222,12 +223,11 @@ def _add_objective(parser: Parser) -> None:
     parser.add_argument("--objective", type=str.lower, choices=objectives, default="default", help="what to favour")
 
 
-def add_workload_options(parser: Parser, *, shapes_file: bool = True) -> None:
-    """Without `shapes_file`, `--model` is required."""
+def add_workload_options(parser: Parser, *, shapes_file: bool = True, required: bool = False) -> None:
     group = parser.add_argument_group("workload")
     source = group.add_mutually_exclusive_group() if shapes_file else group
     source.add_argument(
-        "--model", required=not shapes_file, metavar="MODEL", help="a Hugging Face config: a folder, file or hub name"
+        "--model", required=required, metavar="MODEL", help="a Hugging Face config: a folder, file or hub name"
     )
     if shapes_file:
         source.add_argument(

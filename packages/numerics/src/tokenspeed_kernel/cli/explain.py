@@ -7,6 +7,7 @@ import itertools
 from typing import Any
 
 from tokenspeed_kernel.benchmark.report import shape_label
+from tokenspeed_kernel.cli.explain_model import explain_model
 from tokenspeed_kernel.cli.options import (
     by_op,
     chosen_formats,
@@ -19,8 +20,10 @@ from tokenspeed_kernel.cli.options import (
     platform_label,
 )
 from tokenspeed_kernel.cli.output import Outcome, counted, split_shapes, wrap
+from tokenspeed_kernel.cli.workloads import check_needs_no_model
 from tokenspeed_kernel.numerics.definition import OpDefinition
 from tokenspeed_kernel.numerics.harness.classes import explain_call
+from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.selection import Explanation
 from tokenspeed_kernel.signature import FormatSignature, did_you_mean
 
@@ -30,6 +33,12 @@ _CRITERIA = {"oracle": "the oracle's score", "objective": "the objective's score
 
 
 def run(args: argparse.Namespace) -> Outcome:
+    if kernel := named_kernel(args):
+        raise ValueError(f"{kernel.name} is a kernel; ask about its op, {kernel.family}.{kernel.mode}")
+    if args.model is not None:
+        _check_solution(args, chosen_kernels(args), args.target or args.op or "tskernel")
+        return explain_model(args)
+    check_needs_no_model(args)
     platform = chosen_platform(args)
     op = _chosen_op(args)
     signatures = chosen_formats(args, [op], platform)[op.name]
@@ -58,17 +67,19 @@ def run(args: argparse.Namespace) -> Outcome:
 
 
 def _chosen_op(args: argparse.Namespace) -> OpDefinition:
-    if kernel := named_kernel(args):
-        raise ValueError(f"{kernel.name} is a kernel; ask about its op, {kernel.family}.{kernel.mode}")
     groups = by_op(chosen_kernels(args))
     if len(groups) != 1:
         raise ValueError(f"name one op: {', '.join([op.name for op, _ in groups] or op_names())}")
     op, kernels = groups[0]
+    _check_solution(args, kernels, op.name)
+    return op
+
+
+def _check_solution(args: argparse.Namespace, kernels: list[KernelSpec], owner: str) -> None:
     solutions = sorted({spec.solution for spec in kernels})
     if args.solution is not None and args.solution not in solutions:
         hint = did_you_mean(args.solution, solutions) or f" It has {', '.join(solutions)}"
-        raise ValueError(f"{op.name} has no solution {args.solution!r}.{hint}")
-    return op
+        raise ValueError(f"{owner} has no solution {args.solution!r}.{hint}")
 
 
 def _size_classes(op: OpDefinition, signature: FormatSignature) -> list[Shape]:

@@ -16,6 +16,7 @@ from tokenspeed_kernel.cli.options import (
     chosen_variants,
     named_kernel,
 )
+from tokenspeed_kernel.cli.output import tell
 from tokenspeed_kernel.numerics.check import case_misfits
 from tokenspeed_kernel.numerics.definition import dtype_option
 from tokenspeed_kernel.platform import PlatformInfo
@@ -25,8 +26,11 @@ from tokenspeed_kernel.workloads.model import step_sizes
 _MODEL_ONLY = ("tp", "batch", "prefill", "context", "page_size", "dtype", "kv_dtype", "weights")
 
 
-def engine_workloads(args: argparse.Namespace) -> list[Workload] | None:
-    """The calls of `--model` or `--shapes-file` that are of the target's op, and that a named kernel takes."""
+def engine_workloads(args: argparse.Namespace, model: Model | None = None) -> list[Workload] | None:
+    """The calls of `--model` or `--shapes-file` that are of the target's op, and that a named kernel takes.
+
+    `model` is that of `--model`, if the caller has loaded it.
+    """
     source = "--model" if args.model is not None else "--shapes-file" if args.shapes_file else None
     if source and (args.shapes or args.format):
         hint = "; --weights and --kv-dtype change a model's formats" if args.model and args.format else ""
@@ -34,7 +38,7 @@ def engine_workloads(args: argparse.Namespace) -> list[Workload] | None:
             f"{'--format' if args.format else '--shape'} cannot be used with {source}, which sets it{hint}"
         )
     platform, ops = chosen_platform(args), {op.name for op, _ in by_op(chosen_kernels(args))}
-    workloads = chosen_workloads(args, platform)
+    workloads = chosen_workloads(args, platform, model)
     if workloads is None or not (target := args.target or args.op):
         return workloads
     kept = [workload for workload in workloads if workload.definition.name in ops]
@@ -73,19 +77,28 @@ def standard_workloads(args: argparse.Namespace) -> list[Workload]:
     return workloads
 
 
-def chosen_workloads(args: argparse.Namespace, platform: PlatformInfo) -> list[Workload] | None:
+def chosen_workloads(
+    args: argparse.Namespace, platform: PlatformInfo, model: Model | None = None
+) -> list[Workload] | None:
     """None if there is neither `--model` nor `--shapes-file`."""
     if args.model is not None:
-        return model_workloads(chosen_model(args), platform, **chosen_sizes(args, platform))
-    for name in _MODEL_ONLY:
-        if getattr(args, name) is not None:
-            raise ValueError(f"--{name.replace('_', '-')} needs --model")
+        return model_workloads(model or chosen_model(args), platform, **chosen_sizes(args, platform))
+    check_needs_no_model(args)
     paths = getattr(args, "shapes_file", None)
     return captured_workloads(paths, platform) if paths else None
 
 
-def chosen_model(args: argparse.Namespace) -> Model:
-    return load_model(args.model, tp=args.tp or 1, weights=args.weights, dtype=args.dtype and dtype_option(args.dtype))
+def check_needs_no_model(args: argparse.Namespace) -> None:
+    for name in _MODEL_ONLY:
+        if getattr(args, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} needs --model")
+
+
+def chosen_model(args: argparse.Namespace, *, mention_gaps: bool = True) -> Model:
+    model = load_model(args.model, tp=args.tp or 1, weights=args.weights, dtype=args.dtype and dtype_option(args.dtype))
+    if mention_gaps and (names := dict.fromkeys(gap.module for gap in model.gaps if gap.layers)):
+        tell(f"warning: the ops do not cover all of {', '.join(names)}; tskernel explain --model says what is left out")
+    return model
 
 
 def chosen_sizes(args: argparse.Namespace, platform: PlatformInfo) -> dict[str, Any]:

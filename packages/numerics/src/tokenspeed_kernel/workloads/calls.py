@@ -16,13 +16,17 @@ from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.workloads.model import (
     FP8_BLOCK,
     MXFP8_OPTIONS,
+    Activation,
     Attention,
+    Block,
     Cache,
     Experts,
     LatentAttention,
     Linear,
-    Mlp,
     Model,
+    Norm,
+    Product,
+    Router,
     check_sizes,
     step_sizes,
 )
@@ -91,17 +95,13 @@ class _Step:
         return dict.fromkeys(names, _SCALE) if self.cache.is_fp8 else {}
 
     def workloads(self) -> list[Workload]:
-        for index, layer in enumerate(self.model.layers):
-            if isinstance(layer.attention, Attention):
-                self.attention(layer.attention, residual=index > 0)
-            else:
-                self.latent(layer.attention, residual=index > 0)
-            if isinstance(layer.mlp, Mlp):
-                self.mlp("", layer.mlp, self.norm("MLP norm", self.model.hidden_size, True, layer.mlp.gate_up))
-            else:
-                self.experts(layer.mlp)
+        for block, count in Counter(block for layer in self.model.layers for block in layer).items():
+            once = attrs.evolve(self)
+            once.block(block)
+            self.calls.update({call: calls * count for call, calls in once.calls.items()})
         rows = self.tokens if self.phase == "decode" else 1
-        self.add("final norm", "layernorm.rmsnorm", M=rows, K=self.model.hidden_size, residual=True)
+        if self.model.norm is not None:
+            self.norm(self.model.norm, tokens=rows)
         self.linear("LM head", self.model.head, rows=rows)
         self.add("argmax", "sampling.argmax", M=rows, V=self.model.vocab_size)
 
@@ -123,14 +123,45 @@ class _Step:
         options: dict[str, dict[str, Any]] = {"fp8-block": {"group_size": FP8_BLOCK}, "fp8-tensor": {"scale": _SCALE}}
         return {**options.get(into.weights, {}), **self.fp8}
 
-    def norm(self, part: str, width: int, residual: bool, into: Linear | None = None) -> bool:
-        """Returns whether it has quantized its result."""
-        shape = {"M": self.tokens, "K": width, "residual": residual or None}
+    def block(self, block: Block) -> None:
+        match block:
+            case Norm():
+                self.norm(block)
+            case Product():
+                self.product(block)
+            case Attention():
+                self.attention(block)
+            case LatentAttention():
+                self.latent(block)
+            case Router():
+                self.product(block.product)
+                op = "moe.sigmoid_bias_topk" if block.groups else "moe.softmax_topk"
+                sizes = {"tokens": self.tokens, "num_experts": block.linear.outputs, "top_k": block.top_k}
+                self.add("routing", op, "fp32" if block.is_wide else None, **sizes, **_routing(block))
+            case Experts():
+                self.experts(block)
+
+    def norm(self, norm: Norm, into: Linear | None = None, tokens: int | None = None) -> None:
+        shape = {"M": (tokens or self.tokens) * norm.rows, "K": norm.width}
+        options = {"residual": norm.residual or None, "gemma": norm.gemma or None}
         if into is not None and into.is_fp8:
-            self.add(part, "layernorm.rmsnorm_quantize_fp8", **shape, **self.fused(into))
-            return True
-        self.add(part, "layernorm.rmsnorm", **shape)
-        return False
+            self.add(norm.part, "layernorm.rmsnorm_quantize_fp8", **shape, **options, **self.fused(into))
+        else:
+            self.add(norm.part, "layernorm.rmsnorm", **shape, **options)
+
+    def product(self, product: Product) -> None:
+        before, linear = product.before, product.linear
+        if isinstance(before, Norm):
+            self.norm(before, linear)
+        elif isinstance(before, Activation):
+            shape: dict[str, Any] = {"M": self.tokens, "K": linear.inputs}
+            if linear.is_fp8:
+                shape["activation"] = None if before.name == "silu" else before.name
+                self.add(before.part, "activation.act_and_mul_quantize_fp8", **shape, **self.fused(linear))
+            else:
+                self.add(before.part, f"activation.{before.name}_and_mul", **shape)
+        quantized = before is not None and linear.is_fp8
+        self.linear(product.part, linear, quantized, out_dtype="fp32" if product.is_wide else None)
 
     def linear(
         self, part: str, linear: Linear, quantized: bool = False, rows: int | None = None, out_dtype: str | None = None
@@ -163,31 +194,39 @@ class _Step:
             part, "gemm.mm", form, M=M, N=linear.outputs, K=linear.inputs, bias=bias, alpha=alpha, out_dtype=out_dtype
         )
 
-    def attention(self, a: Attention, residual: bool) -> None:
-        self.linear("qkv projection", a.qkv, self.norm("attention norm", self.model.hidden_size, residual, a.qkv))
+    def attention(self, a: Attention) -> None:
         T, heads = self.tokens, {"num_q_heads": a.q_heads, "num_kv_heads": a.kv_heads}
+        dims = {"head_dim": a.head_dim, "v_head_dim": None if a.v_dim == a.head_dim else a.v_dim}
         if a.qk_norm:
-            self.add("qk norm", "layernorm.qk_rmsnorm", tokens=T, **heads, head_dim=a.head_dim)
-        self.add("rope and KV store", "embedding.rope", tokens=T, **heads, head_size=a.head_dim, **self.store)
+            self.add(a.qk_norm.part, "layernorm.qk_rmsnorm", tokens=T, **heads, **dims, gemma=a.qk_norm.gemma or None)
+        if a.rope is None:
+            self.add("KV store", "kvcache.store_kv_cache", tokens=T, num_kv_heads=a.kv_heads, **dims, **self.store)
+        else:
+            rotation = {
+                "head_size": a.head_dim,
+                "rotary_dim": None if a.rope.rotary_dim == a.head_dim else a.rope.rotary_dim,
+                "is_neox": None if a.rope.is_neox else False,
+            }
+            self.add("rope and KV store", "embedding.rope", tokens=T, **heads, **rotation, **self.store)
         slides = a.window_left >= 0
         part = "sliding attention" if slides else "attention"
-        options = {"window_left": a.window_left if slides else None, "sinks": self.dtype if a.sinks else None}
+        options: dict[str, Any] = {
+            "window_left": a.window_left if slides else None,
+            "sinks": self.dtype if a.sinks else None,
+        }
+        options["logit_cap"] = a.cap or None
         if self.phase == "prefill":
-            self.add(part, "attention.mha_prefill", batch=1, seq_len=T, **heads, head_dim=a.head_dim, **options)
+            self.add(part, "attention.mha_prefill", batch=1, seq_len=T, **heads, **dims, **options)
         else:
-            sizes = {"batch": T, "kv_len": self.context, **heads, "head_dim": a.head_dim}
+            sizes = {"batch": T, "kv_len": self.context, **heads, **dims}
             paging = {"page_size": self.cache.page_size, **self.scales("k_scale", "v_scale")}
             self.add(part, "attention.mha_decode_with_kvcache", self.paged, **sizes, **paging, **options)
-        self.linear("output projection", a.out)
 
-    def latent(self, a: LatentAttention, residual: bool) -> None:
+    def latent(self, a: LatentAttention) -> None:
         T, rank = self.tokens, a.kv_lora_rank
-        quantized = self.norm("attention norm", self.model.hidden_size, residual, a.down if a.q_lora_rank else None)
-        self.linear("latent projection", a.down, quantized)
-        self.linear("q projection", a.q, a.q_lora_rank > 0 and self.norm("q norm", a.q_lora_rank, False, a.q))
-        self.norm("latent norm", rank, False)
-        rotation = {"num_q_heads": a.heads, "num_kv_heads": 1, "head_size": a.rope_dim, "is_neox": a.is_neox}
-        self.add("rope", "embedding.rope", tokens=T, **rotation)
+        if a.is_neox is not None:
+            rotation = {"num_q_heads": a.heads, "num_kv_heads": 1, "head_size": a.rope_dim, "is_neox": a.is_neox}
+            self.add("rope", "embedding.rope", tokens=T, **rotation)
         row = {"num_kv_heads": 1, "head_dim": rank, "v_head_dim": a.rope_dim}
         self.add("KV store", "kvcache.store_kv_cache", tokens=T, **row, **self.store)
         if self.phase == "prefill":
@@ -201,29 +240,29 @@ class _Step:
             sizes |= {"qk_rope_head_dim": a.rope_dim, "qk_nope_head_dim": a.nope_dim, "page_size": self.cache.page_size}
             self.add("attention", "attention.mla_decode_with_kvcache", self.paged, **sizes, **self.scales("k_scale"))
             self.add("absorbed v projection", "gemm.bmm", B=a.heads, M=T, N=a.v_dim, K=rank)
-        self.linear("output projection", a.out)
-
-    def mlp(self, prefix: str, mlp: Mlp, quantized: bool) -> None:
-        self.linear(f"{prefix}gate and up projection", mlp.gate_up, quantized)
-        shape = {"M": self.tokens, "K": mlp.down.inputs}
-        if mlp.down.is_fp8:
-            self.add(f"{prefix}activation", "activation.act_and_mul_quantize_fp8", **shape, **self.fused(mlp.down))
-        else:
-            self.add(f"{prefix}activation", "activation.silu_and_mul", **shape)
-        self.linear(f"{prefix}down projection", mlp.down, mlp.down.is_fp8)
 
     def experts(self, e: Experts) -> None:
-        hidden = self.model.hidden_size
-        self.norm("MLP norm", hidden, True)
-        self.linear("router", e.router, out_dtype="fp32" if e.groups else None)
-        shape: dict[str, Any] = {"tokens": self.tokens, "num_experts": e.count, "top_k": e.top_k, "hidden_size": hidden}
-        shape |= {"intermediate_size": e.intermediate_size, "weight_dtype": e.weight_dtype}
-        if e.groups:
-            shape |= {"scoring": "sigmoid", "n_group": e.groups[0], "topk_group": e.groups[1], "logits_dtype": "fp32"}
-            shape |= {"routed_scaling_factor": e.routed_scaling_factor}
+        shape: dict[str, Any] = {"tokens": self.tokens, "num_experts": e.count, "top_k": e.top_k}
+        shape |= {"hidden_size": e.hidden_size, "intermediate_size": e.intermediate_size}
+        shape["weight_dtype"] = e.weight_dtype
+        if e.router is None:
+            shape["topk_ids"] = "distinct"
+        else:
+            self.product(e.router.product)
+            shape |= {"scoring": "sigmoid" if e.router.groups else None, **_routing(e.router)}
+            shape["logits_dtype"] = "fp32" if e.router.is_wide else None
         if e.swiglu:
-            shape |= {"alpha": e.swiglu[0], "limit": e.swiglu[1], "beta": 1.0, "interleaved": True}
-        shape |= {"bias": self.dtype if e.bias else None, "normalize": None if e.normalize else False}
-        self.add("experts", "moe.apply", **shape)
-        if e.shared:
-            self.mlp("shared ", e.shared, quantized=False)
+            shape |= dict(zip(("alpha", "limit", "beta"), e.swiglu, strict=True))
+        self.add(
+            "experts", "moe.apply", **shape, interleaved=e.interleaved or None, bias=self.dtype if e.bias else None
+        )
+
+
+def _routing(router: Router) -> dict[str, Any]:
+    groups, factor = router.groups or (None, None), router.routed_scaling_factor
+    return {
+        "n_group": groups[0],
+        "topk_group": groups[1],
+        "routed_scaling_factor": factor if router.groups or factor != 1 else None,
+        "normalize": None if router.normalize else False,
+    }

@@ -1,9 +1,8 @@
-"""Finding a Hugging Face config.json, naming its architecture, and reading its entries with checks and defaults."""
+"""Finding a Hugging Face config.json, and reading and checking its entries."""
 
 from __future__ import annotations
 
 import json
-import math
 import os
 import re
 from collections.abc import Mapping
@@ -12,20 +11,17 @@ from typing import Any
 
 import attrs
 
-from tokenspeed_kernel.selection.files import printable, read_json
+from tokenspeed_kernel.selection.files import read_json
 
 MOST_SIZE = 2**24
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _MODELOPT_FILE = "hf_quant_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_CLASSES = {
-    "LlamaForCausalLM": "llama",
-    "Qwen3ForCausalLM": "qwen3",
-    "Qwen3MoeForCausalLM": "qwen3_moe",
-    "DeepseekV3ForCausalLM": "deepseek_v3",
-    "GptOssForCausalLM": "gpt_oss",
-}
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_MOST_LAYERS = 4096
+_SIZE_KEY = re.compile(r"(size|dim|heads|layers|experts|rank|window)$")
+# Where a config has one of these, it means the same in every architecture.
+_MAIN_SIZES = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"
+_EXPERT_COUNTS = "num_local_experts", "num_experts", "n_routed_experts"
 
 
 @attrs.frozen
@@ -41,14 +37,8 @@ class Config:
         if type(value) is not int or value < least:
             raise ValueError(f"{key} must be an integer of {least} or more, got {json.dumps(value):.100}")
         if value > MOST_SIZE:
-            raise ValueError(f"{key} is {value:.4g}, over the limit of {MOST_SIZE:,}")
+            raise ValueError(f"{key} is over the limit of {MOST_SIZE:,}")
         return value
-
-    def number(self, key: str, default: float) -> float:
-        value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise ValueError(f"{key} must be a positive number, got {json.dumps(value):.100}")
-        return float(value)
 
     def flag(self, key: str) -> bool:
         return bool(self._typed(key, False, bool, "true or false"))
@@ -97,7 +87,8 @@ def read_config(name: str | os.PathLike[str], *, quantization: bool = True) -> t
     entries = _parse(path)
     if not quantization:
         return label, entries
-    settings = next(filter(None, map(entries.get, _QUANTIZATION_KEYS)), None)
+    parts = [part for part in (entries, entries.get("text_config")) if isinstance(part, dict)]
+    settings = next(filter(None, (part.get(key) for part in parts for key in _QUANTIZATION_KEYS)), None)
     if _may_be_modelopts(settings) and path.name == "config.json":
         beside = path.with_name(_MODELOPT_FILE) if is_local else _download_if_any(given, _MODELOPT_FILE)
         if beside is not None and os.path.lexists(beside):
@@ -173,67 +164,41 @@ def _download_if_any(name: str, file: str) -> Path | None:
         ) from error
 
 
-def _defaults(*sizes: int, **others: object) -> dict[str, object]:
-    return dict(zip(_SIZES, sizes, strict=True)) | others
-
-
-DEFAULTS = {
-    "llama": _defaults(32000, 4096, 11008, 32, 32),
-    "qwen3": _defaults(
-        *(151936, 4096, 22016, 32, 32), num_key_value_heads=32, head_dim=128, sliding_window=4096, max_window_layers=28
-    ),
-    "qwen3_moe": _defaults(
-        *(151936, 2048, 6144, 24, 32),
-        num_key_value_heads=4,
-        sliding_window=4096,
-        decoder_sparse_step=1,
-        moe_intermediate_size=768,
-        num_experts=128,
-        num_experts_per_tok=8,
-    ),
-    "deepseek_v3": _defaults(
-        *(129280, 7168, 18432, 61, 128),
-        moe_intermediate_size=2048,
-        n_shared_experts=1,
-        n_routed_experts=256,
-        num_experts_per_tok=8,
-        routed_scaling_factor=2.5,
-        n_group=8,
-        topk_group=4,
-        norm_topk_prob=True,
-        first_k_dense_replace=3,
-        q_lora_rank=1536,
-        kv_lora_rank=512,
-        qk_nope_head_dim=128,
-        qk_rope_head_dim=64,
-        v_head_dim=128,
-        rope_interleave=True,
-    ),
-    "gpt_oss": _defaults(
-        *(201088, 2880, 2880, 36, 64),
-        num_key_value_heads=8,
-        head_dim=64,
-        attention_bias=True,
-        sliding_window=128,
-        num_local_experts=128,
-        num_experts_per_tok=4,
-    ),
-}
-EXPERT_COUNT = {"qwen3_moe": "num_experts", "deepseek_v3": "n_routed_experts", "gpt_oss": "num_local_experts"}
-
-
-def identify(entries: Mapping[str, Any]) -> tuple[str, Config]:
-    """The architecture, and the config with its defaults. As in engines, `architectures` outranks `model_type`."""
-    given = Config(entries)
-    classes, kind = given.items("architectures", str), given.text("model_type")
-    if not classes and not kind:
+def check_given(config: Config) -> None:
+    """Refuses what transformers would take for ever to build, or would fail on without naming the entry."""
+    if not config.items("architectures", str) and not config.text("model_type"):
         raise ValueError("it has neither architectures nor model_type, so it is no Hugging Face model config")
-    known = {name.lower(): found for name, found in _CLASSES.items()}  # the first Llamas are LLaMAForCausalLM
-    found = next((known[name.lower()] for name in classes if name.lower() in known), None if classes else kind)
-    if found is None or found not in DEFAULTS:
-        named = f"{classes[0]} (model_type {kind!r})" if classes and kind else classes[0] if classes else repr(kind)
-        raise ValueError(f"the architecture {printable(named)} is not supported, only {', '.join(_CLASSES)}")
-    # transformers saves the number of experts under either of two names.
-    counts = [entries[key] for key in EXPERT_COUNT.values() if key in entries]
-    alias = {EXPERT_COUNT[found]: counts[0]} if counts and found in EXPERT_COUNT else {}
-    return found, Config({**DEFAULTS[found], **alias, **entries})
+    for part in config, config.section("text_config"):
+        for key, value in part.entries.items():
+            if type(value) in (int, float) and _SIZE_KEY.search(key) and value > MOST_SIZE:
+                raise ValueError(f"{key:.100} is over the limit of {MOST_SIZE:,}")
+        for key in *_MAIN_SIZES, "num_key_value_heads", "head_dim":
+            part.size(key, 1)
+        for key in "intermediate_size", "moe_intermediate_size":
+            if not isinstance(part.entries.get(key), list):  # which has one for each layer
+                part.size(key, 0, least=0)
+        if (count := part.size("num_hidden_layers", 1)) > _MOST_LAYERS:
+            raise ValueError(f"num_hidden_layers is {count}, and at most {_MOST_LAYERS} are supported")
+
+
+def check_built(given: Config, built: Config) -> None:
+    """`built` is the decoder's config as transformers has read it, with its defaults."""
+    decoder = given.section("text_config") if given.section("text_config").entries else given
+    for key in _MAIN_SIZES:
+        if key in built.entries and decoder.size(key, built.size(key, 1)) != built.size(key, 1):
+            raise ValueError(
+                f"{key} is {decoder.size(key)}, but transformers reads {built.size(key, 1)}; "
+                "check which entries belong in text_config"
+            )
+    heads = built.size("num_attention_heads", 1)
+    if "num_attention_heads" in built.entries and heads % (kv_heads := built.size("num_key_value_heads", heads)):
+        raise ValueError(f"num_key_value_heads ({kv_heads}) does not divide num_attention_heads ({heads})")
+    count = max((value for value in map(built.entries.get, _EXPERT_COUNTS) if type(value) is int), default=0)
+    if count and type(top_k := built.entries.get("num_experts_per_tok")) is int:
+        if not 0 < top_k <= count:
+            raise ValueError(f"num_experts_per_tok ({top_k}) must be from 1 to the {count} experts")
+        groups, chosen = built.size("n_group", 1), built.size("topk_group", 1)
+        if count % groups or chosen > groups or top_k > count // groups * chosen:
+            raise ValueError(
+                f"{top_k} of {count} experts cannot come from topk_group={chosen} of n_group={groups} equal groups"
+            )

@@ -1,4 +1,4 @@
-"""A model's layers on the public ops, with random weights at a rank's sizes. `calls.py` lists the same calls."""
+"""A model's blocks on the public ops, with random weights at a rank's sizes. `calls.py` lists the same calls."""
 
 from __future__ import annotations
 
@@ -17,13 +17,16 @@ from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.workloads.model import (
     FP8_BLOCK,
     MXFP8_OPTIONS,
+    Activation,
     Attention,
     Cache,
     Experts,
     LatentAttention,
     Linear,
-    Mlp,
     Model,
+    Norm,
+    Product,
+    Router,
 )
 from tokenspeed_kernel.workloads.steps import Step
 
@@ -42,7 +45,7 @@ class Maker:
     """Makes the tensors of one model on one device, and leaves torch's own random state alone."""
 
     def __init__(self, model: Model, device: torch.device) -> None:
-        self.device, self.dtype, self.hidden_size = device, model.dtype, model.hidden_size
+        self.device, self.dtype = device, model.dtype
         self.platform = platform_for_device(device)
         self._generator = torch.Generator(device)
 
@@ -114,26 +117,74 @@ class Projection:
         return tk.mm(x, self._weight, A_scales=scales, enable_pdl=pdl, **self._options)
 
 
-class Norm:
-    """An RMS norm whose result is in the form that the GEMM `into` takes."""
+class NormBlock:
+    """Its result is in the form that the GEMM `into` takes."""
 
-    def __init__(self, width: int, make: Maker, into: Projection | None = None) -> None:
-        self._weight = make.full(1, width, dtype=make.dtype)
+    def __init__(self, norm: Norm, make: Maker, into: Projection | None = None) -> None:
+        self._norm, self._make, self._weight = norm, make, make.full(1, norm.width, dtype=make.dtype)
         self._fused = into.fused if into is not None and into.linear.is_fp8 else None
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, *, pdl: bool) -> Rows:
-        """With a residual, it overwrites that and x."""
+    def __call__(self, tokens: int, pdl: bool) -> Rows:
+        x = self._make.normal(tokens * self._norm.rows, self._norm.width)
+        residual = self._make.normal(*x.shape) if self._norm.residual else None
+        options: dict[str, Any] = {"gemma": self._norm.gemma, "enable_pdl": pdl}
         if self._fused is not None:
             result = tk.rmsnorm_quantize_fp8(
-                x, self._weight, EPS, residual, residual_out=residual, enable_pdl=pdl, **self._fused
+                x, self._weight, EPS, residual, residual_out=residual, **options, **self._fused
             )
             return result[0], result[1]
         if residual is None:
-            return tk.rmsnorm(x, self._weight, EPS, enable_pdl=pdl), None
-        return tk.rmsnorm(x, self._weight, EPS, residual, out=x, residual_out=residual, enable_pdl=pdl)[0], None
+            return tk.rmsnorm(x, self._weight, EPS, **options), None
+        return tk.rmsnorm(x, self._weight, EPS, residual, out=x, residual_out=residual, **options)[0], None
 
 
-def expert_layer(e: Experts, make: Maker) -> tuple[dict[str, Any], SimpleNamespace]:
+class ProductBlock:
+    def __init__(self, product: Product, make: Maker) -> None:
+        self._before, self._make = product.before, make
+        self._projection = Projection(product.linear, make, torch.float32 if product.is_wide else None)
+        self._norm = NormBlock(self._before, make, self._projection) if isinstance(self._before, Norm) else None
+
+    def __call__(self, tokens: int, pdl: bool) -> Tensor:
+        return self._projection(*self._rows(tokens, pdl), pdl=pdl)
+
+    def _rows(self, tokens: int, pdl: bool) -> Rows:
+        linear = self._projection.linear
+        if self._norm is not None:
+            return self._norm(tokens, pdl)
+        if not isinstance(self._before, Activation):
+            return self._make.normal(tokens, linear.inputs), None
+        gate_up, name = self._make.normal(tokens, 2 * linear.inputs), self._before.name
+        if linear.is_fp8:
+            return tk.act_and_mul_quantize_fp8(gate_up, name, enable_pdl=pdl, **self._projection.fused)
+        return getattr(tk, f"{name}_and_mul")(gate_up, enable_pdl=pdl), None
+
+
+class RouterBlock:
+    def __init__(self, router: Router, make: Maker) -> None:
+        self._router, self.logits = router, ProductBlock(router.product, make)
+        self._correction = make.normal(router.linear.outputs, dtype=torch.float32)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The `routing_config` of experts that route as it does."""
+        r = self._router
+        found = {"normalize_topk_weights": r.normalize, "routed_scaling_factor": r.routed_scaling_factor}
+        if r.groups is None:
+            return found
+        groups = {"n_group": r.groups[0], "topk_group": r.groups[1]}
+        return {**found, **groups, "routing_method_type": 2, "correction_bias": self._correction}
+
+    def __call__(self, tokens: int, pdl: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, and each token's weights and ids."""
+        r, logits = self._router, self.logits(tokens, pdl)
+        options: dict[str, Any] = {"routed_scaling_factor": r.routed_scaling_factor, "enable_pdl": pdl}
+        if r.groups is None:
+            return logits, *tk.moe_softmax_topk(logits, r.top_k, renormalize=r.normalize, **options)
+        options |= {"normalize_topk_weights": r.normalize, "n_group": r.groups[0], "topk_group": r.groups[1]}
+        return logits, *tk.moe_sigmoid_bias_topk(logits, self._correction, r.top_k, **options)
+
+
+def expert_layer(e: Experts, make: Maker, router: RouterBlock | None) -> tuple[dict[str, Any], SimpleNamespace]:
     """The plan and the prepared weights."""
     plan = tk.moe_plan(
         e.weight_dtype,
@@ -143,20 +194,14 @@ def expert_layer(e: Experts, make: Maker) -> tuple[dict[str, Any], SimpleNamespa
         ispp=e.intermediate_size,
         fp8_scale_block_shape=(FP8_BLOCK, FP8_BLOCK) if e.weight_dtype == "fp8" else None,
         with_bias=e.bias,
+        routing_mode=None if router else "precomputed_topk",
     )
-    found: dict[str, Any] = {"top_k": e.top_k, "routing_config": {"normalize_topk_weights": e.normalize}}
-    if e.groups:
-        found["routing_config"] |= {
-            "routing_method_type": 2,
-            "routed_scaling_factor": e.routed_scaling_factor,
-            "correction_bias": make.normal(e.count, dtype=torch.float32),
-            "n_group": e.groups[0],
-            "topk_group": e.groups[1],
-        }
+    found: dict[str, Any] = {"top_k": e.top_k, "w13_input_layout": "interleaved" if e.interleaved else "concatenated"}
+    if router is not None:
+        found["routing_config"] = router.config
     if e.swiglu:
-        found["swiglu_arg"] = {"alpha": e.swiglu[0], "limit": e.swiglu[1]}
-        found |= {"swiglu_beta": 1.0, "w13_input_layout": "interleaved"}
-    hidden, inner = make.hidden_size, e.intermediate_size
+        found |= {"swiglu_arg": {"alpha": e.swiglu[0], "limit": e.swiglu[1]}, "swiglu_beta": e.swiglu[2]}
+    hidden, inner = e.hidden_size, e.intermediate_size
     for name, sizes in ("w13", (2, inner, hidden)), ("w2", (1, hidden, inner)):
         found |= {f"{name}_{key}": tensor for key, tensor in _expert_tensors(e, make, *sizes).items()}
     w = SimpleNamespace(**found)
@@ -172,7 +217,7 @@ def _expert_tensors(e: Experts, make: Maker, parts: int, rows: int, columns: int
     weight = make.normal(1 if make.platform.is_cpu else E, N, columns // 2 if packed else columns, dtype=dtype)
     tensors = {"weight": weight.expand(E, -1, -1)}
     if e.weight_dtype == "fp8":
-        blocks = ceil_div(N, FP8_BLOCK) if e.swiglu else parts * ceil_div(rows, FP8_BLOCK)
+        blocks = ceil_div(N, FP8_BLOCK) if e.interleaved else parts * ceil_div(rows, FP8_BLOCK)
         tensors["weight_scale_inv"] = make.full(_SPREAD, E, blocks, ceil_div(columns, FP8_BLOCK))
     elif packed:
         is_nvfp4 = e.weight_dtype == "nvfp4"
@@ -189,20 +234,17 @@ def _expert_tensors(e: Experts, make: Maker, parts: int, rows: int, columns: int
 class AttentionBlock:
     """For requests of up to `capacity` tokens. `attend` is the part that depends on more than the number of tokens."""
 
-    norm: Norm
-    out: Projection
-
     def __init__(self, make: Maker, cache: Cache, capacity: int, rotary_dim: int) -> None:
-        self._capacity, self._pages = capacity, (ceil_div(capacity, cache.page_size), cache.page_size)
+        self._make, self._capacity = make, capacity
+        self._pages = (ceil_div(capacity, cache.page_size), cache.page_size)
         self._cos_sin = make.normal(capacity, rotary_dim, dtype=torch.float32)
         # Each way to give the cache's scales compiles its own kernels.
         self.scales: list[Scale] = [1.0, make.full(1, 1), None] if cache.is_fp8 else [None]
 
-    def __call__(self, x: Tensor, residual: Tensor | None, step: Step, pdl: bool) -> Tensor:
-        heads = self.attend(self.project(x, residual, pdl), step, self.scales[0], pdl)
-        return self.out(heads.flatten(1), pdl=pdl)
+    def __call__(self, step: Step, pdl: bool) -> Tensor:
+        return self.attend(self.inputs(step.batch.tokens, pdl), step, self.scales[0], pdl)
 
-    def project(self, x: Tensor, residual: Tensor | None, pdl: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def inputs(self, tokens: int, pdl: bool) -> tuple[Tensor, Tensor, Tensor]:
         raise NotImplementedError
 
     def attend(self, parts: tuple[Tensor, Tensor, Tensor], step: Step, scale: Scale, pdl: bool) -> Tensor:
@@ -211,26 +253,31 @@ class AttentionBlock:
 
 class MhaBlock(AttentionBlock):
     def __init__(self, a: Attention, make: Maker, cache: Cache, capacity: int) -> None:
-        super().__init__(make, cache, capacity, a.head_dim)
-        self._a, self._qkv, self.out = a, Projection(a.qkv, make), Projection(a.out, make)
-        self.norm = Norm(make.hidden_size, make, self._qkv)
-        self._head_weight = make.full(1, a.head_dim, dtype=make.dtype)
-        self._caches = make.normal(2, *self._pages, a.kv_heads, a.head_dim, dtype=cache.dtype).unbind()
-        self._options: dict[str, Any] = {"window_left": a.window_left}
+        super().__init__(make, cache, capacity, a.rope.rotary_dim if a.rope else 0)
+        self._a, self._head_weight = a, make.full(1, a.head_dim, dtype=make.dtype)
+        self._caches = [make.normal(*self._pages, a.kv_heads, dim, dtype=cache.dtype) for dim in (a.head_dim, a.v_dim)]
+        self._options: dict[str, Any] = {"window_left": a.window_left, "logit_cap": a.cap}
         self._options["sinks"] = make.normal(a.q_heads) if a.sinks else None
 
-    def project(self, x: Tensor, residual: Tensor | None, pdl: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v stay views of the one projection."""
-        a, qkv = self._a, self._qkv(*self.norm(x, residual, pdl=pdl), pdl=pdl)
-        q, k, v = qkv.view(len(qkv), -1, a.head_dim).split_with_sizes([a.q_heads, a.kv_heads, a.kv_heads], dim=1)
+    def inputs(self, tokens: int, pdl: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v are views of one projection's result."""
+        a = self._a
+        shapes = (a.q_heads, a.head_dim), (a.kv_heads, a.head_dim), (a.kv_heads, a.v_dim)
+        widths = [heads * dim for heads, dim in shapes]
+        parts = self._make.normal(tokens, sum(widths)).split_with_sizes(widths, dim=1)
+        q, k, v = (part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True))
         if a.qk_norm:
-            q, k = tk.qk_rmsnorm(q, k, self._head_weight, self._head_weight, EPS, enable_pdl=pdl)
+            weight = self._head_weight
+            q, k = tk.qk_rmsnorm(q, k, weight, weight, EPS, gemma=a.qk_norm.gemma, enable_pdl=pdl)
         return q, k, v
 
     def attend(self, parts: tuple[Tensor, Tensor, Tensor], step: Step, scale: Scale, pdl: bool) -> Tensor:
-        (q, k, v), (k_cache, v_cache), batch = parts, self._caches, step.batch
-        store = tk.FusedSetKVBufferArg(v, k_cache, v_cache, k_scale=scale, v_scale=scale, cache_loc=step.slots)
-        tk.apply_rope(step.positions, q, k, q.shape[2], self._cos_sin, fused_set_kv_buffer_arg=store, enable_pdl=pdl)
+        (q, k, v), (k_cache, v_cache), batch, rope = parts, self._caches, step.batch, self._a.rope
+        if rope is None:
+            tk.store_kv_cache(k, v, k_cache, v_cache, step.slots, k_scale=scale, v_scale=scale, enable_pdl=pdl)
+        else:
+            store = tk.FusedSetKVBufferArg(v, k_cache, v_cache, k_scale=scale, v_scale=scale, cache_loc=step.slots)
+            tk.apply_rope(step.positions, q, k, q.shape[2], self._cos_sin, rope.is_neox, store, enable_pdl=pdl)
         paged = k_cache, v_cache, step.page_table, step.lengths
         options: dict[str, Any] = {**self._options, "k_scale": scale, "v_scale": scale}
         if batch.phase == "prefill":
@@ -248,26 +295,24 @@ class MlaBlock(AttentionBlock):
     def __init__(self, a: LatentAttention, make: Maker, cache: Cache, capacity: int) -> None:
         super().__init__(make, cache, capacity, a.rope_dim)
         self._a, self._softmax_scale = a, (a.nope_dim + a.rope_dim) ** -0.5
-        self._down, self._q, self._kv_up, self.out = (Projection(p, make) for p in (a.down, a.q, a.kv_up, a.out))
-        self.norm = Norm(make.hidden_size, make, self._down if a.q_lora_rank else None)
-        self._q_norm, self._latent_norm = Norm(a.q_lora_rank, make, self._q), Norm(a.kv_lora_rank, make)
+        self._kv_up = Projection(a.kv_up, make)
         self._cache = make.normal(*self._pages, 1, a.kv_lora_rank + a.rope_dim, dtype=cache.dtype)
         self._prefix = make.normal(capacity, a.kv_lora_rank), make.normal(capacity, 1, a.rope_dim)
         # The two halves of `kv_up`, which engines dequantize for decoding.
         self._absorbed_k = make.normal(a.heads, a.kv_lora_rank, a.nope_dim)
         self._absorbed_v = make.normal(a.heads, a.v_dim, a.kv_lora_rank)
 
-    def project(self, x: Tensor, residual: Tensor | None, pdl: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The queries, the latent and the rotary key."""
-        a, rows = self._a, self.norm(x, residual, pdl=pdl)
-        q, latent, k_rope = self._down(*rows, pdl=pdl).split_with_sizes([a.q_lora_rank, a.kv_lora_rank, a.rope_dim], 1)
-        q = self._q(*(self._q_norm(q, pdl=pdl) if a.q_lora_rank else rows), pdl=pdl)
-        return q.view(len(q), a.heads, -1), self._latent_norm(latent, pdl=pdl)[0], k_rope.unsqueeze(1)
+    def inputs(self, tokens: int, pdl: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, the normed latent, and the rotary key, which is a view of a projection's result."""
+        a, normal = self._a, self._make.normal
+        k_rope = normal(tokens, a.kv_lora_rank + a.rope_dim)[:, None, a.kv_lora_rank :]
+        return normal(tokens, a.heads, a.nope_dim + a.rope_dim), normal(tokens, a.kv_lora_rank), k_rope
 
     def attend(self, parts: tuple[Tensor, Tensor, Tensor], step: Step, scale: Scale, pdl: bool) -> Tensor:
         (q, latent, k_rope), a, batch = parts, self._a, step.batch
         q_nope, q_rope = q.split_with_sizes([a.nope_dim, a.rope_dim], 2)
-        tk.apply_rope(step.positions, q_rope, k_rope, a.rope_dim, self._cos_sin, a.is_neox, enable_pdl=pdl)
+        if a.is_neox is not None:
+            tk.apply_rope(step.positions, q_rope, k_rope, a.rope_dim, self._cos_sin, a.is_neox, enable_pdl=pdl)
         stored, to = self._cache.split_with_sizes([a.kv_lora_rank, a.rope_dim], 3), step.slots
         tk.store_kv_cache(
             latent[:, None], k_rope, stored[0], stored[1], to, k_scale=scale, v_scale=scale, enable_pdl=pdl
@@ -305,64 +350,57 @@ def attention_block(a: Attention | LatentAttention, make: Maker, cache: Cache, c
     return MhaBlock(a, make, cache, capacity) if isinstance(a, Attention) else MlaBlock(a, make, cache, capacity)
 
 
-class MlpBlock:
-    def __init__(self, mlp: Mlp, make: Maker) -> None:
-        self._gate_up, self._down = Projection(mlp.gate_up, make), Projection(mlp.down, make)
-        self._norm = Norm(make.hidden_size, make, self._gate_up)
-
-    def __call__(self, x: Tensor, residual: Tensor, pdl: bool) -> Tensor:
-        return self.after_norm(*self._norm(x, residual, pdl=pdl), pdl)
-
-    def after_norm(self, x: Tensor, scales: Tensor | None, pdl: bool) -> Tensor:
-        gate_up, down = self._gate_up(x, scales, pdl=pdl), self._down
-        if down.linear.is_fp8:
-            return down(*tk.act_and_mul_quantize_fp8(gate_up, "silu", enable_pdl=pdl, **down.fused), pdl=pdl)
-        return down(tk.silu_and_mul(gate_up, enable_pdl=pdl), pdl=pdl)
-
-
 class ExpertBlock:
     def __init__(self, e: Experts, make: Maker) -> None:
-        self._e, self._norm = e, Norm(make.hidden_size, make)
-        self._router = Projection(e.router, make, torch.float32 if e.groups else None)
-        self._plan, self._w = expert_layer(e, make)
-        self._shared = MlpBlock(e.shared, make) if e.shared else None
+        self._e, self._make, self._router = e, make, RouterBlock(e.router, make) if e.router else None
+        self._plan, self._w = expert_layer(e, make, self._router)
 
-    def __call__(self, x: Tensor, residual: Tensor, pdl: bool) -> Tensor:
-        x, _ = self._norm(x, residual, pdl=pdl)
-        out = tk.moe_apply(self._plan, x, self._w, self._router(x, pdl=pdl), enable_pdl=pdl)
-        assert isinstance(out, Tensor)  # three only without do_finalize
-        return out if self._shared is None else out + self._shared.after_norm(x, None, pdl)
-
-    def route_first(self, x: Tensor, pdl: bool) -> None:
-        """The experts as an engine runs them that calls the router itself."""
-        e, logits = self._e, self._router(x, pdl=pdl)
-        if e.groups:
-            weights, ids = tk.moe_sigmoid_bias_topk(
-                *(logits, self._w.routing_config["correction_bias"], e.top_k),
-                routed_scaling_factor=e.routed_scaling_factor,
-                normalize_topk_weights=e.normalize,
-                n_group=e.groups[0],
-                topk_group=e.groups[1],
-                enable_pdl=pdl,
-            )
+    def __call__(self, tokens: int, pdl: bool) -> None:
+        e, make = self._e, self._make
+        x = make.normal(tokens, e.hidden_size)
+        if self._router is not None:
+            tk.moe_apply(self._plan, x, self._w, self._router.logits(tokens, pdl), enable_pdl=pdl)
         else:
-            weights, ids = tk.moe_softmax_topk(logits, e.top_k, renormalize=e.normalize, enable_pdl=pdl)
-        tk.moe_apply(self._plan, x, self._w, logits, weights, ids, enable_pdl=pdl)
+            weights, ids = make.normal(tokens, e.count, dtype=torch.float32).topk(e.top_k)
+            tk.moe_apply(self._plan, x, self._w, None, weights, ids, enable_pdl=pdl)
+
+    def route_first(self, tokens: int, pdl: bool) -> None:
+        """The experts as an engine runs them that calls the router itself, if their kernel allows that."""
+        if self._router is not None and self._takes_routes:
+            x = self._make.normal(tokens, self._e.hidden_size)
+            tk.moe_apply(self._plan, x, self._w, *self._router(tokens, pdl), enable_pdl=pdl)
 
     @property
-    def takes_routes(self) -> bool:
+    def _takes_routes(self) -> bool:
         spec = KernelRegistry.get().get_by_name(self._plan["apply_kernel_name"])
         return spec is not None and "precomputed_topk" in spec.traits.get("routing_mode", ROUTING_MODES)
+
+
+TokenBlock = NormBlock | ProductBlock | RouterBlock | ExpertBlock
+"""One whose calls depend only on the number of tokens."""
+
+
+def token_block(block: Norm | Product | Router | Experts, make: Maker) -> TokenBlock:
+    match block:
+        case Norm():
+            return NormBlock(block, make)
+        case Product():
+            return ProductBlock(block, make)
+        case Router():
+            return RouterBlock(block, make)
+    return ExpertBlock(block, make)
 
 
 class Head:
     def __init__(self, model: Model, make: Maker) -> None:
         self._model, self._make = model, make
-        self._norm, self._weight = Norm(model.hidden_size, make), Projection(model.head, make)
+        self._norm, self._weight = NormBlock(model.norm, make) if model.norm else None, Projection(model.head, make)
 
-    def __call__(self, x: Tensor, residual: Tensor, pdl: bool) -> Tensor:
+    def __call__(self, tokens: int, pdl: bool) -> Tensor:
         """Takes the best tokens, and returns the logits."""
-        logits = self._weight(*self._norm(x, residual, pdl=pdl), pdl=pdl)
+        if self._norm is not None:
+            self._norm(tokens, pdl)
+        logits = self._weight(self._make.normal(tokens, self._model.head.inputs), pdl=pdl)
         if self._model.tp > 1:  # as if gathered from the ranks
             logits = logits.repeat(1, self._model.tp)[:, : self._model.vocab_size]
         tk.argmax(logits, enable_pdl=pdl)

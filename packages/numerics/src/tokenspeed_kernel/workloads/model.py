@@ -9,7 +9,7 @@ import torch
 
 from tokenspeed_kernel.platform import PlatformInfo
 
-__all__ = ["Attention", "Experts", "LatentAttention", "Layer", "Linear", "Mlp", "Model"]
+__all__ = ["Model"]
 
 FP8_BLOCK = 128
 # What makes a fused norm or activation give MXFP8.
@@ -34,83 +34,137 @@ class Linear:
         return self.weights == "nvfp4" and "tensor_core:f4" in platform.features
 
 
+@attrs.frozen
+class Norm:
+    """An RMS norm. Here and below, `part` is the name that reports give it."""
+
+    part: str
+    width: int
+    residual: bool = False
+    gemma: bool = False
+    rows: int = 1
+    """For each token."""
+
+
+@attrs.frozen
+class Activation:
+    """That of a gated MLP."""
+
+    part: str
+    name: str
+    """As `act_and_mul_quantize_fp8` has it."""
+
+
+@attrs.frozen
+class Product:
+    """A GEMM, and any op `before` it whose result nothing else reads. That op also quantizes for an FP8 GEMM."""
+
+    part: str
+    linear: Linear
+    before: Norm | Activation | None = None
+    is_wide: bool = False
+    """Whether its result is float32."""
+
+
+@attrs.frozen
+class Rope:
+    rotary_dim: int
+    is_neox: bool
+
+
 @attrs.frozen(kw_only=True)
 class Attention:
-    qkv: Linear
-    out: Linear
+    """All that lies between the projections."""
+
     q_heads: int
     kv_heads: int
     head_dim: int
-    qk_norm: bool = False
-    sinks: bool = False
-    window_left: int = -1
+    v_dim: int
+    qk_norm: Norm | None
+    rope: Rope | None
+    sinks: bool
+    window_left: int
+    cap: float
 
 
 @attrs.frozen(kw_only=True)
 class LatentAttention:
-    """DeepSeek's. `down` gives the compressed query if there is one, then the latent, then the rotary key."""
+    """DeepSeek's, from the queries, the normed latent and the rotary key on."""
 
-    down: Linear
-    q: Linear
-    """From the compressed query, or from the hidden state if `q_lora_rank` is 0."""
     kv_up: Linear
-    out: Linear
     heads: int
-    q_lora_rank: int
-    kv_lora_rank: int
     nope_dim: int
     rope_dim: int
     v_dim: int
-    is_neox: bool
+    is_neox: bool | None
+    """None if it is not known, which leaves the rotation out."""
+
+    @property
+    def kv_lora_rank(self) -> int:
+        return self.kv_up.inputs
 
 
 @attrs.frozen
-class Mlp:
-    gate_up: Linear
-    down: Linear
+class Router:
+    linear: Linear
+    top_k: int
+    normalize: bool
+    groups: tuple[int, int] | None
+    """`n_group` and `topk_group` of DeepSeek's sigmoid routing. None is a softmax."""
+    routed_scaling_factor: float
+    is_wide: bool
+    """Whether its logits are float32."""
+
+    @property
+    def product(self) -> Product:
+        return Product("router", self.linear, is_wide=self.is_wide)
 
 
 @attrs.frozen(kw_only=True)
 class Experts:
     """Every expert, with this rank's share of its intermediate size."""
 
-    router: Linear
+    router: Router | None
+    """None if they get their routes from elsewhere."""
+    count: int
     top_k: int
+    hidden_size: int
     intermediate_size: int
     weight_dtype: str
     """As `moe_plan` names it."""
-    normalize: bool = True
-    groups: tuple[int, int] | None = None
-    """`n_group` and `topk_group` of DeepSeek's sigmoid routing, whose logits are float32. None is a softmax."""
-    routed_scaling_factor: float = 1.0
-    swiglu: tuple[float, float] | None = None
-    """Alpha and the limit of GPT-OSS's activation, whose gate and up rows are interleaved. None is SiLU."""
-    bias: bool = False
-    shared: Mlp | None = None
+    swiglu: tuple[float, float | None, float] | None
+    """Alpha, the limit and beta. None is SiLU."""
+    interleaved: bool
+    bias: bool
 
-    @property
-    def count(self) -> int:
-        return self.router.outputs
+
+Block = Norm | Product | Attention | LatentAttention | Router | Experts
 
 
 @attrs.frozen
-class Layer:
-    attention: Attention | LatentAttention
-    mlp: Mlp | Experts
+class Gap:
+    """A module whose work is not among the calls, or only in part."""
+
+    module: str
+    reason: str
+    layers: int
+    """How many have it. It is 0 for a module outside them, such as the embedding."""
 
 
 @attrs.frozen(kw_only=True)
 class Model:
     name: str
     architecture: str
-    """The config's `model_type`."""
+    """The `model_type` of the decoder's config."""
     tp: int
     dtype: torch.dtype
     hidden_size: int
     vocab_size: int
     """Of the logits that are gathered from all ranks."""
-    layers: tuple[Layer, ...] = attrs.field(repr=lambda layers: f"<{len(layers)}>")
+    layers: tuple[tuple[Block, ...], ...] = attrs.field(repr=lambda layers: f"<{len(layers)}>")
+    norm: Norm | None
     head: Linear
+    gaps: tuple[Gap, ...]
 
 
 @attrs.frozen

@@ -56,7 +56,10 @@ def _match(patterns: Sequence[tuple[int, str]], modules: Sequence[str], default:
             match = re.compile(pattern[3:] if is_regex else translate(f"*.{pattern}.*")).match
         except re.error as error:
             sys.exit(f"{pattern!r:.100}, {error}")
-        found = {name: position for name in modules if match(name if is_regex else f".{name}.")} | found
+        needed = "" if is_regex else re.split(r"[*?[]", pattern)[0].strip(".")  # a much quicker test
+        found = {
+            name: position for name in modules if needed in name and match(name if is_regex else f".{name}.")
+        } | found
     return [found.get(name, default) for name in modules]
 
 

@@ -21,6 +21,10 @@ _MODELOPT = {
     "W4A16_NVFP4": "nvfp4-a16",
 }
 _EVERY_LINEAR = "Linear"
+_ROUTED = "experts"
+
+Names = tuple[str, ...]
+"""All those of one module."""
 
 
 @attrs.frozen
@@ -28,17 +32,27 @@ class Quantization:
     rules: tuple[tuple[str, str], ...] = ()
     """A pattern of module names and their format. The first that matches counts."""
 
-    def formats(self, modules: Sequence[str]) -> dict[str, str]:
-        """By module."""
+    def prefixes(self) -> tuple[str, str]:
+        """The names that the patterns have for the decoder and the head. Those of multimodal checkpoints vary."""
+        patterns = [pattern.replace("\\", "") for pattern, _ in self.rules]
+        if any("language_model.model" in pattern or "language_model.lm_head" in pattern for pattern in patterns):
+            return "language_model.model", "language_model.lm_head"
+        return "model.language_model" if any("language_model" in each for each in patterns) else "model", "lm_head"
+
+    def without(self, ignored: Sequence[str]) -> Quantization:
+        return Quantization((*((name, "unquant") for name in ignored), *self.rules))
+
+    def formats(self, modules: Sequence[Names]) -> dict[Names, str]:
         every = next((at for at, (pattern, _) in enumerate(self.rules) if pattern == _EVERY_LINEAR), len(self.rules))
         weights = [*(weights for _, weights in self.rules), "unquant"]
-        found = first_matches([pattern for pattern, _ in self.rules[:every]], modules)
-        return {module: weights[position] for module, position in zip(modules, found, strict=True)}
+        names = [name for module in modules for name in module]
+        found = dict(zip(names, first_matches([pattern for pattern, _ in self.rules[:every]], names), strict=True))
+        return {module: weights[min(found[name] for name in module)] for module in modules}
 
 
 def everywhere(weights: str, ignored: Sequence[str] = (), target: str = _EVERY_LINEAR) -> Quantization:
     """One format for all but the LM head and the `ignored` modules."""
-    return Quantization((*((name, "unquant") for name in ("lm_head", *ignored)), (target, weights)))
+    return Quantization(((target, weights),)).without(["lm_head", *ignored])
 
 
 def read_quantization(config: Config) -> Quantization:
@@ -49,11 +63,11 @@ def read_quantization(config: Config) -> Quantization:
     ignored = [name for key in _IGNORE_KEYS for name in settings.items(key, str)]
     method = settings.text("quant_method", "modelopt" if "quant_algo" in settings.entries else "").lower()
     if method == "fp8":
-        return everywhere(_fp8(settings), ignored)
+        return _fp8_and_experts(settings, ignored, config.text("expert_dtype"))
     if method == "fbgemm_fp8":
         return everywhere("fp8-channel", ignored)
     if method == "mxfp4":
-        return everywhere("mxfp4", ignored, target="experts")
+        return everywhere("mxfp4", ignored, target=_ROUTED)
     if method == "mxfp8":
         return everywhere("mxfp8", ignored)
     if method.partition("_")[0] == "modelopt":
@@ -72,11 +86,14 @@ def _no_kernel(what: str, supported: str) -> ValueError:
 def _modelopt(settings: Config, ignored: Sequence[str]) -> Quantization:
     if settings.text("quant_algo").upper() != "MIXED_PRECISION":
         return everywhere(_algorithm(settings), ignored)
+    return _by_layer(settings).without(ignored)
+
+
+def _by_layer(settings: Config) -> Quantization:
     layers = settings.section("quantized_layers")
     if not layers.entries:
         raise ValueError("ModelOpt's MIXED_PRECISION needs quantized_layers")
-    rules = [(name, _algorithm(layers.section(name))) for name in layers.entries]
-    return Quantization((*((name, "unquant") for name in ignored), *rules))
+    return Quantization(tuple((name, _algorithm(layers.section(name))) for name in layers.entries))
 
 
 def _algorithm(settings: Config) -> str:
@@ -93,8 +110,19 @@ def _block(settings: Config, key: str) -> str:
     return "fp8-block"
 
 
+def _fp8_and_experts(settings: Config, ignored: Sequence[str], expert_dtype: str) -> Quantization:
+    """DeepSeek-V4 has experts in MXFP4 beside its FP8."""
+    weights, experts = _fp8(settings), settings.text("expert_dtype", expert_dtype or "fp8")
+    if experts not in ("fp8", "fp4"):
+        raise _no_kernel(f"expert_dtype {experts!r:.100}", "fp8 and fp4")
+    rules = (*([(_ROUTED, "mxfp4")] if experts == "fp4" else []), (_EVERY_LINEAR, weights))
+    if settings.section("quantized_layers").entries:  # ModelOpt has converted those, and what it ignored is still FP8.
+        rules, ignored = (*_by_layer(settings).rules, *rules), settings.items("modules_to_not_convert", str)
+    return Quantization(rules).without(["lm_head", *ignored])
+
+
 def _fp8(settings: Config) -> str:
-    if (kind := settings.text("fmt", "e4m3")) != "e4m3":
+    if (kind := settings.text("fmt", "e4m3")) not in ("e4m3", "float8_e4m3fn"):
         raise _no_kernel(f"FP8 with fmt {kind!r}", "e4m3")
     if (scheme := settings.text("activation_scheme", "dynamic").lower()) not in ("static", "dynamic"):
         raise ValueError(f"activation_scheme must be 'static' or 'dynamic', got {scheme!r}")
@@ -112,7 +140,7 @@ def _compressed_tensors(settings: Config, ignored: Sequence[str]) -> Quantizatio
             weights = _scheme(group.section("weights"), group.section("input_activations"))
             rules += [(target, weights) for target in group.items("targets", str) or [_EVERY_LINEAR]]
     rules.sort(key=lambda rule: rule[0] == _EVERY_LINEAR)  # a name outranks the class
-    return Quantization((*((name, "unquant") for name in ignored), *rules))
+    return Quantization(tuple(rules)).without(ignored)
 
 
 def _scheme(weights: Config, activations: Config) -> str:

@@ -1,4 +1,4 @@
-"""Compiling ahead: each kind of layer runs through the public ops, at every size that may choose another kernel."""
+"""Compiling ahead: each distinct block runs through the public ops, at every size that may choose another kernel."""
 
 from __future__ import annotations
 
@@ -12,15 +12,31 @@ from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
 
 from tokenspeed_kernel.benchmark.config import CONTEXT, PAGE_SIZE, SAMPLING_FORMS
 from tokenspeed_kernel.numerics.harness.isolation import unrecorded
 from tokenspeed_kernel.ops.triton_support.library import triton
 from tokenspeed_kernel.ops.triton_support.runtime import has_pdl
 from tokenspeed_kernel.selection import without_tuning
-from tokenspeed_kernel.workloads.layers import AttentionBlock, ExpertBlock, Head, Maker, MlpBlock, attention_block
-from tokenspeed_kernel.workloads.model import Cache, LatentAttention, Mlp, Model, check_sizes, step_sizes
+from tokenspeed_kernel.workloads.layers import (
+    AttentionBlock,
+    ExpertBlock,
+    Head,
+    Maker,
+    TokenBlock,
+    attention_block,
+    token_block,
+)
+from tokenspeed_kernel.workloads.model import (
+    Attention,
+    Cache,
+    LatentAttention,
+    Model,
+    Norm,
+    Product,
+    check_sizes,
+    step_sizes,
+)
 from tokenspeed_kernel.workloads.steps import INDEX_FORMS, Batch, Step, prefixed_batches, ragged_batches, token_counts
 
 __all__ = ["WarmUp", "warm_up"]
@@ -121,46 +137,39 @@ class _Sweep:
         by_tokens = sorted({b.tokens: b for b in prefills + decodes}.values(), key=lambda batch: -batch.tokens)
 
         capacity = max(requests, tokens + self.context)
-        for attention in dict.fromkeys(layer.attention for layer in self.model.layers):
-            build = partial(attention_block, attention, self.make, self.cache, capacity)
-            yield _Part("attention", build, self.attention, [*reversed(prefills), *decodes])
-            # A paged cache's lengths stay on the device, but the host sees those of an expanded latent one.
-            latent = isinstance(attention, LatentAttention)
-            yield _Part("attention", build, self.attend, [*ragged, *(prefixed if latent else ()), *decodes])
-        for mlp in dict.fromkeys(layer.mlp for layer in self.model.layers):
-            if isinstance(mlp, Mlp):
-                yield _Part("MLP", partial(MlpBlock, mlp, self.make), self.mlp, by_tokens)
+        for block in dict.fromkeys(block for layer in self.model.layers for block in layer):
+            if isinstance(block, Attention | LatentAttention):
+                build = partial(attention_block, block, self.make, self.cache, capacity)
+                yield _Part("attention", build, self.attention, [*reversed(prefills), *decodes])
+                # A paged cache's lengths stay on the device, but the host sees those of an expanded latent one.
+                latent = isinstance(block, LatentAttention)
+                yield _Part("attention", build, self.attend, [*ragged, *(prefixed if latent else ()), *decodes])
             else:
-                yield _Part("experts", partial(ExpertBlock, mlp, self.make), self.mlp, by_tokens)
+                name = block.part if isinstance(block, Norm | Product) else "experts"
+                yield _Part(name, partial(token_block, block, self.make), self.tokens, by_tokens)
         yield _Part("head", partial(Head, self.model, self.make), self.head, decodes or [Batch("prefill", 1, 1)])
 
-    def rows(self, batch: Batch) -> Tensor:
-        return self.make.normal(batch.tokens, self.model.hidden_size)
-
     def attention(self, block: AttentionBlock, batch: Batch) -> None:
-        x, residual, step = self.rows(batch), self.rows(batch), Step(batch, self.cache.page_size, self.make.device)
+        step = Step(batch, self.cache.page_size, self.make.device)
         for pdl in self.hints:
-            block.norm(x, pdl=pdl)  # the first layer has no residual yet
-            block(x, residual, step, pdl)
+            block(step, pdl)
 
     def attend(self, block: AttentionBlock, batch: Batch) -> None:
-        parts = block.project(self.rows(batch), None, self.hints[0])
+        parts = block.inputs(batch.tokens, self.hints[0])
         for form in INDEX_FORMS:
             step = Step(batch, self.cache.page_size, self.make.device, form)
             for scale, pdl in product(block.scales, self.hints):
                 block.attend(parts, step, scale, pdl)
 
-    def mlp(self, block: MlpBlock | ExpertBlock, batch: Batch) -> None:
-        x, residual = self.rows(batch), self.rows(batch)
+    def tokens(self, block: TokenBlock, batch: Batch) -> None:
         for pdl in self.hints:
-            block(x, residual, pdl)
-            if isinstance(block, ExpertBlock) and block.takes_routes:
-                block.route_first(x, pdl)
+            block(batch.tokens, pdl)
+            if isinstance(block, ExpertBlock):
+                block.route_first(batch.tokens, pdl)
 
     def head(self, block: Head, batch: Batch) -> None:
-        x, residual = self.rows(batch), self.rows(batch)
         for pdl in self.hints:
-            logits = block(x, residual, pdl)
+            logits = block(batch.tokens, pdl)
             for form in self.sampling:
                 block.sample(logits, form, pdl)
 

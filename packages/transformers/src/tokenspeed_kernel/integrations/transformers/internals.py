@@ -76,6 +76,15 @@ def with_attention(config: T, name: str) -> T:
     return copy
 
 
+def set_attention(config: Any, name: str) -> None:
+    config._attn_implementation_internal = name
+
+
+def kept_in_floats(model: Any) -> tuple[str, ...]:
+    """Patterns of the modules that transformers never quantizes."""
+    return tuple(sorted(model._keep_in_fp32_modules or ()))
+
+
 def cache_in(arguments: Mapping[str, Any]) -> Any:
     return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 

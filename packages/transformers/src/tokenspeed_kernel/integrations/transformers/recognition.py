@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -30,18 +31,24 @@ class Recognition:
 
 def replace_modules(model: Any) -> Recognition:
     remove_replacements(model)
-    reasons = {}
     with probing(model.device):
         trace = attempt(trace_decoder, model)
-        # Children come first, since a parent's form depends on theirs.
-        for module in reversed(list(model.modules())):
-            form = attempt(_recognize, module, trace)
-            if isinstance(form, Mismatch):
-                reasons[module] = str(form)
-            elif form is not None:
-                module.forward = Replacement(module, form)
+        reasons = replace_each(list(model.modules()), trace)
         stack = trace if isinstance(trace, Mismatch) else attempt(_recognize_stack, model, trace)
     return Recognition(reasons, str(stack) if isinstance(stack, Mismatch) else stack)
+
+
+def replace_each(modules: Sequence[nn.Module], trace: Trace | Mismatch) -> dict[nn.Module, str]:
+    """Under `probing`, for modules that are listed after their parents. Returns why some were left."""
+    reasons = {}
+    # Children come first, since a parent's form depends on theirs.
+    for module in reversed(modules):
+        form = attempt(_recognize, module, trace)
+        if isinstance(form, Mismatch):
+            reasons[module] = str(form)
+        elif form is not None:
+            module.forward = Replacement(module, form)
+    return reasons
 
 
 def remove_replacements(model: nn.Module) -> None:

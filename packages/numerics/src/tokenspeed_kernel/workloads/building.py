@@ -1,0 +1,113 @@
+"""From a config to one tensor-parallel rank, by way of transformers' model on the meta device."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import attrs
+import torch
+
+from tokenspeed_kernel.integrations.transformers import linear, norm
+from tokenspeed_kernel.integrations.transformers.capturing import Capture, ModuleCall, capture, holds_experts
+from tokenspeed_kernel.integrations.transformers.skeleton import Skeleton, build_skeleton, text_config
+from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.workloads.blocks import NO_OP, LayerBlocks, checked_linear, is_idle
+from tokenspeed_kernel.workloads.config import Config, check_built, check_given
+from tokenspeed_kernel.workloads.model import Block, Gap, Model, Norm, Product
+from tokenspeed_kernel.workloads.quantization import Names, Quantization
+from tokenspeed_kernel.workloads.sharding import Ranks
+
+_VOCABULARY_MULTIPLE = 64
+# Checkpoints store each expert's projections, or stack those of all experts.
+_EXPERT_NAMES = (
+    ("0.gate_proj", "0.w1", "gate_up_proj"),
+    ("0.up_proj", "0.w3", "gate_up_proj"),
+    ("0.down_proj", "0.w2", "down_proj"),
+)
+
+
+def build_model(
+    name: str, config: Config, dtype: torch.dtype, tp: int, quantization: Quantization, *, sliced: bool
+) -> Model:
+    """With `sliced`, the ranks get slices of weights that are already quantized."""
+    check_given(config)
+    decoder = text_config(config.entries, config.items("architectures", str), config.text("model_type"))
+    check_built(config, Config(decoder.to_dict()))
+    skeleton = build_skeleton(decoder)
+    captured = capture(skeleton.decoder)
+    format_of, head_format = _formats(skeleton, captured, quantization)
+
+    layers, gaps = [], Counter[tuple[str, str]]()
+    for index, call in enumerate(captured.layers):
+        layer = LayerBlocks(call, Ranks(tp), partial(format_of, index), sliced)
+        layers.append(layer.blocks())
+        gaps.update(layer.gaps.items())
+    layers[0] = _without_first_residual(layers[0])
+
+    others, final = [call for call in captured.others if not is_idle(call)], None
+    if others and isinstance(form := others[-1].form, norm.Norm):
+        last = others.pop()
+        final = Norm("final norm", len(last.module.weight), last.takes_sum, form.gemma)
+    outside = {call.name: "it is outside the layers" if call.form else call.reason or NO_OP for call in others}
+
+    vocabulary, hidden = skeleton.head.weight.shape
+    multiple = math.lcm(_VOCABULARY_MULTIPLE, tp) if tp > 1 else 1
+    outputs = ceil_div(vocabulary, multiple) * multiple // tp
+    return Model(
+        name=name,
+        architecture=decoder.model_type,
+        tp=tp,
+        dtype=dtype,
+        hidden_size=hidden,
+        vocab_size=vocabulary,
+        layers=tuple(layers),
+        norm=final,
+        head=checked_linear("lm_head", outputs, hidden, head_format, skeleton.head.bias is not None),
+        gaps=(*(Gap(*gap, count) for gap, count in gaps.items()), *(Gap(*gap, 0) for gap in outside.items())),
+    )
+
+
+def _without_first_residual(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
+    """Nothing has yet been added to the embedding."""
+    match blocks:
+        case (Norm() as first, *rest):
+            return attrs.evolve(first, residual=False), *rest
+        case (Product(before=Norm() as first) as product, *rest):
+            return attrs.evolve(product, before=attrs.evolve(first, residual=False)), *rest
+    return blocks
+
+
+def _formats(
+    skeleton: Skeleton, captured: Capture, quantization: Quantization
+) -> tuple[Callable[[int, ModuleCall], str], str]:
+    """The format of a call in the layer of some index, and that of the head."""
+    decoder, head = quantization.prefixes()
+
+    def names(index: int, call: ModuleCall) -> Iterator[Names]:
+        ours = f"{decoder}.{captured.layers_name}.{index}.{call.name}"
+        both = dict.fromkeys([ours, skeleton.checkpoint_name(ours)])
+        if holds_experts(call.module):
+            yield from (tuple(f"{name}.{end}" for name in both for end in ends) for ends in _EXPERT_NAMES)
+        elif isinstance(call.form, linear.Linear):
+            yield tuple(both)
+
+    modules = {
+        (index, call): list(names(index, call))
+        for index, layer in enumerate(captured.layers)
+        for call in layer.walk()
+        if isinstance(call.form, linear.Linear) or holds_experts(call.module)
+    }
+    head_names = head, skeleton.checkpoint_name(head)
+    listed = [head_names, *(each for found in modules.values() for each in found)]
+    formats = quantization.without(skeleton.unquantized).formats(listed)
+
+    def format_of(index: int, call: ModuleCall) -> str:
+        if len(found := {formats[each] for each in modules[index, call]}) > 1:
+            each = ", ".join(f"{names[0]} is {formats[names]}" for names in modules[index, call])
+            raise ValueError(f"the projections of experts need one format, but {each}")
+        return found.pop()
+
+    return format_of, "unquant" if skeleton.is_tied else formats[head_names]
