@@ -15,7 +15,7 @@ from tokenspeed_kernel.benchmark.measure import Usage
 from tokenspeed_kernel.cli import main
 from tokenspeed_kernel.cli.command import add_workload_options
 from tokenspeed_kernel.cli.workloads import chosen_workloads
-from tokenspeed_kernel.numerics.harness.classes import class_of
+from tokenspeed_kernel.numerics.harness.classes import class_of, explain_call
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import builtin_platform, platform_for_device
 from tokenspeed_kernel.profiling import read_shapes, shape_capture
@@ -23,8 +23,8 @@ from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 from tokenspeed_kernel.selection import SelectionPolicy, explain, kernel_override, policy, select_kernel
 from tokenspeed_kernel.signature import format_signature
 from tokenspeed_kernel.workloads import WEIGHT_FORMATS, load_model, model_workloads, warm_up
-from tokenspeed_kernel.workloads.layers import ExpertBlock, Head, Maker, MlpBlock, attention_block
-from tokenspeed_kernel.workloads.model import Cache, Mlp
+from tokenspeed_kernel.workloads.layers import Head, Maker, attention_block, token_block
+from tokenspeed_kernel.workloads.model import Attention, Cache, LatentAttention
 from tokenspeed_kernel.workloads.steps import Batch, Step, prefixed_batches, ragged_batches, token_counts
 
 MODELS = Path(__file__).parents[3] / "benchmarks/models"
@@ -32,15 +32,24 @@ LLAMA = str(MODELS / "Llama-3-8B.json")
 CPU = torch.device("cpu")
 SMALL = {"vocab_size": 200, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
-SMALL |= {"moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+SMALL |= {
+    "moe_intermediate_size": 64,
+    "num_experts": 4,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+}
 SMALL |= {"first_k_dense_replace": 1, "mlp_only_layers": [1], "sliding_window": 8}
-SMALL |= {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 32}
+LATENT = {"num_key_value_heads": 4, "n_routed_experts": 4, "head_dim": 16}
+LATENT |= {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 32}
 
 
 @pytest.fixture
 def small(tmp_path):
     def write(kind, **entries):
-        (tmp_path / "config.json").write_text(json.dumps({"model_type": kind} | SMALL | entries))
+        sizes = SMALL | (LATENT if kind == "deepseek_v3" else {})
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": kind} | sizes | entries))
         return str(tmp_path)
 
     return write
@@ -59,11 +68,12 @@ def references():
 def run_step(model, batch, kv_dtype):
     make = Maker(model, CPU)
     cache, step = Cache.of(model, make.platform, 16, kv_dtype), Step(batch, 16, CPU)
-    x = residual = make.normal(batch.tokens, model.hidden_size)
-    for index, layer in enumerate(model.layers):
-        x = attention_block(layer.attention, make, cache, 32)(x, residual if index else None, step, False)
-        x = (MlpBlock if isinstance(layer.mlp, Mlp) else ExpertBlock)(layer.mlp, make)(x, residual, False)
-    return Head(model, make)(x[-batch.requests :], residual[-batch.requests :], False)
+    for block in itertools.chain(*model.layers):
+        if isinstance(block, Attention | LatentAttention):
+            attention_block(block, make, cache, 32)(step, False)
+        else:
+            token_block(block, make)(batch.tokens, False)
+    return Head(model, make)(batch.requests, False)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +88,11 @@ def run_step(model, batch, kv_dtype):
         ("deepseek_v3", "fp8-tensor", 1, "fp8", {"q_lora_rank": None}),
         ("gpt_oss", "mxfp4", 1, None, {}),
         ("gpt_oss", None, 2, "fp8", {}),
+        ("gemma2", "fp8-block", 1, None, {}),  # GELU, a soft cap, and norms after the branches
+        ("glm4", None, 1, None, {"pad_token_id": 0}),  # a partial, interleaved rotation
+        ("minimax_m2", "fp8-block", 1, "fp8", {}),  # attention in its own code, and routes from elsewhere
+        ("mimo_v2_flash", None, 2, None, {"head_dim": 48, "v_head_dim": 32, "n_routed_experts": 4}),
+        ("nemotron_h", None, 2, None, {"hybrid_override_pattern": "*E-", "n_routed_experts": 4}),  # a router alone
     ],
 )
 @pytest.mark.usefixtures("references")
@@ -186,14 +201,14 @@ def test_the_sweep_touches_every_count_of_tiles_with_both_kinds_of_stride():
 
 @pytest.mark.usefixtures("references")
 def test_a_warm_up_tunes_nothing_and_stays_out_of_a_capture(small, tmp_path, monkeypatch):
-    model, strategies, state = load_model(small("deepseek_v3")), [], torch.get_rng_state()
+    strategies, state = [], torch.get_rng_state()
     monkeypatch.setattr(policy, "_policy", SelectionPolicy("autotune"))
 
     def watch(*_):
         strategies.append(explain("gemm", "mm", format_signature()).strategy.value)
 
     with shape_capture(tmp_path / "shapes.json"):
-        done = warm_up(model, CPU, [2], [5], context=8, on_progress=watch)
+        done = warm_up(load_model(small("deepseek_v3")), CPU, [2], [5], context=8, on_progress=watch)
         tk.argmax(torch.zeros(1, 4))
     assert strategies == ["heuristic"] * done.steps
     assert [call.mode for call in read_shapes(tmp_path / "shapes.json")] == ["argmax"]
@@ -208,5 +223,35 @@ def test_the_command(small, capsys):
     assert (report["max_batch"], report["max_prefill"], report["compiled"]) == (2, 9, {}) and report["steps"] > 0
     assert main([*arguments, "--platform", "h100"]) == 2
     assert "a simulated h100 cannot" in capsys.readouterr().err
-    assert main(["warmup", "--model", small("mamba")]) == 2
-    assert "'mamba' is not supported" in capsys.readouterr().err
+    assert main(["warmup", "--model", small("acme")]) == 2
+    assert "no language model (model_type 'acme')" in capsys.readouterr().err
+
+
+def test_explain_gives_each_call_its_kernel_and_says_what_is_not_covered(small, capsys):
+    path, h100 = small("minimax_m2"), builtin_platform("h100")
+    arguments = ["explain", "--model", path, "--tp", "2", "--batch", "1,256", "--prefill", "64", "--platform", "h100"]
+    assert main([*arguments, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    workloads = model_workloads(load_model(path, tp=2), h100, [1, 256], [64])
+    assert [(call["part"], call["batch"], call["shape"], call["selected"]) for call in report["calls"]] == [
+        (w.usage.part, w.usage.batch, w.shape, explain_call(w.definition, w.signature, w.shape, platform=h100).selected)
+        for w in workloads
+    ]
+    gaps = {gap["module"]: (gap["layers"], gap["reason"]) for gap in report["not_covered"]}
+    assert gaps["self_attn.q_norm"] == (3, "it needs a sum over the ranks") and gaps["embed_tokens"][0] == 0
+
+    assert main([*arguments, "mm"]) == 0
+    text = capsys.readouterr().out
+    assert "qkv projection (x3): gemm.mm bf16 N=128 K=128" in text and "mlp.gate (x3): only its GEMM" in text
+    assert "moe.apply" not in text
+    assert main([*arguments, "--solution", "flashinfer"]) == 1
+    assert "no kernel fits" in capsys.readouterr().err
+    assert main(["explain", "mm", "--tp", "2"]) == 2
+    assert "--tp needs --model" in capsys.readouterr().err
+
+
+def test_the_other_commands_warn_of_what_is_not_covered(small, capsys):
+    chosen("--model", small("llama"), "--batch", "1")
+    assert not capsys.readouterr().err
+    chosen("--model", small("minimax_m2"), "--batch", "1")
+    assert "do not cover all of self_attn, mlp.gate;" in capsys.readouterr().err

@@ -1,7 +1,5 @@
 """Reading configs: geometry, quantization, tensor parallelism, and what is refused."""
 
-import ast
-import importlib.util
 import json
 from collections import Counter
 from pathlib import Path
@@ -12,11 +10,12 @@ import torch
 from huggingface_hub import errors
 
 from tokenspeed_kernel.workloads import load_model
-from tokenspeed_kernel.workloads.config import DEFAULTS
-from tokenspeed_kernel.workloads.model import Experts, Linear, Mlp
+from tokenspeed_kernel.workloads.model import Attention, Experts, LatentAttention, Linear, Product
 
 MODELS = Path(__file__).parents[3] / "benchmarks/models"
 LLAMA, QWEN, QWEN_MOE, DEEPSEEK, GPT = "Llama-3-8B", "Qwen3-8B-FP8", "Qwen3-30B-A3B", "DeepSeek-V3", "GPT-OSS-20B"
+
+TINY = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 8}
 
 
 @pytest.fixture
@@ -30,6 +29,14 @@ def load(tmp_path):
     return changed
 
 
+def blocks(model, kind):
+    return [block for layer in model.layers for block in layer if isinstance(block, kind)]
+
+
+def linears(layer):
+    return {block.part.removesuffix(" projection"): block.linear for block in layer if isinstance(block, Product)}
+
+
 def parameters(model):
     """Of the matrices, with the embedding."""
 
@@ -37,10 +44,10 @@ def parameters(model):
         if isinstance(part, Linear):
             return part.outputs * part.inputs
         fields = (getattr(part, field.name) for field in getattr(part, "__attrs_attrs__", ()))
-        experts = 3 * part.count * part.intermediate_size * model.hidden_size if isinstance(part, Experts) else 0
+        experts = 3 * part.count * part.intermediate_size * part.hidden_size if isinstance(part, Experts) else 0
         return experts + sum(map(count, fields))
 
-    return sum(map(count, model.layers)) + 2 * count(model.head)
+    return sum(map(count, blocks(model, object))) + 2 * count(model.head)
 
 
 @pytest.mark.parametrize(
@@ -52,40 +59,29 @@ def test_a_model_has_its_published_size(name, billions):
     assert parameters(model) / 1e9 == pytest.approx(billions, abs=0.01)
 
 
-def test_defaults_are_those_of_transformers():
-    """Its config classes are read as text, since importing them takes seconds."""
-    if (spec := importlib.util.find_spec("transformers")) is None:
-        pytest.skip("needs transformers")
-    for kind, defaults in DEFAULTS.items():
-        source = Path(spec.origin).parent / "models" / kind / f"configuration_{kind}.py"
-        fields = [node for node in ast.walk(ast.parse(source.read_bytes())) if isinstance(node, ast.AnnAssign)]
-        assert {f.target.id: ast.literal_eval(f.value) for f in fields if f.target.id in defaults} == defaults
-
-
 def test_kv_heads_are_split_and_then_replicated(load):
-    attention = [load(QWEN_MOE, tp).layers[0].attention for tp in (2, 4, 8)]
-    assert [(a.q_heads, a.kv_heads) for a in attention] == [(16, 2), (8, 1), (4, 1)]
-    assert (attention[2].qkv, attention[2].out) == (Linear(768, 2048), Linear(2048, 512))
+    models = [load(QWEN_MOE, tp) for tp in (2, 4, 8)]
+    assert [{(a.q_heads, a.kv_heads) for a in blocks(m, Attention)} for m in models] == [{(16, 2)}, {(8, 1)}, {(4, 1)}]
+    assert linears(models[2].layers[0]) == {"qkv": Linear(768, 2048), "output": Linear(2048, 512)}
 
 
 def test_the_vocabulary_and_4_bit_experts_are_padded(load):
     assert [load(LLAMA, tp, vocab_size=32001).head.outputs for tp in (1, 2)] == [32001, 16032]
-    assert [load(GPT, tp).layers[0].mlp.intermediate_size for tp in (1, 2, 4, 8)] == [2880, 1440, 736, 384]
+    assert [blocks(load(GPT, tp), Experts)[0].intermediate_size for tp in (1, 4, 8)] == [2880, 736, 384]
 
 
 def test_which_layers_have_experts(load):
     def dense(model):
-        return [index for index, layer in enumerate(model.layers) if isinstance(layer.mlp, Mlp)]
+        return [index for index, layer in enumerate(model.layers) if "down" in linears(layer)]
 
     assert dense(load(DEEPSEEK)) == [0, 1, 2]
     assert dense(load(QWEN_MOE, num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3])) == [0, 2, 3, 4]
-    assert load(DEEPSEEK, 8, n_shared_experts=2).layers[3].mlp.shared.down == Linear(7168, 512, "fp8-block")
-    assert load(DEEPSEEK, n_shared_experts=None).layers[3].mlp.shared is None
+    assert linears(load(DEEPSEEK, 8, n_shared_experts=2).layers[3])["shared down"] == Linear(7168, 512, "fp8-block")
 
 
 def test_which_layers_slide(load):
     def windows(name, **entries):
-        return [layer.attention.window_left for layer in load(name, num_hidden_layers=3, **entries).layers]
+        return [a.window_left for a in blocks(load(name, num_hidden_layers=3, **entries), Attention)]
 
     assert windows(GPT) == [127, -1, 127]
     assert windows(GPT, layer_types=["full_attention", "sliding_attention", "full_attention"]) == [-1, 127, -1]
@@ -95,16 +91,18 @@ def test_which_layers_slide(load):
 
 
 def test_optional_entries(load):
-    plain = load(DEEPSEEK, 8, q_lora_rank=None).layers[0].attention
-    assert (plain.down.outputs, plain.q.outputs, plain.q.inputs) == (576, 3072, 7168)
-    biased = load(LLAMA, attention_bias=True, mlp_bias=True, head_dim=64, num_key_value_heads=None).layers[0]
-    assert (biased.attention.qkv, biased.mlp.down.bias) == (Linear(6144, 4096, bias=True), True)
+    plain = load(DEEPSEEK, 8, q_lora_rank=None)
+    found = linears(plain.layers[0])
+    assert (found["latent"].outputs, found["self_attn.q_proj"]) == (576, Linear(3072, 7168, "fp8-block"))
+    assert {(a.heads, a.kv_up.outputs, a.is_neox) for a in blocks(plain, LatentAttention)} == {(16, 4096, False)}
+    biased = linears(load(LLAMA, attention_bias=True, mlp_bias=True, head_dim=64, num_key_value_heads=None).layers[0])
+    assert (biased["qkv"], biased["down"].bias) == (Linear(6144, 4096, bias=True), True)
     assert load(LLAMA, dtype="float16").dtype == load(LLAMA, torch_dtype="float16").dtype == torch.float16
     assert load(LLAMA, torch_dtype="float32").dtype == torch.bfloat16
     assert load_model(MODELS / f"{LLAMA}.json", dtype=torch.float16).dtype == torch.float16
-    assert (
-        load(DEEPSEEK, model_type="kimi_k2", n_routed_experts=384, n_group=1, topk_group=1).layers[3].mlp.count == 384
-    )
+    kimi = load(DEEPSEEK, model_type="kimi_k2", n_routed_experts=384, n_group=1, topk_group=1)
+    assert blocks(kimi, Experts)[0].count == 384
+    assert load(LLAMA, architectures=["LLaMAForCausalLM"], model_type=None).architecture == "llama"
 
 
 def compressed(weights, activations=None, ignore=("lm_head",), targets=("Linear",)):
@@ -147,8 +145,8 @@ MXFP8 = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
     ],
 )
 def test_a_quantization_config_gives_the_format_of_all_but_the_head(load, settings, weights):
-    model = load(LLAMA, quantization_config=settings)
-    assert {model.layers[5].attention.qkv.weights, model.layers[0].mlp.down.weights} == {weights}
+    model = load(LLAMA, quantization_config=settings, **TINY)
+    assert {block.linear.weights for block in blocks(model, Product)} == {weights}
     assert model.head.weights == "unquant"
 
 
@@ -156,7 +154,7 @@ def test_listed_modules_stay_unquantized(load):
     def formats(name, settings):
         layers = load(name, quantization_config=settings).layers
         return Counter(
-            (layer.attention.out.weights, getattr(layer.mlp, "weight_dtype", None) or layer.mlp.gate_up.weights)
+            (linears(layer)["output"].weights, getattr(layer[-1], "weight_dtype", None) or layer[-1].linear.weights)
             for layer in layers
         )
 
@@ -178,37 +176,47 @@ def test_listed_modules_stay_unquantized(load):
 
 def test_weights_replace_even_a_format_without_a_kernel(load):
     model = load(QWEN_MOE, 4, "fp8-block", quantization_config={"quant_method": "awq"})
-    assert (model.layers[0].mlp.weight_dtype, model.layers[0].mlp.router.weights) == ("fp8", "unquant")
+    assert {(e.weight_dtype, e.router.linear.weights) for e in blocks(model, Experts)} == {("fp8", "unquant")}
+
+
+def test_projections_in_different_formats_are_not_fused(load):
+    found = linears(load(LLAMA, quantization_config=compressed(FP4, ignore=["k_proj"])).layers[0])
+    assert found["self_attn.q_proj + v_proj"] == Linear(5120, 4096, "nvfp4-a16")
+    assert found["self_attn.k_proj"] == Linear(1024, 4096)
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        (LLAMA, {"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaForCausalLM .model_type 'mamba'"),
-        (LLAMA, {"architectures": None, "model_type": "gemma3"}, "'gemma3' is not supported, only LlamaForCausalLM"),
+        (LLAMA, {"architectures": ["AcmeForCausalLM"]}, "no language model AcmeForCausalLM .model_type 'llama'"),
+        (LLAMA, {"architectures": None, "model_type": "vit"}, "no language model .model_type 'vit'"),
         (LLAMA, {"architectures": None, "model_type": None}, "no Hugging Face model config"),
         (LLAMA, {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "no kernel for quant_method 'gptq'"),
         (LLAMA, {"quantization_config": {"load_in_8bit": True}}, "no quant_method"),
         (LLAMA, {"quantization_config": {"quant_algo": "W4A16_AWQ"}}, "no kernel for .* 'W4A16_AWQ'"),
         (LLAMA, {"quantization_config": compressed({"type": "int", "strategy": "channel"})}, "no kernel for .* INT8"),
         (LLAMA, {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}, r"\[64, 64\]"),
-        (LLAMA, {"quantization_config": compressed(FP4, ignore=["k_proj"])}, "fused .*k_proj is unquant"),
+        (QWEN_MOE, {"quantization_config": compressed(FP4, ignore=["up_proj"])}, "one format, .*up_proj is unquant"),
+        (LLAMA, {"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "int4"}, "no kernel .* 'int4'"),
         (LLAMA, {"quantization_config": compressed(FP4, ignore=["re:("])}, "bad pattern"),
         (QWEN_MOE, {"quantization_config": {"quant_method": "fbgemm_fp8"}}, "experts in FP8 per channel"),
         (QWEN_MOE, {"quantization_config": compressed(MXFP8)}, "experts in MXFP8"),
         (LLAMA, {"quantization_config": compressed({"strategy": "block"})}, "16-bit activations.*--weights fp8-block"),
         (LLAMA, {"quantization_config": compressed(MXFP8 | {"scale_dtype": "torch.float16"})}, "no kernel"),
         (LLAMA, {"vocab_size": 2**24, "hidden_size": 2**16}, "lm_head has .* over the limit"),
-        (QWEN_MOE, {"num_experts": 2**20}, "experts has .* over the limit"),
+        (QWEN_MOE, {"moe_intermediate_size": 2**20}, "experts has .* over the limit"),
         (LLAMA, {"tp": 3}, r"tp=3 does not divide num_attention_heads \(32\)"),
-        (LLAMA, {"tp": 2, "num_attention_heads": 24, "num_key_value_heads": 3}, "not divide num_key_value_heads"),
+        (LLAMA, {"tp": 2, "hidden_size": 3072, "num_attention_heads": 24, "num_key_value_heads": 3}, "not divide num_key_value_heads"),
         (DEEPSEEK, {"tp": 32}, "576 channels of .*FP8 blocks"),
         (LLAMA, {"tp": 0}, "tp takes positive integers"),
         (LLAMA, {"weights": "int4"}, "weights must be one of"),
         (LLAMA, {"hidden_size": "4096"}, 'hidden_size must be an integer of 1 or more, got "4096"'),
-        (LLAMA, {"hidden_act": "relu"}, "hidden_act 'relu'"),
-        (GPT, {"layer_types": ["full_attention"]}, "each of the 24 layers"),
-        (GPT, {"num_experts_per_tok": 33}, "exceeds the 32 experts"),
+        (LLAMA, {"hidden_act": "sliu"}, "cannot build the model: .*'sliu'"),
+        (LLAMA, {"mlp_bias": "no"}, "refuses the config: .*mlp_bias"),
+        (LLAMA, {"num_key_value_heads": 5}, r"num_key_value_heads \(5\) does not divide"),
+        (LLAMA, {"architectures": None, "model_type": "qwen3_vl", "hidden_size": 2048}, "belong in text_config"),
+        (GPT, {"layer_types": ["full_attention"]}, "num_hidden_layers.*layer_types"),
+        (GPT, {"num_experts_per_tok": 33}, "from 1 to the 32 experts"),
         (DEEPSEEK, {"n_group": 7}, "n_group=7"),
     ],
 )
@@ -224,12 +232,12 @@ def test_a_folder_or_a_file_in_any_unicode_encoding(tmp_path):
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}', encoding="utf-8-sig")
     model = load_model(folder)
     assert model == load_model(folder / "config.json")
-    assert (model.name, model.layers[0].mlp.count, model.layers[0].mlp.weight_dtype) == ("my-model", 16, "nvfp4")
+    assert model.name == "my-model" and {(e.count, e.weight_dtype) for e in blocks(model, Experts)} == {(16, "nvfp4")}
 
 
 def test_compression_config_is_a_quantization_config(load):
     model = load(LLAMA, compression_config=compressed(FP4, {"dynamic": "local"}, ignore=["lm_head", "down_proj"]))
-    assert (model.layers[0].mlp.gate_up.weights, model.layers[0].mlp.down.weights) == ("nvfp4", "unquant")
+    assert tuple(linears(model.layers[0])[part].weights for part in ("gate and up", "down")) == ("nvfp4", "unquant")
 
 
 def test_a_model_on_the_hub_has_the_format_of_its_modelopt_file(tmp_path, monkeypatch):
@@ -246,7 +254,7 @@ def test_a_model_on_the_hub_has_the_format_of_its_modelopt_file(tmp_path, monkey
 
     def formats(**options):
         layers = load_model("owner/model", **options).layers
-        return layers[0].mlp.weight_dtype, layers[0].attention.qkv.weights, layers[1].attention.qkv.weights
+        return layers[0][-1].weight_dtype, linears(layers[0])["qkv"].weights, linears(layers[1])["qkv"].weights
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert formats() == ("nvfp4", "nvfp4", "unquant")
@@ -304,4 +312,4 @@ def test_a_config_from_the_hub():
     except Exception as error:
         pytest.skip(f"the hub cannot be reached: {error}")
     model = load_model(name)
-    assert (model.name, len(model.layers), model.layers[0].attention.qkv) == (name, 30, Linear(960, 576))
+    assert (model.name, len(model.layers), linears(model.layers[0])["qkv"]) == (name, 30, Linear(960, 576))

@@ -12,6 +12,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -20,8 +21,8 @@ import torch
 
 from tokenspeed_kernel.platform import Platform, builtin_platform
 from tokenspeed_kernel.workloads import load_model, warm_up
-from tokenspeed_kernel.workloads.layers import ExpertBlock, Maker, MlpBlock, attention_block
-from tokenspeed_kernel.workloads.model import Cache, Mlp
+from tokenspeed_kernel.workloads.layers import Maker, attention_block, token_block
+from tokenspeed_kernel.workloads.model import Attention, Cache, LatentAttention
 from tokenspeed_kernel.workloads.steps import INDEX_FORMS, Batch, Step
 
 ROOT = Path(__file__).parents[3]
@@ -40,6 +41,11 @@ def test_serving_launches_only_what_the_warm_up_did():
     assert {"_project_kernel", "_sort_kernel", "merge_kernel"} <= reports["DeepSeek-V3:8"]["served"].keys()
     # Each variant of the sampler takes seconds to compile.
     assert reports["Qwen3-8B-FP8"]["warmed"]["_draw_kernel"] <= 4
+
+
+def unless_into(product, *args, out=None, **options):
+    """The kernels pass `out`, and the probes that load a model do not."""
+    return product(*args, **options) if out is None else out
 
 
 def intercept():
@@ -62,8 +68,8 @@ def intercept():
 
     jit.JITFunction.run = run
     # Only torch's own glue computes, so memory is hardly touched, whatever the sizes.
-    torch.mm = torch.bmm = lambda A, B, out, **_: out
-    torch.addmm = torch.baddbmm = lambda bias, A, B, out, **_: out
+    for name in "mm", "bmm", "addmm", "baddbmm":
+        setattr(torch, name, partial(unless_into, getattr(torch, name)))
     Maker.normal = lambda self, *shape, dtype=None: torch.empty(shape, dtype=dtype or self.dtype)
     return launched
 
@@ -74,15 +80,16 @@ def example_decoder(model):
     def empty(*shape, dtype=model.dtype):
         return torch.empty(shape, dtype=dtype)
 
-    def linear(p):
+    def linear(product):
+        p = product.linear
         if p.weights == "unquant":
             return Linear(empty(p.outputs, p.inputs))
         scales = empty(p.outputs // 128, p.inputs // 128, dtype=torch.float32)
         return Linear(empty(p.outputs, p.inputs, dtype=torch.float8_e4m3fn), None, scales)
 
-    a, mlp, norm = model.layers[0].attention, model.layers[0].mlp, empty(model.hidden_size)
+    (qkv, a, out, gate_up, down), norm = model.layers[0], empty(model.hidden_size)
     qk_norm = (empty(a.head_dim),) * 2 if a.qk_norm else None
-    layer = Layer(norm, linear(a.qkv), linear(a.out), norm, linear(mlp.gate_up), linear(mlp.down), qk_norm)
+    layer = Layer(norm, linear(qkv), linear(out), norm, linear(gate_up), linear(down), qk_norm)
     head, table = empty(model.vocab_size, model.hidden_size), empty(40960, a.head_dim, dtype=torch.float32)
     return Decoder(head, [layer] * 2, norm, head, table, a.q_heads, a.kv_heads, a.head_dim, 1e-6)
 
@@ -105,12 +112,11 @@ def serve_blocks(model, kv_dtype, requests, tokens, most_tokens, rng):
     cache = Cache.of(model, make.platform, 64, kv_dtype)
     prefix = rng.randint(1, most_tokens // requests)
     batches = Batch("prefill", requests, tokens), Batch("extend", requests, tokens, prefix)
-    for layer in set(model.layers):
-        attention = attention_block(layer.attention, make, cache, 100_000)
-        mlp = (MlpBlock if isinstance(layer.mlp, Mlp) else ExpertBlock)(layer.mlp, make)
+    for block in dict.fromkeys(block for layer in model.layers for block in layer):
+        attends = isinstance(block, Attention | LatentAttention)
+        run = attention_block(block, make, cache, 100_000) if attends else token_block(block, make)
         for batch in (*batches, Batch("decode", requests, requests, rng.randint(1, 9999))):
-            x, residual = (make.normal(batch.tokens, model.hidden_size) for _ in range(2))
-            mlp(attention(x, residual, Step(batch, 64, CPU, rng.choice(INDEX_FORMS)), pdl), residual, pdl)
+            run(Step(batch, 64, CPU, rng.choice(INDEX_FORMS)) if attends else batch.tokens, pdl)
 
 
 def main(most_requests, longest, trials, names):

@@ -67,12 +67,12 @@ class LayerBlocks:
     def _add_calls(self, parent: ModuleCall, is_whole: bool) -> None:
         """With `is_whole`, each rank has a copy of the module."""
         cuts, routes = self._cuts(parent, is_whole), any(holds_experts(call.module) for call in parent.calls)
-        # What is said of a module holds for the small ones inside it.
-        is_plain = parent is self.layer or routes or not (parent.form or linears_of(parent))
-        if isinstance(parent.form, attention.Attention):
-            if parent.form.fusion is not None:
-                self._done |= {call for call in parent.calls if call not in cuts}
-        elif not is_plain and parent.form is None:
+        # One that only calls other modules needs no mention, and its mention holds for the small ones inside it.
+        computes = parent.form or parent.attended or cuts or list(parent.module.parameters(recurse=False))
+        only_calls = parent is self.layer or routes or not computes
+        if isinstance(parent.form, attention.Attention) and parent.form.fusion is not None:
+            self._done |= {call for call in parent.calls if call not in cuts}
+        elif parent.form is None and not only_calls:
             reason = f" ({parent.reason})" if parent.reason else ""
             self.gaps[parent.name] = f"only its GEMMs and RMS norms are covered{reason}"
         core = self._attention(parent, cuts)
@@ -91,10 +91,12 @@ class LayerBlocks:
             elif isinstance(call.form, moe.Router) or self._is_router(call):
                 self._add_router(call)
             elif call.calls:
+                if not parent.attended and any(cut.axis for cut in cuts.values()) and linears_of(call):
+                    self.ranks.check_is_one(call)
                 self._add_calls(call, is_whole or parent.attended is not None)
             elif call.form is not None:
                 self.gaps[call.name] = "it does not run once for each token"
-            elif is_plain:
+            elif only_calls or any(weight.ndim > 1 for weight in call.module.parameters()):
                 self.gaps[call.name] = call.reason or NO_OP
         if core is not None:
             self._blocks.setdefault(parent, core)
@@ -111,7 +113,7 @@ class LayerBlocks:
     def _is_router(self, call: ModuleCall) -> bool:
         """Whether it has a row of weights for each expert, and runs beside the experts or alone in a module."""
         weight = getattr(call.module, "weight", None)
-        if not isinstance(weight, torch.Tensor) or weight.ndim != 2 or call.calls:
+        if not isinstance(weight, torch.Tensor) or weight.ndim != 2:
             return False
         counts = {len(each.module.down_proj) for each in self.layer.walk() if holds_experts(each.module)}
         parent = next(each for each in self.layer.walk() if call in each.calls)

@@ -13,6 +13,7 @@ import torch
 from tokenspeed_kernel.integrations.transformers import linear, norm
 from tokenspeed_kernel.integrations.transformers.capturing import Capture, ModuleCall, capture, holds_experts
 from tokenspeed_kernel.integrations.transformers.skeleton import Skeleton, build_skeleton, text_config
+from tokenspeed_kernel.numerics.harness.isolation import unrecorded
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.workloads.blocks import NO_OP, LayerBlocks, checked_linear, is_idle
 from tokenspeed_kernel.workloads.config import Config, check_built, check_given
@@ -37,7 +38,8 @@ def build_model(
     decoder = text_config(config.entries, config.items("architectures", str), config.text("model_type"))
     check_built(config, Config(decoder.to_dict()))
     skeleton = build_skeleton(decoder)
-    captured = capture(skeleton.decoder)
+    with unrecorded():  # Probes call the ops.
+        captured = capture(skeleton.decoder)
     format_of, head_format = _formats(skeleton, captured, quantization)
 
     layers, gaps = [], Counter[tuple[str, str]]()

@@ -73,12 +73,16 @@ class Ranks:
         return found | {last: Cut(last.module.out_features, inputs, "inputs", (inputs,))}
 
     def unknown(self, call: ModuleCall) -> Cut:
+        self.check_is_one(call)
+        return Cut.whole(call)
+
+    def check_is_one(self, call: ModuleCall) -> None:
+        """For a module of which it is not known how ranks share it."""
         if self.tp > 1:
             raise ValueError(
                 f"it is not known how ranks share {call.name}; use tp=1, or capture your engine's calls for "
                 "--shapes-file"
             )
-        return Cut.whole(call)
 
     def _evenly(self, call: ModuleCall) -> Cut:
         return Cut.by_outputs(call, self.share(f"the outputs of {call.name}", call.module.out_features))
@@ -87,6 +91,8 @@ class Ranks:
         """A layer that compresses the input of another has no heads."""
         if any(feeds(call, other, parent) for other in linears_of(parent)):
             return Cut.whole(call)
+        if call.source is not parent.source and not any(feeds(other, call, parent) for other in linears_of(parent)):
+            return self.unknown(call)
         ours, outputs = self.heads(total), call.module.out_features
         if outputs == total.queries * total.size + total.keys * (total.size + total.value_size):
             return Cut.by_outputs(call, ours.queries * ours.size, ours.keys * ours.size, ours.keys * ours.value_size)

@@ -9,14 +9,15 @@ import attrs
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
 
 from tokenspeed_kernel.integrations.transformers import internals
 from tokenspeed_kernel.integrations.transformers.attention import Heads, is_attention
 from tokenspeed_kernel.integrations.transformers.probing import Mismatch, attempt, probing
 from tokenspeed_kernel.integrations.transformers.recognition import replace_each
 from tokenspeed_kernel.integrations.transformers.replacement import SCALARS, Form, form_of
-from tokenspeed_kernel.integrations.transformers.skeleton import refusing
+from tokenspeed_kernel.integrations.transformers.skeleton import guarded
 from tokenspeed_kernel.integrations.transformers.tracing import trace_decoder
 
 _IMPLEMENTATION = "tskernel_capture"
@@ -81,7 +82,7 @@ def capture(decoder: Any) -> Capture:
         raise ValueError(f"{type(decoder).__name__} has no list of layers")
     layers_name, layers = max(lists, key=lambda pair: len(pair[1]))
     firsts: dict[Hashable, nn.Module] = {}
-    with refusing("the model cannot be probed"), probing(decoder.device):
+    with guarded("the model cannot be probed"), probing(decoder.device):
         trace = attempt(trace_decoder, decoder)
         windows = [None] * len(layers) if isinstance(trace, Mismatch) or trace.layers != layers_name else trace.windows
         twins = [firsts.setdefault((_kind(layer), at), layer) for layer, at in zip(layers, windows, strict=True)]
@@ -96,9 +97,11 @@ def capture(decoder: Any) -> Capture:
         if layer is not twin:
             layer.forward = recorder.repeat(twin)
     AttentionInterface.register(_IMPLEMENTATION, _attention_function)
+    AttentionMaskInterface.register(_IMPLEMENTATION, eager_mask)
     internals.set_attention(decoder.config, _IMPLEMENTATION)
-    with refusing("the model does not run on the meta device"), torch.no_grad(), torch.device("meta"), recorder:
-        decoder(input_ids=torch.zeros(1, _TOKENS, dtype=torch.int64), use_cache=False)
+    with guarded("the model does not run on the meta device"), torch.no_grad(), torch.device("meta"), recorder:
+        # Without a cache, transformers reads the values of the positions.
+        decoder(input_ids=torch.zeros(1, _TOKENS, dtype=torch.int64), use_cache=True)
 
     calls = recorder.root.calls[0].calls
     by_layer = {call.module: call for call in calls if call.module in twins}
@@ -115,7 +118,7 @@ def holds_experts(module: nn.Module) -> bool:
 
 def _kind(layer: nn.Module) -> Hashable:
     """Equal for layers that differ only in their place."""
-    found: list[Hashable] = []
+    found: list[object] = []
     for name, module in layer.named_modules():
         settings = internals.attributes(module).items()
         found += name, type(module), *((key, tensor.shape) for key, tensor in module.named_parameters(recurse=False))
@@ -165,8 +168,8 @@ class _Recorder(TorchFunctionMode):
             parent.calls.append(call)
             call.takes_sum = call.source in self._sums
             self._current = module.tskernel_call = call
-            if is_attention(module) and kwargs.get("attention_mask", 0) is None:  # Sparse attention edits its mask.
-                kwargs["attention_mask"] = torch.zeros(1, 1, _TOKENS, _TOKENS, dtype=torch.bfloat16)
+            if is_attention(module):  # What comes back from a cache is a copy, which would hide where it was made.
+                kwargs = {key: None if key in internals.CACHE_NAMES else value for key, value in kwargs.items()}
             try:
                 # The code of experts depends on the values of the routes.
                 result = args[0].clone() if holds_experts(module) else type(module).forward(module, *args, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -17,6 +18,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from transformers.integrations import hub_kernels
 from transformers.models.auto import modeling_auto
+from transformers.utils import is_kernels_available
 
 from tokenspeed_kernel.integrations.transformers import internals
 
@@ -46,7 +48,7 @@ class Skeleton:
 def text_config(entries: Mapping[str, Any], classes: Sequence[str], model_type: str) -> Any:
     """The decoder's config, with transformers' defaults. As in engines, the `classes` outrank the `model_type`."""
     kind = _config_class(classes, model_type)
-    with refusing("transformers refuses the config"):
+    with guarded("transformers refuses the config"):
         whole = kind.from_dict({name: value for name, value in _plain(entries).items() if name != "model_type"})
         config = whole.get_text_config(decoder=True)
     if whole.is_encoder_decoder:
@@ -63,7 +65,8 @@ def _config_class(classes: Sequence[str], model_type: str) -> Any:
     if any(kind == model_type for kind, _ in found):
         return CONFIG_MAPPING[model_type]
     if found:
-        return getattr(transformers, found[0][1]).config_class
+        with guarded("transformers cannot import the model"):
+            return getattr(transformers, found[0][1]).config_class
     named = " ".join([*classes[:1], *([f"(model_type {model_type!r})"] if model_type else [])])
     raise ValueError(
         f"transformers {transformers.__version__} has no language model {named:.200}, and a model's own code is never "
@@ -86,34 +89,35 @@ def _plain(entries: Mapping[str, Any]) -> dict[str, Any]:
 
 def build_skeleton(config: Any) -> Skeleton:
     """The decoder of a multimodal model may have no class with a head. It then gets a plain one."""
-    has_head = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-    auto: Any = AutoModelForCausalLM if has_head else AutoModel
     options = {"dtype": torch.bfloat16, "attn_implementation": "eager", "trust_remote_code": False}
-    # RWKV fetches a kernel from the hub as it is built.
-    no_hub = mock.patch.object(hub_kernels, "get_kernel", side_effect=ImportError("the hub's kernels are not used"))
-    with refusing("transformers cannot build the model"), no_hub, torch.device("meta"), torch.random.fork_rng([]):
+    with guarded("transformers cannot build the model"), torch.device("meta"), torch.random.fork_rng([]):
+        has_head = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        auto: Any = AutoModelForCausalLM if has_head else AutoModel
         model = auto.from_config(config, **options).eval()
         embedding = model.get_input_embeddings()
-        head = model.get_output_embeddings() if has_head else nn.Linear(*embedding.weight.shape[::-1], bias=False)
+        vocabulary, hidden = embedding.weight.shape
+        head = model.get_output_embeddings() if has_head else nn.Linear(hidden, vocabulary, bias=False)
     decoder = next(module for module in model.modules() if embedding in module.children())
     if not isinstance(head, nn.Linear):
         raise ValueError(f"the head of {type(model).__name__} is not a linear layer")
-    transforms = get_checkpoint_conversion_mapping(config.model_type) or []
+    transforms = get_checkpoint_conversion_mapping(config.model_type) or []  # type: ignore[no-untyped-call]
     renamings = [each.reverse_transform() for each in reversed(transforms) if type(each) is WeightRenaming]
     is_tied = bool(getattr(config, "tie_word_embeddings", False))
     return Skeleton(decoder, head, is_tied, internals.kept_in_floats(model), renamings)
 
 
 @contextlib.contextmanager
-def refusing(what: str) -> Iterator[None]:
-    """transformers meets a bad config with errors of any type. Its log, which is about real weights, is off."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    try:
-        yield
-    except Exception as error:
-        where = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
-        cause = " ".join(str(error).split()) if isinstance(error, ValueError) or error.__cause__ else repr(error)
-        raise ValueError(f"{what}{where}: {cause:.400}") from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+def guarded(what: str) -> Iterator[None]:
+    """For transformers' code on a user's config. It fetches no code and logs nothing, and any error is a ValueError."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        transformers.logging.set_verbosity(logging.CRITICAL)
+        # Some models load kernels from the hub when they are imported or built, such as GPT-Neo and RWKV.
+        for owner in (hub_kernels.__name__, "kernels") if is_kernels_available() else ():
+            stack.enter_context(mock.patch(f"{owner}.get_kernel", side_effect=ImportError("no code from the hub")))
+        try:
+            yield
+        except Exception as error:
+            where = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
+            cause = " ".join(str(error).split()) if isinstance(error, ValueError) or error.__cause__ else repr(error)
+            raise ValueError(f"{what}{where}: {cause:.400}") from error
