@@ -1,6 +1,7 @@
 """Architectures that the ops cover only in part, multimodal ones, and code that must not run."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -65,6 +66,12 @@ def test_only_one_layer_of_each_kind_is_probed(load, monkeypatch):
     model = load("gemma2", **SIZES | {"num_hidden_layers": 20, "sliding_window": 64})
     assert sorted(probed) == [-1, 63] and len(model.layers) == 20
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_an_override_does_not_change_the_model(load, monkeypatch):
+    plain, variable = load("llama", **SIZES), "TOKENSPEED_KERNEL_OVERRIDE_LAYERNORM_RMSNORM"
+    monkeypatch.setenv(variable, "a_kernel_for_gpus")
+    assert load("llama", **SIZES) == plain and os.environ[variable] == "a_kernel_for_gpus"
 
 
 def test_only_a_norm_that_follows_an_addition_has_a_residual(load):

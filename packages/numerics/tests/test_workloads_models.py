@@ -77,6 +77,7 @@ def test_which_layers_have_experts(load):
     assert dense(load(DEEPSEEK)) == [0, 1, 2]
     assert dense(load(QWEN_MOE, num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3])) == [0, 2, 3, 4]
     assert linears(load(DEEPSEEK, 8, n_shared_experts=2).layers[3])["shared down"] == Linear(7168, 512, "fp8-block")
+    assert "shared down" not in linears(load(DEEPSEEK, n_shared_experts=0).layers[3])
 
 
 def test_which_layers_slide(load):
@@ -206,7 +207,11 @@ def test_projections_in_different_formats_are_not_fused(load):
         (LLAMA, {"vocab_size": 2**24, "hidden_size": 2**16}, "lm_head has .* over the limit"),
         (QWEN_MOE, {"moe_intermediate_size": 2**20}, "experts has .* over the limit"),
         (LLAMA, {"tp": 3}, r"tp=3 does not divide num_attention_heads \(32\)"),
-        (LLAMA, {"tp": 2, "hidden_size": 3072, "num_attention_heads": 24, "num_key_value_heads": 3}, "not divide num_key_value_heads"),
+        (
+            LLAMA,
+            {"tp": 2, "hidden_size": 3072, "num_attention_heads": 24, "num_key_value_heads": 3},
+            "not divide num_key_value_heads",
+        ),
         (DEEPSEEK, {"tp": 32}, "576 channels of .*FP8 blocks"),
         (LLAMA, {"tp": 0}, "tp takes positive integers"),
         (LLAMA, {"weights": "int4"}, "weights must be one of"),
@@ -217,6 +222,9 @@ def test_projections_in_different_formats_are_not_fused(load):
         (LLAMA, {"architectures": None, "model_type": "qwen3_vl", "hidden_size": 2048}, "belong in text_config"),
         (GPT, {"layer_types": ["full_attention"]}, "num_hidden_layers.*layer_types"),
         (GPT, {"num_experts_per_tok": 33}, "from 1 to the 32 experts"),
+        (DEEPSEEK, {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        (DEEPSEEK, {"moe_layer_freq": 2}, "moe_layer_freq is 2"),
+        (DEEPSEEK, {"routed_scaling_factor": float("nan")}, "routed_scaling_factor must be a finite number"),
         (DEEPSEEK, {"n_group": 7}, "n_group=7"),
     ],
 )

@@ -18,7 +18,7 @@ from tokenspeed_kernel.selection.files import plain
 from tokenspeed_kernel.workloads.model import Gap
 
 Decided = tuple[Workload, Explanation]
-_TITLES = {"decode": "A decode step with {} requests:", "prefill": "A prefill with {} tokens:"}
+_TITLES = {"decode": "Decode, at batch {}:", "prefill": "Prefill, at length {}:"}
 
 
 def explain_model(args: argparse.Namespace) -> Outcome:

@@ -29,12 +29,17 @@ from tokenspeed_kernel.workloads.model import (
 from tokenspeed_kernel.workloads.sharding import Cut, Ranks, feeds, linears_of
 
 NO_OP = "no op computes it"
+_NO_ROUTER = "no op routes as it does"
 _BLOCKS = {name: FORMATS[base].block for name in WEIGHT_FORMATS if (base := name.removesuffix("-a16")) in FORMATS}
 _MOST_WEIGHTS = 2**38  # in one GEMM, or in one layer's experts
 
 
 def is_idle(call: ModuleCall) -> bool:
     return isinstance(call.module, nn.Dropout | nn.Identity)
+
+
+def _calls_experts(parent: ModuleCall) -> bool:
+    return any(holds_experts(call.module) for call in parent.calls)
 
 
 def checked_linear(name: str, outputs: int, inputs: int, weights: str, bias: bool) -> Linear:
@@ -66,10 +71,10 @@ class LayerBlocks:
 
     def _add_calls(self, parent: ModuleCall, is_whole: bool) -> None:
         """With `is_whole`, each rank has a copy of the module."""
-        cuts, routes = self._cuts(parent, is_whole), any(holds_experts(call.module) for call in parent.calls)
+        cuts = self._cuts(parent, is_whole)
         # One that only calls other modules needs no mention, and its mention holds for the small ones inside it.
         computes = parent.form or parent.attended or cuts or list(parent.module.parameters(recurse=False))
-        only_calls = parent is self.layer or routes or not computes
+        only_calls = parent is self.layer or _calls_experts(parent) or not computes
         if isinstance(parent.form, attention.Attention) and parent.form.fusion is not None:
             self._done |= {call for call in parent.calls if call not in cuts}
         elif parent.form is None and not only_calls:
@@ -88,7 +93,7 @@ class LayerBlocks:
                 self._add_norm(call, call.form, parent, cuts)
             elif holds_experts(call.module):
                 self._add_experts(call, parent)
-            elif isinstance(call.form, moe.Router) or self._is_router(call):
+            elif self._is_router(call):
                 self._add_router(call)
             elif call.calls:
                 if not parent.attended and any(cut.axis for cut in cuts.values()) and linears_of(call):
@@ -103,7 +108,7 @@ class LayerBlocks:
 
     def _cuts(self, parent: ModuleCall, is_whole: bool) -> dict[ModuleCall, Cut]:
         linears = linears_of(parent)
-        routes = parent is not self.layer and any(holds_experts(call.module) for call in parent.calls)
+        routes = parent is not self.layer and _calls_experts(parent)
         if is_whole or routes or all(map(self._is_router, linears)):
             return {call: Cut.whole(call) for call in linears}
         if parent is self.layer:
@@ -115,10 +120,16 @@ class LayerBlocks:
         weight = getattr(call.module, "weight", None)
         if not isinstance(weight, torch.Tensor) or weight.ndim != 2:
             return False
+        if any(isinstance(each.form, moe.Router) for each in self.layer.walk()):
+            return isinstance(call.form, moe.Router)
         counts = {len(each.module.down_proj) for each in self.layer.walk() if holds_experts(each.module)}
-        parent = next(each for each in self.layer.walk() if call in each.calls)
-        is_beside = any(holds_experts(each.module) for each in parent.calls)
-        return len(weight) in counts and (is_beside or linears_of(parent) == [call])
+        if len(weight) not in counts:
+            return False
+        parent = self._parent(call)
+        return _calls_experts(parent) or linears_of(parent) == [call]
+
+    def _parent(self, call: ModuleCall) -> ModuleCall:
+        return next(each for each in self.layer.walk() if call in each.calls)
 
     def _readers(self, call: ModuleCall) -> Iterator[ModuleCall]:
         return (each for each in self.layer.walk() if each.source is call.result and each is not call)
@@ -154,6 +165,10 @@ class LayerBlocks:
 
         group = [each for each in cuts if key(each) == key(call) and each not in self._done]
         self._done.update(group)
+        if not call.module.weight.numel():  # as with n_shared_experts=0
+            return
+        if self._is_router(call) and parent.name not in self.gaps:
+            self.gaps[call.name] = f"only its GEMM is covered ({_NO_ROUTER})"
         made = next((each for each in self._blocks if each.result is call.source), None)
         before: Norm | Activation | None = None
         if isinstance(parent.form, mlp.GatedMLP) and cuts[call].axis == "inputs":
@@ -185,8 +200,7 @@ class LayerBlocks:
                 )
 
     def _prefix(self, call: ModuleCall) -> str:
-        parent = next(each for each in self.layer.walk() if call in each.calls)
-        return "shared " if any(holds_experts(each.module) for each in parent.calls) else ""
+        return "shared " if _calls_experts(self._parent(call)) else ""
 
     def _part(self, group: Sequence[ModuleCall], parent: ModuleCall, cuts: dict[ModuleCall, Cut]) -> str:
         """The usual name of such a GEMM, or else those of its modules."""
@@ -255,7 +269,7 @@ class LayerBlocks:
         else:
             is_wide = any(each.dtype == torch.float32 and each.shape[-1] == count for each in call.outputs)
             self._blocks[call] = Product("router", weights, is_wide=is_wide)
-            self.gaps[call.name] = f"only its GEMM is covered ({call.reason or 'no op routes as it does'})"
+            self.gaps[call.name] = f"only its GEMM is covered ({call.reason or _NO_ROUTER})"
 
     def _add_experts(self, call: ModuleCall, parent: ModuleCall) -> None:
         form, weight = call.form, call.module.down_proj

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import attrs
 import torch
@@ -13,11 +14,11 @@ import torch
 from tokenspeed_kernel.integrations.transformers import linear, norm
 from tokenspeed_kernel.integrations.transformers.capturing import Capture, ModuleCall, capture, holds_experts
 from tokenspeed_kernel.integrations.transformers.skeleton import Skeleton, build_skeleton, text_config
-from tokenspeed_kernel.numerics.harness.isolation import unrecorded
+from tokenspeed_kernel.numerics.harness.isolation import unrecorded, without_override_variables
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.workloads.blocks import NO_OP, LayerBlocks, checked_linear, is_idle
 from tokenspeed_kernel.workloads.config import Config, check_built, check_given
-from tokenspeed_kernel.workloads.model import Block, Gap, Model, Norm, Product
+from tokenspeed_kernel.workloads.model import Block, Experts, Gap, Model, Norm, Product, Router
 from tokenspeed_kernel.workloads.quantization import Names, Quantization
 from tokenspeed_kernel.workloads.sharding import Ranks
 
@@ -38,7 +39,7 @@ def build_model(
     decoder = text_config(config.entries, config.items("architectures", str), config.text("model_type"))
     check_built(config, Config(decoder.to_dict()))
     skeleton = build_skeleton(decoder)
-    with unrecorded():  # Probes call the ops.
+    with unrecorded(), without_override_variables():  # Probes call the references.
         captured = capture(skeleton.decoder)
     format_of, head_format = _formats(skeleton, captured, quantization)
 
@@ -48,6 +49,7 @@ def build_model(
         layers.append(layer.blocks())
         gaps.update(layer.gaps.items())
     layers[0] = _without_first_residual(layers[0])
+    _check_routing(decoder, {block for layer in layers for block in layer})
 
     others, final = [call for call in captured.others if not is_idle(call)], None
     if others and isinstance(form := others[-1].form, norm.Norm):
@@ -70,6 +72,17 @@ def build_model(
         head=checked_linear("lm_head", outputs, hidden, head_format, skeleton.head.bias is not None),
         gaps=(*(Gap(*gap, count) for gap, count in gaps.items()), *(Gap(*gap, 0) for gap in outside.items())),
     )
+
+
+def _check_routing(config: Any, blocks: set[Block]) -> None:
+    """Engines honour two entries of DeepSeek's that some of transformers' models pass over."""
+    routers = (block.router if isinstance(block, Experts) else block for block in blocks)
+    scoring = {"sigmoid" if router.groups else "softmax" for router in routers if isinstance(router, Router)}
+    if (named := getattr(config, "scoring_func", None)) and any(each != named for each in scoring):
+        raise ValueError(f"scoring_func is {named!r:.60}, but transformers' {config.model_type} routes otherwise")
+    every = getattr(config, "moe_layer_freq", 1)
+    if type(every) is int and every != 1 and not hasattr(type(config), "moe_layer_freq"):
+        raise ValueError(f"moe_layer_freq is {every}, which transformers' {config.model_type} does not support")
 
 
 def _without_first_residual(blocks: tuple[Block, ...]) -> tuple[Block, ...]:

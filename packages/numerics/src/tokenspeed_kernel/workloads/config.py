@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ _MODELOPT_FILE = "hf_quant_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _MOST_LAYERS = 4096
 _SIZE_KEY = re.compile(r"(size|dim|heads|layers|experts|rank|window)$")
+_NUMBER_KEY = re.compile(r"(factor|limit|alpha|eps|capping)$")
 # Where a config has one of these, it means the same in every architecture.
 _MAIN_SIZES = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"
 _EXPERT_COUNTS = "num_local_experts", "num_experts", "n_routed_experts"
@@ -172,6 +174,8 @@ def check_given(config: Config) -> None:
         for key, value in part.entries.items():
             if type(value) in (int, float) and _SIZE_KEY.search(key) and value > MOST_SIZE:
                 raise ValueError(f"{key:.100} is over the limit of {MOST_SIZE:,}")
+            if type(value) is float and _NUMBER_KEY.search(key) and not math.isfinite(value):
+                raise ValueError(f"{key:.100} must be a finite number, got {value}")
         for key in *_MAIN_SIZES, "num_key_value_heads", "head_dim":
             part.size(key, 1)
         for key in "intermediate_size", "moe_intermediate_size":

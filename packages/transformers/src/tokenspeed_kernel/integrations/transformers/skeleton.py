@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -18,7 +19,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from transformers.integrations import hub_kernels
 from transformers.models.auto import modeling_auto
-from transformers.utils import is_kernels_available
+from transformers.utils.import_utils import is_kernels_available
 
 from tokenspeed_kernel.integrations.transformers import internals
 
@@ -112,6 +113,7 @@ def guarded(what: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
         transformers.logging.set_verbosity(logging.CRITICAL)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
         # Some models load kernels from the hub when they are imported or built, such as GPT-Neo and RWKV.
         for owner in (hub_kernels.__name__, "kernels") if is_kernels_available() else ():
             stack.enter_context(mock.patch(f"{owner}.get_kernel", side_effect=ImportError("no code from the hub")))
