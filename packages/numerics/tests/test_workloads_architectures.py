@@ -47,8 +47,11 @@ def matrix_weights(block):
 @pytest.mark.parametrize(
     "kind",
     [
-        *("mixtral", "phi3", "gemma3_text", "qwen3_next"),
-        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen2_moe", "glm4_moe", "olmo2", "minimax_m2")),
+        *("phi3", "qwen3_next"),
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in ("mixtral", "gemma3_text", "qwen2_moe", "glm4_moe", "olmo2", "minimax_m2")
+        ),
     ],
 )
 def test_each_matrix_of_transformers_model_is_in_one_block(load, kind):

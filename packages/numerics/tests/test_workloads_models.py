@@ -60,14 +60,18 @@ def test_a_model_has_its_published_size(name, billions):
 
 
 def test_kv_heads_are_split_and_then_replicated(load):
-    models = [load(QWEN_MOE, tp) for tp in (2, 4, 8)]
+    models = [load(QWEN_MOE, tp, num_hidden_layers=1) for tp in (2, 4, 8)]
     assert [{(a.q_heads, a.kv_heads) for a in blocks(m, Attention)} for m in models] == [{(16, 2)}, {(8, 1)}, {(4, 1)}]
     assert linears(models[2].layers[0]) == {"qkv": Linear(768, 2048), "output": Linear(2048, 512)}
 
 
 def test_the_vocabulary_and_4_bit_experts_are_padded(load):
     assert [load(LLAMA, tp, vocab_size=32001).head.outputs for tp in (1, 2)] == [32001, 16032]
-    assert [blocks(load(GPT, tp), Experts)[0].intermediate_size for tp in (1, 4, 8)] == [2880, 736, 384]
+    assert [blocks(load(GPT, tp, num_hidden_layers=1), Experts)[0].intermediate_size for tp in (1, 4, 8)] == [
+        2880,
+        736,
+        384,
+    ]
 
 
 def test_which_layers_have_experts(load):
@@ -76,8 +80,10 @@ def test_which_layers_have_experts(load):
 
     assert dense(load(DEEPSEEK)) == [0, 1, 2]
     assert dense(load(QWEN_MOE, num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3])) == [0, 2, 3, 4]
-    assert linears(load(DEEPSEEK, 8, n_shared_experts=2).layers[3])["shared down"] == Linear(7168, 512, "fp8-block")
-    assert "shared down" not in linears(load(DEEPSEEK, n_shared_experts=0).layers[3])
+    assert linears(load(DEEPSEEK, 8, n_shared_experts=2, num_hidden_layers=4).layers[3])["shared down"] == Linear(
+        7168, 512, "fp8-block"
+    )
+    assert "shared down" not in linears(load(DEEPSEEK, n_shared_experts=0, num_hidden_layers=4).layers[3])
 
 
 def test_which_layers_slide(load):
@@ -91,6 +97,7 @@ def test_which_layers_slide(load):
     assert windows(QWEN_MOE, use_sliding_window=True) == [4095] * 3
 
 
+@pytest.mark.slow
 def test_optional_entries(load):
     plain = load(DEEPSEEK, 8, q_lora_rank=None)
     found = linears(plain.layers[0])
@@ -151,6 +158,7 @@ def test_a_quantization_config_gives_the_format_of_all_but_the_head(load, settin
     assert model.head.weights == "unquant"
 
 
+@pytest.mark.slow
 def test_listed_modules_stay_unquantized(load):
     def formats(name, settings):
         layers = load(name, quantization_config=settings).layers
@@ -230,7 +238,7 @@ def test_projections_in_different_formats_are_not_fused(load):
 )
 def test_a_refusal_names_its_cause(load, name, changes, message):
     with pytest.raises(ValueError, match=message):
-        load(name, **changes)
+        load(name, **{"num_hidden_layers": 4} | changes)
 
 
 def test_a_folder_or_a_file_in_any_unicode_encoding(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
@@ -93,7 +94,7 @@ class LayerBlocks:
                 self._add_norm(call, call.form, parent, cuts)
             elif holds_experts(call.module):
                 self._add_experts(call, parent)
-            elif self._is_router(call):
+            elif call in self._routers:
                 self._add_router(call)
             elif call.calls:
                 if not parent.attended and any(cut.axis for cut in cuts.values()) and linears_of(call):
@@ -109,24 +110,26 @@ class LayerBlocks:
     def _cuts(self, parent: ModuleCall, is_whole: bool) -> dict[ModuleCall, Cut]:
         linears = linears_of(parent)
         routes = parent is not self.layer and _calls_experts(parent)
-        if is_whole or routes or all(map(self._is_router, linears)):
+        if is_whole or routes or set(linears) <= set(self._routers):
             return {call: Cut.whole(call) for call in linears}
         if parent is self.layer:
             return {call: self.ranks.unknown(call) for call in linears}
         return self.ranks.cuts(parent)
 
-    def _is_router(self, call: ModuleCall) -> bool:
-        """Whether it has a row of weights for each expert, and runs beside the experts or alone in a module."""
-        weight = getattr(call.module, "weight", None)
-        if not isinstance(weight, torch.Tensor) or weight.ndim != 2:
-            return False
-        if any(isinstance(each.form, moe.Router) for each in self.layer.walk()):
-            return isinstance(call.form, moe.Router)
-        counts = {len(each.module.down_proj) for each in self.layer.walk() if holds_experts(each.module)}
-        if len(weight) not in counts:
-            return False
-        parent = self._parent(call)
-        return _calls_experts(parent) or linears_of(parent) == [call]
+    @functools.cached_property
+    def _routers(self) -> list[ModuleCall]:
+        """One that has no form has a row of weights for each expert, and runs beside them or alone in a module."""
+        calls = list(self.layer.walk())
+        counts = {len(call.module.down_proj) for call in calls if holds_experts(call.module)}
+        return [call for call in calls if isinstance(call.form, moe.Router)] or [
+            call
+            for parent in calls
+            for call in parent.calls
+            if isinstance(weight := getattr(call.module, "weight", None), torch.Tensor)
+            and weight.ndim == 2
+            and len(weight) in counts
+            and (_calls_experts(parent) or linears_of(parent) == [call])
+        ]
 
     def _parent(self, call: ModuleCall) -> ModuleCall:
         return next(each for each in self.layer.walk() if call in each.calls)
@@ -167,7 +170,7 @@ class LayerBlocks:
         self._done.update(group)
         if not call.module.weight.numel():  # as with n_shared_experts=0
             return
-        if self._is_router(call) and parent.name not in self.gaps:
+        if call in self._routers and parent.name not in self.gaps:
             self.gaps[call.name] = f"only its GEMM is covered ({_NO_ROUTER})"
         made = next((each for each in self._blocks if each.result is call.source), None)
         before: Norm | Activation | None = None
@@ -182,7 +185,7 @@ class LayerBlocks:
 
     def _weights(self, call: ModuleCall) -> str:
         """Routers keep 16 bits, and so does the gate of a shared expert."""
-        return "unquant" if self._is_router(call) or call.module.out_features == 1 else self.format_of(call)
+        return "unquant" if call in self._routers or call.module.out_features == 1 else self.format_of(call)
 
     def _linear(self, group: Sequence[ModuleCall], cuts: dict[ModuleCall, Cut]) -> Linear:
         weights = self._weights(group[0])
@@ -210,7 +213,7 @@ class LayerBlocks:
             return self._prefix(parent) + ("down projection" if axis == "inputs" else "gate and up projection")
         if is_only and parent.attended and any(cut.axis for cut in cuts.values()):
             return {"outputs": "qkv projection", "inputs": "output projection", None: "latent projection"}[axis]
-        if self._is_router(group[0]):
+        if group[0] in self._routers:
             return "router"
         return " + ".join([group[0].name, *(call.name.rpartition(".")[2] for call in group[1:])])
 
