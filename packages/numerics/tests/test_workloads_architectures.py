@@ -62,6 +62,7 @@ def test_each_matrix_of_transformers_model_is_in_one_block(load, kind):
         assert sum(map(matrix_weights, ours)) == sum(weight.numel() for weight in matrices)
 
 
+@pytest.mark.slow
 def test_only_one_layer_of_each_kind_is_probed(load, monkeypatch):
     probed, recognize = [], recognition.recognize_attention
     monkeypatch.setattr(recognition, "recognize_attention", lambda *args: probed.append(args[2]) or recognize(*args))
@@ -102,12 +103,14 @@ def test_a_recurrent_layer_gives_its_gemms_and_is_listed(load):
         load("qwen3_5_text", 8, **sizes)
 
 
+@pytest.mark.slow
 def test_a_layer_that_cannot_be_split_is_refused_only_with_several_ranks(load):
     assert "mixer.x_proj" in linears(load("mamba", **SIZES).layers[0])
     with pytest.raises(ValueError, match=r"not known how ranks share mixer\.x_proj"):
         load("mamba", 2, **SIZES)
 
 
+@pytest.mark.slow
 def test_matrices_that_are_no_linear_layers_are_listed(load):
     model = load("gpt2", n_layer=2)
     assert {"attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"} <= gaps(model).keys()

@@ -74,6 +74,7 @@ def test_the_vocabulary_and_4_bit_experts_are_padded(load):
     ]
 
 
+@pytest.mark.slow
 def test_which_layers_have_experts(load):
     def dense(model):
         return [index for index, layer in enumerate(model.layers) if "down" in linears(layer)]
@@ -86,6 +87,7 @@ def test_which_layers_have_experts(load):
     assert "shared down" not in linears(load(DEEPSEEK, n_shared_experts=0, num_hidden_layers=4).layers[3])
 
 
+@pytest.mark.slow
 def test_which_layers_slide(load):
     def windows(name, **entries):
         return [a.window_left for a in blocks(load(name, num_hidden_layers=3, **entries), Attention)]
