@@ -80,7 +80,7 @@ class LayerBlocks:
             self._done |= {call for call in parent.calls if call not in cuts}
         elif parent.form is None and not only_calls:
             reason = f" ({parent.reason})" if parent.reason else ""
-            self.gaps[parent.name] = f"only its GEMMs and RMS norms are covered{reason}"
+            self.gaps[parent.name] = f"only the linear layers and RMS norms in it are covered{reason}"
         core = self._attention(parent, cuts)
 
         for position, call in enumerate(parent.calls):
