@@ -3,7 +3,7 @@
     python scripts/measure_defaults.py packages/kernels-nvidia/src/tokenspeed_kernel/providers/hopper.json
 
 It tunes into the tuning file, so it can be interrupted, and then writes the part that selection needs. Install the
-vendor libraries first. Run it again after a change to a kernel of these ops.
+vendor libraries first. After a change to a kernel of these ops, run it again with `--op` and that op.
 """
 
 from __future__ import annotations
@@ -69,9 +69,12 @@ def essence(measurement: Measurement) -> Measurement:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
-    output = parser.parse_args().output
+    parser.add_argument("--op", choices=("gemm.mm", *MODEL_OPS), help="measure this op alone, and keep the others")
+    args = parser.parse_args()
+    kept = [m for m in TuningFile(args.output).read().values() if m.op != args.op] if args.op else []
+    chosen = (each for each in workloads(current_platform()) if args.op in (None, each.definition.name))
     with progress() as update:
-        outcomes = tune(workloads(current_platform()), on_progress=update)
+        outcomes = tune(chosen, on_progress=update)
     if failures := library_failures():
         raise SystemExit(f"The defaults would lack the kernels of these libraries: {failures}")
     for outcome in outcomes:
@@ -91,9 +94,8 @@ def main() -> None:
         if (evidence := each.decision.evidence)
     }
     stored = TuningFile(current_tuning_file()).read().values()
-    output.write_text(
-        TuningFile.text(essence(m) for m in stored if (m.op, m.signature, m.shape, m.device, m.measured_at) in wanted)
-    )
+    measured = [essence(m) for m in stored if (m.op, m.signature, m.shape, m.device, m.measured_at) in wanted]
+    args.output.write_text(TuningFile.text([*kept, *measured]))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.integrations.transformers import kv, linear, optimize, report, restore
+from tokenspeed_kernel.selection import NoKernelFoundError
 
 TOLERANCE = {"atol": 3e-5, "rtol": 1e-4}
 GREEDY = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -317,6 +318,16 @@ def test_block_fp8_layers_and_experts_follow_their_dequantized_weights(fp8_pair,
     result, expected = (model.generate(**prompts, **GREEDY).logits[0] for model in (ours, theirs))
     assert (result - expected).norm() < 0.08 * expected.norm()  # FP8 activations err by 4% in each GEMM
     assert report(ours).last_fallback is None
+
+
+def test_an_override_variable_binds_the_models_calls_and_not_the_probes(build, prompts, monkeypatch):
+    expected = report(optimize(build("llama"))).replaced
+    monkeypatch.setenv("TOKENSPEED_KERNEL_OVERRIDE_ATTENTION_MHA_PREFILL", "gluon_mha_prefill")
+    monkeypatch.setenv("TOKENSPEED_KERNEL_OVERRIDE_ACTIVATION_SILU_AND_MUL", "aiter")
+    model = optimize(build("llama"))
+    assert report(model).replaced == expected and report(model).no_fast_loop is None
+    with pytest.raises(NoKernelFoundError, match="TOKENSPEED_KERNEL_OVERRIDE_"):
+        model.generate(**prompts, max_new_tokens=1)
 
 
 def test_probes_run_on_one_thread_and_the_users_count_comes_back(build, monkeypatch):

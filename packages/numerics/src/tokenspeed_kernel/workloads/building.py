@@ -14,7 +14,7 @@ import torch
 from tokenspeed_kernel.integrations.transformers import linear, norm
 from tokenspeed_kernel.integrations.transformers.capturing import Capture, ModuleCall, capture, holds_experts
 from tokenspeed_kernel.integrations.transformers.skeleton import Skeleton, build_skeleton, text_config
-from tokenspeed_kernel.numerics.harness.isolation import unrecorded, without_override_variables
+from tokenspeed_kernel.numerics.harness.isolation import unrecorded
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.workloads.blocks import NO_OP, LayerBlocks, checked_linear, is_idle
 from tokenspeed_kernel.workloads.config import Config, check_built, check_given
@@ -39,7 +39,7 @@ def build_model(
     decoder = text_config(config.entries, config.items("architectures", str), config.text("model_type"))
     check_built(config, Config(decoder.to_dict()))
     skeleton = build_skeleton(decoder)
-    with unrecorded(), without_override_variables():  # Probes call the references.
+    with unrecorded():  # Probes call the references.
         captured = capture(skeleton.decoder)
     format_of, head_format = _formats(skeleton, captured, quantization)
 

@@ -122,7 +122,7 @@ def settings_for(request: Request, scope: Scope, variable_value: str | None) -> 
     policy = active_policy()
 
     overrides = [
-        (optional_name(variable_value), request.override_variable),
+        (None if scope.ignores_variables else optional_name(variable_value), request.override_variable),
         (scope.overrides.get((request.family.lower(), request.mode.lower())), "kernel_override()"),
         (request.override, "the override argument"),
     ]

@@ -20,18 +20,20 @@ class Scope:
     overrides: Mapping[tuple[str, str], str] = attrs.field(factory=dict)
     objective: SelectionObjective | None = None
     tuning: bool = False
+    ignores_variables: bool = False
 
 
 @functools.lru_cache(maxsize=256)
 def _shared_scope(
-    overrides: frozenset[tuple[tuple[str, str], str]], objective: SelectionObjective | None, tuning: bool
+    overrides: frozenset[tuple[tuple[str, str], str]], objective: SelectionObjective | None, *flags: bool
 ) -> Scope:
     """One object per content, so that a block entered on every step finds the answers of the step before."""
-    return Scope(dict(overrides), objective, tuning)
+    return Scope(dict(overrides), objective, *flags)
 
 
 _open_blocks: ContextVar[tuple[Scope, ...]] = ContextVar("tokenspeed_kernel_blocks", default=())
-_scope: ContextVar[Scope] = ContextVar("tokenspeed_kernel_scope", default=_shared_scope(frozenset(), None, False))  # noqa: B039
+_NO_BLOCKS = _shared_scope(frozenset(), None, False, False)
+_scope: ContextVar[Scope] = ContextVar("tokenspeed_kernel_scope", default=_NO_BLOCKS)
 current_scope = _scope.get
 
 
@@ -42,7 +44,8 @@ def _set_blocks(blocks: tuple[Scope, ...]) -> None:
         overrides.update(block.overrides)
         objective = block.objective or objective
     _open_blocks.set(blocks)
-    _scope.set(_shared_scope(frozenset(overrides.items()), objective, any(block.tuning for block in blocks)))
+    flags = any(block.tuning for block in blocks), any(block.ignores_variables for block in blocks)
+    _scope.set(_shared_scope(frozenset(overrides.items()), objective, *flags))
 
 
 @contextmanager
@@ -73,6 +76,11 @@ def kernel_objective(objective: SelectionObjective | str) -> Iterator[None]:
 def without_tuning() -> AbstractContextManager[None]:
     """Time nothing for the selections in this thread or task, as for those that a tuner itself causes."""
     return _entered(Scope(tuning=True))
+
+
+def without_override_variables() -> AbstractContextManager[None]:
+    """Let `kernel_override` outrank the environment in this thread or task, for calls that are not the user's."""
+    return _entered(Scope(ignores_variables=True))
 
 
 # Its `clear()` ends every `kernel_override` and `kernel_objective` block of this thread or task.

@@ -1,7 +1,6 @@
 """Running kernels in the middle of someone else's call, as tuning and the first-use check do."""
 
 import contextlib
-import os
 import warnings
 from collections.abc import Iterator
 
@@ -10,7 +9,6 @@ import torch
 from tokenspeed_kernel.numerics.inputs import Device
 from tokenspeed_kernel.platform import PlatformInfo, detection
 from tokenspeed_kernel.profiling import ShapeCapture
-from tokenspeed_kernel.selection.overrides import outside_the_file
 
 
 def real_device(platform: PlatformInfo, named: Device) -> torch.device | None:
@@ -55,17 +53,6 @@ def unrecorded() -> Iterator[None]:
             capture.enabled = False
             stack.callback(setattr, capture, "enabled", True)
         yield
-
-
-@contextlib.contextmanager
-def without_override_variables() -> Iterator[None]:
-    """They outrank `kernel_override`, and may name a kernel that takes no tensors on the CPU."""
-    names = [mention.location for mention in outside_the_file() if mention.is_variable]
-    saved = {name: os.environ.pop(name) for name in names}
-    try:
-        yield
-    finally:
-        os.environ.update(saved)
 
 
 def _give_back_memory() -> None:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from tokenspeed_kernel.integrations.transformers import internals
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 from tokenspeed_kernel.selection import kernel_override
+from tokenspeed_kernel.selection.scope import without_override_variables
 
 T = TypeVar("T")
 
@@ -48,6 +49,7 @@ def probing(device: torch.device) -> Iterator[None]:
     device = torch.device("cpu") if ops else device
     _generator().manual_seed(0)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(without_override_variables())
         for family, mode in ops:
             stack.enter_context(kernel_override(family, mode, "reference"))
         if device != torch.get_default_device():

@@ -175,7 +175,7 @@ def _attend(
     KEYS: gl.constexpr = F.tiling.keys
     DTYPE: gl.constexpr = staged.v.tiles.dtype
     done, step = 0, 0
-    if GROUP == F.tiling.groups - 1:
+    if F.tiling.groups == GROUP + 1:  # The last group opens the first turn.
         _pass_turn(F, GROUP)
     item, q_slot = next_item(staged.items, done), consumer_wait(staged.q.pipeline, done)
     _take_turn(GROUP)
