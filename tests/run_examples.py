@@ -2,6 +2,7 @@
 
 A page's blocks share their variables. A block that begins with `# Needs a GPU.` is left out, unless `--gpu` is given,
 which runs only the pages that have one. A block whose last line is `# SomeError: ...` must raise that error.
+One that begins with `# Downloads a model` is left to the tests that may reach the hub.
 """
 
 import multiprocessing
@@ -14,7 +15,7 @@ from pathlib import Path
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 
 ROOT = Path(__file__).parents[1]
-NEEDS_GPU = "# Needs a GPU."
+NEEDS_GPU, DOWNLOADS = "# Needs a GPU.", "# Downloads a model"
 
 
 def examples_of(path):
@@ -23,7 +24,7 @@ def examples_of(path):
     for found in re.finditer(r"^## \S+\.md$|^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         if found[1] is None:
             pages.append([])
-        else:
+        elif not found[1].startswith(DOWNLOADS):
             pages[-1].append((text.count("\n", 0, found.start(1)), found[1]))
     return [blocks for blocks in pages if blocks]
 

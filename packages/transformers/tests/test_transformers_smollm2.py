@@ -1,6 +1,8 @@
 """SmolLM2's real weights, with its tokenizer."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,6 +35,14 @@ def test_a_padded_batch_gets_the_same_answers(loaded, stop_strings):
     assert ids.tolist() == theirs.generate(**arguments).tolist()
     assert ("Paris" in tokenizer.decode(ids[0])) == (stop_strings is None)
     assert report(ours).last_fallback is None
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_readmes_first_example_answers(loaded, device, capsys):
+    readme, variables = (Path(__file__).parents[3] / "README.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1].replace('"cuda"', repr(device)), variables)
+    assert "The capital of France is Paris" in capsys.readouterr().out
+    assert report(variables["model"]).last_fallback is None
 
 
 def test_a_pipeline_and_generate_batch_answer_alike(loaded):
