@@ -292,6 +292,14 @@ def test_generate_batch_runs_on_paged_attention(pair, name, padded, monkeypatch)
     assert ours.config._attn_implementation == "eager"
 
 
+def test_a_model_on_the_cpu_batches_without_cuda_graphs_beside_a_gpu(pair, monkeypatch):
+    _, ours = pair("qwen3")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        config = ours.init_continuous_batching().continuous_batching_config
+    assert not any(config.cuda_graph_booleans) and not config.use_async_batching
+
+
 @pytest.mark.slow
 def test_the_triton_kernels_run_a_model_in_bfloat16(build, prompts, device):
     theirs, ours = build("qwen3_moe"), optimize(build("qwen3_moe").to(device, torch.bfloat16))

@@ -36,6 +36,8 @@ def start_manager(
     wanted = copy.copy(continuous_batching_config or defaults or ContinuousBatchingConfig())
     if wanted.default_compile_level or wanted.varlen_compile_config or wanted.decode_compile_config:
         raise Unsupported("its config asks for torch.compile")
+    if model.device.type != "cuda":  # The manager asks only whether the machine has a GPU.
+        wanted.use_cuda_graph = False
     decoder, config = internals.children(model)[stack.decoder], model.config
     sliding = "sliding_attention" if getattr(config, "sliding_window", None) is not None else _FULL
     kinds = getattr(config, "layer_types", None) or [sliding] * len(stack.layers)
