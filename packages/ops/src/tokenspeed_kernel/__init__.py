@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from tokenspeed_kernel.ops.moe import moe_process_weights as moe_process_weights
     from tokenspeed_kernel.ops.moe import moe_sigmoid_bias_topk as moe_sigmoid_bias_topk
     from tokenspeed_kernel.ops.moe import moe_softmax_topk as moe_softmax_topk
+    from tokenspeed_kernel.ops.moe import prepare_experts as prepare_experts
     from tokenspeed_kernel.ops.quantization import nvfp4_global_scale as nvfp4_global_scale
     from tokenspeed_kernel.ops.quantization import quantize_fp8 as quantize_fp8
     from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale as quantize_fp8_with_scale
@@ -75,6 +76,7 @@ _HOMES = {
     "moe_sigmoid_bias_topk": "ops.moe",
     "moe_softmax_topk": "ops.moe",
     "nvfp4_global_scale": "ops.quantization",
+    "prepare_experts": "ops.moe",
     "qk_rmsnorm": "ops.layernorm",
     "quantize_fp8": "ops.quantization",
     "quantize_fp8_with_scale": "ops.quantization",

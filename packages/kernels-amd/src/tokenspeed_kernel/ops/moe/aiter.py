@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from tokenspeed_kernel.ops.aiter_library import FP8_FORMS, GFX950, MAX_BYTES, aiter_kernel, call, constant, requiring
 from tokenspeed_kernel.ops.core.vendor import ON_REQUEST, dense
 from tokenspeed_kernel.ops.moe.formats import BF16, FP16, kernel_traits
-from tokenspeed_kernel.ops.moe.layer import Activation, layer_of
+from tokenspeed_kernel.ops.moe.layer import Activation, layer_of, scales_of
 from tokenspeed_kernel.ops.moe.padding import (
     Projection,
     pad_hidden,
@@ -45,7 +45,6 @@ class Format:
     activation: str = "Silu"
     gate_mode: str = "separated"
     values_dtype: torch.dtype | None = None
-    scales: str | None = None  # the end of their attributes' names
 
 
 class _Experts(NamedTuple):
@@ -131,7 +130,7 @@ def _apply(
     **_: object,
 ) -> torch.Tensor:
     layer, routes = layer_of(w), routes_of(w, router_logits, topk_weights, topk_ids, enable_pdl)
-    first, second = (_stored(form, w, prefix) for prefix in ("w13", "w2"))
+    first, second = (_stored(w, prefix) for prefix in ("w13", "w2"))
     tokens, ids = pad_hidden(x, second.values.shape[1]), routes.ids.int()
     # aiter's sort follows any id without a check, so it runs bare only on our routers' choices among local experts.
     if topk_ids is None and layer.local_experts == layer.experts and first.values.nbytes <= _MAX_WEIGHT_BYTES:
@@ -142,9 +141,8 @@ def _apply(
     return unpad_hidden(out, layer.hidden)
 
 
-def _stored(form: Format, w: Any, prefix: str) -> Projection:
-    scales = None if form.scales is None else getattr(w, f"{prefix}_{form.scales}")
-    return Projection(getattr(w, f"{prefix}_weight"), scales, getattr(w, f"{prefix}_weight_bias"))
+def _stored(w: Any, prefix: str) -> Projection:
+    return Projection(getattr(w, f"{prefix}_weight"), scales_of(w, prefix), getattr(w, f"{prefix}_weight_bias"))
 
 
 def _with_mask(experts: _Experts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -220,7 +218,6 @@ _MXFP4 = Format(
     activation="Swiglu",
     gate_mode="interleave",
     values_dtype=torch.float4_e2m1fn_x2,
-    scales="weight_scale",
 )
 
 # No alignment is declared: a plan does not know the hidden size, so each kernel pads the layer instead.
@@ -237,9 +234,7 @@ _moe_kernel(
 )(partial(_apply, _UNQUANT))
 
 for _chips, _dtype, _suffix in FP8_FORMS:
-    _fp8 = Format(
-        arrange=partial(_arrange_fp8, _dtype), quant_type="per_1x128", values_dtype=_dtype, scales="weight_scale_inv"
-    )
+    _fp8 = Format(arrange=partial(_arrange_fp8, _dtype), quant_type="per_1x128", values_dtype=_dtype)
     _moe_kernel(
         name=f"aiter_fp8_moe_apply{_suffix}",
         on=requiring(_chips),

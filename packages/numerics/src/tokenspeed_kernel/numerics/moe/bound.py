@@ -3,6 +3,7 @@
 It shares no code with the reference kernel, not even the decoding of weights.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -21,7 +22,8 @@ from tokenspeed_kernel.numerics.moe.routers import (
     exact_routes,
 )
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
-from tokenspeed_kernel.ops.moe.layer import Activation, correction_bias_of, layer_of
+from tokenspeed_kernel.ops.moe.formats import ALL, INTEGERS
+from tokenspeed_kernel.ops.moe.layer import Activation, correction_bias_of, layer_of, scales_of
 from tokenspeed_kernel.registry import KernelRegistry
 
 # A sign, two bits of exponent and one of mantissa.
@@ -32,9 +34,18 @@ _E2M1 = [*_MAGNITUDES, *(-value for value in _MAGNITUDES)]
 class Linear(NamedTuple):
     matrix: torch.Tensor
     bias: torch.Tensor
+    order: torch.Tensor | None
+    drift: torch.Tensor | None  # what the matrix gains if its scales are rounded to bfloat16
+
+    def inputs(self, rows: torch.Tensor) -> torch.Tensor:
+        """In the order of the matrix's columns."""
+        if self.order is None:
+            return rows
+        inside = self.order.clamp(0, rows.shape[1] - 1)
+        return rows[:, inside].where(inside == self.order, 0.0)
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows @ self.matrix.T + self.bias
+        return self.inputs(rows) @ self.matrix.T + self.bias
 
 
 class Visit(NamedTuple):
@@ -49,32 +60,41 @@ class Visit(NamedTuple):
 
 def _linear(w: Any, name: str, expert: int) -> Linear:
     layer, stored = layer_of(w), getattr(w, f"{name}_weight")[expert].detach()
-    height, width = (2 * layer.inner, layer.hidden) if name == "w13" else (layer.hidden, layer.inner)
-    row, column = (torch.arange(size, device=stored.device) for size in (height, width))
-    half = row // layer.inner if name == "w13" else row * 0
-    if name == "w13" and layer.interleaved:
-        row = 2 * (row % layer.inner) + half
-
-    if layer.weight_dtype == "unquant":
-        matrix = stored.double()[row]
-    elif layer.weight_dtype == "fp8":
-        block = row // 128
-        if name == "w13" and not layer.interleaved:
-            block = half * -(-layer.inner // 128) + row % layer.inner // 128
-        scales = getattr(w, f"{name}_weight_scale_inv")[expert].double()
-        matrix = stored.double()[row] * scales[block][:, column // 128]
-    else:
+    (parts, outputs, inputs), scaling, kind = layer.sizes(name), layer.scaling(name), layer.weight_dtype
+    row, column = (torch.arange(size, device=stored.device) for size in (parts * outputs, scaling.order or inputs))
+    half, alternates, drift = row // outputs, parts == 2 and layer.interleaved, None
+    if alternates:
+        row = 2 * (row % outputs) + half
+    if kind.endswith("4"):
         codes = stored.view(torch.uint8)[row][:, column // 2].long() >> column % 2 * 4 & 15
-        matrix = torch.tensor(_E2M1, dtype=torch.float64, device=stored.device)[codes]
+
+    if kind == "unquant":
+        matrix = stored.double()[row]
+    elif kind in ("fp8", *INTEGERS):
+        height, width = scaling.block
+        block = row // height if alternates else half * -(-outputs // height) + row % outputs // height
+        scales = scales_of(w, name)[expert].double()
+        scales = scales if scales.ndim == 2 else scales.reshape(-1, 1)
+        at = (half % len(scales) if height == ALL else block)[:, None], column * 0 if width == ALL else column // width
+        matrix, zeros = codes.double() if kind == "int4" else stored.double()[row], 8 * (kind == "int4")
+        matrix = matrix - (getattr(w, f"{name}_weight_zero_point")[expert][at] if scaling.zeros else zeros)
+        if kind == "int4" and width != ALL:
+            drift = matrix * (scales.bfloat16().double() - scales)[at]
+        matrix = matrix * scales[at]
+    else:
+        table = torch.tensor(_E2M1, dtype=torch.float64, device=stored.device)
+        matrix = stored.double()[row] if kind == "mxfp8" else table[codes]
         scales = getattr(w, f"{name}_weight_scale")[expert]
-        if layer.weight_dtype == "mxfp4":
-            exponents = scales.view(torch.uint8)[row].double()
-            matrix *= (exponents - 127).exp2().masked_fill(exponents == 255, torch.nan)[:, column // 32]
-        else:
+        if kind == "nvfp4":
             second = getattr(w, f"{name}_weight_scale_2")[expert].double().reshape(-1)
             matrix *= scales.double()[row][:, column // 16] * second[half, None]
-    bias = getattr(w, f"{name}_weight_bias", None)
-    return Linear(matrix, matrix.new_zeros(height) if bias is None else bias[expert].double()[row])
+        else:
+            exponents = scales.view(torch.uint8)[row].double()
+            matrix *= (exponents - 127).exp2().masked_fill(exponents == 255, torch.nan)[:, column // 32]
+    bias, order = getattr(w, f"{name}_weight_bias", None), None
+    if scaling.order:
+        order = getattr(w, f"{name}_weight_order")[expert].long()
+    return Linear(matrix, matrix.new_zeros(len(row)) if bias is None else bias[expert].double()[row], order, drift)
 
 
 def _routes(inputs: Inputs) -> Routes:
@@ -95,9 +115,18 @@ def visits(inputs: Inputs) -> Iterator[Visit]:
             yield Visit(where[0], weights[where][:, None], error[where][:, None], *projections)
 
 
+def _logit(gate: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """The gate is multiplied by the sigmoid of this."""
+    if activation.function == "gelu_tanh":
+        return math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3)
+    return activation.alpha * gate.clamp_max(activation.limit)
+
+
 def gate_factor(gate: torch.Tensor, activation: Activation) -> torch.Tensor:
-    gate = gate.clamp_max(activation.limit)
-    return gate / (1 + (-activation.alpha * gate).exp())
+    """Without a gate, this is the whole activation of up."""
+    if activation.function == "relu2":
+        return gate.clamp_min(0) ** 2
+    return gate.clamp_max(activation.limit) / (1 + (-_logit(gate, activation)).exp())
 
 
 def up_factor(up: torch.Tensor, activation: Activation) -> torch.Tensor:
@@ -109,8 +138,8 @@ def evaluate(inputs: Inputs) -> torch.Tensor:
     x, activation = inputs["x"].double(), layer_of(inputs["w"]).activation
     out = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
     for visit in visits(inputs):
-        gate, up = visit.gate_up(x[visit.tokens]).chunk(2, dim=1)
-        rows = visit.down(gate_factor(gate, activation) * up_factor(up, activation))
+        gate, *up = visit.gate_up(x[visit.tokens]).chunk(activation.parts, dim=1)
+        rows = visit.down(gate_factor(gate, activation) * (up_factor(up[0], activation) if up else 1))
         out.index_add_(0, visit.tokens, visit.weights * rows)
     return out
 
@@ -172,12 +201,15 @@ class _Arithmetic:
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The result, the noise that reaches it, and the error of its sum and of rounding it to x's dtype."""
         result, squares = linear(rows), linear.matrix.square().T
+        rows, noise = linear.inputs(rows), linear.inputs(noise)
         spread, noise = rows.square() @ squares, noise @ squares
-        if layer_of(self.w).weight_dtype == "fp8":
+        if layer_of(self.w).weight_dtype in ("fp8", *INTEGERS):
             noise += (torch.finfo(self.dtype).eps / 2) ** 2 * spread  # Weights dequantized to x's dtype.
         step = accumulation_step(rows.shape[1], fp8=not {"fp8", "fp4"}.isdisjoint(self.activation_rounding))
         # The bias may be what the accumulator starts from.
         error = step * ((result - linear.bias).abs() + 2 * spread.sqrt() + linear.bias.abs())
+        if linear.drift is not None and self.dtype == torch.bfloat16:
+            error += (rows @ linear.drift.T).abs()
         return result, noise, error + self.rounding(result.abs() + error)
 
 
@@ -197,11 +229,16 @@ def _hidden(arithmetic: _Arithmetic, gate_up: Linear, x: torch.Tensor) -> tuple[
     """The input of the second GEMM, and its noise."""
     activation = layer_of(arithmetic.w).activation
     both, noise, error = arithmetic.gemm(gate_up, x, arithmetic.quantization(x, "w13"))
+    if activation.function == "relu2":
+        h, noise = _through(gate_factor, both, noise + error.square(), activation)
+        return h, noise + (FP32_STEP * h + arithmetic.rounding(h)).square() + arithmetic.quantization(h, "w2")
     (gate, up), (gate_noise, up_noise) = both.chunk(2, dim=1), (noise + error.square()).chunk(2, dim=1)
     left, left_noise = _through(gate_factor, gate, gate_noise, activation)
     right, right_noise = _through(up_factor, up, up_noise, activation)
     h = left * right
-    exp_error = EXP_STEP * (2 + (activation.alpha * gate.clamp_max(activation.limit)).abs()) * h.abs()
+    logit = _logit(gate, activation)
+    # A cube grows fast, but where the sigmoid has reached 1, an error in its argument does nothing.
+    exp_error = EXP_STEP * (2 + (logit.clamp_max(32) if activation.function == "gelu_tanh" else logit).abs()) * h.abs()
     noise = left_noise * (right.square() + right_noise) + left.square() * right_noise
     return h, noise + (exp_error + arithmetic.rounding(h)).square() + arithmetic.quantization(h, "w2")
 

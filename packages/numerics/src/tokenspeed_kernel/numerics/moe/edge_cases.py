@@ -39,6 +39,7 @@ from tokenspeed_kernel.ops.moe.formats import (
     WEIGHT_DTYPES,
 )
 from tokenspeed_kernel.ops.moe.layer import correction_bias_of, layer_of
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, misfits
 from tokenspeed_kernel.signature import FormatSignature
@@ -136,7 +137,15 @@ def after_far_tokens(kernel: Kernel, inputs: Inputs) -> Any:
 # For 32 experts and top-4: too few routes to sort, and then about 2, 12, 22, 37, 87 and 512 rows for each expert.
 GPU_BATCHES = (2, 19, 100, 180, 300, 700, 4096)
 
-_ENDS = ("weight", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_bias")
+_ENDS = (
+    "weight",
+    "weight_scale",
+    "weight_scale_inv",
+    "weight_scale_2",
+    "weight_bias",
+    "weight_zero_point",
+    "weight_order",
+)
 _WEIGHTS = [f"w.{name}_{end}" for name in ("w13", "w2") for end in _ENDS]
 
 # Each value is far enough from its default to show under FP8's bound too.
@@ -152,6 +161,19 @@ _SCALED = {"routed_scaling_factor": 2.5}
 _SECOND_RANK = {"ep_size": 2, "ep_rank": 1}
 _DEFERRED = {"do_finalize": False}
 _EVERY = (*_ACTIVATION, _GROUPS, _SCALED)
+_UNEVEN = {"ep_size": 3, "ep_rank": 2}
+_GELU = {"activation": "gelu_tanh", "interleaved": True}
+_RELU2 = {"activation": "relu2", "bias": "bf16"}
+# The ways to store a format, other than its plain one.
+_INTEGER_FORMS: tuple[Params, ...] = (
+    {"group_size": 32, "zero_points": True, "act_order": True, "order_padding": 24},
+    {"group_size": -1, "zero_points": True, "scale_dtype": "fp32"},
+    {"group_size": 48, "scale_dtype": "bf16"},
+)
+_FORMS: dict[str, tuple[Params, ...]] = {
+    "fp8": tuple({"fp8_scale_block_shape": block} for block in ((64, 64), (1, -1), (-1, -1))),
+    **dict.fromkeys(("int4", "int8"), _INTEGER_FORMS),
+}
 
 _GPT_OSS = {"activation": "swiglu", "alpha": 1.702, "limit": 7.0, "beta": 1.0, "interleaved": True, "bias": "bf16"}
 _DEEPSEEK = {"scoring": "sigmoid", "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "logits_dtype": "fp32"}
@@ -164,6 +186,8 @@ _CHECKPOINTS: dict[str, tuple[tuple[int, ...], Params]] = {
     "DeepSeek-V2": ((300, 160, 6, 5120, 192), {"normalize": False, "ep_size": 8, "ep_rank": 2}),
     "DeepSeek-V3": ((5, 256, 8, 7168, 256), {**_DEEPSEEK, "ep_size": 8, "ep_rank": 7}),
     "Kimi-K2's routing": ((21, 384, 8, 256, 96), {"scoring": "sigmoid", "routed_scaling_factor": 2.827}),
+    "Gemma 4": ((9, 128, 8, 2816, 704), {"activation": "gelu_tanh", "ep_size": 6, "ep_rank": 4}),
+    "Nemotron 3 Nano": ((150, 128, 6, 2688, 1856), {"activation": "relu2", "ep_size": 12, "ep_rank": 9}),
     "Llama-4's sizes": ((33, 16, 1, 5120, 1024), {"ep_size": 4, "ep_rank": 1}),
 }
 
@@ -186,9 +210,8 @@ class _Cases:
     def _shape(self, tokens: int) -> dict[str, Any]:
         shape: dict[str, Any] = dict(zip(SHAPE_KEYS, (tokens, *self.sizes), strict=True))
         for key, trait in ("hidden_size", "hidden_alignment"), ("intermediate_size", "ispp_alignment"):
-            step = math.lcm(
-                min(self.spec.traits.get(trait) or [1]), {"mxfp4": 32, "nvfp4": 16}.get(self.weight_dtype, 1)
-            )
+            block = FORMATS[self.weight_dtype].block if self.weight_dtype in FORMATS else 1
+            step = math.lcm(min(self.spec.traits.get(trait) or [1]), block)
             shape[key] += -shape[key] % step
         return shape | {"weight_dtype": self.weight_dtype}
 
@@ -223,6 +246,17 @@ def _together(cases: _Cases, batches: tuple[int, ...]) -> Iterator[Case]:
     for tokens in batches:
         yield from cases.case("every option", tokens, {}, *_EVERY, placed=_laid_out(layouts.padded))
         yield from cases.case("absent experts", tokens, {"values": "nan_rows"}, absent, _SECOND_RANK, _DEFERRED)
+
+
+def _rare(cases: _Cases, batches: tuple[int, ...], *, every: bool = True) -> Iterator[Case]:
+    """What few kernels take: each activation and form at `every` batch size, or else at one, in turn."""
+    forms = _FORMS.get(cases.weight_dtype, ())
+    options = [_RELU2, _GELU, *(form | other for form, other in zip(forms, ({}, _RELU2, _GELU), strict=False))]
+    for turn, option in enumerate(options):
+        for tokens in batches if every else [batches[(-1 - turn) % len(batches)]]:
+            yield from cases.case(_name(option), tokens, option, _UNEVEN, placed=_laid_out(layouts.padded))
+    if every or not cases.takes(cases._shape(1) | _RELU2):
+        yield from cases.case("uneven ranks", batches[-1], _UNEVEN)
 
 
 def _alone(cases: _Cases, few: int, tokens: int) -> Iterator[Case]:
@@ -272,7 +306,7 @@ def _far_offsets(cases: _Cases, few: int, tokens: int) -> Iterator[Case]:
     """One operand at a time, since each takes gigabytes of address space. Only the last expert is that far."""
     last = {"topk_ids": "one"}
     far = [("w.w13_weight", 0), ("w.w2_weight", 0), ("w.w13_weight", 1), ("x", 0), ("x", 1)]
-    far += [("w.w2_weight_scale", 0)] if cases.weight_dtype.endswith("fp4") else []
+    far += [("w.w2_weight_scale", 0)] if cases.weight_dtype not in ("unquant", "fp8") else []
     for name, axis in far:
         for count in (few, tokens) if axis == 0 else (tokens,):
             yield from cases.case(f"past 2^31 in {name} axis {axis}", count, {}, last, placed={name: layouts.far(axis)})
@@ -304,6 +338,10 @@ def _on_gpu(cases: _Cases, main: bool) -> Iterator[Case]:
     yield from _invariance(cases.resized(32, 4, 2048, 768), 1, 64, 300, 1100)
     yield from cases.resized(32, 4, 1024, 512).case("long sums", 1, {}, *_EVERY)
     yield from cases.case("CUDA graph", tokens, run=replayed_on_other_routes)
+    yield from _rare(cases, (few, tokens, many), every=main)
+    for form in _FORMS.get(cases.weight_dtype, ()):
+        yield from cases.resized(32, 4, 1024, 512).case(f"long sums, {_name(form)}", 1, form)
+        yield from cases.case(f"CUDA graph, {_name(form)}", tokens, form, run=replayed_on_other_routes)
     if main:
         narrow, absent = cases.resized(8, 2, 128, 128), {"topk_ids": "absent", "int64_ids": True}
         yield from narrow.case("more tokens than a grid axis", 70001)
@@ -335,8 +373,13 @@ def _in_interpreter(cases: _Cases, main: bool) -> Iterator[Case]:
     if "determinism" in cases.spec.tags:
         # The interpreter's dot is a CPU BLAS call, whose rounding depends on a row's place in the tile.
         yield from _invariance(cases, 1, tokens, move=False) if main else _together(cases, (tokens,))
+    elif main and cases.weight_dtype in ("mxfp8", "int4", "int8"):  # All but their mainloops is the others' code.
+        yield from _rare(cases, (few, tokens, many), every=False)
+        yield from cases.resized(3, 2, 256, 256).case("long sums", 1, {}, *_ACTIVATION)
+        yield from cases.resized(2, 2, 75, 41).case("odd sizes", many, {}, {"topk_ids": "absent"})
     elif main:
         yield from _together(cases, (few, tokens, many))
+        yield from _rare(cases, (few, tokens, many), every=False)
         yield from cases.case("no route to this rank", many, {"topk_ids": "foreign"}, _SECOND_RANK)
         yield from cases.resized(5, 3, 75, 41).case("odd sizes", tokens, {"logits": "ties"})
         yield from cases.resized(3, 2, 256, 256).case("long sums", 1, {}, *_ACTIVATION)
@@ -352,6 +395,7 @@ def _on_cpu(cases: _Cases, main: bool) -> Iterator[Case]:
     yield from _together(cases, (7,))
     if main:
         yield from _alone(cases, 2, 7)
+        yield from _rare(cases, (7,))
         yield from _layouts(cases, 7)
         yield from _invariance(cases, 1, 7, 19)
         yield from cases.resized(5, 3, 75, 201).case("odd sizes", 7, run=same_bits_again)

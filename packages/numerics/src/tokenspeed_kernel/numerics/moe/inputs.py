@@ -25,14 +25,14 @@ from tokenspeed_kernel.numerics.moe.problem import (
 from tokenspeed_kernel.numerics.moe.routers import (
     router_inputs,
 )
-from tokenspeed_kernel.ops.moe.formats import (
-    FP8_BLOCK,
-)
-from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, Layer
+from tokenspeed_kernel.ops.moe.formats import ALL, INTEGERS
+from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, PROJECTIONS
+from tokenspeed_kernel.ops.moe.scaling import scale_shapes
 from tokenspeed_kernel.ops.tensors import ceil_div
 
 # The root mean squares of evenly drawn codes: of e4m3, of e2m1, and of the e4m3 codes from 32 up that scale NVFP4.
 _FP8_RMS, _FP4_RMS, _FP4_SCALE_RMS = 100.0, 2.93, 200.0
+_INT4_RMS, _INT8_RMS = 4.6, 74.0
 
 
 def _bytes(source: InputGenerator, low: int, high: int, *size: int) -> torch.Tensor:
@@ -43,18 +43,41 @@ def _factors(source: InputGenerator, *size: int) -> torch.Tensor:
     return (source.uniform(*size) * 2.5 - 1.5).exp2()
 
 
-def _matrices(source: InputGenerator, layer: Layer, parts: int, rows: int, columns: int) -> dict[str, torch.Tensor]:
-    """One projection's tensors, by the ends of their names. It is made of `parts` matrices of rows by columns."""
+def _integers(source: InputGenerator, problem: LayerProblem, name: str) -> dict[str, torch.Tensor]:
+    layer, scaling = problem.layer, problem.layer.scaling(name)
+    (parts, rows, inputs), is_int4 = layer.sizes(name), layer.weight_dtype == "int4"
+    codes = _bytes(source, 0, 256, layer.local_experts, parts * rows, ceil_div(scaling.order or inputs, 1 + is_int4))
+    # As `prepare_experts` has them, with the rows of a group side by side.
+    by_group = layer.local_experts, *scale_shapes(layer, name, scaling)[0][::-1]
+    scales = _factors(source, *by_group) * inputs**-0.5 / (_INT4_RMS if is_int4 else _INT8_RMS)
+    found = {"weight": codes if is_int4 else codes.view(torch.int8), "weight_scale": scales.to(problem.scale_dtype).mT}
+    if scaling.zeros:
+        found["weight_zero_point"] = _bytes(source, 0, 16 if is_int4 else 256, *by_group).view(torch.int8).mT
+    if scaling.order:  # Its padding lies on either side of the inputs.
+        order = source.uniform(layer.local_experts, scaling.order).argsort(dim=1)
+        found["weight_order"] = (order - (scaling.order - inputs) // 2).int()
+    return found
+
+
+def _matrices(source: InputGenerator, problem: LayerProblem, name: str) -> dict[str, torch.Tensor]:
+    """One projection's tensors, by the ends of their names."""
+    layer, scaling = problem.layer, problem.layer.scaling(name)
+    parts, rows, columns = layer.sizes(name)
     stacked, size = (layer.local_experts, parts * rows), columns**-0.5
     if layer.weight_dtype == "unquant":
         values = torch.empty((*stacked, columns), dtype=source.dtype, device=source.device)
         return {"weight": values.normal_(std=size, generator=source.rng)}
-    if layer.weight_dtype == "fp8":
+    if layer.weight_dtype in INTEGERS:
+        return _integers(source, problem, name)
+    if layer.weight_dtype.endswith("fp8"):
         codes = _bytes(source, 0, 254, *stacked, columns)
         codes += codes >= 127  # Skips the two NaNs.
-        blocks = parts * ceil_div(rows, FP8_BLOCK[0]), ceil_div(columns, FP8_BLOCK[1])
-        scales = _factors(source, layer.local_experts, *blocks) * size / _FP8_RMS
-        return {"weight": codes.view(torch.float8_e4m3fn), "weight_scale_inv": scales}
+        found = {"weight": codes.view(torch.float8_e4m3fn)}
+        if layer.weight_dtype == "mxfp8":
+            middle = 127 + math.floor(math.log2(size / _FP8_RMS))
+            return found | {"weight_scale": _bytes(source, middle - 1, middle + 2, *stacked, columns // 32)}
+        scales = _factors(source, layer.local_experts, *scale_shapes(layer, name, scaling)[0]) * size / _FP8_RMS
+        return found | {"weight_scale" if ALL in scaling.block else "weight_scale_inv": scales}
     codes = _bytes(source, 0, 256, *stacked, columns // 2)
     if layer.weight_dtype == "mxfp4":
         middle = 127 + math.floor(math.log2(size / _FP4_RMS))
@@ -71,7 +94,7 @@ def _input_scales(source: InputGenerator, problem: LayerProblem, gain: float) ->
     layer, largest = problem.layer, {"w13": 32 * gain, "w2": 1024 * max(gain, 1) ** 2}
     if layer.weight_dtype == "nvfp4":
         scales = {name: (1 + source.uniform(layer.local_experts)) * top / (448 * 6) for name, top in largest.items()}
-        return scales | {"w13": scales["w13"][:, None].repeat(1, 2)}
+        return scales | {"w13": scales["w13"][:, None].repeat(1, layer.activation.parts)}
     if layer.weight_dtype == "mxfp4" and problem.internal_activation_dtype == "fp8":
         ones = torch.ones(layer.local_experts, device=source.device)
         return {name: ones * 2 ** math.ceil(math.log2(top / 448)) for name, top in largest.items()}
@@ -91,11 +114,12 @@ def _settings(problem: LayerProblem, correction_bias: torch.Tensor | None) -> di
         "intermediate_size": layer.inner,
         "tp_rank": 0,
         "tp_size": 1,
-        "ep_rank": layer.first_expert // layer.local_experts,
-        "ep_size": layer.experts // layer.local_experts,
+        "ep_rank": layer.rank,
+        "ep_size": layer.ranks,
         "activation": problem.activation,
         "swiglu_arg": SimpleNamespace(alpha=activation.alpha, limit=limit) if swiglu else None,
         "swiglu_beta": activation.beta if swiglu else None,
+        "group_size": max(each.block[1] for each in layer.scalings) if layer.weight_dtype in INTEGERS else None,
         "w13_input_layout": "interleaved" if layer.interleaved else "concatenated",
         "routing_config": {
             "routing_method_type": 2 if routing.scoring == "sigmoid" else int(routing.normalize),
@@ -113,11 +137,9 @@ def expert_weights(
 ) -> torch.nn.Module:
     """The module `w` as `moe_process_weights` hands it to a preprocessor, for an x of about the size `gain`."""
     layer, attributes = problem.layer, _settings(problem, correction_bias)
-    for name, (parts, rows, columns) in (
-        ("w13", (2, layer.inner, layer.hidden)),
-        ("w2", (1, layer.hidden, layer.inner)),
-    ):
-        attributes |= {f"{name}_{end}": value for end, value in _matrices(source, layer, parts, rows, columns).items()}
+    for name in PROJECTIONS:
+        parts, rows, _ = layer.sizes(name)
+        attributes |= {f"{name}_{end}": value for end, value in _matrices(source, problem, name).items()}
         if problem.bias:
             attributes[f"{name}_weight_bias"] = source.normal(layer.local_experts, parts * rows).to(problem.bias)
     attributes |= {f"{name}_input_scale": value for name, value in _input_scales(source, problem, gain).items()}

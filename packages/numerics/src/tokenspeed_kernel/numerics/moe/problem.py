@@ -24,10 +24,14 @@ from tokenspeed_kernel.ops.core.arguments import Problem
 from tokenspeed_kernel.ops.moe import plan as plans
 from tokenspeed_kernel.ops.moe.apply import problem_of
 from tokenspeed_kernel.ops.moe.formats import (
+    ACTIVATIONS,
+    ALL,
     FP8_BLOCK,
+    INTEGERS,
     WEIGHT_DTYPES,
 )
-from tokenspeed_kernel.ops.moe.layer import Activation, Layer
+from tokenspeed_kernel.ops.moe.layer import Activation, Layer, Scaling, share_of
+from tokenspeed_kernel.ops.moe.scaling import GROUP_STEP
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -38,11 +42,12 @@ FP8_GROUP, FP8_MAX = 128, 448.0
 FP4_GROUP, FP4_MAX = 16, 6.0
 
 SHAPE_KEYS = (*ROUTER_KEYS, "hidden_size", "intermediate_size")
+_INTEGER_OPTIONS = ("group_size", "scale_dtype", "zero_points", "act_order", "order_padding")
 _LAYER_OPTIONS = (
     *SIGMOID_OPTIONS,
     *("scoring", "logits_dtype", "topk_ids", "int64_ids", "topk_weights", "ep_size", "ep_rank", "do_finalize"),
     *("weight_dtype", "internal_activation_dtype", "interleaved", "bias", "activation", "alpha", "limit", "beta"),
-    "values",
+    *("values", "fp8_scale_block_shape", *_INTEGER_OPTIONS),
 )
 
 
@@ -53,6 +58,7 @@ class LayerProblem:
     activation: str
     internal_activation_dtype: str
     bias: torch.dtype | None
+    scale_dtype: torch.dtype  # of integer weights
     logits_dtype: torch.dtype | None  # None stands for x's
     ids: str | None  # one of ID_PATTERNS, if the caller has routed
     ids_dtype: torch.dtype
@@ -65,8 +71,28 @@ def _activation(params: Params) -> tuple[str, Activation]:
     settings = Activation(number(params, "alpha", 1.0), number(params, "limit", math.inf), number(params, "beta", 0))
     if settings.limit <= 0:
         raise ValueError(f"shape entry 'limit' must be positive, got {settings.limit}")
-    names = ("silu", "swiglu") if settings == Activation() else ("swiglu",)
-    return choice("activation", params.get("activation", names[0]), names), settings
+    names = ACTIVATIONS if settings == Activation() else ("swiglu",)
+    name = choice("activation", params.get("activation", names[0]), names)
+    return name, settings if name in ("silu", "swiglu") else Activation(function=name)
+
+
+def _scalings(params: Params, weight_dtype: str, *columns: int) -> tuple[Scaling, ...]:
+    """A format ignores the options of the others, so that one shape serves them all."""
+    if weight_dtype not in INTEGERS:
+        block = params.get("fp8_scale_block_shape", FP8_BLOCK) if weight_dtype == "fp8" else FP8_BLOCK
+        if not (isinstance(block, list | tuple) and len(block) == 2 and all(map(_is_side, block))):
+            raise ValueError(f"shape entry 'fp8_scale_block_shape' must be two sizes, each maybe -1; got {block!r}")
+        return (Scaling((block[0], block[1])),) * 2
+    size = params.get("group_size", 128)
+    if not _is_side(size) or (size != ALL and size % GROUP_STEP):
+        raise ValueError(f"shape entry 'group_size' must be a multiple of {GROUP_STEP}, or -1; got {size!r}")
+    zeros, ordered = flag_option(params, "zero_points"), flag_option(params, "act_order")
+    stored = (K + ordered * integer_option(params, "order_padding", least=0) for K in columns)
+    return tuple(Scaling((1, size if size < K else ALL), zeros, K * ordered) for K in stored)
+
+
+def _is_side(size: object) -> bool:
+    return type(size) is int and (size > 0 or size == ALL)
 
 
 def layer_problem(params: Params) -> LayerProblem:
@@ -80,8 +106,9 @@ def layer_problem(params: Params) -> LayerProblem:
             "round them up, or name another weight_dtype"
         )
     ranks, rank = integer_option(params, "ep_size", least=1), integer_option(params, "ep_rank", least=0)
-    if experts % ranks or rank >= ranks:
-        raise ValueError(f"ep_size ({ranks}) must divide num_experts ({experts}) and exceed ep_rank ({rank})")
+    if not rank < ranks <= experts:
+        raise ValueError(f"ep_size ({ranks}) must exceed ep_rank ({rank}), and not num_experts ({experts})")
+    share = share_of(rank, experts, ranks)
     name, activation = _activation(params)
     internal = params.get("internal_activation_dtype", "input")
     return LayerProblem(
@@ -90,16 +117,19 @@ def layer_problem(params: Params) -> LayerProblem:
             hidden=hidden,
             inner=inner,
             experts=experts,
-            local_experts=experts // ranks,
-            first_expert=experts // ranks * rank,
-            interleaved=flag_option(params, "interleaved"),
+            local_experts=len(share),
+            first_expert=share.start,
+            ranks=ranks,
+            interleaved=flag_option(params, "interleaved") and activation.parts == 2,
             activation=activation,
+            scalings=_scalings(params, weight_dtype, hidden, inner),
             routing=router.routing,
         ),
         router=router,
         activation=name,
         internal_activation_dtype=choice("internal_activation_dtype", internal, ("input", "fp8")),
         bias=float_dtype(params, "bias"),
+        scale_dtype=float_dtype(params, "scale_dtype") or torch.float16,
         logits_dtype=float_dtype(params, "logits_dtype"),
         ids=choice("topk_ids", params["topk_ids"], ID_PATTERNS) if params.get("topk_ids") else None,
         ids_dtype=torch.int64 if flag_option(params, "int64_ids") else torch.int32,
@@ -118,9 +148,9 @@ def plan_request(problem: LayerProblem, dtype: torch.dtype) -> dict[str, Any]:
         "input_dtype": dtype,
         "activation": problem.activation,
         "requires_deferred_finalize": not problem.do_finalize,
-        "ep_size": layer.experts // layer.local_experts,
+        "ep_size": layer.ranks,
         "ispp": layer.inner,
-        "fp8_scale_block_shape": FP8_BLOCK if layer.weight_dtype == "fp8" else None,
+        "fp8_scale_block_shape": layer.scalings[0].block if layer.weight_dtype == "fp8" else None,
         "internal_activation_dtype": problem.internal_activation_dtype,
         "with_bias": problem.bias is not None,
         "routing_mode": "precomputed_topk" if problem.ids else None,

@@ -13,14 +13,15 @@ from tokenspeed_kernel.numerics.moe.routers import (
 )
 from tokenspeed_kernel.ops.core.kernel import reference_kernel
 from tokenspeed_kernel.ops.moe.formats import (
+    ALL,
     BF16,
-    FP8_BLOCK,
     FP16,
     FP32,
+    INTEGERS,
     WEIGHT_DTYPES,
     Result,
 )
-from tokenspeed_kernel.ops.moe.layer import Layer, correction_bias_of, layer_of
+from tokenspeed_kernel.ops.moe.layer import Layer, correction_bias_of, layer_of, scales_of
 from tokenspeed_kernel.ops.quantization.microscaling import dequantize
 
 
@@ -30,9 +31,33 @@ def _halves(rows: torch.Tensor, layer: Layer, axis: int) -> tuple[torch.Tensor, 
     return gate, up
 
 
-def _unblock(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    spread = scales.repeat_interleave(FP8_BLOCK[0], 0).repeat_interleave(FP8_BLOCK[1], 1)
-    return values.float() * spread[: values.shape[0], : values.shape[1]]
+def _per_weight(scales: torch.Tensor, layer: Layer, name: str, rows: int, columns: int) -> torch.Tensor:
+    """One expert's scales or zero points, repeated for each of the weights that they serve."""
+    (parts, outputs, _), (height, width) = layer.sizes(name), layer.scaling(name).block
+    scales = scales.float() if scales.ndim == 2 else scales.float().reshape(-1, 1)
+    scales = scales.repeat_interleave(columns if width == ALL else width, 1)[:, :columns]
+    alternates = parts == 2 and layer.interleaved
+    if height == ALL:
+        scales = scales.expand(parts, -1)
+        return scales.repeat(outputs, 1) if alternates else scales.repeat_interleave(outputs, 0)
+    if alternates:
+        return scales.repeat_interleave(height, 0)[:rows]
+    return torch.cat([part.repeat_interleave(height, 0)[:outputs] for part in scales.chunk(parts)])
+
+
+def _integers(w: Any, layer: Layer, name: str, expert: int) -> torch.Tensor:
+    codes, scaling, inputs = getattr(w, f"{name}_weight")[expert], layer.scaling(name), layer.sizes(name)[2]
+    if layer.weight_dtype == "int4":
+        codes = torch.stack((codes & 15, codes >> 4), dim=2).flatten(1)[:, : scaling.order or inputs]
+    zeros: Any = 8 if layer.weight_dtype == "int4" else 0
+    if scaling.zeros:
+        zeros = _per_weight(getattr(w, f"{name}_weight_zero_point")[expert], layer, name, *codes.shape)
+    matrix: torch.Tensor = (codes.float() - zeros) * _per_weight(scales_of(w, name)[expert], layer, name, *codes.shape)
+    if not scaling.order:
+        return matrix
+    order = getattr(w, f"{name}_weight_order")[expert]
+    spare = order.where((order >= 0) & (order < inputs), inputs)
+    return matrix.new_zeros(len(matrix), inputs + 1).index_add_(1, spare, matrix)[:, :inputs]
 
 
 def _matrix(w: Any, layer: Layer, name: str, expert: int) -> torch.Tensor:
@@ -41,13 +66,12 @@ def _matrix(w: Any, layer: Layer, name: str, expert: int) -> torch.Tensor:
     if layer.weight_dtype == "unquant":
         return values
     if layer.weight_dtype == "fp8":
-        scales = getattr(w, f"{name}_weight_scale_inv")[expert]
-        if name == "w2" or layer.interleaved:
-            return _unblock(values, scales)
-        return torch.cat([_unblock(*half) for half in zip(values.chunk(2), scales.chunk(2), strict=True)])
+        return values.float() * _per_weight(scales_of(w, name)[expert], layer, name, *values.shape)
+    if layer.weight_dtype in INTEGERS:
+        return _integers(w, layer, name, expert)
     matrix = dequantize(values, getattr(w, f"{name}_weight_scale")[expert])
     if layer.weight_dtype == "nvfp4":
-        parts = _halves(matrix, layer, 0) if name == "w13" else (matrix,)
+        parts = _halves(matrix, layer, 0) if layer.sizes(name)[0] == 2 else (matrix,)
         for part, scale in zip(parts, getattr(w, f"{name}_weight_scale_2")[expert].reshape(-1), strict=True):
             part.mul_(scale)
     return matrix
@@ -60,11 +84,19 @@ def _project(rows: torch.Tensor, w: Any, layer: Layer, name: str, expert: int) -
     return result if bias is None else result + bias[expert].to(rows.dtype)
 
 
-def _expert(rows: torch.Tensor, w: Any, layer: Layer, expert: int) -> torch.Tensor:
+def _activate(projected: torch.Tensor, layer: Layer) -> torch.Tensor:
     activation = layer.activation
-    gate, up = _halves(_project(rows, w, layer, "w13", expert), layer, 1)
+    if activation.function == "relu2":
+        return projected.relu().square()
+    gate, up = _halves(projected, layer, 1)
+    if activation.function == "gelu_tanh":
+        return torch.nn.functional.gelu(gate, approximate="tanh") * up
     gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    return _project(gate * (activation.alpha * gate).sigmoid() * (up + activation.beta), w, layer, "w2", expert)
+    return gate * (activation.alpha * gate).sigmoid() * (up + activation.beta)
+
+
+def _expert(rows: torch.Tensor, w: Any, layer: Layer, expert: int) -> torch.Tensor:
+    return _project(_activate(_project(rows, w, layer, "w13", expert), layer), w, layer, "w2", expert)
 
 
 @reference_kernel(
@@ -73,7 +105,6 @@ def _expert(rows: torch.Tensor, w: Any, layer: Layer, expert: int) -> torch.Tens
     formats=(BF16, FP16, FP32),
     traits={
         "weight_dtype": frozenset(WEIGHT_DTYPES),
-        "fp8_scale_block_shape": {FP8_BLOCK},
         "routing_mode": {"kernel_routing", "precomputed_topk"},
         "supports_all_to_all_ep": {False},
         "supports_deferred_finalize": {False, True},

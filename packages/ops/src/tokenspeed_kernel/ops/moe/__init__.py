@@ -5,6 +5,7 @@ from pkgutil import extend_path
 __path__[:] = extend_path(__path__, __name__)
 
 from tokenspeed_kernel.ops.moe.apply import moe_apply
+from tokenspeed_kernel.ops.moe.checkpoints import prepare_experts
 from tokenspeed_kernel.ops.moe.plan import moe_plan
 from tokenspeed_kernel.ops.moe.preparation import moe_process_weights
 from tokenspeed_kernel.ops.moe.routers import moe_sigmoid_bias_topk, moe_softmax_topk
@@ -17,4 +18,5 @@ __all__ = [
     "moe_process_weights",
     "moe_sigmoid_bias_topk",
     "moe_softmax_topk",
+    "prepare_experts",
 ]

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from tokenspeed_kernel.ops.moe.binding import OP
-from tokenspeed_kernel.ops.moe.layer import Layer
+from tokenspeed_kernel.ops.moe.layer import Layer, owner_of
 from tokenspeed_kernel.ops.tensors import ceil_div, is_capturing, on_device_of
 
 _ALIGNMENT = 16  # of each field of a message, as vector loads need
@@ -32,7 +32,8 @@ def exchange(
         raise ValueError(f"{OP}: to capture an all-to-all in a graph, fix its size with max_num_tokens_per_gpu")
 
     ids = ids.where((ids >= 0) & (ids < layer.experts), -1).int()
-    is_owner = ids // layer.local_experts == torch.arange(ranks, device=x.device)[:, None, None]  # [ranks, T, top_k]
+    owners = owner_of(ids, layer.experts, ranks)
+    is_owner = owners == torch.arange(ranks, device=x.device)[:, None, None]  # [ranks, T, top_k]
     is_wanted = is_owner.any(2)
     message = _Message(x.dtype, hidden, layer.routing.top_k)
     fields = x, call["topk_weights"].detach(), ids
@@ -103,7 +104,7 @@ class _Message:
 def _checked_ranks(group: Any, layer: Layer) -> int:
     if not (dist.is_available() and dist.is_initialized()):
         raise ValueError(f"{OP}: a2a_backend='torch' needs a process group; call torch.distributed.init_process_group")
-    ranks, rank = layer.experts // layer.local_experts, layer.first_expert // layer.local_experts
+    ranks, rank = layer.ranks, layer.rank
     if (dist.get_rank(group), dist.get_world_size(group)) != (rank, ranks):
         raise ValueError(
             f"{OP}: w has ep_rank={rank} and ep_size={ranks}, but this process is rank {dist.get_rank(group)} "

@@ -106,9 +106,9 @@ def problem_of(layer: Layer, traits: Mapping[str, object], dtype: torch.dtype, t
         "top_k": layer.routing.top_k,
         "hidden_size": layer.hidden,
         "intermediate_size": layer.inner,
-        **({"ep_size": layer.experts // layer.local_experts} if layer.local_experts < layer.experts else {}),
+        **({"ep_size": layer.ranks} if layer.ranks > 1 else {}),
     }
-    options = dict(traits)
+    options = {**traits, **layer.rare_traits}
     limits = {name: options.pop(name) for name in ("routing_mode", "supports_deferred_finalize") if name in traits}
     return Problem(formats.signature(dtype), shape, options, limits)
 
@@ -195,9 +195,10 @@ def _launch(binding: Binding, statics: dict[str, Any], launch: Launch, *, overla
         is_broken = isinstance(error, LibraryUnavailableError) or is_build_error(error)
         if not (is_broken and binding.can_fall_back) or statics["exchanged"]:
             raise
+        plan, device = call["plan"], call["x"].device
         if is_build_error(error):  # A library's failure has already taken its kernels out of the running.
-            fall_back(call["plan"], call["x"].device, binding.kernel.name, describe_build_error(error))
-        if kernel_on(OP, call["plan"], call["x"].device)[0].name == binding.kernel.name:
+            fall_back(plan, device, binding.needs, binding.kernel.name, describe_build_error(error))
+        if kernel_on(OP, plan, device, binding.needs)[0].name == binding.kernel.name:
             raise
         return APPLY.run(**call, **statics, overlap_fn=overlap_fn)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.ops.internals import own_tensors
-from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE
+from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, PROJECTIONS
 
 Attributes = Mapping[str, Any]
 
@@ -20,14 +20,20 @@ CORRECTION_BIAS = "w.routing_config['correction_bias']"  # as messages name it
 BIASES = ("w13_weight_bias", "w2_weight_bias")
 _PLAIN = ("w13_weight", "w2_weight", *BIASES)
 _MICROSCALED = (*_PLAIN, "w13_weight_scale", "w2_weight_scale", "w13_input_scale", "w2_input_scale")
+_INTEGERS = (*_PLAIN, *(f"{name}_weight_{end}" for end in ("scale", "zero_point", "order") for name in PROJECTIONS))
 TENSORS = {
     "unquant": _PLAIN,
-    "fp8": (*_PLAIN, "w13_weight_scale_inv", "w2_weight_scale_inv"),
+    "fp8": (*_PLAIN, "w13_weight_scale_inv", "w2_weight_scale_inv", "w13_weight_scale", "w2_weight_scale"),
+    "mxfp8": _MICROSCALED,
     "mxfp4": _MICROSCALED,
     "nvfp4": (*_MICROSCALED, "w13_weight_scale_2", "w2_weight_scale_2"),
     "mxint4": _MICROSCALED,
+    "int4": _INTEGERS,
+    "int8": _INTEGERS,
 }
-PLAIN_SETTINGS = (
+PLAIN_SETTINGS = (  # New ones go first, where an older pickle's are padded.
+    "group_size",
+    "w2_group_size",
     "top_k",
     "num_experts",
     "num_local_experts",
@@ -131,8 +137,10 @@ _GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
 _UNREAD_SCALES = {
     "unquant": ("weight_scale", "weight_scale_inv", *_GLOBAL_SCALES),
     "fp8": _GLOBAL_SCALES,
-    "mxfp4": _GLOBAL_SCALES,
+    **dict.fromkeys(("mxfp8", "mxfp4", "int4", "int8"), _GLOBAL_SCALES),
 }
+# By the entry of integer weights that is read: what checkpoints hold in its place.
+_PACKED = {"weight_zero_point": ("qzeros", "zeros", "weight_zeros"), "weight_order": ("g_idx", "weight_g_idx")}
 _ALPHAS = ("swiglu_alpha", "gemm1_alpha")
 _LIMITS = ("swiglu_limit", "gemm1_clamp_limit")
 _BETAS = ("swiglu_beta", "gemm1_beta")
@@ -172,6 +180,11 @@ def _tensors(w: Any, weight_dtype: str) -> str | None:
                     f"w.{name} is not read by a plan for {weight_dtype} weights, which would change the result; "
                     "make the plan for the weights' format, or set it to None if they already include it"
                 )
+    for own, ends in _PACKED.items() if weight_dtype in ("int4", "int8") else ():
+        for prefix in PROJECTIONS:
+            for end in ends:
+                if _holds_values(getattr(w, f"{prefix}_{end}", None)) and getattr(w, f"{prefix}_{own}", None) is None:
+                    return _advice(f"w.{prefix}_{end}", f"w.{prefix}_{own}, which prepare_experts makes from it")
     return None
 
 

@@ -13,7 +13,6 @@ from tokenspeed_kernel.ops.core.cache import PlanCache
 from tokenspeed_kernel.ops.core.plain import are_plain, check_plain
 from tokenspeed_kernel.ops.moe import formats
 from tokenspeed_kernel.ops.moe.attributes import (
-    BIASES,
     CORRECTION_BIAS,
     PREPARATION_ATTRIBUTE,
     TENSORS,
@@ -25,9 +24,17 @@ from tokenspeed_kernel.ops.moe.attributes import (
     settings_of,
     tensors_in,
 )
-from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, SILU, Layer
+from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, Layer
 from tokenspeed_kernel.ops.moe.plan import REQUEST_KEYS, Plan, check_plan, kernel_on, traits_of
-from tokenspeed_kernel.ops.moe.weights import check_correction_bias, check_routable, read_layer, suits_kernels
+from tokenspeed_kernel.ops.moe.weights import (
+    check_correction_bias,
+    check_kernel,
+    check_routable,
+    has_bias,
+    needs_of,
+    read_layer,
+    suits_kernels,
+)
 from tokenspeed_kernel.ops.tensors import check_tensors
 from tokenspeed_kernel.platform import Platform, platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry, misfits
@@ -41,6 +48,7 @@ class Binding:
     kernel: SelectedKernel
     layer: Layer
     traits: dict[str, object]
+    needs: dict[str, object]  # see `needs_of`
     plan_changes: dict[str, Any]  # if the kernel is not the plan's own
     op_routes: bool  # the call has no top-k, and the kernel needs it
     needs_stand_in: bool  # the kernel cannot take w's tensors as they are
@@ -100,7 +108,9 @@ def _bind(plan: Plan, x: torch.Tensor, w: Any, has_topk: bool) -> Binding:
     names = (*TENSORS[plan["weight_dtype"]], *(preparation.added_tensors if preparation else ()))
     check_tensors(OP, {"x": x}, {f"w.{name}": tensor for name, tensor in tensors_in(found, names).items()})
 
-    kernel, changed = kernel_on(OP, plan, x.device)
+    layer = preparation.layer if preparation else read_layer(OP, plan, found)
+    needs = needs_of(layer, found)
+    kernel, changed = kernel_on(OP, plan, x.device, needs)
     spec, plan, signature = kernel.spec, {**plan, **changed}, formats.signature(plan["input_dtype"])
     if reasons := misfits(spec, platform=platform_for_device(x.device), format_signature=signature):
         raise NoKernelFoundError(
@@ -109,11 +119,10 @@ def _bind(plan: Plan, x: torch.Tensor, w: Any, has_topk: bool) -> Binding:
         )
     if preparation is not None:
         preparation.check(OP, plan, found)
-        layer = preparation.layer
     elif plan["weight_preprocessor"] is not None:
         raise ValueError(f"{OP}: {spec.name} needs its weights prepared; call moe_process_weights(plan, w) first")
     else:
-        layer = read_layer(OP, plan, spec, found)
+        check_kernel(OP, plan, spec, layer, found)
 
     if has_topk and "precomputed_topk" not in spec.traits.get("routing_mode", formats.ROUTING_MODES):
         raise ValueError(
@@ -128,6 +137,7 @@ def _bind(plan: Plan, x: torch.Tensor, w: Any, has_topk: bool) -> Binding:
         kernel,
         _shared(layer, has_topk),
         traits=traits_of(plan | _as_built(layer, found)),
+        needs=needs,
         plan_changes=changed,
         op_routes=not has_topk and (plan["a2a_backend"] == "torch" or not plan["support_routing"]),
         needs_stand_in=preparation is None and not suits_kernels(plan, found),
@@ -145,8 +155,8 @@ def _shared(layer: Layer, has_topk: bool) -> Layer:
 def _as_built(layer: Layer, found: Attributes) -> dict[str, object]:
     """The plan's optional entries, from the layer itself: its shape class must not depend on which were given."""
     return {
-        "activation": "silu" if layer.activation == SILU else "swiglu",
-        "with_bias": any(found.get(name) is not None for name in BIASES),
-        "ep_size": layer.experts // layer.local_experts,
+        "activation": layer.activation.name,
+        "with_bias": has_bias(found),
+        "ep_size": layer.ranks,
         "ispp": layer.inner,
     }

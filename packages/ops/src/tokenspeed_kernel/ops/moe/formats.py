@@ -12,8 +12,13 @@ from tokenspeed_kernel.signature import FormatSignature, dense_tensor_format, fo
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # The second is for `do_finalize=False`.
 TopK = tuple[torch.Tensor, torch.Tensor]  # weights and ids
 
-WEIGHT_DTYPES = ("unquant", "fp8", "mxfp4", "nvfp4")
-FP8_BLOCK = (128, 128)
+Block = tuple[int, int]  # the rows and columns that share a scale
+
+INTEGERS = ("int4", "int8")
+WEIGHT_DTYPES = ("unquant", "fp8", "mxfp4", "nvfp4", "mxfp8", *INTEGERS)
+ACTIVATIONS = ("silu", "swiglu", "gelu_tanh", "relu2")
+ALL = -1  # as a side of a block: the whole of gate, of up or of down
+FP8_BLOCK, PER_CHANNEL, PER_TENSOR = (128, 128), (1, ALL), (ALL, ALL)
 LOGIT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FLOAT_DTYPES = (*LOGIT_DTYPES, torch.float64)
 ROUTING_MODES = ("kernel_routing", "precomputed_topk")
@@ -35,7 +40,7 @@ ROUTER_SIGNATURES = tuple(map(router_signature, LOGIT_DTYPES))
 
 
 def kernel_traits(weight_dtype: str, **differences: set[Any]) -> dict[str, set[Any]]:
-    """The traits of a fused MoE kernel that takes every option and exchanges no tokens, but for its `differences`."""
+    """The traits of a fused MoE kernel that takes the usual options and exchanges no tokens, but for `differences`."""
     return {
         "weight_dtype": {weight_dtype},
         **({"fp8_scale_block_shape": {FP8_BLOCK}} if weight_dtype == "fp8" else {}),
@@ -46,8 +51,21 @@ def kernel_traits(weight_dtype: str, **differences: set[Any]) -> dict[str, set[A
         "supports_bias": {False, True},
         "supports_deferred_finalize": {False, True},
         "supports_ep": {False, True},
+        "supports_uneven_ep": {False},
         **differences,
     }
+
+
+def portable_traits(weight_dtype: str, activation_rounding: str = "input") -> dict[str, set[Any]]:
+    """Those of a kernel that takes every layer in this format."""
+    traits = kernel_traits(
+        weight_dtype,
+        activation=set(ACTIVATIONS),
+        supports_uneven_ep={False, True},
+        activation_rounding={activation_rounding},
+    )
+    traits.pop("fp8_scale_block_shape", None)
+    return traits
 
 
 def plan_traits(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from tokenspeed_kernel.ops.core.vendor import dense
 from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK
-from tokenspeed_kernel.ops.moe.layer import layer_of
+from tokenspeed_kernel.ops.moe.layer import layer_of, scale_name, scales_of
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div
 
@@ -47,13 +48,8 @@ def projections(
     return first, _stack([_read(w, "w2")], hidden, inner, layer.weight_dtype)
 
 
-def _scale_name(w: Any, prefix: str) -> str:
-    return f"{prefix}_weight_scale_inv" if layer_of(w).weight_dtype == "fp8" else f"{prefix}_weight_scale"
-
-
 def _read(w: Any, prefix: str) -> Projection:
-    scales = None if layer_of(w).weight_dtype == "unquant" else getattr(w, _scale_name(w, prefix))
-    stored = Projection(getattr(w, f"{prefix}_weight"), scales, getattr(w, f"{prefix}_weight_bias", None))
+    stored = Projection(getattr(w, f"{prefix}_weight"), scales_of(w, prefix), getattr(w, f"{prefix}_weight_bias", None))
     stored = stored._replace(bias=None if stored.bias is None else stored.bias.float())
     return stored.map(lambda part: part.detach().view(torch.uint8) if part.itemsize == 1 else part.detach())
 
@@ -84,7 +80,7 @@ def replace_weights(w: Any, first: Projection, second: Projection, added: Mappin
     for prefix, (values, scales, bias) in ("w13", first), ("w2", second):
         tensors |= {f"{prefix}_weight": values, f"{prefix}_weight_bias": bias}
         if scales is not None:
-            tensors[_scale_name(w, prefix)] = scales
+            tensors[scale_name(partial(getattr, w), prefix, layer_of(w).weight_dtype)] = scales
     for name, tensor in tensors.items():
         old = getattr(w, name, None)
         if tensor is not None and isinstance(old, torch.nn.Parameter):

@@ -14,6 +14,7 @@ from tokenspeed_kernel.registry import KernelRegistry, KernelSpec, load_builtin_
 from tokenspeed_kernel.selection import NoKernelFoundError, SelectedKernel, Selector, select_kernel
 
 Plan = Mapping[str, Any]
+Traits = Mapping[str, object]
 
 _OP = "moe_plan"
 _UNQUANTIZED = ("unquantized", "bf16", "bfloat16", "fp16", "float16")
@@ -55,7 +56,8 @@ def moe_plan(
 ) -> dict[str, Any]:
     """Choose the kernel of a fused MoE layer for the current platform, before its weights exist.
 
-    `weight_dtype` is "unquant", "fp8", "mxfp4" or "nvfp4", and `ispp` is the intermediate size on one rank. With
+    `weight_dtype` is "unquant", "fp8", "mxfp8", "mxfp4", "nvfp4", "int4" or "int8", and `ispp` is the intermediate
+    size on one rank. In `fp8_scale_block_shape`, -1 is a whole side: (1, -1) is a scale for each channel. With
     `a2a_backend="torch"`, `moe_apply` exchanges tokens over `process_group` (by default the world). The plan's
     "support_routing" says whether the kernel itself routes; `moe_apply` takes logits either way.
     """
@@ -74,7 +76,7 @@ def moe_plan(
     plan = {
         "weight_dtype": one_of(_OP, "weight_dtype", weight_dtype, (*formats.WEIGHT_DTYPES, "mxint4")),
         "input_dtype": input_dtype,
-        "activation": one_of(_OP, "activation", activation, (None, "silu", "swiglu")),
+        "activation": one_of(_OP, "activation", activation, (None, *formats.ACTIVATIONS)),
         "requires_deferred_finalize": requires_deferred_finalize,
         "a2a_backend": a2a_backend,
         "ep_size": _size("ep_size", ep_size),
@@ -94,7 +96,7 @@ def moe_plan(
         "requested_solution": solution,
         "override": override,
     }
-    return plan | choice(plan, _select(plan, current_platform()).spec)
+    return plan | choice(plan, _select(plan, current_platform(), traits_of(plan)).spec)
 
 
 def traits_of(plan: Plan) -> dict[str, object]:
@@ -118,26 +120,32 @@ def check_plan(op: str, plan: object) -> None:
         raise TypeError(f"{op}: plan must be the dict that moe_plan returned, not this {type(plan).__name__}")
 
 
-def kernel_on(op: str, plan: Plan, device: torch.device) -> tuple[SelectedKernel, dict[str, Any]]:
+def kernel_on(
+    op: str, plan: Plan, device: torch.device, needs: Traits | None = None
+) -> tuple[SelectedKernel, dict[str, Any]]:
     """The kernel for tensors on `device`, and the entries of the plan that change with it.
 
     That is the plan's own, unless it cannot run there (a GPU kernel and CPU tensors, a library that has failed to load,
-    or a kernel that cannot be built) and the caller left the choice open.
+    or a kernel that cannot be built) or lacks what the layer `needs`, and the caller left the choice open.
     """
     kernel = registered(op, plan["apply_kernel_name"])
     is_open = not (plan["requested_solution"] or plan["override"])
     platform, signature = platform_for_device(device), formats.signature(plan["input_dtype"])
     found = misfits(kernel.spec, platform=platform, format_signature=signature, traits=traits_of(plan))
-    if is_open and any(misfit.kind in ("platform", "withdrawn") for misfit in found):
-        kernel = _select(plan, platform)
+    traits = {**traits_of(plan), **(needs or {})}
+    if needs:
+        found += misfits(kernel.spec, platform=platform, format_signature=signature, traits=traits)
+    is_lacking = needs and misfits(kernel.spec, traits=needs)
+    if is_open and (is_lacking or any(misfit.kind in ("platform", "withdrawn") for misfit in found)):
+        kernel = _select(plan, platform, traits)
         return kernel, choice(plan, kernel.spec)
     return kernel, {}
 
 
-def fall_back(plan: Plan, device: torch.device, name: str, reason: str) -> bool:
+def fall_back(plan: Plan, device: torch.device, needs: Traits, name: str, reason: str) -> bool:
     """The kernel of this name could not be built. Says whether the plan now stands for another."""
-    signature = formats.signature(plan["input_dtype"])
-    return Selector("moe", "apply", signature, device=device, traits=traits_of(plan)).fall_back(name, reason)
+    signature, traits = formats.signature(plan["input_dtype"]), {**traits_of(plan), **needs}
+    return Selector("moe", "apply", signature, device=device, traits=traits).fall_back(name, reason)
 
 
 def registered(op: str, name: str) -> SelectedKernel:
@@ -155,14 +163,14 @@ def one_of(op: str, name: str, value: Any, allowed: Sequence[str | None]) -> Any
     return allowed[allowed.index(value)]  # a plain string, even for a member of a string enum
 
 
-def _select(plan: Plan, platform: PlatformInfo) -> SelectedKernel:
+def _select(plan: Plan, platform: PlatformInfo, traits: Traits) -> SelectedKernel:
     load_builtin_kernels()
     return select_kernel(
         "moe",
         "apply",
         formats.signature(plan["input_dtype"]),
         platform=platform,
-        traits=traits_of(plan),
+        traits=traits,
         solution=plan["requested_solution"],
         override=plan["override"],
     )
@@ -177,4 +185,5 @@ def _block_shape(value: object) -> tuple[int, ...] | None:
         return None
     if not isinstance(value, Sequence) or len(value) != 2:
         raise ValueError(f"{_OP}: fp8_scale_block_shape must be two sizes, such as (128, 128); got {describe(value)}")
-    return tuple(count(_OP, "each size in fp8_scale_block_shape", size, 1) for size in value)
+    name = "each size in fp8_scale_block_shape that is not -1"
+    return tuple(formats.ALL if size == formats.ALL else count(_OP, name, size, 1) for size in value)

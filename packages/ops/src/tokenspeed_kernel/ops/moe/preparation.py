@@ -34,7 +34,7 @@ from tokenspeed_kernel.ops.moe.fingerprint import (
 )
 from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, Layer, layer_of
 from tokenspeed_kernel.ops.moe.plan import Plan, check_plan, kernel_on
-from tokenspeed_kernel.ops.moe.weights import for_kernels, read_layer
+from tokenspeed_kernel.ops.moe.weights import check_kernel, for_kernels, needs_of, read_layer
 from tokenspeed_kernel.ops.tensors import check_tensors, is_capturing
 from tokenspeed_kernel.platform import LibraryUnavailableError
 
@@ -72,6 +72,7 @@ class Preparation:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"allocated": (), "fingerprints": state.pop("marks", None)} | state)  # for older pickles
+        self.settings = (None,) * (len(SETTINGS) - len(self.settings)) + self.settings
         self.__attrs_post_init__()  # a copy has its own `added_objects`
 
     @property
@@ -146,21 +147,22 @@ def moe_process_weights(plan: Plan, w: Any) -> None:
     names = TENSORS[plan["weight_dtype"]]
     held = (*names, *(earlier.added_tensors if earlier else ()))
     device = next(iter([tensor.device for tensor in tensors_in(found, held).values()]), torch.device("cpu"))
-    kernel, changed = kernel_on(_OP, plan, device)
-    actual = {**plan, **changed} if changed else plan
     leftovers: list[str] = []
-    homes: dict[str, torch.UntypedStorage] = {}
     if earlier is not None:
         fingerprints = fingerprints_of(tensors_in(found, earlier.tensor_names))
         if not _is_reloaded(earlier, fingerprints, found):
-            earlier.check(_OP, actual, found)
+            earlier.check(_OP, {**plan, **kernel_on(_OP, plan, device, needs_of(earlier.layer, found))[1]}, found)
             earlier.start_watching(w)
             return
-        homes = _homes(earlier, actual, found)
         leftovers = [name for name in earlier.supplied if fingerprints.get(name) == earlier.fingerprints[name]]
-        found |= dict.fromkeys(leftovers)
 
-    layer = read_layer(_OP, actual, kernel.spec, found)
+    loaded = found | dict.fromkeys(leftovers)
+    layer = read_layer(_OP, plan, loaded)
+    needs = needs_of(layer, loaded)
+    kernel, changed = kernel_on(_OP, plan, device, needs)
+    actual = {**plan, **changed} if changed else plan
+    homes, found = {} if earlier is None else _homes(earlier, actual, found), loaded
+    check_kernel(_OP, actual, kernel.spec, layer, found)
     check_all_read(_OP, w, layer.weight_dtype, routes=False)
     check_tensors(_OP, {f"w.{name}": tensor for name, tensor in tensors_in(found, names).items()}, {})
     if earlier is None:
@@ -171,7 +173,7 @@ def moe_process_weights(plan: Plan, w: Any) -> None:
         _replace(w, name, tensor)
     for name in leftovers:
         setattr(w, name, None)
-    del found  # so that a preprocessor can free the old tensors as it goes
+    del found, loaded  # so that a preprocessor can free the old tensors as it goes
     setattr(w, LAYER_ATTRIBUTE, layer)
     vars(w).pop(PREPARATION_ATTRIBUTE, None)
     if has_preprocessor:
@@ -179,7 +181,7 @@ def moe_process_weights(plan: Plan, w: Any) -> None:
             _preprocess(actual, w, earlier, homes)
         except LibraryUnavailableError:
             # The failure has taken that library's kernels out of the running.
-            if PREPARATION_ATTRIBUTE in vars(w) or kernel_on(_OP, plan, device)[0].name == kernel.name:
+            if PREPARATION_ATTRIBUTE in vars(w) or kernel_on(_OP, plan, device, needs)[0].name == kernel.name:
                 raise
             moe_process_weights(plan, w)
 

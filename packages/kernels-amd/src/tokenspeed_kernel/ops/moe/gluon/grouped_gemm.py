@@ -13,7 +13,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import attrs
 import torch
 
 from tokenspeed_kernel.ops.moe.gluon.configs import tile_for
@@ -287,7 +286,7 @@ def project(
         *(x.view(torch.int32), x_scales, view(weight), view(scales), None if p.bias is None else view(p.bias)),
         *(out, out_scales),
         *(schedule.ids, schedule.index if form.gated else None, schedule.table, schedule.tokens, layer.first_expert),
-        *(tuple(map(float, attrs.astuple(layer.activation))), form, t, far),
+        *(layer.activation.numbers, form, t, far),
         num_warps=t.waves,
         enable_fp_fusion=True,
     )

@@ -39,7 +39,9 @@ GFX950 = CapabilityRequirement(
     solution="gluon",
     on=GFX950,
     formats=(BF16, FP16),
-    traits=kernel_traits("mxfp4", internal_activation_dtype={"fp8"}, activation_rounding={"fp8"}),
+    traits=kernel_traits(
+        "mxfp4", internal_activation_dtype={"fp8"}, activation_rounding={"fp8"}, supports_uneven_ep={False, True}
+    ),
     priority=Priority.SPECIALIZED,
     tags={"latency", "throughput", MAY_HANG},
     launch_configs=configs.launch_configs,
@@ -68,7 +70,7 @@ def gluon_mxfp4_moe_apply(
         if topk_weights is None or topk_ids is None:
             topk_weights, topk_ids = route(router_logits, correction_bias_of(w), layer.routing, torch.int32, chain)
         schedule = unsorted(topk_ids) if token_rows == configs.UNSORTED else sort(topk_ids, layer, token_rows, chain)
-        up, down = Projection.of(w, layer, gated=True), Projection.of(w, layer, gated=False)
+        up, down = Projection.of(w, layer, "w13"), Projection.of(w, layer, "w2")
         codes, scales = (part.view(torch.uint8) for part in quantize_mxfp8(x))
         inner, inner_scales = project(codes, scales, up, layer, schedule, token_rows, x.dtype)
         rows = project(inner, inner_scales, down, layer, schedule, token_rows, x.dtype)[0]

@@ -104,7 +104,11 @@ def _experts(w: Any, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
     features={"low_latency", "overlap_fn"},
     priority=Priority.SPECIALIZED,
     traits=kernel_traits(
-        "nvfp4", activation_rounding={"fp4"}, supports_all_to_all_ep={True}, supports_deferred_finalize={False}
+        "nvfp4",
+        activation_rounding={"fp4"},
+        has_input_scales={True},
+        supports_all_to_all_ep={True},
+        supports_deferred_finalize={False},
     ),
     weight_preprocessor=prepare,
 )

@@ -10,7 +10,7 @@ import torch
 from tokenspeed_kernel.ops.moe.flashinfer import LIBRARY, cutlass, moe_kernel
 from tokenspeed_kernel.ops.moe.flashinfer.weights import activation_operands, store
 from tokenspeed_kernel.ops.moe.formats import FP8_BLOCK, kernel_traits
-from tokenspeed_kernel.ops.moe.layer import layer_of
+from tokenspeed_kernel.ops.moe.layer import layer_of, scales_of
 from tokenspeed_kernel.ops.moe.padding import projections, refusal
 from tokenspeed_kernel.ops.nvidia_libraries import requiring
 from tokenspeed_kernel.registry import Priority
@@ -35,4 +35,4 @@ def prepare(plan: Mapping[str, Any], w: Any) -> None:
     weight_preprocessor=prepare,
 )
 def flashinfer_cutlass_fp8_moe_apply(*, w: Any, **call: Any) -> torch.Tensor:
-    return cutlass.run([w.w13_weight_scale_inv, w.w2_weight_scale_inv], w=w, **call)
+    return cutlass.run([scales_of(w, "w13"), scales_of(w, "w2")], w=w, **call)

@@ -49,7 +49,9 @@ def prepare(plan: Mapping[str, Any], w: Any) -> None:
     on=requiring((10, 0), (12, 1), LIBRARY),
     formats=(BF16, FP16),
     priority=Priority.PERFORMANT,
-    traits=kernel_traits("nvfp4", activation_rounding={"fp4"}, supports_deferred_finalize={False}),
+    traits=kernel_traits(
+        "nvfp4", activation_rounding={"fp4"}, has_input_scales={True}, supports_deferred_finalize={False}
+    ),
     weight_preprocessor=prepare,
 )
 def flashinfer_cutlass_nvfp4_moe_apply(*, w: Any, **call: Any) -> torch.Tensor:

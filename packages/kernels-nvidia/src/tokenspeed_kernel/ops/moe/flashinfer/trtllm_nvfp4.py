@@ -64,7 +64,7 @@ def _launch(fused_moe: ModuleType, w: Any, tokens: torch.Tensor, keywords: dict[
 
 @trtllm.trtllm_kernel(
     name="flashinfer_trtllm_nvfp4_moe_apply",
-    traits=kernel_traits("nvfp4", activation_rounding={"fp4"}),
+    traits=kernel_traits("nvfp4", activation_rounding={"fp4"}, has_input_scales={True}),
     weight_preprocessor=prepare,
 )
 def flashinfer_trtllm_nvfp4_moe_apply(**call: Any) -> Result:

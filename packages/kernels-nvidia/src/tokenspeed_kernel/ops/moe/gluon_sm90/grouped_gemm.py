@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import attrs
 import torch
 
 from tokenspeed_kernel.ops.gemm.gluon_sm90.configs import LARGEST
@@ -239,7 +238,7 @@ def project(
     quantizes = form.gated and x_scales is not None
     out_scales = x.new_empty((len(out), ceil_div(form.N, 128)), dtype=torch.float32) if quantizes else None
     items = schedule.tiles * ceil_div(form.N, 128 if form.gated else 256)
-    alpha, limit, beta = map(float, attrs.astuple(layer.activation))
+    alpha, limit, beta = layer.activation.numbers
     _project_kernel[(min(items, platform.sm_count),)](
         *(view(x) if form.gated else tiles_of(x, GROUP_ROWS, step), tiles_of(p.weight, 1, 128, step), x_scales),
         *(None if each is None else view(each) for each in (p.scales, p.bias)),

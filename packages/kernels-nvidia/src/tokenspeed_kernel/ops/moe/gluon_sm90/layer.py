@@ -74,7 +74,7 @@ def gluon_moe(*, x: torch.Tensor, w: Any, config: Mapping[str, int] | None = Non
         if weights is None or ids is None:
             weights, ids = route(call["router_logits"], correction_bias_of(w), layer.routing, torch.int32, chain)
         schedule = sort(ids, layer, 128, chain)
-        up, down = Projection.of(w, layer, gated=True), Projection.of(w, layer, gated=False)
+        up, down = Projection.of(w, layer, "w13"), Projection.of(w, layer, "w2")
         if scales is not None:
             quantize_beside_sort(x, codes, scales, chain)
         inner, inner_scales = project(codes, scales, up, layer, schedule, x.dtype, chain)
@@ -90,7 +90,7 @@ for _weights, _rounding in ("unquant", "input"), ("fp8", "fp8"):
         name=f"gluon_{_weights}_moe_apply",
         formats=(BF16, FP16),
         priority=Priority.PORTABLE + 3,  # below FlashInfer's kernels, which are there only for those who ask for them
-        traits=kernel_traits(_weights, activation_rounding={_rounding}),
+        traits=kernel_traits(_weights, activation_rounding={_rounding}, supports_uneven_ep={False, True}),
         tags={"latency", "throughput", MAY_HANG},
         launch_configs=_launch_configs,
     )(gluon_moe)

@@ -1,7 +1,8 @@
 """Choosing how to run a fused MoE, for a batch and a GPU.
 
 The thresholds were fitted on an H100 and an H200, over the layers of Qwen3-30B-A3B, GPT-OSS and DeepSeek-V3. Other
-chips get tiles that fit their shared memory, and have not been timed.
+chips get tiles that fit their shared memory, and have not been timed. Nor have those of MXFP8, of integers, or of FP8
+in blocks other than 128 x 128.
 """
 
 from __future__ import annotations
@@ -21,8 +22,10 @@ from tokenspeed_kernel.ops.gemm.triton.configs import (
     token_tile,
     without_wgmma,
 )
+from tokenspeed_kernel.ops.gemm.triton.scaled import tiled_as
 from tokenspeed_kernel.ops.moe import formats
-from tokenspeed_kernel.ops.moe.layer import Layer
+from tokenspeed_kernel.ops.moe.layer import PROJECTIONS, Layer
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -40,14 +43,14 @@ def fastest(layer: Layer, x: torch.Tensor, platform: PlatformInfo, token_rows: i
     if x.dtype == torch.float32:
         return invariant(layer, x, platform)
     if platform.is_cpu:
-        return _interpreted(rows, up, down, platform)
+        return _with_whole_groups(_interpreted(rows, up, down, platform), layer, up, down)
     if token_rows is None:
         token_rows = _token_rows(len(x), layer.routing.top_k, layer.experts, platform)
     if not token_rows:
         here = rows * layer.local_experts / layer.experts
         tiles = _decode_tile(here * 2 * layer.inner, up, platform), _decode_tile(here * layer.hidden, down, platform)
-        return Strategy(*tiles, sort=False)
-    if layer.weight_dtype == "fp8" and token_rows > 16 and "tensor_core:f8" in platform.features:
+        return _with_whole_groups(Strategy(*tiles, sort=False), layer, up, down)
+    if up.weights == "fp8" and token_rows > 16 and "tensor_core:f8" in platform.features:
         t = fit(Tile(64, 128, 128, stages=4), 1, platform, token_bytes=1)
         return Strategy(t, t._replace(stages=min(t.stages, 3)), fp8_activations=True)
     return Strategy(_sorted_tile(token_rows, up, platform), _sorted_tile(token_rows, down, platform))
@@ -78,7 +81,22 @@ def invariant(layer: Layer, x: torch.Tensor, platform: PlatformInfo) -> Strategy
 
 
 def _operands(layer: Layer, x: torch.Tensor) -> tuple[Operands, Operands]:
-    return Operands(layer.weight_dtype, layer.hidden, x.dtype), Operands(layer.weight_dtype, layer.inner, x.dtype)
+    """Those that `mainloop_scaled` reads count as the microscaled format of their width."""
+    kind = layer.weight_dtype
+    is_scaled = kind in formats.INTEGERS or layer.scalings[0].block != formats.FP8_BLOCK
+    columns = (layer.scaling(name).order or layer.sizes(name)[2] for name in PROJECTIONS)
+    up, down = ((tiled_as if is_scaled else Operands)(kind, K, x.dtype) for K in columns)
+    return up, down
+
+
+def _with_whole_groups(strategy: Strategy, layer: Layer, *operands: Operands) -> Strategy:
+    """No slice of K may start within a group of columns that share a scale, unless there is only one group."""
+    tiles = []
+    for t, o, scaling in zip(strategy[:2], operands, layer.scalings, strict=True):
+        while t.slices > 1 and o.K // t.slices % scaling.block[1]:
+            t = t._replace(slices=t.slices // 2)
+        tiles.append(t)
+    return strategy._replace(up=tiles[0], down=tiles[1])
 
 
 def _sorted_tile(tokens: int, o: Operands, platform: PlatformInfo) -> Tile:
@@ -86,7 +104,7 @@ def _sorted_tile(tokens: int, o: Operands, platform: PlatformInfo) -> Tile:
         # With 64 rows, Triton 3.6 multiplies dequantized weights in TF32 on sm_100, whatever `input_precision` says.
         rows = 128 if platform.is_cpu else 32 if platform.is_blackwell else 64
         return Tile(16, rows, 32 if o.weights == "unquant" else 128, stages=2)
-    if o.weights.endswith("fp4"):
+    if o.weights in FORMATS:
         t = microscaled(tokens, o, platform)
         # Experts give enough programs for two warp groups to be two programs, which need not wait for each other.
         return t._replace(warps=4) if t.order == "wgmma" and tokens == 64 and o.dtype == torch.bfloat16 else t
@@ -102,14 +120,14 @@ def _sorted_tile(tokens: int, o: Operands, platform: PlatformInfo) -> Tile:
 
 def _decode_tile(weight_rows: float, o: Operands, platform: PlatformInfo) -> Tile:
     """K is sliced until each SM has 8 warps. A warp takes 16 weight rows, or 32 packed ones if there are enough."""
-    packed, tokens, wanted = o.weights.endswith("fp4"), token_tile(1, 16, platform), 8 * platform.sm_count
+    packed, tokens, wanted = o.weights in FORMATS, token_tile(1, 16, platform), 8 * platform.sm_count
     per_warp = 32 if packed and (o.K % 256 == 0 or weight_rows >= 32 * wanted) else 16
     slices = 1
     while slices < 4 and weight_rows * slices < per_warp * wanted and o.K % (256 * slices) == 0:
         slices *= 2
     if packed:
         t = Tile(tokens, 4 * per_warp, 128, 3 if slices > 1 else 4, 4, slices, order_for(tokens, o.weights, platform))
-        return fit(without_wgmma(t, platform), 0.5, platform)
+        return fit(without_wgmma(t, platform), 1 / FORMATS[o.weights].per_byte, platform)
     fp8, warps = o.weights == "fp8", max(slices, 2)
     return fit(Tile(tokens, 16 * warps, 128, 5 if fp8 else 4, warps, slices), 1 if fp8 else 2, platform)
 
@@ -117,6 +135,8 @@ def _decode_tile(weight_rows: float, o: Operands, platform: PlatformInfo) -> Til
 def _interpreted(rows: int, up: Operands, down: Operands, platform: PlatformInfo) -> Strategy:
     """Few, large programs, and thresholds low enough for small tests to reach each path."""
     t = _sorted_tile(16, up, platform)
+    if up.weights == "mxfp8":  # as on every GPU
+        t = t._replace(order="natural")
     if rows <= 8:
         return Strategy(t._replace(slices=1 if up.K % 256 else 2), t._replace(slices=1 if down.K % 256 else 2), False)
     if rows > 32 and t.order != "natural":

@@ -1,7 +1,7 @@
 """The portable fused MoE: route, sort, gate and up, down, combine.
 
-4-bit weights stay packed in memory, and their input scales are not needed. With FP8 weights, large batches quantize
-their activations too, where the GPU has FP8.
+4-bit weights stay packed in memory, and their input scales are not needed. With FP8 weights in blocks of 128, large
+batches quantize their activations too, where the GPU has FP8.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.moe.formats import BF16, FP16, FP32, Result, kernel_traits
+from tokenspeed_kernel.ops.moe.formats import BF16, FP16, FP32, Result, portable_traits
 from tokenspeed_kernel.ops.moe.layer import correction_bias_of, layer_of
 from tokenspeed_kernel.ops.moe.triton import configs
 from tokenspeed_kernel.ops.moe.triton.grouped_gemm import Projection, project, project_fp8
@@ -106,7 +106,7 @@ def triton_moe(
         if topk_weights is None or topk_ids is None:
             topk_weights, topk_ids = route(router_logits, correction_bias_of(w), layer.routing, torch.int32, chain)
         schedule = sort(topk_ids, layer, strategy.up.tokens, chain) if strategy.sort else unsorted(topk_ids)
-        up, down = Projection.of(w, layer, gated=True), Projection.of(w, layer, gated=False)
+        up, down = Projection.of(w, layer, "w13"), Projection.of(w, layer, "w2")
         if strategy.fp8_activations:
             inner, scales = project_fp8(*_to_fp8(x, chain), up, layer, schedule, strategy.up, x.dtype, chain)
             rows = project_fp8(inner, scales, down, layer, schedule, strategy.down, x.dtype, chain)[0]
@@ -129,7 +129,7 @@ fastest_kernel = partial(
 invariant_kernel = partial(_moe_kernel, tags={"portability", "determinism"})
 fastest_moe, invariant_moe = (partial(triton_moe, choose=choose) for choose in (configs.fastest, configs.invariant))
 
-for _weights, _rounding in ("unquant", "input"), ("fp8", "fp8"), ("nvfp4", "input"):
-    _name, _traits = f"triton_{_weights}_moe_apply", partial(kernel_traits, _weights)
-    fastest_kernel(name=_name, traits=_traits(activation_rounding={_rounding}))(fastest_moe)
-    invariant_kernel(name=f"{_name}_invariant", traits=_traits(activation_rounding={"input"}))(invariant_moe)
+for _weights in "unquant", "fp8", "nvfp4", "mxfp8", "int4", "int8":
+    _name, _rounding = f"triton_{_weights}_moe_apply", "fp8" if _weights == "fp8" else "input"
+    fastest_kernel(name=_name, traits=portable_traits(_weights, _rounding))(fastest_moe)
+    invariant_kernel(name=f"{_name}_invariant", traits=portable_traits(_weights))(invariant_moe)

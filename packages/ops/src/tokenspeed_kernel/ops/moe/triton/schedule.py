@@ -29,7 +29,7 @@ class Schedule:
 
 
 @jit()
-def _local_experts(
+def local_experts(
     ids: View, routed: tl.tensor, end: tl.tensor, first: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each routed row's expert as this rank numbers them, and whether it has that one. An absent one reads as 0."""
@@ -58,7 +58,7 @@ def find_tile(
     if table is not None:
         expert, row, count = read_tile(table, tile)
     else:
-        expert, here = _local_experts(ids, tile, tile + 1, first_expert, EXPERTS, TOP_K)
+        expert, here = local_experts(ids, tile, tile + 1, first_expert, EXPERTS, TOP_K)
         row, count = tile, here.to(tl.int32)
         if index is not None:
             tl.store(index + tile, tl.where(here, tile, -1))
@@ -84,7 +84,7 @@ def _count_kernel(
     end = tl.minimum(start + chunk, rows)
     total = tl.zeros((BINS,), tl.int32)
     for at in range(start, end, BLOCK):
-        expert, here = _local_experts(ids, at + tl.arange(0, BLOCK), end, first_expert, EXPERTS, TOP_K)
+        expert, here = local_experts(ids, at + tl.arange(0, BLOCK), end, first_expert, EXPERTS, TOP_K)
         total += tl.histogram(expert, BINS, mask=here)
     tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), total)
 
@@ -134,7 +134,7 @@ def _sort_kernel(
     if counts is None:
         for at in range(0, rows, SWEEP):
             everyone = at + tl.arange(0, SWEEP)
-            their_expert, counted = _local_experts(ids, everyone, rows, first_expert, EXPERTS, TOP_K)
+            their_expert, counted = local_experts(ids, everyone, rows, first_expert, EXPERTS, TOP_K)
             totals += tl.histogram(their_expert, BINS, mask=counted)
             earlier += tl.histogram(their_expert, BINS, mask=counted & (everyone < start))
     else:
@@ -149,7 +149,7 @@ def _sort_kernel(
     free, places = starts + earlier, tl.arange(0, BLOCK)
     for at in range(start, end, BLOCK):
         routed = at + places
-        expert, here = _local_experts(ids, routed, end, first_expert, EXPERTS, TOP_K)
+        expert, here = local_experts(ids, routed, end, first_expert, EXPERTS, TOP_K)
         ahead = (tl.where(here, expert, -1)[None, :] == expert[:, None]) & (places[None, :] < places[:, None])
         row = tl.gather(free, expert, 0) + tl.sum(ahead.to(tl.int32), 1)
         tl.store(index + routed, tl.where(here, row, -1), mask=routed < end)
