@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from tokenspeed_kernel.ops.embedding import FusedSetKVBufferArg as FusedSetKVBufferArg
     from tokenspeed_kernel.ops.embedding import apply_rope as apply_rope
     from tokenspeed_kernel.ops.embedding import apply_rope_mla as apply_rope_mla
+    from tokenspeed_kernel.ops.gemm import QuantizedWeight as QuantizedWeight
     from tokenspeed_kernel.ops.gemm import bmm as bmm
     from tokenspeed_kernel.ops.gemm import mm as mm
+    from tokenspeed_kernel.ops.gemm import prepare_weight as prepare_weight
     from tokenspeed_kernel.ops.kvcache import append_kv_cache as append_kv_cache
     from tokenspeed_kernel.ops.kvcache import store_kv_cache as store_kv_cache
     from tokenspeed_kernel.ops.layernorm import qk_rmsnorm as qk_rmsnorm
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from tokenspeed_kernel.ops.quantization import nvfp4_global_scale as nvfp4_global_scale
     from tokenspeed_kernel.ops.quantization import quantize_fp8 as quantize_fp8
     from tokenspeed_kernel.ops.quantization import quantize_fp8_with_scale as quantize_fp8_with_scale
+    from tokenspeed_kernel.ops.quantization import quantize_int8 as quantize_int8
     from tokenspeed_kernel.ops.quantization import quantize_mxfp4 as quantize_mxfp4
     from tokenspeed_kernel.ops.quantization import quantize_mxfp8 as quantize_mxfp8
     from tokenspeed_kernel.ops.quantization import quantize_nvfp4 as quantize_nvfp4
@@ -52,6 +55,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "FusedSetKVBufferArg": "ops.embedding",
     "NoKernelFoundError": "selection",
+    "QuantizedWeight": "ops.gemm",
     "act_and_mul_quantize_fp8": "ops.activation",
     "append_kv_cache": "ops.kvcache",
     "apply_rope": "ops.embedding",
@@ -75,9 +79,11 @@ _HOMES = {
     "moe_sigmoid_bias_topk": "ops.moe",
     "moe_softmax_topk": "ops.moe",
     "nvfp4_global_scale": "ops.quantization",
+    "prepare_weight": "ops.gemm",
     "qk_rmsnorm": "ops.layernorm",
     "quantize_fp8": "ops.quantization",
     "quantize_fp8_with_scale": "ops.quantization",
+    "quantize_int8": "ops.quantization",
     "quantize_mxfp4": "ops.quantization",
     "quantize_mxfp8": "ops.quantization",
     "quantize_nvfp4": "ops.quantization",

@@ -15,6 +15,7 @@ KERNEL_MODULES: tuple[str, ...] = (
     "tokenspeed_kernel.numerics.moe.reference",
     "tokenspeed_kernel.numerics.moe.routers",
     "tokenspeed_kernel.numerics.quantization.fp8",
+    "tokenspeed_kernel.numerics.quantization.int8",
     "tokenspeed_kernel.numerics.quantization.quantize_mx",
     "tokenspeed_kernel.numerics.quantize",
     "tokenspeed_kernel.numerics.reference.gemm",

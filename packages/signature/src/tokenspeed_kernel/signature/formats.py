@@ -19,7 +19,7 @@ FORMAT_NAME = r"[a-z][a-z0-9_.-]*"
 ROLE_NAME = r"\w[\w.-]*"
 _GRANULARITIES = ("tensor", "channel", "block")
 # Bits per logical element; None means one element per stored one, whatever the dtype.
-_ELEMENT_BITS = {"dense": None, "scaled-fp8": 8, "mxfp8": 8, "mxfp4": 4, "nvfp4": 4, "mxint4": 4}
+_ELEMENT_BITS = {"dense": None, "scaled-fp8": 8, "mxfp8": 8, "mxfp4": 4, "nvfp4": 4, "mxint4": 4, "int4": 4, "int8": 8}
 
 
 def _integers(values: Iterable[int], what: str) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.ops.gemm.triton.matmul import register_fp8
+from tokenspeed_kernel.ops.gemm.triton.w8a8 import register_small_blocks
 from tokenspeed_kernel.ops.triton_support import FP8_TRITON
 from tokenspeed_kernel.platform import ArchVersion
 
@@ -17,3 +18,4 @@ GFX942 = attrs.evolve(
 )
 
 register_fp8(torch.float8_e4m3fnuz, GFX942, "_fnuz", mixes_with=torch.float8_e4m3fn)
+register_small_blocks(torch.float8_e4m3fnuz, GFX942, "_fnuz", mixes_with=torch.float8_e4m3fn)

@@ -7,6 +7,7 @@ import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs
 from tokenspeed_kernel.numerics.gemm.inputs import is_microscaled
+from tokenspeed_kernel.numerics.gemm.weight_only import is_weight_only
 from tokenspeed_kernel.numerics.tolerance import Tolerance, finite_part
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, FP8_DTYPES
 
@@ -34,8 +35,14 @@ def _elements(stored: torch.Tensor) -> torch.Tensor:
     return pairs[stored.int()].flatten(-2)
 
 
+def _int4_codes(stored: torch.Tensor, K: int) -> torch.Tensor:
+    columns = torch.arange(K, device=stored.device)
+    return (stored[:, columns // 2] // 16 ** (columns % 2) % 16).double()
+
+
 def _dequantize(inputs: Inputs, name: str) -> torch.Tensor:
-    values = _elements(inputs[name])
+    is_int4 = name == "B" and is_weight_only(inputs) and inputs["B"].dtype == torch.uint8
+    values = _int4_codes(inputs["B"], inputs["A"].shape[-1]) if is_int4 else _elements(inputs[name])
     scales: torch.Tensor | None = inputs.get(f"{name}_scales")
     if scales is None:
         return values
@@ -46,7 +53,10 @@ def _dequantize(inputs: Inputs, name: str) -> torch.Tensor:
         return values * scales.double()[..., None]
     block_n, block_k = inputs["block_size"]
     rows, columns = (torch.arange(size, device=values.device) for size in values.shape[-2:])
-    return values * scales.double()[..., rows // (block_n if name == "B" else 1), :][..., columns // block_k]
+    rows, columns = rows // (block_n if name == "B" else 1), columns // block_k
+    zeros = inputs.get(f"{name}_zeros")
+    values = values - (8 * is_int4 if zeros is None else zeros[rows][:, columns])
+    return values * scales.double()[..., rows, :][..., columns]
 
 
 def _factors(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
@@ -70,8 +80,14 @@ def _bound(inputs: Inputs) -> torch.Tensor:
     size, spread = product.abs(), _dot(a * a, b * b).sqrt()
 
     # A microscaled operand is exact in bfloat16, and its blocks are too short for Hopper's FP8 instruction to pay.
-    exact = is_microscaled(inputs)
-    accumulation = accumulation_step(K, fp8=inputs["A"].element_size() == 1 and not exact) * (size + 2 * spread)
+    exact = is_microscaled(inputs) or is_weight_only(inputs)
+    accumulation = accumulation_step(K, fp8=inputs["A"].dtype in FP8_DTYPES and not exact) * (size + 2 * spread)
+    if is_weight_only(inputs):
+        # A kernel may round each scale to A's dtype, and then each weight. Those errors are independent of each other.
+        weights = torch.finfo(inputs["A"].dtype)
+        sizes = torch.minimum(_dot(a.abs(), b.abs()), size + 3 * spread)
+        subnormal = weights.smallest_normal / 2 * a.abs().sum(dim=-1, keepdim=True)
+        accumulation += weights.eps * (1 + weights.eps) * (sizes + subnormal)
 
     # Everything that a right kernel may round to the output dtype.
     rounded = [size]
@@ -102,8 +118,8 @@ def tolerance(
     Given only K, this is a flat tolerance for outputs of about unit size. An accumulator other than fp32 gets 8 times
     as much.
     """
-    if dtype not in (*FLOAT_DTYPES, *FP8_DTYPES, torch.uint8):
-        raise KeyError(f"No GEMM tolerance for {dtype}; there is one for bf16, fp16, fp32, e4m3 and FP4 operands")
+    if dtype not in (*FLOAT_DTYPES, *FP8_DTYPES, torch.uint8, torch.int8):
+        raise KeyError(f"No GEMM tolerance for {dtype}; there is one for bf16, fp16, fp32, e4m3, FP4 and int8 operands")
     slack = 1.0 if acc_dtype == torch.float32 else 8.0
     inputs = inputs or {}
     if inputs.keys() >= {"A", "B", "out_dtype"}:

@@ -20,8 +20,10 @@ from tokenspeed_kernel.numerics.gemm.inputs import (
     with_linear_scales,
     with_scales_for,
 )
+from tokenspeed_kernel.numerics.gemm.weight_only import variants, weight_only_name
 from tokenspeed_kernel.numerics.runners import batch_invariant, in_cuda_graph, on_side_stream
 from tokenspeed_kernel.ops.gemm.formats import FLOAT_DTYPES, M_CLASSES, scale_layouts, swapped_operands
+from tokenspeed_kernel.ops.gemm.scaled_formats import W8A8
 from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
@@ -29,7 +31,7 @@ from tokenspeed_kernel.signature import FormatSignature
 _ALPHA = -0.7
 # Long enough that a kernel which can split K does.
 _SPLIT_K = 4112
-_INPUTS = ("A", "B", "A_scales", "B_scales", "alpha", "bias")
+_INPUTS = ("A", "B", "A_scales", "B_scales", "B_zeros", "alpha", "bias")
 # Whatever a case does not lay out otherwise is padded, so that a compiler sees most cases as one specialisation.
 _PADDED: dict[str, layouts.Layout] = dict.fromkeys((*_INPUTS, "out"), layouts.padded)
 
@@ -66,9 +68,10 @@ class _Kernel:
         block = microscale_block(self.signature) or 1
         # Only linear scales have strides to vary, so a kernel that can take them does, unless a case says otherwise.
         linear = {"swizzled": "none"} if self.reads_both_layouts else {}
+        zeros = {"has_zeros": True} if weight_only_name(self.signature) in ("int4", "int8") else {}
         steps = [step for step in (1, 16, 32, 64, 128) if step >= block]
         for options, n, k in itertools.product(plain, (1, 16, 64, 128), steps):
-            case = Case({**batch, "M": M, "N": -(-N // n) * n, "K": -(-K // k) * k}, options | linear)
+            case = Case({**batch, "M": M, "N": -(-N // n) * n, "K": -(-K // k) * k}, options | linear | zeros)
             if self.takes(case):
                 return case
         return None
@@ -126,7 +129,7 @@ def _layouts(kernel: _Kernel, base: Case) -> Iterator[Case]:
     yield laid_out("strided", layouts.strided, *_INPUTS)
     yield laid_out("transposed", layouts.transposed, *_INPUTS)
     yield laid_out("stride 0 in A", layouts.broadcast, "A", "B_scales")
-    yield laid_out("stride 0 in B", layouts.broadcast, "B", "A_scales", "bias")
+    yield laid_out("stride 0 in B", layouts.broadcast, "B", "A_scales", "B_zeros", "bias")
 
 
 def _far_offsets(kernel: _Kernel, base: Case) -> Iterator[Case]:
@@ -138,6 +141,8 @@ def _far_offsets(kernel: _Kernel, base: Case) -> Iterator[Case]:
         if operand.scale and operand.scale.granularity != "tensor" and name not in kernel.swizzled(base):
             # Engines store A's block scales group by group, which puts the large stride on K.
             axes[name] = batch + (2 if (name, operand.scale.granularity) == ("A_scales", "block") else 1)
+    if weight_only_name(kernel.signature):  # Its scales and zeros lie group by group.
+        axes |= dict.fromkeys(("B_scales", "B_zeros") if base.options.get("has_zeros") else ("B_scales",), 2)
     for name, count in axes.items():
         if name not in ("out", "bias") or name in full.options:
             for axis in range(count):
@@ -210,6 +215,31 @@ def _microscaled(kernel: _Kernel, base: Case) -> Iterator[Case]:
                 yield kernel.vary(case, "part of a tile", **swizzled)
 
 
+def _weight_only(kernel: _Kernel, base: Case, name: str) -> Iterator[Case]:
+    """Every code, tiny scales, and each kind of group. On a GPU the last meet every tile."""
+    exact = next(filter(kernel.takes, [kernel.vary(base, "", out_dtype=torch.float32)]), base)
+    yield kernel.vary(exact, "every code in B", values="codes in B")
+    yield kernel.vary(exact, "extreme scales", values="extreme")
+    sizes = [(M, 400, 2880) for _, M in _class_sizes()] if not kernel.platform.is_cpu else [(3, 72, 301)]
+    for shape, (what, options) in itertools.product(sizes, variants(name)):
+        if case := kernel.nearest(*shape):
+            yield kernel.vary(case, what, **options)
+
+
+def _few_weight_only(kernel: _Kernel, cases: list[Case]) -> list[Case]:
+    """What the interpreter has time for. The kernel for any M meets the groups, in one of its signatures."""
+    a, b = operand_formats(kernel.signature)
+    is_usual = b.scale is not None and (b.format != "int4" or b.scale.storage_dtype == a.storage_dtype)
+    options, names = [case for case in cases if case.name == "every option"], {"extreme scales"}
+    if not (is_usual and a.storage_dtype == torch.bfloat16):
+        return [case for case in cases if case.name in names] + options[:is_usual]
+    if "determinism" in kernel.spec.tags:
+        names |= {"every code in B", "NaN row", "strided", "batch invariance", *dict(variants("int4"))}
+    else:
+        names = {"transposed", "groups of 48", "a scale per channel"}
+    return [case for case in cases if case.name in names] + options[1:2] + options[-1:]
+
+
 def _few(kernel: _Kernel, cases: list[Case]) -> list[Case]:
     """What the interpreter has time for, as each microscaled kernel has three signatures. B is alike in all three."""
     a = operand_formats(kernel.signature)[0]
@@ -237,6 +267,10 @@ def _cases(kernel: _Kernel) -> Iterator[Case]:
     yield from _layouts(kernel, base)
     if microscale_block(kernel.signature):
         yield from _microscaled(kernel, base)
+    if name := weight_only_name(kernel.signature):
+        yield from _weight_only(kernel, base, name)
+    if kernel.signature == W8A8 and not is_interpreted(platform) and (case := kernel.nearest(1, 1, 2**21)):
+        yield kernel.vary(case, "a sum past 2^31", values="extreme")
 
     # Tiles and splits change with M and K, and the code that applies the options changes with them.
     long_k = (base.shape["M"], 5, 2099 if platform.is_cpu else 32763)
@@ -258,4 +292,6 @@ def _cases(kernel: _Kernel) -> Iterator[Case]:
 def edge_cases(spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo) -> list[Case]:
     kernel = _Kernel(spec, signature, platform)
     cases = [kernel.within_stride_traits(case) for case in _cases(kernel) if kernel.takes(case)]
+    if is_interpreted(platform) and weight_only_name(signature):
+        return _few_weight_only(kernel, cases)
     return _few(kernel, cases) if is_interpreted(platform) and microscale_block(signature) else cases

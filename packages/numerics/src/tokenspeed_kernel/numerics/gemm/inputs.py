@@ -18,6 +18,8 @@ from typing import Any
 import torch
 
 from tokenspeed_kernel.numerics.definition import Inputs, Params, dtype_option, meta, sizes
+from tokenspeed_kernel.numerics.gemm import weight_only
+from tokenspeed_kernel.numerics.gemm.weight_only import block_of, weight_only_name
 from tokenspeed_kernel.numerics.harness.memory import bits, poison
 from tokenspeed_kernel.numerics.harness.options import choice, flag_option, number_option
 from tokenspeed_kernel.numerics.inputs import InputGenerator
@@ -33,9 +35,10 @@ from tokenspeed_kernel.ops.gemm.formats import (
 )
 from tokenspeed_kernel.ops.gemm.mm import BMM, MM
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, pack_e2m1, swizzle, unswizzle
+from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.signature import FormatSignature, TensorFormat
 
-_OPTIONS = ("out_dtype", "alpha", "bias", "out", "enable_pdl", "nan_row", "swizzled", "values")
+_OPTIONS = ("out_dtype", "alpha", "bias", "out", "enable_pdl", "nan_row", "swizzled", "values", *weight_only.OPTIONS)
 _FEATURES = {"bias": "bias", "out": "out", "enable_pdl": "pdl"}
 # The values of the option `swizzled`, and whether each swizzles the scales of A and of B.
 SWIZZLED = {"none": (False, False), "a": (True, False), "b": (False, True), "both": (True, True)}
@@ -106,7 +109,13 @@ def problem(mode: str, signature: FormatSignature, params: Params) -> Problem:
     batch, M, N, K = dimensions(mode, params)
     A, B = meta((*batch, M, K), torch.float32), meta((*batch, N, K), torch.float32)
     out_dtype = output_dtype(operand_formats(signature)[0], params)
-    found = (BMM if batch else MM).problem(A=A, B=B, out_dtype=out_dtype, alpha=params.get("alpha"))
+    call = {"A": A, "B": B, "out_dtype": out_dtype, "alpha": params.get("alpha")}
+    if name := weight_only_name(signature):
+        call |= {"weight_only": name, "B_scales": B, "block_size": block_of(name, params)}
+        call["B_zeros"] = B if params.get("has_zeros") else None
+    elif given := params.keys() & weight_only.OPTIONS:
+        raise ValueError(f"shape entry {min(given)!r} is for INT4, INT8 or FP8 weights beside a 16-bit A")
+    found = (BMM if batch else MM).problem(**call)
     limits = {name: value for name, value in found.limits.items() if not name.endswith("_stride_one")}
     return found._replace(signature=signature, limits=limits)
 
@@ -256,13 +265,15 @@ class GemmInputGenerator(InputGenerator):
 
     Options: `out_dtype`; `alpha` (a number); `bias` (its dtype); `out`, `enable_pdl` and `nan_row` (booleans). The
     microscaled formats add `swizzled` (none, a, b or both, for a kernel that reads both layouts) and `values`.
+    Other weights beside a 16-bit A add `values`, `has_zeros`, and the `block_n` rows and `block_k` columns of a scale.
     """
 
     def generate(self, **shape: Any) -> Inputs:
         batch, M, N, K = dimensions(self.op_mode, shape)
         signature = self.format_signature or dense(self.dtype)
         (a_format, b_format), microscale = operand_formats(signature), microscale_block(signature)
-        block = block_size(b_format) or block_size(a_format)
+        name, zeros = weight_only_name(signature), {}
+        block = block_of(name, shape) if name else block_size(b_format) or block_size(a_format)
         if microscale and K % microscale:
             raise SkipCase(f"{b_format.format} needs K to be a multiple of {microscale}")
 
@@ -274,17 +285,28 @@ class GemmInputGenerator(InputGenerator):
             if shape.get("nan_row"):
                 operands.spoil(*stored)
             (A, A_scales), (B, B_scales) = stored
+        elif name and block and b_format.scale:
+            zeros = weight_only.stored(self, name, a, b, self._unlike(*map(ceil_div, (N, K), block)).float(), shape)
+            A, B, A_scales = zeros.pop("A").to(a_format.storage_dtype), zeros.pop("B"), None
+            B_scales = zeros.pop("B_scales").to(b_format.scale.storage_dtype)
+            if shape.get("nan_row"):
+                A[M // 2, K // 2] = math.nan
         else:
             if b_format.scale:
                 b *= (_STORED_LARGEST / _STORED_TYPICAL / b.abs().amax(dim=-1, keepdim=True)).clamp_max(1.0)
-            if shape.get("nan_row"):
+            is_int8 = a_format.storage_dtype == torch.int8  # Its NaN is that of a scale.
+            if shape.get("nan_row") and not is_int8:
                 a[..., M // 2, K // 2] = math.nan
             A, A_scales = self._store("a", a_format, a, 1.0)
+            if shape.get("nan_row") and is_int8 and A_scales is not None:
+                A_scales[M // 2] = math.nan
             B, B_scales = self._store("b", b_format, b, K**-0.5)
+            if is_int8 and shape.get("values") == "extreme":
+                A, B = A.fill_(-128), B.fill_(-128)
 
         out_dtype = output_dtype(a_format, shape)
         inputs: Inputs = {"A": A, "B": B, "A_scales": A_scales, "B_scales": B_scales, "out_dtype": out_dtype}
-        inputs["block_size"] = list(block) if block else None
+        inputs |= {"block_size": list(block) if block else None, **zeros}
         if microscale:
             swizzled = shape.get("swizzled", "both" if b_format.format == "nvfp4" else "none")
             inputs = with_scales_for(inputs, self.traits, SWIZZLED[swizzled])
@@ -325,14 +347,21 @@ class GemmInputGenerator(InputGenerator):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Stored values and scales whose product is `values * factor`, give or take each scale's own variation."""
         dtype = operand.storage_dtype
-        if not dtype.is_floating_point or (operand.scale and operand.scale.storage_dtype != torch.float32):
-            raise ValueError(f"GEMM inputs are floats with fp32 scales; {operand} needs a generator of its own")
+        is_known = dtype.is_floating_point or operand.format == "int8"
+        if not is_known or (operand.scale and operand.scale.storage_dtype != torch.float32):
+            raise ValueError(f"GEMM inputs are floats or int8 with fp32 scales; {operand} needs a generator of its own")
         shape = scale_shape(role, operand, tuple(values.shape))
         if shape is None:
             return (values * factor).to(dtype), None
+        scales, values = (self._unlike(*shape) * (factor / _STORED_TYPICAL)).float(), values * _STORED_TYPICAL
+        if dtype == torch.int8:
+            return values.round_().clamp_(-128, 127).to(dtype), scales
+        return values.clamp_(-_STORED_LARGEST, _STORED_LARGEST).to(dtype), scales
+
+    def _unlike(self, *shape: int) -> torch.Tensor:
+        """float64 scales of about 1."""
         phase = self.uniform(1).double()
         for axis in range(-len(shape), 0):
             steps = torch.arange(shape[axis], dtype=torch.float64, device=self.device) * _SCALE_STEPS[axis]
             phase = phase + steps.reshape(-1, *[1] * (-axis - 1))
-        scales = torch.exp2(phase % 1 - 0.5) * (factor / _STORED_TYPICAL)
-        return (values * _STORED_TYPICAL).clamp_(-_STORED_LARGEST, _STORED_LARGEST).to(dtype), scales.float()
+        return torch.exp2(phase % 1 - 0.5)

@@ -1,5 +1,6 @@
 """The definitions of `gemm.mm` and `gemm.bmm`: their formats, shapes and cost."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -35,6 +36,7 @@ from tokenspeed_kernel.numerics.gemm.inputs import (
     with_linear_scales,
     with_scales_for,
 )
+from tokenspeed_kernel.numerics.gemm.weight_only import OPTIONS, block_of, weight_only_name
 from tokenspeed_kernel.numerics.harness.options import copied_keys, without_hints
 from tokenspeed_kernel.ops.gemm.formats import (
     FLOAT_DTYPES,
@@ -47,6 +49,7 @@ from tokenspeed_kernel.ops.gemm.formats import (
     scale_layouts,
     swapped_operands,
 )
+from tokenspeed_kernel.ops.gemm.scaled_formats import ACTIVATIONS, SMALL_BLOCK, W8A8, WEIGHT_ONLY, weight_only
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.platform import PlatformInfo
@@ -54,12 +57,13 @@ from tokenspeed_kernel.registry import KernelSpec
 from tokenspeed_kernel.signature import FormatSignature
 
 _FN, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
-# The datasheets have no FP4 rate.
-_MATH = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.uint8: None}
+# The datasheets have no rate for FP4 or INT8.
+_MATH = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.uint8: None, torch.int8: None}
 _SCALED: dict[str, Callable[..., FormatSignature]] = {
     "fp8-tensor": per_tensor,
     "fp8-channel": per_channel,
     "fp8-block": per_block,
+    "fp8-block64": partial(per_block, block=SMALL_BLOCK),
 }
 
 
@@ -83,7 +87,8 @@ class _GemmDefinition(OpDefinition):
         self, spec: KernelSpec, signature: FormatSignature, platform: PlatformInfo, shapes: Iterable[Params] = ()
     ) -> list[Case]:
         """The standard shapes of a microscaled format have K rounded up to whole blocks."""
-        given, block = list(shapes), microscale_block(signature)
+        given = list(shapes)
+        block = microscale_block(signature) or (1 if weight_only_name(signature) else None)
         if given or block is None:
             return super().cases(spec, signature, platform, given)
         whole = [shape | {"K": ceil_div(shape["K"], block) * block} for shape in self.standard_shapes(platform)]
@@ -102,11 +107,19 @@ class _GemmDefinition(OpDefinition):
 
 def _formats(mode: str, platform: PlatformInfo) -> dict[str, FormatSignature]:
     fp8 = platform.fp8e4m3fn.dtype
-    scaled = {name: form(fp8) for name, form in _SCALED.items()}
-    for name in MICROSCALED if mode == "mm" else ():
-        scaled[name] = microscaled(name)
-        scaled |= {f"{dtype_name(dtype)}-{name}": microscaled(name, dtype) for dtype in (torch.bfloat16, torch.float16)}
-    return {dtype_name(dtype): dense(dtype) for dtype in FLOAT_DTYPES} | scaled
+    found = {dtype_name(dtype): dense(dtype) for dtype in FLOAT_DTYPES}
+    found |= {name: form(fp8) for name, form in _SCALED.items() if mode == "mm" or name != "fp8-block64"}
+    if mode != "mm":
+        return found
+    for name in MICROSCALED:
+        found[name] = microscaled(name)
+        found |= {f"{dtype_name(dtype)}-{name}": microscaled(name, dtype) for dtype in ACTIVATIONS}
+    found["int8"] = W8A8
+    for (name, (_, scale_dtypes)), dtype in itertools.product(WEIGHT_ONLY.items(), ACTIVATIONS):
+        for scales in scale_dtypes:
+            suffix = "" if scales == dtype or len(scale_dtypes) == 1 else f"-{dtype_name(scales)}-scales"
+            found[f"{dtype_name(dtype)}-{name}{suffix}"] = weight_only(name, dtype, scales)
+    return found
 
 
 def _cost(mode: str, signature: FormatSignature, params: Params) -> Cost:
@@ -115,7 +128,11 @@ def _cost(mode: str, signature: FormatSignature, params: Params) -> Cost:
     count, moved = math.prod(batch), {}
     for role, operand, shape in (("a", a, (*batch, M, K)), ("b", b, (*batch, N, K))):
         moved[role.upper()] = math.prod(operand.packed_shape(shape)) * operand.storage_dtype.itemsize
-        if operand.scale and (scales := scale_shape(role, operand, shape)):
+        if operand.scale and (name := weight_only_name(signature)):
+            groups = math.prod(map(ceil_div, shape, block_of(name, params)))
+            moved["B_scales"] = groups * operand.scale.storage_dtype.itemsize
+            moved |= {"B_zeros": groups} if params.get("has_zeros") else {}
+        elif operand.scale and (scales := scale_shape(role, operand, shape)):
             moved[f"{role.upper()}_scales"] = math.prod(scales) * operand.scale.storage_dtype.itemsize
     if params.get("bias"):
         moved["bias"] = count * N * dtype_option(params["bias"]).itemsize
@@ -126,7 +143,7 @@ def _cost(mode: str, signature: FormatSignature, params: Params) -> Cost:
 def _keys_for(call: Params, platform: PlatformInfo) -> dict[str, Any]:
     """A class from an older shape capture has no options, so none is taken for granted."""
     keys = copied_keys(call, "out_dtype") if call.get("out_dtype") else {}
-    return keys | ({"alpha": 0.75} if call.get("has_alpha") else {})
+    return keys | copied_keys(call, *OPTIONS) | ({"alpha": 0.75} if call.get("has_alpha") else {})
 
 
 def _swap(inputs: Inputs, names: set[str]) -> Inputs:

@@ -1,3 +1,3 @@
 """The definitions of the `quantization` family, registered on import."""
 
-from tokenspeed_kernel.numerics.quantization import fp8, quantize_mx  # noqa: F401
+from tokenspeed_kernel.numerics.quantization import fp8, int8, quantize_mx  # noqa: F401

@@ -20,6 +20,14 @@ from tokenspeed_kernel.ops.gemm.formats import (
     per_channel,
     per_tensor,
 )
+from tokenspeed_kernel.ops.gemm.scaled_formats import (
+    SMALL_BLOCK,
+    W8A8,
+    WEIGHT_ONLY,
+    dequantize_scaled,
+    spread,
+    weight_only_signatures,
+)
 from tokenspeed_kernel.ops.quantization.microscaling import dequantize
 from tokenspeed_kernel.platform import CapabilityRequirement
 
@@ -27,11 +35,8 @@ _DENSE = [dense(dtype) for dtype in FLOAT_DTYPES]
 _SCALED = [form(b, a_dtype=a) for form in (per_tensor, per_channel) for a in FP8_DTYPES for b in FP8_DTYPES]
 _BLOCK = [per_block(b, a_dtype=a) for a in FP8_DTYPES for b in FP8_DTYPES]
 _MICROSCALED = [microscaled(name, dtype) for name in MICROSCALED for dtype in (None, torch.bfloat16, torch.float16)]
-
-
-def _per_element(scales: torch.Tensor, rows: int, columns: int, like: torch.Tensor) -> torch.Tensor:
-    spread = scales.repeat_interleave(rows, dim=-2).repeat_interleave(columns, dim=-1)
-    return spread[..., : like.shape[-2], : like.shape[-1]]
+_SMALL_BLOCK = [per_block(b, SMALL_BLOCK, a_dtype=a) for a in FP8_DTYPES for b in FP8_DTYPES]
+_WEIGHT_ONLY = [signature for name in WEIGHT_ONLY for signature in weight_only_signatures(name)]
 
 
 def _at_once(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -58,6 +63,7 @@ def torch_mm(
     alpha: torch.Tensor | None = None,
     block_size: list[int] | None = None,
     bias: torch.Tensor | None = None,
+    B_zeros: torch.Tensor | None = None,
     matmul: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _at_once,
 ) -> torch.Tensor:
     """alpha * dequant(A) @ dequant(B).T + bias, with or without a batch axis."""
@@ -65,6 +71,8 @@ def torch_mm(
     if B_scales is not None and B_scales.element_size() == 1:
         A, B = A if A_scales is None else dequantize(A, A_scales, wide), dequantize(B, B_scales, wide)
         A_scales = B_scales = None
+    elif A_scales is None and B_scales is not None and block_size is not None:
+        B = dequantize_scaled(B, B_scales, B_zeros, (block_size[0], block_size[1]), A.shape[-1], wide)
     a, b = A.to(wide), B.to(wide)
     if A_scales is None or B_scales is None:
         result = matmul(a, b)
@@ -72,7 +80,8 @@ def torch_mm(
         result = matmul(a, b) * A_scales.unsqueeze(-1) * B_scales.unsqueeze(-2)
     else:
         block_n, block_k = block_size
-        result = matmul(a * _per_element(A_scales, 1, block_k, a), b * _per_element(B_scales, block_n, block_k, b))
+        a = a * spread(A_scales, (1, block_k), *a.shape[-2:])
+        result = matmul(a, b * spread(B_scales, (block_n, block_k), *b.shape[-2:]))
     if alpha is not None:
         result = result * alpha
     if bias is not None:
@@ -89,7 +98,9 @@ _bmm = partial(reference_kernel, "gemm.bmm", features={"bias"})
 
 _mm(name="torch_mm", formats=_DENSE)(torch_mm)
 _mm(name="torch_mm_microscaled", formats=_MICROSCALED, traits={"block_scale_layout": {"linear"}})(torch_mm)
-_mm(name="torch_mm_fp8_blockscale", formats=_BLOCK)(torch_mm)
+_mm(name="torch_mm_fp8_blockscale", formats=_BLOCK + _SMALL_BLOCK)(torch_mm)
+_mm(name="torch_mm_int8", formats=W8A8)(torch_mm)
+_mm(name="torch_mm_weight_only", formats=_WEIGHT_ONLY)(torch_mm)
 _mm(name="torch_mm_fp8_scaled_mnk", formats=_SCALED, traits={"b_layout": {"NK"}})(torch_mm)
 _mm(name="torch_mm_fp8_scaled_nkm", formats=_SCALED, traits={"b_layout": {"KN"}})(_mm_kn)
 _bmm(name="torch_bmm", formats=_DENSE)(torch_mm)
@@ -99,5 +110,6 @@ _bmm(name="torch_bmm_fp8_scaled", formats=_SCALED)(torch_mm)
 # These lose every tie to the ones above, so only the determinism objective picks them. GPUs have Triton for that.
 _CPU, _BATCHED = CapabilityRequirement(vendors=frozenset({"cpu"})), [*_DENSE, *_SCALED, *_BLOCK]
 _mm_by_row = partial(torch_mm, matmul=_by_row)
-_mm(name="torch_mm_by_row", on=_CPU, formats=_BATCHED + _MICROSCALED, tags={"determinism"})(_mm_by_row)
+_EVERY = [*_BATCHED, *_MICROSCALED, *_SMALL_BLOCK, W8A8, *_WEIGHT_ONLY]
+_mm(name="torch_mm_by_row", on=_CPU, formats=_EVERY, tags={"determinism"})(_mm_by_row)
 _bmm(name="torch_bmm_by_row", on=_CPU, formats=_BATCHED, tags={"determinism"})(_mm_by_row)

@@ -13,17 +13,18 @@ from typing import NamedTuple
 import torch
 
 from tokenspeed_kernel.ops.core.arguments import Call, Sizes
-from tokenspeed_kernel.ops.core.scalars import float32
+from tokenspeed_kernel.ops.core.scalars import describe, float32
 from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel.ops.gemm.quantized_weight import QuantizedWeight
+from tokenspeed_kernel.ops.gemm.scaled_formats import ACTIVATIONS
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, swizzled_shape, tiled_shape
-from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.ops.tensors import ceil_div, check_tensors
 
 Shape = tuple[int, ...]
 
-_QUANTS = ("none", "fp8", "mxfp8", "mxfp4", "nvfp4")
+_QUANTS = ("none", "fp8", "int8", "mxfp8", "mxfp4", "nvfp4")
 _PACKED = (torch.uint8, torch.float4_e2m1fn_x2)
 _UE8M0 = (torch.uint8, torch.float8_e8m0fnu)
-_ACTIVATIONS = (torch.bfloat16, torch.float16)
 # The dtypes that each format's elements and scales may come in. FlashInfer returns NVFP4's scales as bytes.
 _ACCEPTED = {
     "mxfp8": ((torch.float8_e4m3fn,), _UE8M0),
@@ -51,12 +52,38 @@ def alpha_number(op: str, name: str, value: object) -> float:
     return float32(op, name, value)
 
 
+def check_prepared(A: torch.Tensor, B: QuantizedWeight, A_scales: object, *own: object) -> None:
+    """It runs on every call, before A is reordered or quantized. `own` are the arguments that B stands for."""
+    for name, value in zip(("B_scales", "block_size", "quant", "b_layout", "scale_layout"), own, strict=True):
+        if value is not None:
+            raise ValueError(f"mm: B is a prepared weight, which has its own format and scales; drop {name}")
+    if not isinstance(A, torch.Tensor) or A.device != B.values.device:
+        check_tensors("mm", {"A": A, "B": B.values}, {})
+    if A.ndim == 0 or A.shape[-1] != B.shape[1]:
+        raise ValueError(f"mm: A must be [..., {B.shape[1]}] for a weight of {list(B.shape)}, got {list(A.shape)}")
+    if A_scales is not None and not (B.quantizes_here and B.format in ("fp8", "int8")):
+        raise ValueError(f"mm: this {B.format} weight takes A in bfloat16 or float16 here, without A_scales")
+    if A_scales is None and A.dtype not in (formats.FLOAT_DTYPES if B.scales is None else ACTIVATIONS):
+        raise ValueError(f"mm: A must be bfloat16 or float16 for a {B.format} weight, got {A.dtype}")
+
+
+def both_biases(own: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+    check_tensors("mm", {"B": own, "bias": given}, {})
+    if given.shape != own.shape or given.dtype not in formats.FLOAT_DTYPES:
+        raise ValueError(f"mm: bias must be a float tensor of shape {list(own.shape)}, got {describe(given)}")
+    return own.float() + given
+
+
 def check_mm(a: Call, size: Sizes) -> None:
     if a.A.ndim < 1 or a.B.ndim != 2:
         hint = "; use bmm for a batch of B" if a.B.ndim == 3 else ""
         raise ValueError(f"mm: A must be [..., K] and B a matrix, got {list(a.A.shape)} and {list(a.B.shape)}{hint}")
     a.batch = ()
-    _check("mm", a, size, _microscaled_format(a))
+    if a.weight_only is None:
+        return _check("mm", a, size, _microscaled_format(a))
+    size.M, size.N, size.K = math.prod(a.A.shape[:-1]), a.B.shape[0], a.A.shape[-1]  # `prepare_weight` has checked B.
+    a.scaling, a.b_is_kn = "weight-only", False
+    _check_epilogue("mm", a, size.N, "weight-only")
 
 
 def check_bmm(a: Call, size: Sizes) -> None:
@@ -65,7 +92,9 @@ def check_bmm(a: Call, size: Sizes) -> None:
         raise ValueError(f"bmm: A must be [batch, M, K] and B [batch, N, K], got {list(A.shape)} and {list(B.shape)}")
     if micro := _microscaled_format(a):
         raise ValueError(f"bmm: {micro} with one-byte scales has no batched form; call mm for each matrix")
-    a.b_layout = a.scale_layout = a.expected_kernel_name = None
+    if B.dtype == torch.int8:
+        raise ValueError("bmm: int8 has no batched form; call mm for each matrix")
+    a.b_layout = a.scale_layout = a.expected_kernel_name = a.B_zeros = None
     a.batch, size.B = (A.shape[0],), A.shape[0]
     _check("bmm", a, size, None)
 
@@ -93,10 +122,13 @@ def _check(op: str, a: Call, size: Sizes, micro: str | None) -> None:
     elif quant == "none":
         a.scaling = None
     else:
-        a.scaling = "channel" if _has_channel_scales(op, a, batch, M, N) else "tensor"
+        a.scaling = "channel" if _has_channel_scales(op, a, batch, M, N) or quant == "int8" else "tensor"
+    _check_epilogue(op, a, N, quant)
 
+
+def _check_epilogue(op: str, a: Call, N: int, quant: str) -> None:
     if a.bias is not None:
-        _check_shape(op, "bias", a.bias, [(N,), (*batch, N)])
+        _check_shape(op, "bias", a.bias, [(N,), (*a.batch, N)])
         if a.bias.dtype not in formats.FLOAT_DTYPES:
             raise ValueError(f"{op}: bias must be bfloat16, float16 or float32, got {a.bias.dtype}")
     if isinstance(a.alpha, torch.Tensor):
@@ -104,7 +136,7 @@ def _check(op: str, a: Call, size: Sizes, micro: str | None) -> None:
             raise ValueError(f"{op}: alpha must be a number or have one element, got shape {list(a.alpha.shape)}")
         if a.alpha.is_complex():
             raise ValueError(f"{op}: alpha must be real, got {a.alpha.dtype}")
-    if micro == "nvfp4" and a.alpha is None:
+    if quant == "nvfp4" and a.alpha is None:
         raise ValueError(
             "mm: NVFP4 needs its global scales; pass alpha=a_scale * b_scale, or b_scale alone for a 16-bit A, "
             "or 1.0 to apply them yourself"
@@ -122,6 +154,8 @@ def _quant(op: str, a: Call) -> str:
         return str(a.quant)
     if a.block_size is not None:
         return "mxfp8"
+    if a.B.dtype == torch.int8:
+        return "int8"
     if a.B_scales is None:
         return "none" if a.A_scales is None else "fp8"
     # A row or column of scales goes with channels. A grid of them goes with blocks, whose size `_block` asks for.
@@ -140,19 +174,22 @@ def _check_dtypes(op: str, a: Call, quant: str) -> None:
         if A != B:
             raise ValueError(f"{op}: A is {A} but B is {B}; convert one of them")
         return
-    if B not in formats.FP8_DTYPES:
-        raise ValueError(f"{op}: a scaled GEMM needs B in float8_e4m3fn or float8_e4m3fnuz, got {B}")
+    narrow, name = ((torch.int8,), "int8") if quant == "int8" else (formats.FP8_DTYPES, "an e4m3 type")
+    if B not in narrow:
+        wanted = "int8" if quant == "int8" else "float8_e4m3fn or float8_e4m3fnuz"
+        hint = "" if B.is_floating_point else "; pass a checkpoint's integer weights through prepare_weight"
+        raise ValueError(f"{op}: a scaled GEMM needs B in {wanted}, got {B}{hint}")
     if a.B_scales is None:
         raise ValueError(f"{op}: B is {B}, so B_scales is required")
     if A in formats.FLOAT_DTYPES:
         if a.A_scales is not None:
-            raise ValueError(f"{op}: A is {A} but has A_scales; drop them to have A quantized, or pass A in FP8")
-    elif A not in formats.FP8_DTYPES:
-        raise ValueError(f"{op}: A is {A} but B is {B}; quantize A to an e4m3 type, or pass it unquantized")
+            raise ValueError(f"{op}: A is {A} but has A_scales; drop them to have A quantized, or pass A in {name}")
+    elif A not in narrow:
+        raise ValueError(f"{op}: A is {A} but B is {B}; quantize A to {name}, or pass it unquantized")
     elif a.A_scales is None:
         raise ValueError(f"{op}: A is {A}, so A_scales is required")
     for name, scales in ("A_scales", a.A_scales), ("B_scales", a.B_scales):
-        if scales is not None and scales.dtype != torch.float32:
+        if scales is not None and scales.dtype not in (*formats.FLOAT_DTYPES, *(_UE8M0 if quant == "mxfp8" else ())):
             raise ValueError(f"{op}: {name} must be float32, got {scales.dtype}; convert it once with .float()")
 
 
@@ -259,18 +296,20 @@ def _microscaled_format(a: Call) -> str | None:
         return str(a.quant)
     if a.quant is None and a.B.dtype in _PACKED and scales is not None:
         return "nvfp4" if scales == torch.float8_e4m3fn else "mxfp4"
-    return "mxfp8" if a.quant in (None, "mxfp8") and scales in _UE8M0 else None
+    # DeepSeek stores the scales of its square blocks as UE8M0 too.
+    is_tall = isinstance(a.block_size, Sequence) and len(a.block_size) == 2 and a.block_size[0] != 1
+    return "mxfp8" if a.quant in (None, "mxfp8") and scales in _UE8M0 and not is_tall else None
 
 
 def _check_microscaled(a: Call, name: str) -> None:
     """Check all but the shapes."""
     elements, scales = _ACCEPTED[name]
     _check_dtype(name, "B", a.B, elements)
-    _check_dtype(name, "A", a.A, (*elements, *_ACTIVATIONS))
+    _check_dtype(name, "A", a.A, (*elements, *ACTIVATIONS))
     if a.B_scales is None:
         raise ValueError(f"mm: quant={name!r} requires B_scales")
     _check_dtype(name, "B_scales", a.B_scales, scales)
-    if a.A.dtype in _ACTIVATIONS:
+    if a.A.dtype in ACTIVATIONS:
         if a.A_scales is not None:
             raise ValueError(f"mm: A is {a.A.dtype} but has A_scales; drop them, or pass A from quantize_{name}")
     elif a.A_scales is None:
