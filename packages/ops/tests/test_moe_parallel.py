@@ -1,6 +1,7 @@
-"""Expert parallelism on two and four gloo ranks, against one rank that holds every expert.
+"""Expert parallelism on two, three and four gloo ranks, against one rank that holds every expert.
 
-Imports are slow, so one fresh process runs this file as a script and forks the four ranks. Two-rank runs use pairs.
+Imports are slow, so one fresh process runs this file as a script and forks the four ranks. Two-rank runs use pairs,
+and in those of three, which hold 3, 3 and 2 of the 8 experts, the last rank sits out.
 """
 
 import functools
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or not dist.is_available
 COUNTS = (5, 0, 7, 1)  # of tokens, by rank
 CAPACITY = 8
 CASES = ("softmax", "sigmoid", "given", "one_owner", "bf16", "no_tokens")
-SIZES = (2, 4)
+SIZES = (2, 3, 4)
 
 
 def plan_for(case, **options):
@@ -32,7 +33,7 @@ def plan_for(case, **options):
 
 
 def share_of(w, rank, size):
-    tensors = {name: value.chunk(size)[rank] for name, value in vars(w).items() if name.startswith(("w13_", "w2_"))}
+    tensors = {name: value.tensor_split(size)[rank] for name, value in vars(w).items() if name.startswith(("w13_", "w2_"))}
     return SimpleNamespace(**vars(w) | tensors | {"ep_rank": rank, "ep_size": size})
 
 
@@ -44,9 +45,9 @@ def arguments(case, w, rank=None):
 
 def run_rank(rank, folder, cases):
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), world_size=4, rank=rank)
-    groups, results = {4: None, 2: dist.new_subgroups(2)[0]}, {}
+    groups, results = {4: None, 2: dist.new_subgroups(2)[0], 3: dist.new_group([0, 1, 2])}, {}
     for size, group in groups.items():
-        for name, case in cases.items():
+        for name, case in cases.items() if (size, rank) != (3, 3) else ():
             w = share_of(case.w, rank % size, size)
             partial = tk.moe_apply(plan_for(case, ep_size=size), *arguments(case, w)).float()
             dist.all_reduce(partial, group=group)
@@ -123,7 +124,7 @@ def test_ranks_agree_with_one_rank(cases, ranks, mode, size, name):
     case = cases[name]
     whole = tk.moe_apply(plan_for(case), *arguments(case, case.w))
     tolerance = {"atol": 0.03, "rtol": 0.02} if name == "bf16" else {}
-    for results, own in zip(ranks, whole.split(case.counts), strict=True):
+    for results, own in zip(ranks[: 3 if size == 3 else 4], whole.split(case.counts), strict=False):
         expected = whole.float() if mode == "reduce" else own
         assert_close(results[mode, size, name], expected, equal_nan=True, **tolerance)
 

@@ -59,11 +59,39 @@ def gpt_oss():
     return w, lambda x: x @ block.router.weight.T + block.router.bias, lambda x: block(x[None])[0][0]
 
 
+def routed(experts, **w):
+    """For experts that take a top-k: the first columns of x are the logits."""
+
+    def block(x):
+        weights, ids = x[:, :6].topk(2)
+        return experts(x, ids, weights.softmax(1))
+
+    return w | {"w2_weight": experts.down_proj, "top_k": 2}, lambda x: x[:, :6], block
+
+
+def gemma4():
+    if not hasattr(transformers, "Gemma4TextConfig"):
+        pytest.skip("this transformers has no Gemma 4")
+    config = transformers.Gemma4TextConfig(hidden_size=HIDDEN, moe_intermediate_size=INNER, num_experts=6)
+    experts = build("gemma4", "Gemma4TextExperts", config)
+    return routed(experts, w13_weight=experts.gate_up_proj, activation="gelu_tanh")
+
+
+def nemotron_h():
+    if not hasattr(transformers, "NemotronHConfig"):
+        pytest.skip("this transformers has no Nemotron-H")
+    config = transformers.NemotronHConfig(hidden_size=HIDDEN, moe_intermediate_size=INNER, n_routed_experts=6)
+    experts = build("nemotron_h", "NemotronHExperts", config)
+    return routed(experts, w13_weight=experts.up_proj, activation="relu2")
+
+
 MODELS = {
     "qwen3": lambda: qwen3(True),
     "qwen3_unnormalised": lambda: qwen3(False),
     "deepseek_v3": deepseek_v3,
     "gpt_oss": gpt_oss,
+    "gemma4": gemma4,
+    "nemotron_h": nemotron_h,
 }
 
 

@@ -54,6 +54,7 @@ def prepare_experts(
             device = expert["up"].values.device
             # Also on the host it is a copy, since the caller may load the next expert into the same memory.
             waiting.append({role: _on_host(weight) for role, weight in expert.items()})
+            expert.clear()
         count = len(waiting)
         prepared = (waiting.pop(0) for _ in range(count))
     if not count:
