@@ -8,6 +8,8 @@ import torch
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel.ops.moe import plan as plans
+from tokenspeed_kernel.ops.moe.formats import WEIGHT_DTYPES
 from tokenspeed_kernel.platform import ArchVersion, Platform, builtin_platform
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 from tokenspeed_kernel.selection import select_kernel
@@ -111,6 +113,26 @@ def test_what_a_wrapper_cannot_take_goes_elsewhere():
     assert wrapper_for(b200, weight_dtype="nvfp4", input_dtype=torch.float16) == "cutlass_nvfp4"
     for options in {"N": 48}, {"K": 48}, {"out_dtype": torch.float32}, {"activations": torch.bfloat16}:
         assert not uses_mm_fp4(b200, "nvfp4", **options)
+
+
+@pytest.mark.parametrize("name", ["h100", "b200", "rtx5090", "mi300x", "mi355x"])
+def test_rare_layers_go_to_the_portable_kernel(name, monkeypatch):
+    """Also if the plan was not told. Gluon's kernels take any share of the experts."""
+    Platform.override(platform := builtin_platform(name))
+    monkeypatch.setattr(plans, "platform_for_device", lambda _: platform)
+
+    def solution(kind, needs):
+        return plans.kernel_on("test", tk.moe_plan(kind, internal_activation_dtype="fp8"), None, needs)[0].spec.solution
+
+    for kind in WEIGHT_DTYPES:
+        for activation in "gelu_tanh", "relu2":
+            assert tk.moe_plan(kind, activation=activation)["solution"] == "triton"
+            assert solution(kind, {"activation": activation}) == "triton"
+        assert solution(kind, {"supports_uneven_ep": True}) in ("triton", "gluon")
+    for block in (64, 64), (1, -1), (-1, -1):
+        assert tk.moe_plan("fp8", fp8_scale_block_shape=block)["solution"] == "triton"
+        assert solution("fp8", {"fp8_scale_block_shape": block}) == "triton"
+    assert solution("nvfp4", {"has_input_scales": False}) == "triton"
 
 
 def test_reloading_a_module_registers_its_kernels_again():

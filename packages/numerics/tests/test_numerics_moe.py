@@ -19,7 +19,7 @@ from tokenspeed_kernel.numerics.definition import Case, get_definition
 from tokenspeed_kernel.numerics.moe import reference, routers
 from tokenspeed_kernel.numerics.runners import map_tensors, tensors
 from tokenspeed_kernel.ops.moe.formats import WEIGHT_DTYPES, router_signature, signature
-from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, Routing, correction_bias_of, layer_of
+from tokenspeed_kernel.ops.moe.layer import LAYER_ATTRIBUTE, SILU, Routing, correction_bias_of, layer_of
 from tokenspeed_kernel.ops.quantization.microscaling import pack_e2m1, unpack_e2m1
 from tokenspeed_kernel.ops.triton_support import TRITON
 from tokenspeed_kernel.platform import builtin_platform
@@ -85,13 +85,13 @@ QUANTIZERS = {"input": lambda values, _: values, "fp8": through_fp8, "fp4": thro
 
 def model(*, x, w, router_logits, topk_weights, topk_ids, do_finalize, quantize=QUANTIZERS["input"], **_):
     """A kernel that makes every rounding that the bound allows."""
-    layer, activation = layer_of(w), layer_of(w).activation
+    layer = layer_of(w)
     if topk_ids is None:
         topk_weights, topk_ids = routers.reference_routes(router_logits, layer.routing, correction_bias_of(w))
 
     def project(rows, name, expert):
         matrix, bias = reference._matrix(w, layer, name, expert), getattr(w, f"{name}_weight_bias", None)
-        matrix = matrix.to(x.dtype) if layer.weight_dtype == "fp8" else matrix
+        matrix = matrix.to(x.dtype) if layer.weight_dtype in ("fp8", "int4", "int8") else matrix
         scale = getattr(w, f"{name}_input_scale")[expert].max() if layer.weight_dtype == "nvfp4" else None
         product = quantize(rows.float(), scale) @ matrix.float().T
         return (product if bias is None else product + bias[expert]).to(x.dtype).float()
@@ -101,9 +101,7 @@ def model(*, x, w, router_logits, topk_weights, topk_ids, do_finalize, quantize=
     rows = x.new_empty(len(ids), layer.hidden)
     for expert in ids[present].unique().tolist():
         (routes,) = torch.where(ids == expert)
-        gate, up = reference._halves(project(x[routes // layer.routing.top_k], "w13", expert), layer, 1)
-        gate, up = gate.clamp_max(activation.limit), up.clamp(-activation.limit, activation.limit)
-        h = gate * torch.sigmoid(activation.alpha * gate) * (up + activation.beta)
+        h = reference._activate(project(x[routes // layer.routing.top_k], "w13", expert), layer)
         rows[routes] = project(h.to(x.dtype), "w2", expert).to(x.dtype)
     if not do_finalize:
         return rows.flip(0), topk_weights.float(), torch.arange(len(ids)).flip(0).where(present, -1).int()
@@ -166,6 +164,14 @@ def dropped_route(call):
     call["topk_ids"][-1, -1] = -1
 
 
+def silu_for_gelu(layer):
+    return attrs.evolve(layer, activation=SILU) if layer.activation.function == "gelu_tanh" else layer
+
+
+def with_scaling(**values):
+    return with_layer(lambda layer: attrs.evolve(layer, scalings=[each._replace(**values) for each in layer.scalings]))
+
+
 def without_last_column(tensor):
     return tensor.index_fill(-1, torch.tensor(tensor.shape[-1] - 1), 0)
 
@@ -210,6 +216,16 @@ FAULTS = [
     ("gate's second scale for up", "nvfp4", "input", with_tensor("w.w13_weight_scale_2", lambda s: s[:, [0, 0]])),
     ("one second scale", "nvfp4", "input", with_tensor("w.w2_weight_scale_2", lambda s: s[:1].expand_as(s))),
     ("second scale ignored", "nvfp4", "input", with_tensor("w.w2_weight_scale_2", torch.ones_like)),
+    ("SiLU for GELU", "unquant", "input", with_layer(silu_for_gelu)),
+    ("equal shares", "int4", "input", with_layer(lambda x: attrs.evolve(x, first_expert=x.rank * x.local_experts))),
+    ("gate's channels for up", "fp8", "fp8", with_tensor("w.w13_weight_scale", lambda scales: scales.flip(1))),
+    ("next scale", "mxfp8", "input", with_tensor("w.w2_weight_scale", NEXT_BLOCK)),
+    ("nibble order", "int4", "input", with_tensor("w.w13_weight", NIBBLES)),
+    ("next group", "int4", "input", with_tensor("w.w2_weight_scale", lambda scales: scales.roll(1, 2))),
+    ("zero points ignored", "int4", "input", with_scaling(zeros=False)),
+    ("zero points off by one", "int8", "input", with_tensor("w.w2_weight_zero_point", lambda zeros: zeros ^ 1)),
+    ("one order", "int4", "input", with_tensor("w.w2_weight_order", lambda order: order[:1].expand_as(order))),
+    ("padding read", "int4", "input", with_tensor("w.w13_weight_order", lambda order: order.clamp_min(0))),
 ]
 
 
@@ -304,7 +320,13 @@ def test_a_narrow_kernel_gets_sizes_options_and_routes_that_it_takes():
 
 @pytest.mark.parametrize("weight_dtype", WEIGHT_DTYPES)
 @pytest.mark.parametrize(
-    "options", [{"normalize": False}, GPT_OSS | {"ep_size": 2, "ep_rank": 1}, {"scoring": "sigmoid", "n_group": 2}]
+    "options",
+    [
+        {"normalize": False},
+        GPT_OSS | {"ep_size": 2, "ep_rank": 1},
+        {"scoring": "sigmoid", "n_group": 2},
+        {"activation": "relu2", "ep_size": 3, "fp8_scale_block_shape": [1, -1], "act_order": True, "order_padding": 8},
+    ],
 )
 def test_generated_calls_are_those_of_the_public_ops(weight_dtype, options, tmp_path):
     spec, shape = plant(model, weight_dtype), SHAPE | options | {"weight_dtype": weight_dtype}
@@ -340,6 +362,7 @@ def test_the_cost_counts_the_experts_in_use(weight_dtype):
     one, many = (definition.cost(signature(BF16), shape | {"tokens": tokens}) for tokens in (1, 1000))
     assert (one.operand_bytes["w"], many.operand_bytes["w"]) == (held // 2, held)
     assert one.flops == 2 * 2 * 3 * 160 * 96
+    assert definition.cost(signature(BF16), shape | {"tokens": 1, "activation": "relu2"}).flops == 2 * 2 * 2 * 160 * 96
 
 
 def test_copies_of_a_layer_that_is_hardly_read_still_fit_the_card():
@@ -376,9 +399,11 @@ def test_the_commands_take_one_weight_format_or_all(capsys, command, key):
         ({"hidden_size": 40}, "multiples of 32"),
         ({"top_k": 5}, "cannot exceed"),
         ({"n_group": 2}, "scoring=sigmoid"),
-        ({"ep_size": 3}, "must divide"),
+        ({"ep_size": 5}, "not num_experts"),
+        ({"weight_dtype": "int4", "group_size": 6}, "multiple of 4"),
+        ({"weight_dtype": "fp8", "fp8_scale_block_shape": 64}, "must be two sizes"),
         ({"activation": "silu", "alpha": 2}, "swiglu"),
-        ({"weight_dtype": "int4"}, "must be one of"),
+        ({"weight_dtype": "int3"}, "must be one of"),
     ],
 )
 def test_a_bad_shape_is_the_users_error(capsys, change, message):

@@ -83,7 +83,9 @@ def test_one_scale_may_serve_gate_and_up(make_experts, make_tokens, device):
     w.w13_weight_scale_inv = w.w13_weight_scale_inv[:, :1]
     x, logits = make_tokens(w, 2)
     expected = tk.moe_apply(plan_for("fp8"), x, w, logits)
-    w.w13_weight_scale, w.w2_weight_scale = (vars(w).pop(f"{each}_weight_scale_inv").flatten() for each in ("w13", "w2"))
+    w.w13_weight_scale, w.w2_weight_scale = (
+        vars(w).pop(f"{each}_weight_scale_inv").flatten() for each in ("w13", "w2")
+    )
     for solution in "reference", "triton":
         assert_close(tk.moe_apply(plan_for("fp8", solution), x, w, logits), expected)
 
@@ -126,7 +128,9 @@ def test_bad_layers(make_experts, changes, text):
 
 def test_scales_must_be_those_that_the_plan_names(make_experts):
     w, _ = fp8_and_dense(make_experts, "channel")
-    with pytest.raises(ValueError, match=re.escape("w.w13_weight_scale must be a torch.float32 tensor of shape [8, 6,")):
+    with pytest.raises(
+        ValueError, match=re.escape("w.w13_weight_scale must be a torch.float32 tensor of shape [8, 6,")
+    ):
         tk.moe_process_weights(plan_for("fp8", fp8_scale_block_shape=(64, 64)), w)
     w.w2_weight_scale = w.w2_weight_scale[:, 0]
     with pytest.raises(ValueError, match=r"w\.w2_weight_scale must be .* \[8, 320, 1\].* fp8_scale_block_shape"):

@@ -33,7 +33,9 @@ def plan_for(case, **options):
 
 
 def share_of(w, rank, size):
-    tensors = {name: value.tensor_split(size)[rank] for name, value in vars(w).items() if name.startswith(("w13_", "w2_"))}
+    tensors = {
+        name: value.tensor_split(size)[rank] for name, value in vars(w).items() if name.startswith(("w13_", "w2_"))
+    }
     return SimpleNamespace(**vars(w) | tensors | {"ep_rank": rank, "ep_size": size})
 
 

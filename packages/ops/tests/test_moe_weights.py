@@ -6,12 +6,13 @@ import pickle
 import weakref
 from types import SimpleNamespace
 
+import attrs
 import pytest
 import torch
 from torch.testing import assert_close
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.ops.moe import fingerprint, preparation
+from tokenspeed_kernel.ops.moe import fingerprint, layer, preparation
 from tokenspeed_kernel.ops.moe.fingerprint import fingerprints_of
 from tokenspeed_kernel.ops.moe.layer import layer_of
 from tokenspeed_kernel.ops.moe.padding import Projection, replace_weights
@@ -194,6 +195,23 @@ def test_a_layer_that_the_last_release_pickled_stays_prepared(case):
     ):
         assert new in pickled
         pickled = pickled.replace(new, old)
+    case.check(pickle.loads(pickled))
+
+
+def test_an_older_pickle_gets_the_defaults_of_what_it_lacks(case, monkeypatch):
+    def older(record):
+        return {
+            k: v for k, v in attrs.asdict(record, recurse=False).items() if k not in ("ranks", "scalings", "function")
+        }
+
+    state = preparation.Preparation.__getstate__
+    with monkeypatch.context() as patch:
+        patch.setattr(layer._Record, "__getstate__", older)
+        patch.setattr(
+            preparation.Preparation, "__getstate__", lambda self: state(self) | {"settings": self.settings[2:]}
+        )
+        pickled = pickle.dumps(case.w)
+    assert b"scalings" not in pickled
     case.check(pickle.loads(pickled))
 
 

@@ -250,11 +250,11 @@ def _together(cases: _Cases, batches: tuple[int, ...]) -> Iterator[Case]:
 
 def _rare(cases: _Cases, batches: tuple[int, ...], *, every: bool = True) -> Iterator[Case]:
     """What few kernels take: each activation and form at `every` batch size, or else at one, in turn."""
-    forms = _FORMS.get(cases.weight_dtype, ())
-    options = [_RELU2, _GELU, *(form | other for form, other in zip(forms, ({}, _RELU2, _GELU), strict=False))]
-    for turn, option in enumerate(options):
-        for tokens in batches if every else [batches[(-1 - turn) % len(batches)]]:
-            yield from cases.case(_name(option), tokens, option, _UNEVEN, placed=_laid_out(layouts.padded))
+    forms = zip(_FORMS.get(cases.weight_dtype, ()), ({}, _RELU2, _GELU), strict=False)
+    for turn, option in (*enumerate([_RELU2, _GELU]), *enumerate(form | other for form, other in forms)):
+        for tokens in batches if every else [batches[-1 - turn]]:
+            ranks = _UNEVEN if tokens > 2 else {}  # So few tokens might all go elsewhere.
+            yield from cases.case(_name(option), tokens, option, ranks, placed=_laid_out(layouts.padded))
     if every or not cases.takes(cases._shape(1) | _RELU2):
         yield from cases.case("uneven ranks", batches[-1], _UNEVEN)
 
