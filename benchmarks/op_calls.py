@@ -8,6 +8,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -91,19 +92,41 @@ def _(op: Function, s: Source) -> Built:
     return lambda a, b, scales: op(a, b, B_scales=scales, quant="mxfp4", scale_layout="linear"), s.rows(HIDDEN), *weight
 
 
+@entry("mm int8")
+def _(op: Function, s: Source) -> Built:
+    return lambda a, b, scales: op(a, b, B_scales=scales), s.rows(HIDDEN), *tk.quantize_int8(s.normal(128, HIDDEN))
+
+
+@entry("mm prepared-int4")
+def _(op: Function, s: Source) -> Built:
+    words = partial(torch.randint, 2**31, generator=s.rng, dtype=torch.int32)
+    layer = {"qweight": words((HIDDEN // 8, 128)), "qzeros": words((2, 16)), "scales": s.scales(2, 128).half()}
+    layer["g_idx"] = torch.arange(HIDDEN, dtype=torch.int32) % 2
+    config = {"quant_method": "gptq", "bits": 4, "sym": False, "desc_act": True}
+    weight = tk.prepare_weight({name: tensor.to(s.device) for name, tensor in layer.items()}, config)
+    return lambda a, bias: op(a, weight, bias=bias), s.rows(HIDDEN), s.normal(128)
+
+
+@entry("mm prepared-fp8")
+def _(op: Function, s: Source) -> Built:
+    layer = {"weight": s.normal(128, HIDDEN, dtype=FP8), "weight_scale": s.scales(1), "input_scale": s.scales(1)}
+    weight = tk.prepare_weight(layer | {"bias": s.normal(128)}, {"quant_method": "modelopt", "quant_algo": "FP8"})
+    return lambda a: op(a, weight), s.rows(HIDDEN)
+
+
 @entry("bmm")
 def _(op: Function, s: Source) -> Built:
     return lambda a, b: op(a, b), s.normal(2, s.T, HIDDEN), s.normal(2, 128, HIDDEN)
 
 
 @entry("quantize_fp8_with_scale", "quantize_mxfp4", "quantize_mxfp8", "per_token_quant_fp8", "per_block_quant_fp8")
-@entry("nvfp4_global_scale")
+@entry("nvfp4_global_scale", "quantize_int8")
 @entry("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "swiglu_oai", "hadamard_transform", "argmax")
 def _(op: Function, s: Source) -> Built:
     return lambda x: op(x), s.rows(HIDDEN)
 
 
-@entry("quantize_fp8", "quantize_nvfp4", "static_quant_fp8")
+@entry("quantize_fp8", "quantize_nvfp4", "static_quant_fp8", "quantize_int8 static")
 def _(op: Function, s: Source) -> Built:
     return lambda x, scale: op(x, scale), s.rows(HIDDEN), s.scales(1)
 

@@ -8,6 +8,7 @@ import tokenspeed_kernel as tk
 A, B = torch.ones(4, 256, dtype=torch.bfloat16), torch.ones(384, 256, dtype=torch.bfloat16)
 A8, B8, ONE = A.to(torch.float8_e4m3fn), B.to(torch.float8_e4m3fn), torch.ones(1)
 SCALED = {"A": A8, "B": B8.T, "A_scales": ONE, "B_scales": ONE}
+INT8 = {"A": A.char(), "B": B.char(), "A_scales": ONE, "B_scales": ONE}
 BLOCKED = {"B": B8, "B_scales": torch.ones(3, 2), "block_size": [128, 128]}
 
 
@@ -46,16 +47,22 @@ BLOCKED = {"B": B8, "B_scales": torch.ones(3, 2), "block_size": [128, 128]}
         (SCALED | {"B_scales": None}, ValueError, "B_scales is required"),
         (SCALED | {"A": A}, ValueError, "has A_scales"),
         (SCALED | {"A": A.to(torch.float8_e5m2)}, ValueError, "an e4m3 type"),
-        (SCALED | {"B_scales": ONE.half()}, ValueError, "B_scales must be float32"),
+        (SCALED | {"B_scales": ONE.double()}, ValueError, "B_scales must be float32"),
         (SCALED | {"B_scales": torch.ones(256)}, ValueError, r"B_scales must have shape \[384\]"),
         (SCALED | {"A_scales": torch.ones(1, 4)}, ValueError, r"A_scales must have shape \[4, 1\]"),
         (SCALED | {"quant": "fp8", "block_size": [128, 128]}, ValueError, "block_size needs"),
+        (INT8 | {"A": A8}, ValueError, "quantize A to int8"),
+        (INT8 | {"A_scales": None}, ValueError, "A_scales is required"),
+        (INT8 | {"B_scales": None}, ValueError, "B_scales is required"),
+        (INT8 | {"B_scales": torch.ones(384, 2)}, ValueError, r"B_scales must have shape \[384\]"),
+        (INT8 | {"block_size": [1, 128]}, ValueError, "through prepare_weight"),
+        (INT8 | {"B": B.int()}, ValueError, "through prepare_weight"),
         (BLOCKED | {"block_size": None}, ValueError, "requires block_size"),
         (BLOCKED | {"block_size": None, "quant": "mxfp8"}, ValueError, "requires block_size"),
         (BLOCKED | {"block_size": 128}, ValueError, "two positive integers"),
         (BLOCKED | {"B_scales": torch.ones(2, 3)}, ValueError, r"B_scales must have shape \[3, 2\]"),
         (BLOCKED | {"A": A8, "A_scales": torch.ones(2, 4)}, ValueError, r"A_scales must have shape \[4, 2\]"),
-        (BLOCKED | {"block_size": [64, 64], "B_scales": torch.ones(6, 4)}, tk.NoKernelFoundError, "128, 128"),
+        (BLOCKED | {"block_size": [32, 64], "B_scales": torch.ones(12, 4)}, tk.NoKernelFoundError, "128, 128"),
     ],
 )
 def test_mm(arguments, error, message):

@@ -141,7 +141,7 @@ def _far_offsets(kernel: _Kernel, base: Case) -> Iterator[Case]:
         if operand.scale and operand.scale.granularity != "tensor" and name not in kernel.swizzled(base):
             # Engines store A's block scales group by group, which puts the large stride on K.
             axes[name] = batch + (2 if (name, operand.scale.granularity) == ("A_scales", "block") else 1)
-    if weight_only_name(kernel.signature):  # Its scales and zeros lie group by group.
+    if weight_only_name(kernel.signature):
         axes |= dict.fromkeys(("B_scales", "B_zeros") if base.options.get("has_zeros") else ("B_scales",), 2)
     for name, count in axes.items():
         if name not in ("out", "bias") or name in full.options:

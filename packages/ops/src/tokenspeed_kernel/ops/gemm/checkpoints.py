@@ -35,7 +35,8 @@ def prepare_weight(tensors: Tensors, quantization_config: Mapping[str, Any] | No
     if not isinstance(tensors, Mapping):
         raise TypeError(f"{_OP}: tensors must be a dict of the layer's entries, not {type(tensors).__name__}")
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    check_tensors(_OP, dict(given), {})
+    check_tensors(_OP, {name: given[name] for name in given if name != "weight_shape"}, {})
+    check_tensors(_OP, {}, {"weight_shape": given.get("weight_shape")})  # Only the host reads it.
     check_plain(_OP, given)
     try:
         return _prepared(read_scheme(quantization_config), {name: each.detach() for name, each in given.items()})
@@ -80,8 +81,9 @@ def _sizes(scheme: Scheme, tensors: Tensors) -> tuple[int, int]:
         return rows, columns
     if scheme.method != "compressed-tensors":
         return (columns * per_word, rows) if scheme.method == "awq" else (columns, rows * per_word)
-    stated = tensors.get("weight_shape")
-    if stated is None or stated.is_meta or stated.shape != (2,) or stated.is_floating_point():
+    if (stated := tensors.get("weight_shape")) is None:
+        raise _missing("weight_shape", tensors)
+    if stated.is_meta or stated.shape != (2,) or stated.is_floating_point():
         return rows, columns * per_word
     N, K = stated.tolist()
     if (rows, columns) != (N, ceil_div(K, per_word)):
@@ -177,15 +179,8 @@ def _packed(scheme: Scheme, found: Tensors, N: int, K: int) -> dict[str, Any]:
             scales.float(),
             None if zeros is None else integers.signed(zeros),
         )
-    # A step along K reads one group's scales for many rows, so those lie side by side.
-    zeros = None if zeros is None else zeros.view(torch.int8).T.contiguous().T
-    return {
-        "values": values,
-        "scales": scales.T.contiguous().T,
-        "zeros": zeros,
-        "order": order,
-        "block": (height, size),
-    }
+    zeros = None if zeros is None else zeros.view(torch.int8).contiguous()
+    return {"values": values, "scales": scales.contiguous(), "zeros": zeros, "order": order, "block": (height, size)}
 
 
 def _zeros(scheme: Scheme, found: Tensors, rows: int) -> torch.Tensor | None:

@@ -26,7 +26,7 @@ class QuantizedWeight:
     values: torch.Tensor
     """A row for each output. int4 codes are unsigned, with the even column in the low nibble."""
     scales: torch.Tensor | None = None
-    """One for each `block` of rows and columns, with any strides."""
+    """One for each `block` of rows and columns."""
     block: tuple[int, int] = 1, 1
     zeros: torch.Tensor | None = None
     """int8, in the shape of the scales. Without them the zero is 8 for int4, and else 0."""
@@ -124,7 +124,6 @@ def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight | None:
         parts = [own[name] for own in tensors]
         if name in ("scales", "zeros") and height == 1:  # A scale for each tensor becomes one for each channel.
             parts = [part.expand(w.shape[0], -1) for part, w in zip(parts, weights, strict=True)]
-        is_by_group = parts[0].ndim == 2 and parts[0].stride(1) != 1
-        by_row[name] = torch.cat([part.T for part in parts], dim=1).T if is_by_group else torch.cat(parts)
+        by_row[name] = torch.cat(parts)
     shape = sum(weight.shape[0] for weight in weights), first.shape[1]
     return attrs.evolve(first, shape=shape, block=(height, first.block[1]), **by_row)  # type: ignore[arg-type]

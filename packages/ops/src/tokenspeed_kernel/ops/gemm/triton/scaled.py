@@ -34,10 +34,14 @@ def tiled_as(name: str, K: int, dtype: torch.dtype) -> Operands:
 
 @jit()
 def _load_groups(rows: Rows, k: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
-    """The entries for the step from `k`: one for each run of columns that no group's edge can cross."""
+    """The entries for the step from `k`: one for each run of columns that no group's edge can cross.
+
+    They are loaded in the step that uses them, mostly from L1. If the loop carried them over from the step before,
+    Triton would take the dequantized weights through shared memory.
+    """
     RUN: tl.constexpr = min(GROUP & -GROUP, BLOCK_K)
     columns = k + tl.arange(0, BLOCK_K // RUN)[None, :] * RUN
-    return tl.load(rows.starts[:, None] + (columns // GROUP).to(tl.int64) * rows.stride, mask=columns < K, other=0)
+    return tl.load(rows.starts[:, None] + (tl.minimum(columns, K - 1) // GROUP).to(tl.int64) * rows.stride)
 
 
 @jit()
@@ -57,10 +61,28 @@ def _spread(groups: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @jit()
-def _less_zeros(codes: tl.tensor, zeros: tl.tensor) -> tl.tensor:
-    """Unsigned codes less their zero points, as float32."""
-    offsets = _spread(zeros.to(tl.float32) + 8388608.0, codes.shape[1])
-    return (codes.to(tl.uint32) | 0x4B000000).to(tl.float32, bitcast=True) - offsets
+def _less_zeros(codes: tl.tensor, zeros: tl.tensor, SIGNED: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """Codes less their zero points, as float32. `SIGNED` ones are the bytes of int8."""
+    if SIGNED and PTX:  # Triton would take the bytes apart one by one.
+        counts = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 v;
+            xor.b32 v, $4, 0x80808080;
+            prmt.b32 $0, v, 0x4B000000, 0x7440;
+            prmt.b32 $1, v, 0x4B000000, 0x7441;
+            prmt.b32 $2, v, 0x4B000000, 0x7442;
+            prmt.b32 $3, v, 0x4B000000, 0x7443;
+            }""",
+            "=r,=r,=r,=r,r",
+            [codes],
+            dtype=tl.uint32,
+            is_pure=True,
+            pack=4,
+        )
+    else:
+        counts = codes.to(tl.uint32) ^ (0x4B000080 if SIGNED else 0x4B000000)
+    offsets = zeros.to(tl.float32) + (8388736.0 if SIGNED else 8388608.0)
+    return counts.to(tl.float32, bitcast=True) - _spread(offsets, codes.shape[1])
 
 
 @jit()
@@ -106,7 +128,7 @@ def _dequantize_int4(
             pack=2,
         )
     else:
-        return _scaled(_less_zeros(fours >> 4 * PLACE & 0xF, zeros), scales, dtype)
+        return _scaled(_less_zeros(fours >> 4 * PLACE & 0xF, zeros, False, PTX), scales, dtype)
 
 
 @jit()
@@ -121,7 +143,7 @@ def _dequantize(
     if FORMAT == "fp8":
         return _scaled(dequantize_e4m3(codes, tl.float32, PTX), scales, dtype)
     elif FORMAT == "int8":
-        return _scaled(_less_zeros(codes ^ 0x80, zeros.to(tl.int32) + 128), scales, dtype)
+        return _scaled(_less_zeros(codes, zeros, True, PTX), scales, dtype)
     else:
         low, high = codes.to(tl.uint16).reshape(codes.shape[0], codes.shape[1] // 2, 2).split()
         fours = low | high << 8
@@ -154,20 +176,16 @@ def mainloop_scaled(
     TOKENS: tl.constexpr = T.tokens
     GROUPED: tl.constexpr = GROUP < K
     acc = tl.zeros((w.starts.shape[0], TOKENS), tl.float32)
-    if zeros is None:
-        zero = tl.full((w.starts.shape[0], 1), 8 if FORMAT == "int4" else 0, tl.int8)
-    else:
-        zero = _load_groups(zeros, start, K, GROUP, BLOCK_K) if GROUPED else tl.load(zeros.starts)[:, None]
-    scale = _load_groups(scales, start, K, GROUP, BLOCK_K) if GROUPED else tl.load(scales.starts)[:, None]
     for k in range(start, end, BLOCK_K):
-        # These are too narrow for Triton to load ahead by itself.
-        next_scale = _load_groups(scales, k + BLOCK_K, K, GROUP, BLOCK_K) if GROUPED else scale
-        next_zero = _load_groups(zeros, k + BLOCK_K, K, GROUP, BLOCK_K) if GROUPED and zeros is not None else zero
+        scale = _load_groups(scales, k, K, GROUP, BLOCK_K) if GROUPED else None
+        if zeros is None:
+            zero = tl.full((w.starts.shape[0], 1), 8 if FORMAT == "int4" else 0, tl.int8)
+        else:  # A row's only group is given a size that whole steps divide.
+            zero = _load_groups(zeros, k, K, GROUP if GROUPED else K * BLOCK_K, BLOCK_K)
         a = x.tiles.load([x.first_row, k]) if ORDER == "wgmma" else reorder(load_activations(x, k, K, BLOCK_K), ORDER)
         codes = _load_codes(w, k, K, BLOCK_K, 2 if FORMAT == "int4" else 1)
-        b = reorder(_dequantize(codes, scale if GROUPED else None, zero, FORMAT, a.dtype, PTX), ORDER)
+        b = reorder(_dequantize(codes, scale, zero, FORMAT, a.dtype, PTX), ORDER)
         acc = tl.dot(b, a.T, acc, input_precision="ieee")
         if T.drain:  # Any other use of the accumulator makes Triton wait for the dot.
             acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, False, 1)
-        scale, zero = next_scale, next_zero
-    return (acc if GROUPED else acc * scale.to(tl.float32)).T
+    return (acc if GROUPED else acc * tl.load(scales.starts).to(tl.float32)[:, None]).T
