@@ -27,7 +27,7 @@ from tokenspeed_kernel.profiling import read_shapes, shape_capture
 from tokenspeed_kernel.workloads import captured_workloads
 
 RUN_NO_KERNEL = {"FusedSetKVBufferArg", "NoKernelFoundError", "mha_plan", "moe_plan", "moe_process_weights"}
-RUN_NO_KERNEL |= {"to_platform_fp8", "QuantizedWeight", "prepare_weight"}
+RUN_NO_KERNEL |= {"to_platform_fp8", "QuantizedWeight", "prepare_weight", "prepare_experts"}
 WRITERS = [name for name in CALLS if name.endswith((" out", " in-place"))]
 WRITERS += ["mm fp8", "attn_merge_state", "rmsnorm_quantize_fp8 groups", "apply_rope", "store_kv_cache"]
 TILED = {"quantize_mxfp4", "mm mxfp4-both", "per_block_quant_fp8"}

@@ -70,12 +70,13 @@ def test_each_option_is_honoured(double, wrapper, option, device):
     assert double.calls
 
 
-def test_fp8_scales_may_be_narrow_and_have_their_other_name(double, device):
-    w = layer("cutlass_fp8", device)
+@pytest.mark.parametrize("wrapper", ["cutlass_fp8"])
+def test_fp8_scales_may_be_narrow_and_have_their_other_name(double, wrapper, device):
+    w = layer(wrapper, device)
     for name in "w13", "w2":
         setattr(w, f"{name}_weight_scale", vars(w).pop(f"{name}_weight_scale_inv").bfloat16())
     x, logits = batch(w)
-    assert_near(run("cutlass_fp8", w, x, logits), reference("cutlass_fp8", w, x, logits))
+    assert_near(run(wrapper, w, x, logits), reference(wrapper, w, x, logits))
     assert double.calls
 
 
