@@ -80,9 +80,9 @@ class Scheme:
         if self.method == "compressed-tensors":
             zeros = {"weight_zero_point": Entry((ceil_div(rows, per_word), groups), _WORDS)}
             return {
+                "weight_shape": Entry((2,), (torch.int64, torch.int32)),
                 "weight_packed": Entry((N, ceil_div(K, per_word)), _WORDS),
                 "weight_scale": Entry((rows, groups), _FLOATS),
-                "weight_shape": Entry((2,), (torch.int64, torch.int32)),
                 "weight_g_idx": index,
                 **({} if self.symmetric else zeros),
             }
