@@ -199,8 +199,8 @@ def test_one_command_gives_the_means_of_the_core_rows(scoreboard, on_h100, capsy
     on_h100["argmax 1x151936"] = 6 / 2**6
     assert scoreboard.__main__.main(["--core", "--in-process"]) == 0
     assert {
-        f"- Geometric mean of the 120 core rows, selected: {6 / 2 ** (6 / 120):.3f}",
-        "| GEMM | 54 | 6.000 | 0 | mm bf16 1x6144x4096 | 6.000 |",
+        f"- Geometric mean of the 135 core rows, selected: {6 / 2 ** (6 / 135):.3f}",
+        "| GEMM | 69 | 6.000 | 0 | mm bf16 1x6144x4096 | 6.000 |",
         "| Sampling | 6 | 3.000 | 1 | argmax 1x151936 | 0.094 |",
     } <= set(capsys.readouterr().out.splitlines())
 
@@ -213,7 +213,7 @@ def test_anything_less_gives_no_mean(scoreboard, on_h100, capsys, arguments, fla
     on_h100["decode skewed"] = flaw
     assert scoreboard.__main__.main([*arguments, "--in-process"]) == status
     printed = capsys.readouterr().out
-    assert "- Geometric mean" not in printed and f"No mean of the 120 core rows, selected: {missing} not run" in printed
+    assert "- Geometric mean" not in printed and f"No mean of the 135 core rows, selected: {missing} not run" in printed
     assert ("decode skewed: RuntimeError: no luck" in printed) == isinstance(flaw, Exception)
 
 
@@ -265,7 +265,7 @@ def test_other_shapes_have_a_mean_of_their_own(scoreboard, on_h100, capsys, tmp_
     ("arguments", "message"),
     [
         (["--shape", "conv 1x2"], "must start with one of mm, decode"),
-        (["--shape", "mm bf16 0x8x8"], "expected `mm bf16|fp8-channel|fp8-block|mxfp4|nvfp4 MxNxK`"),
+        (["--shape", "mm bf16 0x8x8"], "expected `mm bf16|fp8-channel|fp8-block|int8|int4|mxfp4|nvfp4 MxNxK`"),
         (["--shape", "mm fp8-block 1x128x100"], "multiples of 128"),
         (["--shape", "decode 1x200000"], "at most 131072 tokens"),
         (["--shape", "prefill 1x8 q6 kv4 d64"], "a multiple of the KV heads"),

@@ -14,8 +14,9 @@ from scoreboard.row import Call, Operands, Peer, unplanned
 
 BF16 = torch.bfloat16
 _HUMMING_FORMATS = {
-    "mxfp4": {"group_size": 32, "scale_dtype": "float8e8m0"},
-    "nvfp4": {"group_size": 16, "scale_dtype": "float8e4m3", "scale_type": "group_tensor"},
+    "int4": {"dtype": "uint4", "group_size": marlin.INT4_GROUP},
+    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+    "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_type": "group_tensor"},
 }
 
 
@@ -55,9 +56,16 @@ def sglang_per_channel(x: Operands) -> Call:
 
 def vllm_marlin(form: str, x: Operands) -> Call:
     A, weight = x["A"], marlin.weight(x["codes"])
-    scales, overall = marlin.nvfp4_scales(x["scales"]) if form == "nvfp4" else (marlin.mxfp4_scales(x["scales"]), None)
+    kind, convert = (marlin.UINT4B8, marlin.int4_scales) if form == "int4" else (marlin.E2M1, marlin.mxfp4_scales)
+    scales, overall = marlin.nvfp4_scales(x["scales"]) if form == "nvfp4" else (convert(x["scales"]), None)
     operands = A, None, weight, None, scales, None, overall, None, None, None, marlin.locks(1, A.device)
-    return partial(ops("_C").marlin_gemm, *operands, marlin.E2M1, len(A), len(x["codes"]), A.shape[1], *marlin.FLAGS)
+    return partial(ops("_C").marlin_gemm, *operands, kind, len(A), len(x["codes"]), A.shape[1], *marlin.FLAGS)
+
+
+def vllm_machete(x: Operands) -> Call:
+    weight = ops("_C").machete_prepack_B(x["codes"].view(torch.int32).T, BF16, marlin.UINT4B8, BF16)
+    operands = x["A"], weight, marlin.UINT4B8, None, x["scales"].T.contiguous()
+    return partial(ops("_C").machete_mm, *operands, None, marlin.INT4_GROUP, None, None, None)
 
 
 def humming(form: str, x: Operands) -> Call:
@@ -65,7 +73,7 @@ def humming(form: str, x: Operands) -> Call:
     os.environ.setdefault("HUMMING_DISABLE_PARALLEL_BUILD", "1")
     library, (M, K) = package("humming.layer"), x["A"].shape
     with torch.device(x["A"].device):
-        config = {"dtype": "float4e2m1", **_HUMMING_FORMATS[form]}
+        config = dict(_HUMMING_FORMATS[form])
         layer = library.HummingLayer(shape_n=len(x["codes"]), shape_k=K, weight_config=config, torch_dtype=BF16)
     layer.weight.copy_(x["codes"].view(torch.int32))
     layer.weight_scale.view(torch.uint8).copy_(x["scales"].view(torch.uint8))
@@ -91,8 +99,10 @@ PEERS: dict[str, dict[str, Peer]] = {
         "DeepGEMM-dyn": unplanned(partial(deep_gemm, compiled_dims="")),
         "vLLM-CUTLASS": vllm_per_block,
     },
+    "int8": {"vLLM-CUTLASS": vllm_per_channel},
     **{
         form: {"vLLM-Marlin": partial(vllm_marlin, form), "Humming": partial(humming, form)}
         for form in _HUMMING_FORMATS
     },
 }
+PEERS["int4"]["vLLM-Machete"] = vllm_machete

@@ -1,4 +1,4 @@
-"""FP4 weights in the layout of vLLM's Marlin kernels. Each function takes one matrix, or a stack of them."""
+"""4-bit weights in the layout of vLLM's Marlin kernels. Each function takes one matrix, or a stack of them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from scoreboard.peers.loader import ops, vllm_function
 from tokenspeed_kernel.ops.quantization.microscaling import ue8m0_to_float
 from tokenspeed_kernel.platform import current_platform
 
-E2M1 = 562949953487106  # the id of vLLM's ScalarType
+E2M1, UINT4B8 = 562949953487106, 1125899907892224  # the ids of vLLM's ScalarTypes
+INT4_GROUP = 128
 # As vLLM sets them: all of K is here, no atomic adds, a float32 reduction, and no float zero points.
 FLAGS = (True, False, True, False)
 
@@ -32,6 +33,10 @@ def _permuted(scales: torch.Tensor, block: int) -> torch.Tensor:
     rows = scales.bfloat16().mT.reshape(-1, N)
     result: torch.Tensor = vllm_function("marlin_utils", "marlin_permute_scales")(rows, groups * block, N, block)
     return result
+
+
+def int4_scales(scales: torch.Tensor) -> torch.Tensor:
+    return _permuted(scales, INT4_GROUP).view(scales.mT.shape)
 
 
 def mxfp4_scales(exponents: torch.Tensor) -> torch.Tensor:

@@ -9,16 +9,17 @@ import attrs
 import torch
 
 from scoreboard.peers.gemm import PEERS
+from scoreboard.peers.marlin import INT4_GROUP
 from scoreboard.row import DEVICE, Operands, Row
-from tokenspeed_kernel import mm
-from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel import mm, prepare_weight
+from tokenspeed_kernel.ops.gemm import formats, scaled_formats
 from tokenspeed_kernel.ops.quantization.formats import to_column_major
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, swizzle
 from tokenspeed_kernel.signature import FormatSignature
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 LLAMA, DEEPSEEK = ((6144, 4096), (4096, 14336)), ((7168, 2048), (4096, 7168))
-FP8_BATCHES, FP4_BATCHES = (1, 16, 32, 64, 128, 256, 512, 1024, 4096), (1, 16, 64, 256, 4096)
+FP8_BATCHES, FEW_BATCHES = (1, 16, 32, 64, 128, 256, 512, 1024, 4096), (1, 16, 64, 256, 4096)
 # Some peers round partial sums to bf16, and Hopper's FP8 tensor cores keep only 14 bits of theirs.
 TOLERANCE = 0.03
 
@@ -37,6 +38,11 @@ def dense(M: int, N: int, K: int) -> Operands:
 
 def per_channel(M: int, N: int, K: int) -> Operands:
     return {"A": _normal(M, K, FP8), "B": _normal(N, K, FP8).T, "A_scales": _scales(M, 1), "B_scales": _scales(1, N)}
+
+
+def int8(M: int, N: int, K: int) -> Operands:
+    A, B = (torch.randint(-127, 128, (rows, K), device=DEVICE, dtype=torch.int8) for rows in (M, N))
+    return {"A": A, "B": B.T, "A_scales": _scales(M, 1) / 64, "B_scales": _scales(1, N) / 64}
 
 
 def per_block(M: int, N: int, K: int) -> Operands:
@@ -65,11 +71,34 @@ def _four_bit_arguments(name: str, x: Operands, override: str | None) -> Operand
     return {"A": x["A"], "B": B, "B_scales": B_scales, **options, "override": override}
 
 
+def int4(M: int, N: int, K: int) -> Operands:
+    """Symmetric, with a bf16 scale for each group."""
+    codes = torch.randint(256, (N, K // 2), device=DEVICE, dtype=torch.uint8)
+    return {"A": _normal(M, K, BF16), "codes": codes, "scales": (0.01 + 0.01 * _scales(N, K // INT4_GROUP)).to(BF16)}
+
+
+def _int4_arguments(x: Operands, override: str | None) -> Operands:
+    group = {"weights": {"num_bits": 4, "type": "int", "group_size": INT4_GROUP}}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"group_0": group}}
+    shape = torch.tensor([len(x["codes"]), x["A"].shape[1]])
+    layer = {"weight_packed": x["codes"].view(torch.int32), "weight_scale": x["scales"], "weight_shape": shape}
+    return {"A": x["A"], "B": prepare_weight(layer, config), "override": override}
+
+
+_ARGUMENTS: dict[str, Callable[[Operands, str | None], Operands]] = {
+    "int8": lambda x, override: {**x, "b_layout": "KN", "override": override},
+    "int4": _int4_arguments,
+    **{name: partial(_four_bit_arguments, name) for name in ("mxfp4", "nvfp4")},
+}
+
+
 def mm_row(form: str, M: int, N: int, K: int) -> Row:
     forms: dict[str, tuple[FormatSignature, Callable[[int, int, int], Operands]]] = {
         "bf16": (formats.dense(BF16), dense),
         "fp8-channel": (formats.per_channel(FP8), per_channel),
         "fp8-block": (formats.per_block(FP8), per_block),
+        "int8": (scaled_formats.W8A8, int8),
+        "int4": (scaled_formats.weight_only("int4", BF16, BF16), int4),
         "mxfp4": (formats.microscaled("mxfp4", BF16), partial(four_bit, "mxfp4")),
         "nvfp4": (formats.microscaled("nvfp4", BF16), partial(four_bit, "nvfp4")),
     }
@@ -84,7 +113,7 @@ def mm_row(form: str, M: int, N: int, K: int) -> Row:
         peers=PEERS[form],
         tolerance=TOLERANCE,
     )
-    return attrs.evolve(row, arguments=partial(_four_bit_arguments, form)) if form in FORMATS else row
+    return attrs.evolve(row, arguments=_ARGUMENTS.get(form, row.arguments))
 
 
 def rows() -> list[Row]:
@@ -94,8 +123,10 @@ def rows() -> list[Row]:
             ("bf16", LLAMA, (1, 16, 128, 4096)),
             ("fp8-channel", LLAMA, FP8_BATCHES),
             ("fp8-block", DEEPSEEK, FP8_BATCHES),
-            ("mxfp4", LLAMA[1:], FP4_BATCHES),
-            ("nvfp4", LLAMA[1:], FP4_BATCHES),
+            ("int8", LLAMA, FEW_BATCHES),
+            ("int4", LLAMA[1:], FEW_BATCHES),
+            ("mxfp4", LLAMA[1:], FEW_BATCHES),
+            ("nvfp4", LLAMA[1:], FEW_BATCHES),
         )
         for N, K in weights
         for M in batches

@@ -49,6 +49,10 @@ def gptq(bits=4, N=24, K=96, group=32, sym=False, version="gptq", index=None, se
     return layer, config | {"desc_act": index is not None}, weight
 
 
+def part_of(layer, config, weight, K=32):
+    return layer | {"qweight": layer["qweight"][: K // 8], "g_idx": layer["g_idx"][:K]}, config, weight[:, :K]
+
+
 def compressed(layout, weights, inputs=None):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"group_0": group}}
@@ -120,8 +124,9 @@ EXACT = {
     "gptq 8 bits symmetric, one group": lambda: gptq(8, group=-1, sym=True),
     "gptq, a short last group": lambda: gptq(K=576, group=128),
     "gptq act-order": lambda: gptq(index=SHUFFLED // 32),
-    "gptq act-order, a rank's part": lambda: gptq(index=SHUFFLED**2 // 3072),
-    "gptq 8 bits act-order, a rank's part": lambda: gptq(8, sym=True, index=SHUFFLED**2 // 4700 * 2),
+    "gptq act-order, a rank's part": lambda: part_of(*gptq(index=SHUFFLED // 32)),
+    "gptq act-order, a part in order": lambda: part_of(*gptq(index=torch.arange(96) // 32)),
+    "gptq 8 bits act-order, unequal groups": lambda: gptq(8, sym=True, index=SHUFFLED**2 // 4700 * 2),
     "packed": packed,
     "packed symmetric": lambda: packed(symmetric=True),
     "packed 8 bits": lambda: packed(8),

@@ -3,9 +3,12 @@
 import pytest
 import torch
 
-from tokenspeed_kernel.ops.gemm.triton.configs import Tiling, Workload, split_k, whole_k
+from tokenspeed_kernel.ops.gemm.integers import pack_nibbles
+from tokenspeed_kernel.ops.gemm.triton.configs import Tiling, Workload, microscaled_split_k, split_k, whole_k
 from tokenspeed_kernel.ops.gemm.triton.matmul import triton_gemm
-from tokenspeed_kernel.platform import builtin_platform, builtin_platform_names
+from tokenspeed_kernel.ops.gemm.triton.w8a8 import triton_w8a8
+from tokenspeed_kernel.ops.gemm.triton.weight_only import triton_weight_only
+from tokenspeed_kernel.platform import builtin_platform, builtin_platform_names, platform_for_device
 
 
 @pytest.mark.parametrize("form", ["dense", "channel", "block"])
@@ -53,3 +56,37 @@ def test_choices_cover_the_rows_and_keep_one_order_of_summation(name, itemsize, 
             t = split_k(w, platform)
             assert not t.fold or t.block_m >= w.M
             assert not block_scaled or t.block_k == 128
+
+
+@pytest.mark.parametrize("chip", ["h100", "a100", "mi300x"])
+@pytest.mark.parametrize("M", [3, 13, 29, 70])
+def test_a_gpu_s_tiles_multiply_integer_weights_exactly(device, chip, M):
+    """Another chip's tiles would not build on a GPU, so there each case takes its own."""
+    N, K, generator = 70, 1280 if M == 3 else 600, torch.Generator().manual_seed(0)
+    platform = builtin_platform(chip) if device.type == "cpu" else platform_for_device(device)
+
+    def integers(low, high, *shape):
+        return torch.randint(low, high, shape, generator=generator).to(device)
+
+    A, codes, zeros, scales = (
+        integers(-2, 3, M, K),
+        integers(0, 16, N, K),
+        integers(0, 16, N, 14),
+        integers(1, 9, N, 14),
+    )
+    groups = torch.arange(K, device=device) // 96
+    call = {"name": "int4", "block_size": [1, 96], "B_zeros": zeros.char()}
+    call["choose"] = lambda M, N, operands, _: microscaled_split_k(M, N, operands, platform)
+    result = triton_weight_only(A.half(), pack_nibbles(codes.byte()), None, scales.half(), torch.float32, **call)
+    assert torch.equal(result.double(), A.double() @ ((codes - zeros[:, groups]) * scales[:, groups]).double().T)
+
+    by_row, by_column = integers(1, 9, M).float(), integers(1, 9, N).float()
+    choose = {"choose": lambda w, _: split_k(w, platform)}
+    result = triton_w8a8(A.char(), codes.char(), by_row, by_column, torch.float32, **choose)
+    assert torch.equal(result.double(), A.double() @ codes.double().T * by_row[:, None] * by_column)
+
+
+def test_a_sum_of_int8_products_does_not_wrap(device):
+    A, one = torch.full((1, 2**17), -128, dtype=torch.int8, device=device), torch.ones(1, device=device)
+    choose = {"choose": lambda *_: Tiling(16, 32, 128 if device.type == "cuda" else 4096, 2)}
+    assert triton_w8a8(A, A, one, one, torch.float32, **choose).item() == 2**31

@@ -98,11 +98,16 @@ def _missing(name: str, tensors: Tensors) -> ValueError:
 def _checked(scheme: Scheme, tensors: Tensors, N: int, K: int) -> dict[str, torch.Tensor]:
     """The scheme's entries under their usual names and in their usual shapes. No other may affect the result."""
     found, unread = {}, dict(tensors)
-    for name, entry in scheme.entries(N, K).items():
+    # With act-order, one rank's part of K has columns of every group.
+    scales = tensors.get("scales", tensors.get("weight_scale")) if scheme.act_order else None
+    groups = scales.shape[scheme.method != "gptq"] if scales is not None and scales.ndim == 2 else 0
+    entries = scheme.entries(N, K, groups)
+    for name, entry in entries.items():
+        if entry.required and name not in tensors and entry.alias not in tensors:
+            raise _missing(name, tensors)
+    for name, entry in entries.items():
         key = name if name in unread or entry.alias not in unread else entry.alias
         if (tensor := unread.pop(key, None)) is None:
-            if entry.required:
-                raise _missing(name, tensors)
             continue
         is_alike = [n for n in tensor.shape if n != 1] == [n for n in entry.shape if n != 1]
         if not is_alike or tensor.dtype not in entry.dtypes:

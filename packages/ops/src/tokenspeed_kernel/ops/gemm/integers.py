@@ -57,7 +57,7 @@ def grouping(index: torch.Tensor, groups: int, size: int) -> Grouping | None:
     if index.is_meta:
         return Grouping(order.int(), size)
     places, ranked = torch.arange(len(index), device=index.device), index[order].long()
-    if (size % 4 == 0 or groups == 1) and torch.equal(ranked, places // size):
+    if (size % 4 == 0 or groups == 1) and (groups - 1) * size < len(index) and torch.equal(ranked, places // size):
         return None if torch.equal(order, places) else Grouping(order.int(), size)
     counts = ranked.bincount(minlength=groups)
     runs = (counts + _PIECE - 1) // _PIECE

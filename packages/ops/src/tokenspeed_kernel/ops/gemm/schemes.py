@@ -59,9 +59,10 @@ class Scheme:
     def block_for(self, N: int, K: int) -> tuple[int, int]:
         return self.block[0] or max(N, 1), self.block[1] or max(K, 1)
 
-    def entries(self, N: int, K: int) -> dict[str, Entry]:
+    def entries(self, N: int, K: int, least_groups: int = 0) -> dict[str, Entry]:
         """Those of a weight of N outputs and K inputs, by suffix."""
         rows, groups = map(ceil_div, (N, K), self.block_for(N, K))
+        groups = max(groups, least_groups)
         if self.format == "dense":
             own = {"weight": Entry((N, K), _FLOATS)}
         elif self.format in FORMATS:

@@ -94,23 +94,14 @@ def _scaled(values: tl.tensor, scales: tl.tensor | None, dtype: tl.constexpr) ->
 
 
 @jit()
-def _dequantize_int4(
-    fours: tl.tensor,
-    scales: tl.tensor | None,
-    zeros: tl.tensor,
-    PLACE: tl.constexpr,
-    dtype: tl.constexpr,
-    PTX: tl.constexpr,
+def dequantize_int4(
+    fours: tl.tensor, scales: tl.tensor, zeros: tl.tensor, PLACE: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """Code number `PLACE` of the four in each uint16."""
-    BF16: tl.constexpr = dtype == tl.bfloat16
-    # A scale may round to bfloat16, but could lie below the range of float16.
-    PAIRED: tl.constexpr = PTX > 0 and (BF16 or (dtype == tl.float16 and (scales is None or scales.dtype == dtype)))
-    if PAIRED:
-        offsets = (-128.0 if BF16 else -1024.0) - zeros.to(tl.float32)
-        factors = tl.full((fours.shape[0], 1), 1.0, dtype) if scales is None else scales.to(tl.float32).to(dtype)
+    """Code number `PLACE` of the four in each uint16, less its zero point, times its 16-bit scale."""
+    BF16: tl.constexpr = scales.dtype == tl.bfloat16
+    if PTX:
         PAIR: tl.constexpr = "bf16x2" if BF16 else "f16x2"
-        # Two values to a register. The lop3 is `v & mask | power`, and the products with 1 and sums with -0 are exact.
+        # Two values to a register. The lop3 is `v & mask | power`, and the product with 1 and the sum with -0 are exact.
         return tl.inline_asm_elementwise(
             f"""{{
             .reg .b32 v, one, zero;
@@ -122,11 +113,29 @@ def _dequantize_int4(
             fma.rn.{PAIR} $0, v, $3, zero;
             }}""",
             "=r,r,r,r",
-            [fours, _spread(offsets.to(dtype), fours.shape[1]), _spread(factors, fours.shape[1])],
-            dtype=factors.dtype,
+            [fours, ((-128.0 if BF16 else -1024.0) - zeros.to(tl.float32)).to(scales.dtype), scales],
+            dtype=scales.dtype,
             is_pure=True,
             pack=2,
         )
+    else:
+        values = (fours >> 4 * PLACE & 0xF).to(tl.float32) - zeros.to(tl.float32)
+        return (values * scales.to(tl.float32)).to(scales.dtype)
+
+
+@jit()
+def _int4_place(
+    fours: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor,
+    PLACE: tl.constexpr,
+    dtype: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    # A scale may round to bfloat16, but could lie below the range of float16.
+    if PTX > 0 and (dtype == tl.bfloat16 or (dtype == tl.float16 and (scales is None or scales.dtype == dtype))):
+        factors = tl.full((fours.shape[0], 1), 1.0, dtype) if scales is None else scales.to(tl.float32).to(dtype)
+        return dequantize_int4(fours, _spread(factors, fours.shape[1]), _spread(zeros, fours.shape[1]), PLACE, PTX)
     else:
         return _scaled(_less_zeros(fours >> 4 * PLACE & 0xF, zeros, False, PTX), scales, dtype)
 
@@ -148,10 +157,10 @@ def _dequantize(
         low, high = codes.to(tl.uint16).reshape(codes.shape[0], codes.shape[1] // 2, 2).split()
         fours = low | high << 8
         even = tl.join(
-            _dequantize_int4(fours, scales, zeros, 0, dtype, PTX), _dequantize_int4(fours, scales, zeros, 2, dtype, PTX)
+            _int4_place(fours, scales, zeros, 0, dtype, PTX), _int4_place(fours, scales, zeros, 2, dtype, PTX)
         )
         odd = tl.join(
-            _dequantize_int4(fours, scales, zeros, 1, dtype, PTX), _dequantize_int4(fours, scales, zeros, 3, dtype, PTX)
+            _int4_place(fours, scales, zeros, 1, dtype, PTX), _int4_place(fours, scales, zeros, 3, dtype, PTX)
         )
         return tl.join(even, odd).reshape(codes.shape[0], 2 * codes.shape[1])
 
@@ -186,6 +195,6 @@ def mainloop_scaled(
         codes = _load_codes(w, k, K, BLOCK_K, 2 if FORMAT == "int4" else 1)
         b = reorder(_dequantize(codes, scale, zero, FORMAT, a.dtype, PTX), ORDER)
         acc = tl.dot(b, a.T, acc, input_precision="ieee")
-        if T.drain:  # Any other use of the accumulator makes Triton wait for the dot.
+        if PTX and T.drain:  # Any other use of the accumulator makes Triton wait for the dot.
             acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, False, 1)
     return (acc if GROUPED else acc * tl.load(scales.starts).to(tl.float32)[:, None]).T
