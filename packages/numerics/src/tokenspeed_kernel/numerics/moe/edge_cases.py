@@ -174,6 +174,8 @@ _FORMS: dict[str, tuple[Params, ...]] = {
     "fp8": tuple({"fp8_scale_block_shape": block} for block in ((64, 64), (1, -1), (-1, -1))),
     **dict.fromkeys(("int4", "int8"), _INTEGER_FORMS),
 }
+# Without a GPU these formats meet fewer cases, since all but the reading of their weights is the others' code.
+_BRIEF = ("mxfp8", "int4", "int8")
 
 _GPT_OSS = {"activation": "swiglu", "alpha": 1.702, "limit": 7.0, "beta": 1.0, "interleaved": True, "bias": "bf16"}
 _DEEPSEEK = {"scoring": "sigmoid", "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "logits_dtype": "fp32"}
@@ -373,7 +375,7 @@ def _in_interpreter(cases: _Cases, main: bool) -> Iterator[Case]:
     if "determinism" in cases.spec.tags:
         # The interpreter's dot is a CPU BLAS call, whose rounding depends on a row's place in the tile.
         yield from _invariance(cases, 1, tokens, move=False) if main else _together(cases, (tokens,))
-    elif main and cases.weight_dtype in ("mxfp8", "int4", "int8"):  # All but their mainloops is the others' code.
+    elif main and cases.weight_dtype in _BRIEF:
         yield from _rare(cases, (few, tokens, many), every=False)
         yield from cases.resized(3, 2, 256, 256).case("long sums", 1, {}, *_ACTIVATION)
         yield from cases.resized(2, 2, 75, 41).case("odd sizes", many, {}, {"topk_ids": "absent"})
@@ -394,9 +396,10 @@ def _in_interpreter(cases: _Cases, main: bool) -> Iterator[Case]:
 def _on_cpu(cases: _Cases, main: bool) -> Iterator[Case]:
     yield from _together(cases, (7,))
     if main:
-        yield from _alone(cases, 2, 7)
+        if cases.weight_dtype not in _BRIEF:
+            yield from _alone(cases, 2, 7)
+            yield from _layouts(cases, 7)
         yield from _rare(cases, (7,))
-        yield from _layouts(cases, 7)
         yield from _invariance(cases, 1, 7, 19)
         yield from cases.resized(5, 3, 75, 201).case("odd sizes", 7, run=same_bits_again)
 
