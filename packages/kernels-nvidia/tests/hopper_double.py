@@ -28,13 +28,14 @@ TYPES = {
     "bf16": (torch.bfloat16, torch.uint16),
     "fp16": (torch.float16, torch.float16),
     "fp32": (torch.float32, torch.float32),
+    "uint8": (torch.uint8, torch.uint8),
     "int32": (torch.int32, torch.int32),
     "int64": (torch.int64, torch.int64),
 }
 # What has the same meaning in both languages.
 SHARED = {"cast", "cdiv", "exp", "exp2", "max", "maximum", "minimum", "num_programs"}
 SHARED |= {"program_id", "static_range", "store", "sum", "where", "constexpr", "float32", "int32", "int64", "uint32"}
-SHARED |= {"int8", "int16", "join", "multiple_of", "pointer_type"}
+SHARED |= {"int8", "int16", "join", "multiple_of", "pointer_type", "uint16", "bfloat16"}
 
 program = Program()
 

@@ -14,7 +14,7 @@ from tokenspeed_kernel.ops.attention.gluon_sm90 import (
     softmax,
     tile_scheduler,
 )
-from tokenspeed_kernel.ops.gemm.gluon_sm90 import kernel, mainloop, skinny_kernel
+from tokenspeed_kernel.ops.gemm.gluon_sm90 import kernel, mainloop, mixed_kernel, mixed_mainloop, skinny_kernel
 from tokenspeed_kernel.ops.moe.gluon_sm90 import grouped_gemm
 from tokenspeed_kernel.ops.sm90 import language, pipeline, work_queue
 from tokenspeed_kernel.ops.triton_support import gluon
@@ -40,9 +40,8 @@ def hopper_fixture(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(gluon, "INTERPRETED", False)
         attention = mla_kernel, decode_kernel, kv_scheduler, prefill_kernel, producers, softmax, tile_scheduler
-        hopper_double.interpret(
-            monkeypatch, work_queue, language, pipeline, kernel, skinny_kernel, mainloop, grouped_gemm, *attention
-        )
+        gemm = kernel, skinny_kernel, mainloop, mixed_kernel, mixed_mainloop, grouped_gemm
+        hopper_double.interpret(monkeypatch, work_queue, language, pipeline, *gemm, *attention)
     elif not platform_for_device(DEVICE).is_hopper:
         pytest.skip("needs Hopper, or no GPU")
     Platform.override(SMALL_HOPPER)

@@ -315,7 +315,7 @@ def test_a_missing_or_malformed_entry_is_named(name):
         (awq, {}, {"quant_method": None}, "quant_method is missing"),
         (awq, {}, {"version": "gemv"}, "version is 'gemv', but must be 'gemm'"),
         (awq, {}, {"zero_point": False}, "zero_point is False"),
-        (awq, {}, {"group_size": 48}, r"qzeros must be torch.int32 of shape \[2, 3\]"),
+        (awq, {}, {"group_size": 48}, r"scales must be .* of shape \[2, 24\]"),
         (awq, {}, {"group_size": "32"}, "group_size is '32'"),
         (awq, {"scales": torch.full((3, 24), torch.nan)}, {}, "scales holds NaN"),
         (awq, {"pre_quant_scale": torch.ones(96)}, {}, "no use for the entry pre_quant_scale"),

@@ -14,6 +14,7 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.gemm.deep_gemm",
     "tokenspeed_kernel.ops.gemm.flashinfer",
     "tokenspeed_kernel.ops.gemm.gluon_sm90.fp8",
+    "tokenspeed_kernel.ops.gemm.gluon_sm90.mixed",
     "tokenspeed_kernel.ops.gemm.sm90_priorities",
     "tokenspeed_kernel.ops.layernorm.flashinfer.kernels",
     "tokenspeed_kernel.ops.moe.flashinfer.cutedsl_deepep_nvfp4",

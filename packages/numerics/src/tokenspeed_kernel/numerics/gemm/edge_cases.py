@@ -220,7 +220,7 @@ def _weight_only(kernel: _Kernel, base: Case, name: str) -> Iterator[Case]:
     exact = next(filter(kernel.takes, [kernel.vary(base, "", out_dtype=torch.float32)]), base)
     yield kernel.vary(exact, "every code in B", values="codes in B")
     yield kernel.vary(exact, "extreme scales", values="extreme")
-    sizes = [(M, 400, 2880) for _, M in _class_sizes()] if not kernel.platform.is_cpu else [(3, 72, 301)]
+    sizes = [(M, 400, 2880) for _, M in _class_sizes()] if not kernel.platform.is_cpu else [(base.shape["M"], 72, 301)]
     for shape, (what, options) in itertools.product(sizes, variants(name)):
         if case := kernel.nearest(*shape):
             yield kernel.vary(case, what, **options)

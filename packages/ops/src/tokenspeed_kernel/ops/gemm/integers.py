@@ -36,7 +36,7 @@ def awq_fields_of(words: torch.Tensor) -> torch.Tensor:
 
 def signed(codes: torch.Tensor) -> torch.Tensor:
     """Unsigned bytes, less 128."""
-    return codes.bitwise_xor(128).view(torch.int8)
+    return torch.bitwise_xor(codes, 128).view(torch.int8)
 
 
 class Grouping(NamedTuple):

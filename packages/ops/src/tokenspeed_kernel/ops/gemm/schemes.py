@@ -90,8 +90,8 @@ class Scheme:
         is_awq = self.method == "awq"
         return {
             "qweight": Entry((K, ceil_div(N, per_word)) if is_awq else (ceil_div(K, per_word), N), _WORDS),
-            "qzeros": Entry((groups, ceil_div(N, per_word)), _WORDS),
             "scales": Entry((groups, N), _HALF_FIRST),
+            "qzeros": Entry((groups, ceil_div(N, per_word)), _WORDS),
             **({} if is_awq else {"g_idx": index}),
         }
 

@@ -101,7 +101,7 @@ def dequantize_int4(
     BF16: tl.constexpr = scales.dtype == tl.bfloat16
     if PTX:
         PAIR: tl.constexpr = "bf16x2" if BF16 else "f16x2"
-        # Two values to a register. The lop3 is `v & mask | power`, and the product with 1 and the sum with -0 are exact.
+        # Two values to a register. The lop3 is `v & mask | power`. The product with 1 and the sum with -0 are exact.
         return tl.inline_asm_elementwise(
             f"""{{
             .reg .b32 v, one, zero;

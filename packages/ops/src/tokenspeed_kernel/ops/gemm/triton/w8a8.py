@@ -108,7 +108,8 @@ def triton_w8a8(
     t = Tiling(**config) if config and w.vectorized else choose(w, platform)
     fold, step = max(t.fold, 1), t.block_k if block_size is None else block_size[1]
     k_per_split = min(ceil_div(K, step * t.splits * fold) * step, _LONGEST_SUM // step * step)
-    t, splits = t._replace(block_n=t.block_n * fold, block_k=step, splits=1, fold=0), ceil_div(K, k_per_split)
+    rows = t.block_m if block_size is None else max(t.block_m, 16)  # Triton 3.6 would widen FP8 for 8 rows.
+    t, splits = Tiling(rows, t.block_n * fold, step, t.stages, t.warps), ceil_div(K, k_per_split)
 
     if out is None:
         out = A.new_empty((M, N), dtype=out_dtype)
