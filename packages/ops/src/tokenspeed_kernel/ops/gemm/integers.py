@@ -31,7 +31,7 @@ def fields_of(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
 
 def awq_fields_of(words: torch.Tensor) -> torch.Tensor:
     """The fields of a word are the columns 0, 2, 4, 6, 1, 3, 5 and 7 of its eight."""
-    return unpack_nibbles(bytes_of(words)).unflatten(1, (words.shape[1], 2, 4)).mT.flatten(1)
+    return unpack_nibbles(bytes_of(words)).view(*words.shape, 2, 4).mT.flatten(1)
 
 
 def signed(codes: torch.Tensor) -> torch.Tensor:
