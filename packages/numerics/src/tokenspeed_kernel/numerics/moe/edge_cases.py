@@ -252,8 +252,9 @@ def _together(cases: _Cases, batches: tuple[int, ...]) -> Iterator[Case]:
 
 def _rare(cases: _Cases, batches: tuple[int, ...], *, every: bool = True) -> Iterator[Case]:
     """What few kernels take: each activation and form at `every` batch size, or else at one, in turn."""
-    forms = zip(_FORMS.get(cases.weight_dtype, ()), ({}, _RELU2, _GELU), strict=False)
-    for turn, option in (*enumerate([_RELU2, _GELU]), *enumerate(form | other for form, other in forms)):
+    activations: list[Params] = [{}, _RELU2, _GELU]
+    forms = [{**form, **other} for form, other in zip(_FORMS.get(cases.weight_dtype, ()), activations, strict=False)]
+    for turn, option in (*enumerate(activations[1:]), *enumerate(forms)):
         for tokens in batches if every else [batches[-1 - turn]]:
             ranks = _UNEVEN if tokens > 2 else {}  # So few tokens might all go elsewhere.
             yield from cases.case(_name(option), tokens, option, ranks, placed=_laid_out(layouts.padded))

@@ -72,8 +72,16 @@ class Projection(NamedTuple):
             scales = scales[:, None, None].expand(-1, parts, 1) if scales.ndim == 1 else scales[:, :, None]
         return cls(
             Form(
-                *(layer.activation.function if first else None, gated, gated and layer.interleaved),
-                *(N, scaling.order or K, experts, layer.routing.top_k, *scaling.block, first and not scaling.order),
+                activation=layer.activation.function if first else None,
+                gated=gated,
+                interleaved=gated and layer.interleaved,
+                N=N,
+                K=scaling.order or K,
+                experts=experts,
+                top_k=layer.routing.top_k,
+                height=scaling.block[0],
+                group=scaling.block[1],
+                by_token=first and not scaling.order,
             ),
             weight=getattr(w, f"{name}_weight"),
             scales=scales,
