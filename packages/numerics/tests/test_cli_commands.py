@@ -366,6 +366,9 @@ NO_OPS = {
     "moe_plan",
     "moe_process_weights",
     "nvfp4_global_scale",
+    "prepare_experts",
+    "prepare_weight",
+    "QuantizedWeight",
 }
 
 

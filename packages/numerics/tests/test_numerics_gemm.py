@@ -448,4 +448,4 @@ def test_the_flat_tolerance_does_not_grow_until_zeros_pass():
     with pytest.raises(ValueError, match="requires K"):
         tolerance(torch.float16)
     with pytest.raises(KeyError):
-        tolerance(torch.int8, K=1)
+        tolerance(torch.int32, K=1)

@@ -194,7 +194,7 @@ SHORT = {name: swizzle(x) if "scales" in name else x for name, x in call("mxfp4"
         (MX4 | {"A": MX8["A"]}, "A must be torch.uint8"),
         (MX4 | {"B_scales": MX4["B_scales"].float()}, "B_scales must be torch.uint8"),
         (MX8 | {"A_scales": MX8["A_scales"].float()}, "A_scales must be torch.uint8"),
-        (MX8 | {"block_size": [128, 128]}, "other blocks need float32 scales"),
+        (MX8 | {"block_size": [1, 128]}, "other blocks of one row need float32 scales"),
         (MX4 | {"block_size": 32}, r"block_size must be \[1, 32\]"),
         (MX4 | {"A": MX4["A"][:, :24], "B": MX4["B"][:, :24]}, "multiple of 32, got K=48"),
         (MX4 | {"A": torch.ones(M, K // 2).half(), "A_scales": None}, "has K=48.*has K=96"),

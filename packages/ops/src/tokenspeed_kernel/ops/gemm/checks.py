@@ -318,7 +318,7 @@ def _check_microscaled(a: Call, name: str) -> None:
         _check_dtype(name, "A_scales", a.A_scales, scales)
     size, block = a.block_size, [1, FORMATS[name].block]
     if size is not None and not (isinstance(size, Sequence) and list(size) == block):
-        other = "; other blocks need float32 scales" if name == "mxfp8" else ""
+        other = "; other blocks of one row need float32 scales" if name == "mxfp8" else ""
         raise ValueError(f"mm: block_size must be {block} or None for {name} with one-byte scales, got {size!r}{other}")
     if a.scale_layout not in (None, "linear", "swizzled"):
         raise ValueError(f"mm: scale_layout must be 'linear' or 'swizzled', got {a.scale_layout!r}")
