@@ -10,10 +10,10 @@ import pytest
 
 from tokenspeed_kernel.benchmark.result import export_results
 from tokenspeed_kernel.cli import main
+from tokenspeed_kernel.integrations.transformers import name_patterns
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.report import write_report
 from tokenspeed_kernel.selection import current_tuning_file, files, load_tuning_file
-from tokenspeed_kernel.workloads import patterns
 
 RELEASED = Path(__file__).parents[3] / "tests/released"
 CASE = "gemm.mm --format bf16 --shape M=4,N=32,K=64 --platform cpu"
@@ -120,7 +120,7 @@ def test_a_model_that_is_within_the_limits_but_not_the_memory_is_refused(tskerne
 
 
 def test_a_pattern_that_never_ends_is_refused(tskernel, capped, monkeypatch):
-    monkeypatch.setattr(patterns, "MOST_SECONDS", 0.3)
+    monkeypatch.setattr(name_patterns, "MOST_SECONDS", 0.3)
     edit("config.json", "200", '200, "quantization_config": {"quant_method": "fp8", "ignore": ["re:(.*.*)*X"]}')
     status, text = tskernel(READERS["config.json"])
     assert status == 2 and "limit of 0.3 s" in text

@@ -13,13 +13,14 @@ import torch
 
 from tokenspeed_kernel.integrations.transformers import linear, norm
 from tokenspeed_kernel.integrations.transformers.capturing import Capture, ModuleCall, capture, holds_experts
+from tokenspeed_kernel.integrations.transformers.quantization_rules import Names, Rules, read_rules
 from tokenspeed_kernel.integrations.transformers.skeleton import Skeleton, build_skeleton, text_config
 from tokenspeed_kernel.numerics.harness.isolation import unrecorded
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.workloads.blocks import NO_OP, LayerBlocks, checked_linear, is_idle
 from tokenspeed_kernel.workloads.config import Config, check_built, check_given
 from tokenspeed_kernel.workloads.model import Block, Experts, Gap, Model, Norm, Product, Router
-from tokenspeed_kernel.workloads.quantization import Names, Quantization
+from tokenspeed_kernel.workloads.quantization import format_name
 from tokenspeed_kernel.workloads.sharding import Ranks
 
 _VOCABULARY_MULTIPLE = 64
@@ -31,10 +32,12 @@ _EXPERT_NAMES = (
 )
 
 
-def build_model(
-    name: str, config: Config, dtype: torch.dtype, tp: int, quantization: Quantization, *, sliced: bool
-) -> Model:
-    """With `sliced`, the ranks get slices of weights that are already quantized."""
+def build_model(name: str, config: Config, dtype: torch.dtype, tp: int, weights: str | None) -> Model:
+    """Without `weights`, the ranks get slices of weights that are already quantized."""
+    settings = config.section("quantization_config").entries
+    if weights is not None:
+        settings = {"quant_method": "tskernel", "weights": weights}
+    quantization, sliced = read_rules(settings, config.text("expert_dtype")), tp > 1 and weights is None
     check_given(config)
     decoder = text_config(config.entries, config.items("architectures", str), config.text("model_type"))
     check_built(config, Config(decoder.to_dict()))
@@ -95,11 +98,19 @@ def _without_first_residual(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
     return blocks
 
 
+def _prefixes(quantization: Rules) -> tuple[str, str]:
+    """The names that the patterns have for the decoder and the head. Those of multimodal checkpoints vary."""
+    patterns = [pattern.text.replace("\\", "") for pattern, _ in quantization.rules]
+    if any("language_model.model" in pattern or "language_model.lm_head" in pattern for pattern in patterns):
+        return "language_model.model", "language_model.lm_head"
+    return "model.language_model" if any("language_model" in each for each in patterns) else "model", "lm_head"
+
+
 def _formats(
-    skeleton: Skeleton, captured: Capture, quantization: Quantization
+    skeleton: Skeleton, captured: Capture, quantization: Rules
 ) -> tuple[Callable[[int, ModuleCall], str], str]:
     """The format of a call in the layer of some index, and that of the head."""
-    decoder, head = quantization.prefixes()
+    decoder, head = _prefixes(quantization)
 
     def names(index: int, call: ModuleCall) -> Iterator[Names]:
         ours = f"{decoder}.{captured.layers_name}.{index}.{call.name}"
@@ -117,7 +128,8 @@ def _formats(
     }
     head_names = head, skeleton.checkpoint_name(head)
     listed = [head_names, *(each for found in modules.values() for each in found)]
-    formats = quantization.without(skeleton.unquantized).formats(listed)
+    configs = quantization.without(skeleton.unquantized).configs(listed)
+    formats = {names: format_name(settings) for names, settings in configs.items()}
 
     def format_of(index: int, call: ModuleCall) -> str:
         if len(found := {formats[each] for each in modules[index, call]}) > 1:

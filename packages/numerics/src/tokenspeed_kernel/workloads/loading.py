@@ -9,7 +9,6 @@ import torch
 from tokenspeed_kernel.benchmark.config import WEIGHT_FORMATS
 from tokenspeed_kernel.workloads.config import Config, read_config
 from tokenspeed_kernel.workloads.model import Model, check_sizes
-from tokenspeed_kernel.workloads.quantization import everywhere, read_quantization
 
 __all__ = ["load_model"]
 
@@ -32,12 +31,11 @@ def load_model(
     label, entries = read_config(name, quantization=weights is None)
     try:
         config = Config(entries)
-        quantization = read_quantization(config) if weights is None else everywhere(weights)
         dtype = dtype or _dtype(config)
 
         from tokenspeed_kernel.workloads.building import build_model  # Importing transformers takes seconds.
 
-        return build_model(label, config, dtype, tp, quantization, sliced=tp > 1 and weights is None)
+        return build_model(label, config, dtype, tp, weights)
     except ValueError as error:
         raise ValueError(f"{os.fspath(name)}: {error}") from error
 
