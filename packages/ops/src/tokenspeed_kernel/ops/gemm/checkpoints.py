@@ -195,7 +195,10 @@ def _zeros(scheme: Scheme, found: Tensors, rows: int) -> torch.Tensor | None:
         return integers.awq_fields_of(found["qzeros"]).T
     if scheme.method != "gptq":
         return None if scheme.symmetric else integers.fields_of(found["weight_zero_point"].T, bits, rows).T
-    zeros = integers.fields_of(found["qzeros"], bits, rows).T.add(scheme.zero_offset).bitwise_and(2**bits - 1)
+    if scheme.zeros_borrow:
+        zeros = integers.fields_of(found["qzeros"] + (2**32 - 1) // (2**bits - 1), bits, rows).T  # 1 in each field
+    else:
+        zeros = integers.fields_of(found["qzeros"], bits, rows).T.add(scheme.zero_offset).bitwise_and(2**bits - 1)
     if not scheme.symmetric:
         return zeros
     if _all(zeros == middle):

@@ -41,6 +41,8 @@ class Scheme:
     packed: bool = attrs.field(default=False, kw_only=True)  # integers lie in 32-bit words
     act_order: bool = attrs.field(default=False, kw_only=True)  # an entry names each column's group
     zero_offset: int = attrs.field(default=0, kw_only=True)  # what a stored zero point lacks
+    zeros_borrow: bool = attrs.field(default=False, kw_only=True)
+    """The offset was taken from whole words, so a zero point of 0 lowered the next field too. GPTQModel does that."""
     activations: str | None = attrs.field(default=None, kw_only=True)
     """How x is quantized to the weight's own type: "dynamic" or "static". None keeps it in 16 bits."""
 
@@ -185,6 +187,7 @@ def _gptq(config: _Settings) -> Scheme:
         packed=True,
         act_order=config.flag("desc_act", False),
         zero_offset=int("gptq_v2" not in versions),
+        zeros_borrow="gptq_v2" not in versions and "gptqmodel" in str(config.section("meta").get("quantizer")).lower(),
     )
 
 

@@ -154,7 +154,7 @@ def _by_layer(config: Settings) -> list[Rule]:
 
 
 def _fp4_experts(config: Settings, expert_dtype: str | None) -> list[Rule]:
-    if (name := _entry(config, "expert_dtype", str) or expert_dtype or "fp8") not in ("fp8", "fp4"):
+    if (name := expert_dtype or _entry(config, "expert_dtype", str) or "fp8") not in ("fp8", "fp4"):
         raise ValueError(f"tskernel has no kernel for expert_dtype {name!r:.100}; it takes fp8 and fp4")
     return [(_ROUTED, MXFP4)] if name == "fp4" else []
 
