@@ -51,11 +51,12 @@ class Decoder:
         self._steps: dict[int, Step] = {}  # by batch size, the most recently used last
 
     def warm_up(self) -> None:
-        """After `reserve`. Compiles the kernels that experts and FP8 layers need for prompts of any length."""
+        """After `reserve`. Compiles the kernels that experts and quantized layers need for prompts of any length."""
         kinds = {}
         for layer in self.stack.layers:
             if any(form.compiles_by_size for form in map(form_of, layer.module.modules()) if form is not None):
-                kinds[tuple((tensor.shape, tensor.dtype) for tensor in layer.module.parameters())] = layer
+                tensors = *layer.module.parameters(), *layer.module.buffers()
+                kinds[tuple((tensor.shape, tensor.dtype) for tensor in tensors)] = layer
         stack = attrs.evolve(self.stack, layers=list(kinds.values()))
         for tokens in _WARM_UP_TOKENS if kinds else ():
             zeros = torch.zeros(1, tokens, dtype=torch.int64, device=self.device)

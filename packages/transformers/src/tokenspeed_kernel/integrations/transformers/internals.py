@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import os
+import re
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin
+from transformers import GenerationMixin, modeling_utils
+from transformers.utils import cached_file
 
 T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
@@ -18,6 +23,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module()))
 _TABLES = "_modules", "_parameters", "_buffers"
 _HOOKS = "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks"
 _CAPTURING = "transformers.utils.output_capturing"
+_HUB_FAILURES = "gated_repo", "missing_entries", "connection_errors"
 # 5.17 has only the second name, and later versions prefer the first.
 CACHE_NAMES = "cache", "past_key_values"
 
@@ -38,6 +44,31 @@ def buffers(module: nn.Module) -> dict[str, Any]:
 def attributes(module: nn.Module) -> dict[str, Any]:
     """What the module's class and its user have set, apart from children and registered tensors."""
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
+class _Kept:
+    def __init__(self) -> None:
+        self.values: dict[object, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Kept, ()
+
+
+def kept(module: nn.Module) -> dict[object, Any]:
+    """A place for what is derived from the module's tensors. A deep copy starts without it."""
+    holder: _Kept = vars(module).get("_tskernel_kept") or vars(module).setdefault("_tskernel_kept", _Kept())
+    return holder.values
+
+
+def stamp(modules: Sequence[nn.Module]) -> list[tuple[int, int]]:
+    """It changes when a tensor of theirs is replaced, moved or written to."""
+    tensors = (t for module in modules for table in (module._parameters, module._buffers) for t in table.values())
+    return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors if t is not None]
+
+
+def without_storage(kind: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> T:
+    tensor: T = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # type: ignore
+    return tensor
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -83,6 +114,52 @@ def set_attention(config: Any, name: str) -> None:
 def kept_in_floats(model: Any) -> tuple[str, ...]:
     """Patterns of the modules that transformers never quantizes."""
     return tuple(sorted(model._keep_in_fp32_modules or ()))
+
+
+def offer_checkpoints(choose: Callable[[Any, Any, Callable[[str], str | None]], Any]) -> None:
+    """`from_pretrained` first calls `choose(config, quantization_config, find_file)` for a quantizer, or None.
+
+    The public registry cannot share a method's name with transformers, nor see a config that names no method.
+    """
+    theirs = inspect.unwrap(modeling_utils.get_hf_quantizer)  # type: ignore[attr-defined]
+
+    @functools.wraps(theirs)
+    def get_hf_quantizer(config: Any, given: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
+        caller = inspect.currentframe().f_back.f_locals  # type: ignore[union-attr]
+        name = caller.get("pretrained_model_name_or_path")
+        options = caller.get("download_kwargs_with_commit") or caller.get("download_kwargs") or {}
+
+        def find_file(file: str) -> str | None:
+            """Beside the weights, under the caller's own revision, token and offline settings."""
+            lenient = {f"_raise_exceptions_for_{each}": False for each in _HUB_FAILURES}
+            commit = {"_commit_hash": options["commit_hash"]} if "commit_hash" in options else {}
+            usual = {key: value for key, value in options.items() if key != "commit_hash"}
+            return None if name is None or os.path.isfile(name) else cached_file(name, file, **usual, **commit, **lenient)
+
+        if kwargs.get("gguf_file") is None and (ours := choose(config, given, find_file)) is not None:
+            return ours, config, device_map
+        return theirs(config, given, device_map, *args, **kwargs)
+
+    modeling_utils.get_hf_quantizer = get_hf_quantizer  # type: ignore[attr-defined]
+
+
+def after_loading(model: Any, finish: Callable[[set[str], set[str]], None]) -> None:
+    """`from_pretrained` calls it with the missing and the unexpected keys, before it reports them."""
+
+    def adjust(found: Any) -> None:
+        del model._adjust_missing_and_unexpected_keys
+        model._adjust_missing_and_unexpected_keys(found)
+        finish(found.missing_keys, found.unexpected_keys)
+
+    model._adjust_missing_and_unexpected_keys = adjust
+
+
+def cast_renamed(model: Any, dtypes: Mapping[str, torch.dtype], dtype: torch.dtype) -> None:
+    """With any quantizer, 5.17 leaves a tensor that it has renamed in the checkpoint's dtype."""
+    plan = model._get_dtype_plan(dtype)
+    for name, parameter in model.named_parameters():
+        planned = (wanted for pattern, wanted in plan.items() if re.search(pattern.replace("*", ".*"), name))
+        parameter.data = parameter.data.to(next(planned, dtypes.get(name, parameter.dtype)))
 
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:

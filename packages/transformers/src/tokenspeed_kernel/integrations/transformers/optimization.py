@@ -222,6 +222,8 @@ def _snapshot(model: Any, *, state: bool) -> list[Any]:
             if tensor is not None:
                 found += type(tensor), tensor.dtype, tensor.shape, tensor.device
                 found += (tensor.data_ptr(), tensor.stride()) if state else ()
+        if state and isinstance(forward, Replacement) and forward.form.keeps_copies:
+            found += internals.stamp([module])
         # Rotary embeddings keep a state that changes as they run, and transformers keeps notes on its models.
         if (state or parameters or not buffers) and not isinstance(module, PreTrainedModel):
             for name, value in internals.attributes(module).items():

@@ -29,6 +29,11 @@ class Form:
         """Whether its ops choose among kernels by the number of tokens, even outside a decode step."""
         return False
 
+    @property
+    def keeps_copies(self) -> bool:
+        """Whether `pack` derives tensors from the module's, which a write to those makes stale."""
+        return False
+
     def run(self, module: nn.Module, *args: Tensor) -> Any:
         """The module's result, or NotImplemented to leave this call to the original."""
         raise NotImplementedError

@@ -11,6 +11,7 @@ from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 
 from tokenspeed_kernel.integrations.transformers import internals
+from tokenspeed_kernel.integrations.transformers.loading import preferring_ours
 from tokenspeed_kernel.integrations.transformers.optimization import optimize, report
 
 # The class that loads models. The server has no hook for a loaded model, so it is given a subclass.
@@ -21,7 +22,8 @@ class OptimizingLoader(getattr(model_manager, _LOADER)):  # type: ignore[misc]
     """Newer servers pickle it by this name, for the process that holds the model."""
 
     def _load_model(self, *args: Any, **kwargs: Any) -> Any:
-        model = optimize(super()._load_model(*args, **kwargs))
+        with preferring_ours():
+            model = optimize(super()._load_model(*args, **kwargs))
         print(report(model), file=sys.stderr, flush=True)
         return model
 
