@@ -11,7 +11,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import Transpose, WeightRenaming
 from transformers.modeling_utils import load_state_dict
 
 from tokenspeed_kernel.integrations.transformers.moe import holds_experts
@@ -83,8 +83,10 @@ def find_layers(model: Any, files: Iterable[str], settings: Settings) -> tuple[l
     for name, parts in found.items():
         module = names.modules[name]
         if not (holds_experts(module) or type(module).forward is nn.Linear.forward):
-            raise NoModule(f"{name} is quantized, but only linear layers and experts can be, not {type(module).__name__}")
-        layers.append(Layer(name, _shared(parts.values(), {p.name: configs[both[p.name]] for p in parts.values()}), parts))
+            raise NoModule(f"{name} is quantized, but {type(module).__name__} is not a linear layer or experts")
+        layers.append(
+            Layer(name, _shared(parts.values(), {p.name: configs[both[p.name]] for p in parts.values()}), parts)
+        )
     return layers, unused
 
 
@@ -106,7 +108,7 @@ class _Names:
     def __init__(self, model: Any) -> None:
         transforms = get_model_conversion_mapping(model)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in transforms if not isinstance(each, WeightRenaming)]
+        self._converters: list[Any] = [each for each in transforms if not isinstance(each, WeightRenaming)]
         self._prefix = f"{model.base_model_prefix}."
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
         self._parameters = dict(model.named_parameters())
@@ -118,18 +120,30 @@ class _Names:
         return key.removesuffix(".weight")
 
     def _among(self, known: Mapping[str, object], name: str) -> str | None:
-        return next((each for each in (name, name.removeprefix(self._prefix), self._prefix + name) if each in known), None)
+        return next(
+            (each for each in (name, name.removeprefix(self._prefix), self._prefix + name) if each in known), None
+        )
 
     def place(self, stored: Stored) -> tuple[str, tuple[int, str] | None] | None:
         """The module, and the part of it. None for what the model lacks, which transformers reports."""
         name = self.renamed(stored.name)
         if module := self._among(self.modules, name) or self._among(self.modules, stored.name):
+            for suffix in ("weight", *stored.entries) if stored.is_quantized else ():
+                self._check_unconverted(stored, f"{name}.{suffix}")
             return module, None
         expert = _EXPERT.fullmatch(name)
         if expert and (module := self._among(self.modules, expert[1])) and holds_experts(self.modules[module]):
             return module, (int(expert[2]), _PROJECTIONS.get(expert[3], expert[3]))
         if stored.is_quantized:
-            for key in name, *(converter.rename_source_key(f"{name}.weight")[0] for converter in self._converters):
-                if target := self._among(self._parameters, key):
-                    raise NoModule(f"{stored.name} is quantized, and transformers would have to rearrange it into {target}")
+            if self._among(self._parameters, name):
+                raise NoModule(f"{stored.name} is quantized, but is not a layer of the model")
+            self._check_unconverted(stored, f"{name}.weight")
         return None
+
+    def _check_unconverted(self, stored: Stored, key: str) -> None:
+        """transformers splits, joins or permutes some weights, which it cannot do to packed ones."""
+        for converter in self._converters:
+            target, pattern = converter.rename_source_key(key)
+            is_stack = not key.endswith(".weight") and all(isinstance(each, Transpose) for each in converter.operations)
+            if pattern is not None and not is_stack and self._among(self._parameters, target):
+                raise NoModule(f"{stored.name} is quantized, and would have to be rearranged into {target}")

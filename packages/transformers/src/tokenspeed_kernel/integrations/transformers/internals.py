@@ -134,7 +134,9 @@ def offer_checkpoints(choose: Callable[[Any, Any, Callable[[str], str | None]], 
             lenient = {f"_raise_exceptions_for_{each}": False for each in _HUB_FAILURES}
             commit = {"_commit_hash": options["commit_hash"]} if "commit_hash" in options else {}
             usual = {key: value for key, value in options.items() if key != "commit_hash"}
-            return None if name is None or os.path.isfile(name) else cached_file(name, file, **usual, **commit, **lenient)
+            return (
+                None if name is None or os.path.isfile(name) else cached_file(name, file, **usual, **commit, **lenient)
+            )
 
         if kwargs.get("gguf_file") is None and (ours := choose(config, given, find_file)) is not None:
             return ours, config, device_map

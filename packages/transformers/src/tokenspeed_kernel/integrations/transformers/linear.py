@@ -80,15 +80,18 @@ def _prepared(module: Any) -> QuantizedWeight:
     if isinstance(module, QuantizedLinear):
         return module.prepared
     if (weight := _current([module])) is None:
-        weight = _keep([module], tk.prepare_weight(_tensors(module), fp8_config(module)))
+        weight = _keep([module], tk.prepare_weight(_tensors(module), _fp8_config(module)))
     return weight
 
 
-def fp8_config(module: Any) -> dict[str, Any]:
-    """For transformers' FP8 modules."""
+def _fp8_config(module: Any) -> dict[str, Any]:
     if tuple(module.block_size or ()) == (1, 32) and module.weight_scale_inv.itemsize == 1:
         return {"quant_method": "mxfp8"}
-    return {"quant_method": "fp8", "weight_block_size": module.block_size, "activation_scheme": module.activation_scheme}
+    return {
+        "quant_method": "fp8",
+        "weight_block_size": module.block_size,
+        "activation_scheme": module.activation_scheme,
+    }
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import product
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -11,10 +11,11 @@ import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.integrations.finegrained_fp8 import FP8Experts
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.integrations.transformers import internals
-from tokenspeed_kernel.integrations.transformers.linear import BLOCK, linear
+from tokenspeed_kernel.integrations.transformers.linear import linear
 from tokenspeed_kernel.integrations.transformers.probing import (
     SCALES,
     TOKENS,
@@ -27,10 +28,11 @@ from tokenspeed_kernel.integrations.transformers.probing import (
 )
 from tokenspeed_kernel.integrations.transformers.replacement import FLOATS, Form
 
-# transformers' names for the tensors of experts, and those of `moe_apply`.
-_WEIGHTS = {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}
-_BIASES = {"gate_up_proj_bias": "w13_weight_bias", "down_proj_bias": "w2_weight_bias"}
-_SCALES = {"gate_up_proj_scale_inv": "w13_weight_scale_inv", "down_proj_scale_inv": "w2_weight_scale_inv"}
+# transformers' names for the tensors of experts, and those of `moe_apply`. Experts without a gate have an `up_proj`.
+_WEIGHTS = {"gate_up_proj": "w13_weight", "up_proj": "w13_weight", "down_proj": "w2_weight"}
+_EXTRAS = {name + end: ours + end for name, ours in _WEIGHTS.items() for end in ("_bias", "_scale_inv")}
+# The kernels measure the activations instead.
+_UNUSED = {f"{name}_activation_scale" for name in _WEIGHTS}
 
 
 @attrs.frozen
@@ -39,7 +41,8 @@ class Experts(Form):
 
     transposed: bool
     interleaved: bool
-    swiglu: tuple[float, float | None, float] | None  # alpha, limit and beta; None is SiLU
+    activation: str
+    swiglu: tuple[float, float | None, float] | None  # alpha, limit and beta
     _plans: dict[object, dict[str, Any]] = attrs.field(factory=dict, init=False, eq=False)
 
     @property
@@ -51,38 +54,40 @@ class Experts(Form):
         return True
 
     def run(self, module: nn.Module, *args: Tensor) -> Any:
-        x, ids, weights = args
-        found = internals.parameters(module)
-        w = {ours: found[name].mT if self.transposed else found[name] for name, ours in _WEIGHTS.items()}
+        x, found = args[0], internals.parameters(module)
+        w = {
+            ours: found[name].mT if self.transposed else found[name] for name, ours in _WEIGHTS.items() if name in found
+        }
         fp8 = w["w2_weight"].dtype == torch.float8_e4m3fn
         if x.ndim != 2 or any(t.stride(-1) != 1 or not (fp8 or t.dtype == x.dtype) for t in w.values()):
             return NotImplemented
-        w |= {ours: found[name] for name, ours in _BIASES.items() if found.get(name) is not None}
-        if fp8:
-            w |= {ours: found[name].float() for name, ours in _SCALES.items()}
-        layout = "interleaved" if self.interleaved else "concatenated"
-        layer = SimpleNamespace(**w, top_k=ids.shape[1], w13_input_layout=layout)
+        extras = (name for name in _EXTRAS if found.get(name) is not None and (fp8 or name.endswith("bias")))
+        w |= {_EXTRAS[name]: found[name] for name in extras}
+        request = {
+            "weight_dtype": "fp8" if fp8 else "unquant",
+            "ispp": w["w2_weight"].shape[-1],
+            "fp8_scale_block_shape": tuple(module.block_size or (-1, -1)) if fp8 else None,  # type: ignore[arg-type]
+            "with_bias": "w2_weight_bias" in w,
+        }
+        return self.apply(w, request, *args)
+
+    def apply(self, w: Mapping[str, Any], request: Mapping[str, Any], x: Tensor, ids: Tensor, weights: Tensor) -> Any:
+        """`w` has the layer's attributes for `moe_apply`, and `request` what `moe_plan` must know of them."""
+        layer = SimpleNamespace(**w)
+        layer.top_k, layer.w13_input_layout = ids.shape[1], "interleaved" if self.interleaved else "concatenated"
         if self.swiglu is not None:
             alpha, limit, layer.swiglu_beta = self.swiglu
             layer.swiglu_arg = {"alpha": alpha, "limit": limit}
-        return tk.moe_apply(self._plan(x, layer, fp8), x, layer, None, weights, ids)
+        return tk.moe_apply(self._plan(x, request), x, layer, None, weights, ids)
 
-    def _plan(self, x: Tensor, layer: SimpleNamespace, fp8: bool) -> dict[str, Any]:
-        key = x.dtype, x.device, fp8
+    def _plan(self, x: Tensor, request: Mapping[str, Any]) -> dict[str, Any]:
+        key = x.dtype, x.device, *request.values()
         if key not in self._plans:
-            request: dict[str, Any] = {
-                "weight_dtype": "fp8" if fp8 else "unquant",
-                "input_dtype": x.dtype,
-                "activation": "silu" if self.swiglu is None else "swiglu",
-                "ispp": layer.w2_weight.shape[-1],
-                "fp8_scale_block_shape": BLOCK if fp8 else None,
-                "with_bias": hasattr(layer, "w2_weight_bias"),
-                "routing_mode": "precomputed_topk",
-            }
-            plan = tk.moe_plan(**request)
+            own = {"input_dtype": x.dtype, "activation": self.activation, "routing_mode": "precomputed_topk"}
+            plan = tk.moe_plan(**{**request, **own})
             # A kernel that repacks the weights would need a second copy, or change the state dict.
             if plan["weight_preprocessor"] is not None:
-                plan = tk.moe_plan(**request, solution="reference" if x.is_cpu else "triton")
+                plan = tk.moe_plan(**{**request, **own}, solution="reference" if x.is_cpu else "triton")
             self._plans[key] = plan
         return self._plans[key]
 
@@ -90,39 +95,46 @@ class Experts(Form):
         return [name for name, _ in module.named_children()]
 
     def pack(self, module: nn.Module) -> None:
-        for name in _WEIGHTS:
-            weight = internals.parameters(module)[name]
+        for weight in (tensor for name, tensor in internals.parameters(module).items() if name in _WEIGHTS):
             weight.data = weight.data.mT.contiguous().mT if self.transposed else weight.data.contiguous()
+
+
+def holds_experts(module: nn.Module) -> bool:
+    weight = internals.parameters(module).get("down_proj")
+    return weight is not None and weight.ndim == 3
 
 
 def recognize_experts(module: nn.Module) -> Experts | None:
     found = {name: tensor for name, tensor in internals.parameters(module).items() if tensor is not None}
-    if not all(name in found and found[name].ndim == 3 for name in _WEIGHTS):
+    first = [name for name in ("gate_up_proj", "up_proj") if name in found and found[name].ndim == 3]
+    if not holds_experts(module) or len(first) != 1:
         return None
     dtype, transposed = found["down_proj"].dtype, bool(getattr(module, "is_transposed", False))
-    if unknown := dict(module.named_parameters()).keys() - {*_WEIGHTS, *_BIASES, *_SCALES}:
+    if unknown := dict(module.named_parameters()).keys() - {*_WEIGHTS, *_EXTRAS, *_UNUSED}:
         raise Mismatch(f"the fused experts have no use for its {min(unknown)}")
-    if dtype not in FLOATS and (dtype, tuple(getattr(module, "block_size", ()) or ())) != (torch.float8_e4m3fn, BLOCK):
-        raise Mismatch(f"its weights are {dtype}, and not FP8 in blocks of 128 x 128")
+    if dtype not in FLOATS and not (dtype == torch.float8_e4m3fn and isinstance(module, FP8Experts)):
+        raise Mismatch(f"its weights are {dtype}, in a format that has no replacement")
 
     experts, inner, hidden = min(4, len(found["down_proj"])), 16, found["down_proj"].shape[2 if transposed else 1]
-    small = {
-        "gate_up_proj": noise(experts, 2 * inner, hidden) / hidden**0.5,
-        "down_proj": noise(experts, hidden, inner),
-    }
+    is_gated = first == ["gate_up_proj"]
+    rows = 2 * inner if is_gated else inner
+    small = {first[0]: noise(experts, rows, hidden) / hidden**0.5, "down_proj": noise(experts, hidden, inner)}
     small = {name: weight.mT if transposed else weight for name, weight in small.items()}
     probe = stand_in(
-        module, **small, gate_up_proj_bias=noise(experts, 2 * inner), down_proj_bias=noise(experts, hidden)
+        module, **small, **{f"{first[0]}_bias": noise(experts, rows)}, down_proj_bias=noise(experts, hidden)
     )
     ids, weights = noise(TOKENS, experts).argsort()[:, :2].contiguous(), noise(TOKENS, min(2, experts))
     cases = [(x, probe(x, ids, weights)) for x in (noise(TOKENS, hidden) * scale for scale in SCALES)]
 
     alpha, limit = _setting(module, "alpha", "swiglu_alpha") or 1.0, _setting(module, "limit", "swiglu_limit")
-    activations = None, (alpha, limit, 1.0), (alpha, limit, 0.0)
+    gates = ("silu", None), ("swiglu", (alpha, limit, 1.0)), ("swiglu", (alpha, limit, 0.0)), ("gelu_tanh", None)
+    gated = (Experts(transposed, interleaved, *gate) for gate, interleaved in product(gates, (False, True)))
     form = first_match(
-        (Experts(transposed, interleaved, swiglu) for swiglu, interleaved in product(activations, (False, True))),
+        gated if is_gated else [Experts(transposed, False, "relu2", None)],
         lambda form: all(close(form.run(probe, x, ids, weights), result) for x, result in cases),
-        "its experts are not gated by SiLU or SwiGLU",
+        "its experts are not gated by SiLU, SwiGLU or GELU with tanh"
+        if is_gated
+        else "its experts are not squared ReLUs",
     )
     return attrs.evolve(form)  # without the probe's plans
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tokenspeed_kernel.integrations.transformers import batching, generation, internals
+from tokenspeed_kernel.integrations.transformers.adoption import adopt
 from tokenspeed_kernel.integrations.transformers.decoding import Decoder
 from tokenspeed_kernel.integrations.transformers.generation import Unsupported
 from tokenspeed_kernel.integrations.transformers.recognition import remove_replacements, replace_modules
@@ -45,6 +46,7 @@ def optimize(model: M) -> M:
     if (problem := _placement_problem(model)) is not None:
         raise ValueError(f"optimize: {problem}")
     restore(model)
+    adopt(model)
     optimization = Optimization(model)
     setattr(model, _ATTRIBUTE, optimization)
     for name in _METHODS:

@@ -14,7 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.integrations.transformers import internals
 from tokenspeed_kernel.integrations.transformers.checkpoint import CACHE_ENTRY, Layer, NoModule, find_layers
-from tokenspeed_kernel.integrations.transformers.moe import Experts, holds_experts
+from tokenspeed_kernel.integrations.transformers.moe import Experts
 from tokenspeed_kernel.integrations.transformers.quantized import QuantizedLinear, QuantizedModule
 from tokenspeed_kernel.integrations.transformers.quantized_experts import load_experts, recognize_stored
 
@@ -63,14 +63,16 @@ class Quantizer(HfQuantizer):
                 raise ValueError("quantization_config has a transform_config, and no kernel applies transforms")
             layers, unused = find_layers(model, files, settings)
             modules = [model.get_submodule(layer.name) for layer in layers]
-            forms = [recognize_stored(*each) if holds_experts(each[1]) else None for each in zip(layers, modules)]
+            forms = list(map(recognize_stored, layers, modules))
         except NoModule as reason:
             if not self._has_fallback:
                 raise ValueError(f"tskernel cannot load this checkpoint: {reason}") from None
             logger.warning("tskernel leaves this checkpoint to transformers: %s", reason)
             return self._become_theirs(model, settings, options)
         if unused:
-            logger.warning("tskernel keeps the KV cache unquantized, so %s and %d more go unused", unused[0], len(unused) - 1)
+            logger.warning(
+                "tskernel keeps the KV cache unquantized, so %s and %d more go unused", unused[0], len(unused) - 1
+            )
         for layer, module in zip(layers, modules, strict=True):
             _set_aside(model, layer, module)
         dtype = torch.get_default_dtype()  # the model's, while it is built
@@ -127,7 +129,8 @@ def _load(layer: Layer, module: Any, form: Experts | None, dtype: torch.dtype) -
         entries = layer.parts[None].read(device)
         if module.bias is not None and "bias" not in entries:
             raise ValueError("the entry bias is missing")
-        if module.bias is None and "bias" in entries and not entries["bias"].any():  # AutoGPTQ wrote one for every layer.
+        # AutoGPTQ wrote zeros for a layer without a bias.
+        if module.bias is None and "bias" in entries and not entries["bias"].any():
             del entries["bias"]
         weight = tk.prepare_weight(entries, layer.config)
         if weight.shape != module.weight.shape:

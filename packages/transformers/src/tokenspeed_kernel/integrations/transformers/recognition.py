@@ -15,12 +15,13 @@ from tokenspeed_kernel.integrations.transformers.mlp import recognize_mlp
 from tokenspeed_kernel.integrations.transformers.moe import recognize_experts, recognize_router
 from tokenspeed_kernel.integrations.transformers.norm import recognize_norm
 from tokenspeed_kernel.integrations.transformers.probing import Mismatch, attempt, probing
+from tokenspeed_kernel.integrations.transformers.quantized_experts import recognize_loaded
 from tokenspeed_kernel.integrations.transformers.replacement import FLOATS, Form, Replacement
 from tokenspeed_kernel.integrations.transformers.stack import Stack, recognize_stack
 from tokenspeed_kernel.integrations.transformers.tracing import Trace, trace_decoder
 
 # Each returns None for a module that is plainly of another kind, and raises Mismatch for one that fails its probe.
-_RECOGNIZERS = recognize_experts, recognize_router, recognize_linear, recognize_norm, recognize_mlp
+_RECOGNIZERS = recognize_loaded, recognize_experts, recognize_router, recognize_linear, recognize_norm, recognize_mlp
 
 
 @attrs.frozen

@@ -9,6 +9,7 @@ import attrs
 from torch import nn
 
 from tokenspeed_kernel.integrations.transformers import internals
+from tokenspeed_kernel.integrations.transformers.adoption import advice
 from tokenspeed_kernel.integrations.transformers.recognition import Recognition
 from tokenspeed_kernel.integrations.transformers.replacement import form_of
 
@@ -24,6 +25,7 @@ class Report:
     left: dict[str, str]  # and why; modules that only hold others are in neither
     no_fast_loop: str | None  # why `generate` can never take the fast loop with this model
     last_fallback: str | None  # why the last call of `generate` did not take it
+    advice: str | None = None  # how more of it could be replaced
 
     def __str__(self) -> str:
         lines = [f"{self.model}: {len(self.replaced)} modules replaced, {len(self.left)} left"]
@@ -39,7 +41,7 @@ class Report:
             lines.append(f"The last generate took transformers' loop: {self.last_fallback}")
         else:
             lines.append("generate takes the fast loop")
-        return "\n".join(lines)
+        return "\n".join(filter(None, [*lines, self.advice]))
 
 
 def _kinds(names: list[str]) -> str:
@@ -58,4 +60,4 @@ def make_report(model: nn.Module, recognition: Recognition, last_fallback: str |
         elif not (module in absorbed or any(module.children()) or isinstance(module, _IDLE)):
             left[name] = "no op computes it"
     no_fast_loop = recognition.stack if isinstance(recognition.stack, str) else internals.overridden_step(model)
-    return Report(type(model).__name__, replaced, left, no_fast_loop, last_fallback)
+    return Report(type(model).__name__, replaced, left, no_fast_loop, last_fallback, advice(model))

@@ -1,0 +1,66 @@
+"""Quantized models that another library has loaded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+import tokenspeed_kernel as tk
+from tokenspeed_kernel.integrations.transformers import internals
+from tokenspeed_kernel.integrations.transformers.loading import METHODS
+from tokenspeed_kernel.integrations.transformers.probing import is_linear
+from tokenspeed_kernel.integrations.transformers.quantized import QuantizedLinear
+from tokenspeed_kernel.integrations.transformers.quantizer import Quantizer, TskernelConfig
+from tokenspeed_kernel.integrations.transformers.replacement import form_of
+
+_HOOK = "ct_decompress_hook"
+
+
+def adopt(model: Any) -> None:
+    """Takes all of compressed-tensors' layers, or none. They hold the checkpoint's entries until a first call."""
+    if _HOOK not in vars(model):
+        return
+    settings = model.config.quantization_config.to_dict()
+    schemes = {name: getattr(module, "quantization_scheme", None) for name, module in model.named_modules()}
+    adopted = {}
+    try:
+        if settings.get("transform_config") or getattr(model.hf_quantizer.compressor, "transform_config", None):
+            raise ValueError("the checkpoint has transforms")
+        for name, scheme in schemes.items():
+            if scheme is not None:
+                adopted[name] = _ours(name, model.get_submodule(name), scheme, settings, model.dtype)
+    except ValueError as error:
+        internals.kept(model)[_HOOK] = str(error)
+        return
+    for name, module in adopted.items():
+        model.set_submodule(name, module)
+    vars(model).pop(_HOOK).remove()
+    model.config.quantization_config = TskernelConfig(**settings | {"quant_method": "compressed-tensors"})
+    model.hf_quantizer = Quantizer(model.config.quantization_config)
+
+
+def _ours(name: str, module: nn.Module, scheme: Any, settings: dict[str, Any], dtype: torch.dtype) -> QuantizedLinear:
+    if type(module) is not nn.Linear or internals.children(module) or internals.has_hooks(module):
+        raise ValueError(f"{name} is not a plain linear layer")
+    config = {"quant_method": "compressed-tensors", "format": settings.get("format")}
+    with torch.inference_mode(False):
+        weight = tk.prepare_weight(module.state_dict(), config | {"config_groups": {name: scheme.model_dump()}})
+    return QuantizedLinear(weight, dtype)
+
+
+def advice(model: Any) -> str | None:
+    """For a model whose quantized layers were left, or have been dequantized."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is None or isinstance(quantizer, Quantizer):
+        return None
+    method = getattr(model.quantization_method, "value", model.quantization_method)
+    layers = (module for name, module in model.named_modules() if is_linear(module) or name.endswith(".experts"))
+    if method not in METHODS or all(form_of(module) is not None for module in layers):
+        return None
+    reason = internals.kept(model).get(_HOOK)
+    return (
+        f"Another library holds the {method} weights{f' ({reason})' if reason else ''}. For tskernel's kernels, load "
+        "the model with quantization_config=TskernelConfig()"
+    )
