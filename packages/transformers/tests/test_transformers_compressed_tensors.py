@@ -119,10 +119,13 @@ def test_smollm2_in_int4_generates_with_the_logits_of_its_dequantized_weights(wi
     in_bf16.load_state_dict(theirs.state_dict())
     found, rounding, loss = (errors(each, expected) for each in (logits, in_bf16(ids).logits[:, -17:-1], unquantized))
     answer = tokenizer.decode(ids[0, -16:])
-    figures = {"ours": found, "transformers in bf16": rounding, "before quantization": loss}
-    print(repr(answer), *(f"{name}: mean {e.mean():.4f}, worst {e.max():.4f}" for name, e in figures.items()), sep="\n")
-    assert found.mean() < 1.5 * rounding.mean() < loss.mean() / 4 and found.max() < 2 * rounding.max()
-    assert "Paris" in answer
+    in_fp32 = optimize(AutoModelForCausalLM.from_pretrained(tmp_path / "W4A16", dtype=torch.float32))
+    exact = errors(in_fp32(ids).logits[:, -17:-1], expected)
+    figures = {"ours": found, "transformers in bf16": rounding, "ours in fp32": exact, "before quantization": loss}
+    print(repr(answer), *(f"{name}: mean {e.mean():.3g}, worst {e.max():.3g}" for name, e in figures.items()), sep="\n")
+    # Two runs in bf16 round differently, and the worst of 16 tokens varies much more than their mean.
+    assert found.mean() < 2 * rounding.mean() < loss.mean() / 4 and found.max() < 4 * rounding.max()
+    assert "Paris" in answer and exact.max() < 1e-4
 
 
 def test_its_formats_load_without_it_and_its_layers_are_adopted(with_library, build, tmp_path):

@@ -400,7 +400,7 @@ def test_gradients_flow_through_the_frozen_weights(write, load):
     with torch.enable_grad():
         for model in ours, theirs:
             model(IDS.to(model.device), labels=IDS.to(model.device)).loss.backward()
-    assert error(*(model.model.embed_tokens.weight.grad[IDS.unique()] for model in (ours, theirs))) < 0.04
+    assert error(*(model.model.embed_tokens.weight.grad[IDS[:, :-1].unique()] for model in (ours, theirs))) < 0.04
 
 
 @pytest.mark.parametrize("name", ["awq", "fp8_static"])
