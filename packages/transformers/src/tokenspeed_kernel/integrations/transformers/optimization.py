@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tokenspeed_kernel.integrations.transformers import batching, generation, internals
+from tokenspeed_kernel.integrations.transformers.adoption import adopt
 from tokenspeed_kernel.integrations.transformers.decoding import Decoder
 from tokenspeed_kernel.integrations.transformers.generation import Unsupported
 from tokenspeed_kernel.integrations.transformers.recognition import remove_replacements, replace_modules
@@ -45,6 +46,7 @@ def optimize(model: M) -> M:
     if (problem := _placement_problem(model)) is not None:
         raise ValueError(f"optimize: {problem}")
     restore(model)
+    adopt(model)
     optimization = Optimization(model)
     setattr(model, _ATTRIBUTE, optimization)
     for name in _METHODS:
@@ -222,6 +224,8 @@ def _snapshot(model: Any, *, state: bool) -> list[Any]:
             if tensor is not None:
                 found += type(tensor), tensor.dtype, tensor.shape, tensor.device
                 found += (tensor.data_ptr(), tensor.stride()) if state else ()
+        if state and isinstance(forward, Replacement) and forward.form.keeps_copies:
+            found += internals.stamp([module])
         # Rotary embeddings keep a state that changes as they run, and transformers keeps notes on its models.
         if (state or parameters or not buffers) and not isinstance(module, PreTrainedModel):
             for name, value in internals.attributes(module).items():
