@@ -252,7 +252,7 @@ def nvidia_modelopt() -> Iterator[Sample]:
             model.get_submodule(prefix)(x)
 
         linear = mtq.quantize(model, recipe, calibrate).get_submodule(prefix)
-        weight = linear.weight_quantizer(linear.weight.data) if name.startswith("fp8-") else None
+        weight = linear.weight_quantizer(linear.weight.data) if name == "fp8-block" else None
         for module in model.modules():  # The export runs the model, and only CUDA can fake the microscaled formats.
             if isinstance(module, mtq.nn.TensorQuantizer):
                 module.forward = lambda values: values
@@ -261,8 +261,8 @@ def nvidia_modelopt() -> Iterator[Sample]:
             config = json.loads(Path(folder, "config.json").read_text())["quantization_config"]
             stored = load_file(Path(folder, "model.safetensors"))
         entries = {key.rpartition(".")[2]: tensor for key, tensor in stored.items() if key.startswith(prefix)}
-        if name == "fp8":
-            weight = from_quantized_weight(entries["weight"], entries["weight_scale"], "fp8", torch.bfloat16)
+        if name in ("fp8", "fp8-channel"):
+            weight = from_quantized_weight(entries["weight"], entries["weight_scale"][..., None], "fp8", torch.bfloat16)
         elif weight is None:
             kind = MXFP8QTensor if name == "mxfp8" else NVFP4QTensor
             weight = kind(torch.Size((N, K)), torch.bfloat16, entries["weight"]).dequantize(

@@ -122,12 +122,16 @@ def test_a_multimodal_config_means_its_text_decoder(load, decoder):
     settings = {"quant_algo": "NVFP4", "ignore": [f"{decoder}.layers.1.self_attn*", "model.visual*", "mtp.layers.0*"]}
     model = load("qwen3_vl", text_config=SIZES | {"dtype": "float16", "quantization_config": settings})
     assert (model.architecture, model.dtype, model.head) == ("qwen3_vl_text", torch.float16, Linear(512, 256))
-    assert [linears(layer)["qkv projection"].weights for layer in model.layers] == ["nvfp4", "unquant", *["nvfp4"] * 2]
+    assert [linears(layer)["qkv projection"].weights.format for layer in model.layers] == [
+        "nvfp4",
+        "dense",
+        *["nvfp4"] * 2,
+    ]
 
 
 def test_patterns_may_have_the_checkpoints_names(load):
     model = load("mixtral", **SIZES, quantization_config=FP8 | {"ignore": ["model.layers.2.block_sparse_moe.experts"]})
-    assert [layer[-1].weight_dtype for layer in model.layers] == ["fp8", "fp8", "unquant", "fp8"]
+    assert [layer[-1].weights.format for layer in model.layers] == ["fp8", "fp8", "dense", "fp8"]
 
 
 @pytest.mark.slow
@@ -135,11 +139,12 @@ def test_experts_may_have_a_format_of_their_own(load):
     converted = {"quantized_layers": {"layers.1.ffn.experts": {"quant_algo": "NVFP4"}}, "ignore": ["*.attn.*"]}
     model = load("deepseek_v4", 8, num_hidden_layers=4, expert_dtype="fp4", quantization_config=FP8 | converted)
     experts = [block for layer in model.layers for block in layer if isinstance(block, Experts)]
-    assert [each.weight_dtype for each in experts] == ["mxfp4", "nvfp4", "mxfp4", "mxfp4"]
+    assert [each.weights.format for each in experts] == ["mxfp4", "nvfp4", "mxfp4", "mxfp4"]
     found = linears(model.layers[0])
     assert [
-        found[part].weights for part in ("output projection", "self_attn.compressor.kv_proj + gate_proj", "router")
-    ] == ["fp8-block", "unquant", "unquant"]
+        found[part].weights.format
+        for part in ("output projection", "self_attn.compressor.kv_proj + gate_proj", "router")
+    ] == ["fp8", "dense", "dense"]
     assert not any(isinstance(block, Attention) for block in model.layers[0]) and "self_attn" in gaps(model)
 
 

@@ -9,13 +9,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.benchmark.measure import Usage
+from tokenspeed_kernel.benchmark.weight_formats import WEIGHT_CONFIGS
 from tokenspeed_kernel.cli import main
 from tokenspeed_kernel.cli.command import add_workload_options
 from tokenspeed_kernel.cli.workloads import chosen_workloads
+from tokenspeed_kernel.integrations.transformers import TskernelConfig, optimize
 from tokenspeed_kernel.numerics.harness.classes import class_of, explain_call
+from tokenspeed_kernel.ops.gemm.schemes import read_scheme
 from tokenspeed_kernel.ops.tuning import shape_class
 from tokenspeed_kernel.platform import builtin_platform, platform_for_device
 from tokenspeed_kernel.profiling import read_shapes, shape_capture
@@ -43,6 +48,8 @@ SMALL |= {
 SMALL |= {"first_k_dense_replace": 1, "mlp_only_layers": [1], "sliding_window": 8}
 LATENT = {"num_key_value_heads": 4, "n_routed_experts": 4, "head_dim": 16}
 LATENT |= {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 32}
+GEMMA = {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0, "global_head_dim": 32}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 
 
 @pytest.fixture
@@ -80,6 +87,11 @@ def run_step(model, batch, kv_dtype):
     ("kind", "weights", "tp", "kv_dtype", "entries"),
     [
         *(("llama", weights, 1, None, {}) for weights in WEIGHT_FORMATS),
+        *(
+            pytest.param("qwen3_moe", weights, 1, None, {}, marks=() if weights == "awq" else pytest.mark.slow)
+            for weights in WEIGHT_FORMATS
+        ),
+        ("gemma4_text", "fp8-channel", 1, None, GEMMA),  # experts with GELU
         ("llama", "fp8-tensor", 1, "fp8", {"dtype": "float16", "attention_bias": True, "mlp_bias": True}),
         ("qwen3", "fp8-block", 4, "fp8", {}),
         ("qwen3_moe", None, 2, None, {}),
@@ -92,7 +104,7 @@ def run_step(model, batch, kv_dtype):
         ("glm4", None, 1, None, {"pad_token_id": 0}),  # a partial, interleaved rotation
         ("minimax_m2", "fp8-block", 1, "fp8", {}),  # attention in its own code, and routes from elsewhere
         ("mimo_v2_flash", None, 2, None, {"head_dim": 48, "v_head_dim": 32, "n_routed_experts": 4}),
-        ("nemotron_h", None, 2, None, {"hybrid_override_pattern": "*E-", "n_routed_experts": 4}),  # a router alone
+        ("nemotron_h", None, 2, None, {"hybrid_override_pattern": "*E-", "n_routed_experts": 4}),  # no gate
     ],
 )
 @pytest.mark.usefixtures("references")
@@ -111,6 +123,65 @@ def test_the_workloads_are_the_calls_of_the_layers(small, tmp_path, kind, weight
             found = class_of(w.definition, w.signature, w.shape)
             listed[w.definition.mode, w.signature.text, found] += w.usage.calls
         assert made == listed
+
+
+def write_checkpoint(folder):
+    """Any values will do, if they pass the checks."""
+    config = AutoConfig.from_pretrained(folder)
+    scheme = read_scheme(vars(config).pop("quantization_config"))
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(Path(folder, "plain"))
+    tensors = load_file(Path(folder, "plain/model.safetensors"))
+    for layer in [name.removesuffix("weight") for name in tensors if name.endswith("_proj.weight")]:
+        N, K = tensors.pop(f"{layer}weight").shape
+        for name, entry in scheme.entries(N, K).items():
+            known = {"weight_shape": torch.tensor([N, K]), "g_idx": torch.arange(K).flip(0) // 32}
+            middle = 0x77777777 if name == "qzeros" else 1
+            if entry.required:
+                tensors[layer + name] = known.get(name, torch.full(entry.shape, middle)).to(entry.dtypes[0])
+    save_file(tensors, Path(folder, "model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        GPTQ | {"desc_act": True},
+        WEIGHT_CONFIGS["fp8-tensor"],
+        *(
+            pytest.param(WEIGHT_CONFIGS[name] | {"ignore": ["lm_head"]}, marks=pytest.mark.slow, id=name)
+            for name in WEIGHT_FORMATS[2:]
+        ),
+    ],
+)
+@pytest.mark.usefixtures("references")
+def test_the_gemms_and_experts_are_those_of_the_loaded_checkpoint(small, tmp_path, settings):
+    folder = small("qwen3_moe", quantization_config=settings, moe_intermediate_size=128)
+    write_checkpoint(folder)
+    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=TskernelConfig())
+    optimize(loaded)
+    with shape_capture(tmp_path / "shapes.json"), torch.no_grad():
+        loaded(torch.arange(20)[None])
+    made = {
+        (call.signature, shape_class(call.mode, call.shape_params, call.options))
+        for call in read_shapes(tmp_path / "shapes.json")
+        if call.mode in ("mm", "apply")
+    }
+    listed = {
+        (w.signature.text, class_of(w.definition, w.signature, w.shape))
+        for w in model_workloads(load_model(folder), platform_for_device(CPU), [], [20])
+        if w.definition.mode in ("mm", "apply") and w.usage.part not in ("router", "LM head")  # torch's, on a CPU
+    }
+    assert made == listed and len(made) >= 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
+def test_every_format_has_gpu_kernels(small, weights):
+    load_builtin_kernels()
+    model = load_model(small("qwen3_moe"), weights=weights)
+    for platform in map(builtin_platform, ("h100", "a100", "b200", "mi300x")):
+        for w in model_workloads(model, platform, [8], []):
+            chosen = explain_call(w.definition, w.signature, w.shape, platform=platform).selected
+            assert KernelRegistry.get().get_by_name(chosen).solution != "reference", w.label
 
 
 @pytest.mark.parametrize("path", sorted(MODELS.glob("*.json")), ids=lambda path: path.stem)

@@ -9,6 +9,9 @@ import pytest
 import torch
 from huggingface_hub import errors
 
+from tokenspeed_kernel.benchmark.weight_formats import WEIGHT_CONFIGS
+from tokenspeed_kernel.ops.gemm.schemes import read_scheme
+from tokenspeed_kernel.platform import builtin_platform
 from tokenspeed_kernel.workloads import load_model
 from tokenspeed_kernel.workloads.model import Attention, Experts, LatentAttention, Linear, Product
 
@@ -35,6 +38,20 @@ def blocks(model, kind):
 
 def linears(layer):
     return {block.part.removesuffix(" projection"): block.linear for block in layer if isinstance(block, Product)}
+
+
+def named(block):
+    """The format of a linear layer or of experts as `--weights` names it, whichever tool stored it."""
+
+    def traits(scheme):
+        return scheme.format, scheme.block, scheme.activations, scheme.symmetric
+
+    found = traits(getattr(block, "linear", block).weights.scheme)
+    return next(name for name, config in WEIGHT_CONFIGS.items() if traits(read_scheme(config)) == found)
+
+
+def outline(linear):
+    return linear.outputs, linear.inputs, named(linear)
 
 
 def parameters(model):
@@ -81,9 +98,8 @@ def test_which_layers_have_experts(load):
 
     assert dense(load(DEEPSEEK)) == [0, 1, 2]
     assert dense(load(QWEN_MOE, num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3])) == [0, 2, 3, 4]
-    assert linears(load(DEEPSEEK, 8, n_shared_experts=2, num_hidden_layers=4).layers[3])["shared down"] == Linear(
-        7168, 512, "fp8-block"
-    )
+    shared = linears(load(DEEPSEEK, 8, n_shared_experts=2, num_hidden_layers=4).layers[3])["shared down"]
+    assert outline(shared) == (7168, 512, "fp8-block")
     assert "shared down" not in linears(load(DEEPSEEK, n_shared_experts=0, num_hidden_layers=4).layers[3])
 
 
@@ -103,7 +119,7 @@ def test_which_layers_slide(load):
 def test_optional_entries(load):
     plain = load(DEEPSEEK, 8, q_lora_rank=None)
     found = linears(plain.layers[0])
-    assert (found["latent"].outputs, found["self_attn.q_proj"]) == (576, Linear(3072, 7168, "fp8-block"))
+    assert (found["latent"].outputs, outline(found["self_attn.q_proj"])) == (576, (3072, 7168, "fp8-block"))
     assert {(a.heads, a.kv_up.outputs, a.is_neox) for a in blocks(plain, LatentAttention)} == {(16, 4096, False)}
     biased = linears(load(LLAMA, attention_bias=True, mlp_bias=True, head_dim=64, num_key_value_heads=None).layers[0])
     assert (biased["qkv"], biased["down"].bias) == (Linear(6144, 4096, bias=True), True)
@@ -116,15 +132,17 @@ def test_optional_entries(load):
 
 
 def compressed(weights, activations=None, ignore=("lm_head",), targets=("Linear",)):
-    group = {
-        "targets": targets,
-        "weights": {"type": "float", "num_bits": 8} | weights,
-        "input_activations": activations,
-    }
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, "ignore": ignore}
+    weights = {"type": "float", "num_bits": 8} | weights
+    kind = {key: weights[key] for key in ("type", "num_bits")}
+    layout = {("float", 4): "nvfp4-pack", ("int", 4): "pack"}.get(tuple(kind.values()), kind["type"])
+    group = {"targets": targets, "weights": weights, "input_activations": activations and kind | activations}
+    settings = {"format": f"{layout}-quantized", "config_groups": {"group_0": group}, "ignore": ignore}
+    return {"quant_method": "compressed-tensors", **settings}
 
 
 FP4 = {"num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 MXFP8 = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 
 
@@ -144,8 +162,11 @@ MXFP8 = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
         ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "mxfp8"),
         ({"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}, "unquant"),
         (compressed({"strategy": "tensor"}, {"dynamic": True}), "fp8-tensor-dynamic"),
-        (compressed({"strategy": "tensor"}), "mxfp8-a16"),
-        (compressed({"strategy": "channel"}), "mxfp8-a16"),
+        (compressed({"strategy": "channel"}), "fp8-a16"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "fp8-block64"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}, "awq"),
+        (compressed(INT4), "gptq"),  # which differs from int4 only in how it is stored
+        (compressed({"type": "int", "strategy": "channel"}, {"dynamic": True}), "int8"),
         (compressed(MXFP8, {"dynamic": True}), "mxfp8"),
         (compressed(MXFP8), "mxfp8-a16"),
         (compressed({"strategy": "channel"}, {"dynamic": True}), "fp8-channel"),
@@ -156,44 +177,57 @@ MXFP8 = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 )
 def test_a_quantization_config_gives_the_format_of_all_but_the_head(load, settings, weights):
     model = load(LLAMA, quantization_config=settings, **TINY)
-    assert {block.linear.weights for block in blocks(model, Product)} == {weights}
-    assert model.head.weights == "unquant"
+    assert set(map(named, blocks(model, Product))) == {weights}
+    assert named(model.head) == "unquant"
 
 
 @pytest.mark.slow
 def test_listed_modules_stay_unquantized(load):
     def formats(name, settings):
         layers = load(name, quantization_config=settings).layers
-        return Counter(
-            (linears(layer)["output"].weights, getattr(layer[-1], "weight_dtype", None) or layer[-1].linear.weights)
-            for layer in layers
-        )
+        return Counter((named(linears(layer)["output"]), named(layer[-1])) for layer in layers)
 
     fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     listed = fp8 | {"modules_to_not_convert": ["model.layers.1", "mlp.gate", "model.layers.2.self_attn.o_proj"]}
     assert formats(LLAMA, listed) == {("fp8-block",) * 2: 30, ("unquant",) * 2: 1, ("unquant", "fp8-block"): 1}
     modelopt = {"quant_algo": "NVFP4", "ignore": ["model.layers.*.self_attn*"]}
     assert formats(DEEPSEEK, modelopt) == {("unquant", "nvfp4"): 61}
-    assert formats(QWEN_MOE, compressed(FP4, ignore=["re:.*mlp.gate$", "re:.*_attn"])) == {("unquant", "nvfp4"): 48}
+    assert formats(QWEN_MOE, compressed(FP4, ignore=["re:.*mlp.gate$", "re:.*_attn"])) == {("unquant", "nvfp4-a16"): 48}
     assert formats(LLAMA, compressed(FP4, targets=["re:.*mlp.*"])) == {("unquant", "nvfp4-a16"): 32}
     assert formats(GPT, {"quant_method": "mxfp4"}) == {("unquant", "mxfp4"): 24}
     layers = {"model.layers.0.mlp.experts": {"quant_algo": "NVFP4"}, "self_attn.o_proj": {"quant_algo": "FP8"}}
     mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     assert formats(QWEN_MOE, mixed) == {("fp8-tensor", "nvfp4"): 1, ("fp8-tensor", "unquant"): 47}
     whole = compressed({"strategy": "channel"}, {"dynamic": True}, ignore=[])
-    heads = [load(LLAMA, quantization_config=whole, tie_word_embeddings=tied).head.weights for tied in (False, True)]
+    heads = [named(load(LLAMA, quantization_config=whole, tie_word_embeddings=tied).head) for tied in (False, True)]
     assert heads == ["fp8-channel", "unquant"]
 
 
 def test_weights_replace_even_a_format_without_a_kernel(load):
-    model = load(QWEN_MOE, 4, "fp8-block", quantization_config={"quant_method": "awq"})
-    assert {(e.weight_dtype, e.router.linear.weights) for e in blocks(model, Experts)} == {("fp8", "unquant")}
+    model = load(QWEN_MOE, 4, "fp8-block", quantization_config={"quant_method": "bitsandbytes"})
+    assert {(named(e), named(e.router)) for e in blocks(model, Experts)} == {("fp8-block", "unquant")}
 
 
 def test_projections_in_different_formats_are_not_fused(load):
     found = linears(load(LLAMA, quantization_config=compressed(FP4, ignore=["k_proj"])).layers[0])
-    assert found["self_attn.q_proj + v_proj"] == Linear(5120, 4096, "nvfp4-a16")
+    assert outline(found["self_attn.q_proj + v_proj"]) == (5120, 4096, "nvfp4-a16")
     assert found["self_attn.k_proj"] == Linear(1024, 4096)
+
+
+def test_projections_that_end_within_a_block_are_not_fused(load):
+    found = linears(load(QWEN, **TINY, head_dim=32, num_key_value_heads=2).layers[0])
+    assert [found[f"self_attn.{name}_proj"].outputs for name in "qkv"] == [256, 64, 64]
+
+
+def test_each_layer_has_the_settings_that_gptqmodel_gave_it(load):
+    dynamic = {r"+:.*\.1\.mlp\.down": {"bits": 8}, r"-:.*\.0\.mlp\.down": {}}
+    model = load(LLAMA, quantization_config=GPTQ | {"dynamic": dynamic}, **TINY | {"num_hidden_layers": 3})
+    assert [linears(layer)["down"].weights.format for layer in model.layers] == ["dense", "int8", "int4"]
+
+
+def test_ranks_may_share_a_group_that_is_a_whole_row(load):
+    model = load(LLAMA, 8, quantization_config=GPTQ | {"group_size": -1, "desc_act": True}, **TINY)
+    assert linears(model.layers[0])["down"].prepared(model.dtype, builtin_platform("h100")).block == (1, 32)
 
 
 @pytest.mark.parametrize(
@@ -202,18 +236,17 @@ def test_projections_in_different_formats_are_not_fused(load):
         (LLAMA, {"architectures": ["AcmeForCausalLM"]}, "no language model AcmeForCausalLM .model_type 'llama'"),
         (LLAMA, {"architectures": None, "model_type": "vit"}, "no language model .model_type 'vit'"),
         (LLAMA, {"architectures": None, "model_type": None}, "no Hugging Face model config"),
-        (LLAMA, {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "no kernel for quant_method 'gptq'"),
+        (LLAMA, {"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method is 'bitsandbytes'"),
         (LLAMA, {"quantization_config": {"load_in_8bit": True}}, "no quant_method"),
-        (LLAMA, {"quantization_config": {"quant_algo": "W4A16_AWQ"}}, "no kernel for .* 'W4A16_AWQ'"),
-        (LLAMA, {"quantization_config": compressed({"type": "int", "strategy": "channel"})}, "no kernel for .* INT8"),
-        (LLAMA, {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}, r"\[64, 64\]"),
-        (QWEN_MOE, {"quantization_config": compressed(FP4, ignore=["up_proj"])}, "one format, .*up_proj is unquant"),
+        (LLAMA, {"quantization_config": {"quant_algo": "W4A16_AWQ"}}, "quant_algo is 'W4A16_AWQ'"),
+        (LLAMA, {"quantization_config": GPTQ | {"bits": 3}}, "bits is 3"),
+        (LLAMA, {"quantization_config": GPTQ, "tp": 32}, "448 channels of mlp.down_proj, .* INT4 groups of 128"),
+        (LLAMA, {"quantization_config": GPTQ | {"desc_act": True}, "tp": 2}, "o_proj, which act-order scatters"),
+        (QWEN_MOE, {"quantization_config": compressed(INT4), "tp": 4}, "192 channels of mlp.experts, .* groups of 128"),
+        (LLAMA, {"weights": "awq", "intermediate_size": 1001}, "2002 outputs on a rank, .* multiple of 8"),
+        (QWEN_MOE, {"quantization_config": compressed(FP4, ignore=["up_proj"])}, "one format, .*up_proj is dense"),
         (LLAMA, {"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "int4"}, "no kernel .* 'int4'"),
         (LLAMA, {"quantization_config": compressed(FP4, ignore=["re:("])}, "bad pattern"),
-        (QWEN_MOE, {"quantization_config": {"quant_method": "fbgemm_fp8"}}, "experts in FP8 per channel"),
-        (QWEN_MOE, {"quantization_config": compressed(MXFP8)}, "experts in MXFP8"),
-        (LLAMA, {"quantization_config": compressed({"strategy": "block"})}, "16-bit activations.*--weights fp8-block"),
-        (LLAMA, {"quantization_config": compressed(MXFP8 | {"scale_dtype": "torch.float16"})}, "no kernel"),
         (LLAMA, {"vocab_size": 2**24, "hidden_size": 2**16}, "lm_head has .* over the limit"),
         (QWEN_MOE, {"moe_intermediate_size": 2**20}, "experts has .* over the limit"),
         (LLAMA, {"tp": 3}, r"tp=3 does not divide num_attention_heads \(32\)"),
@@ -224,7 +257,7 @@ def test_projections_in_different_formats_are_not_fused(load):
         ),
         (DEEPSEEK, {"tp": 32}, "576 channels of .*FP8 blocks"),
         (LLAMA, {"tp": 0}, "tp takes positive integers"),
-        (LLAMA, {"weights": "int4"}, "weights must be one of"),
+        (LLAMA, {"weights": "int3"}, "weights must be one of"),
         (LLAMA, {"hidden_size": "4096"}, 'hidden_size must be an integer of 1 or more, got "4096"'),
         (LLAMA, {"hidden_act": "sliu"}, "cannot build the model: .*'sliu'"),
         (LLAMA, {"mlp_bias": "no"}, "refuses the config: .*mlp_bias"),
@@ -250,12 +283,12 @@ def test_a_folder_or_a_file_in_any_unicode_encoding(tmp_path):
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}', encoding="utf-8-sig")
     model = load_model(folder)
     assert model == load_model(folder / "config.json")
-    assert model.name == "my-model" and {(e.count, e.weight_dtype) for e in blocks(model, Experts)} == {(16, "nvfp4")}
+    assert model.name == "my-model" and {(e.count, named(e)) for e in blocks(model, Experts)} == {(16, "nvfp4")}
 
 
 def test_compression_config_is_a_quantization_config(load):
     model = load(LLAMA, compression_config=compressed(FP4, {"dynamic": "local"}, ignore=["lm_head", "down_proj"]))
-    assert tuple(linears(model.layers[0])[part].weights for part in ("gate and up", "down")) == ("nvfp4", "unquant")
+    assert tuple(named(linears(model.layers[0])[part]) for part in ("gate and up", "down")) == ("nvfp4", "unquant")
 
 
 def test_a_model_on_the_hub_has_the_format_of_its_modelopt_file(tmp_path, monkeypatch):
@@ -272,7 +305,7 @@ def test_a_model_on_the_hub_has_the_format_of_its_modelopt_file(tmp_path, monkey
 
     def formats(**options):
         layers = load_model("owner/model", **options).layers
-        return layers[0][-1].weight_dtype, linears(layers[0])["qkv"].weights, linears(layers[1])["qkv"].weights
+        return named(layers[0][-1]), named(linears(layers[0])["qkv"]), named(linears(layers[1])["qkv"])
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert formats() == ("nvfp4", "nvfp4", "unquant")

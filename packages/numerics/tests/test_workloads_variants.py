@@ -82,7 +82,7 @@ def example_decoder(model):
 
     def linear(product):
         p = product.linear
-        if p.weights == "unquant":
+        if p.weights.format == "dense":
             return Linear(empty(p.outputs, p.inputs))
         scales = empty(p.outputs // 128, p.inputs // 128, dtype=torch.float32)
         return Linear(empty(p.outputs, p.inputs, dtype=torch.float8_e4m3fn), None, scales)

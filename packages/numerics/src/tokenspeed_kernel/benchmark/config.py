@@ -17,11 +17,6 @@ PROTON_CHOICES: dict[str, tuple[str | None, ...]] = {
     "hook": (None, "triton"),
     "output_format": ("", "hatchet", "hatchet_msgpack", "chrome_trace"),
 }
-# "fp8-tensor" and "nvfp4" come with a scale for their activations. "fp8-tensor-dynamic" and "nvfp4-a16" have none.
-WEIGHT_FORMATS = (
-    *("unquant", "fp8-tensor", "fp8-tensor-dynamic", "fp8-channel", "fp8-block"),
-    *("mxfp8", "mxfp8-a16", "mxfp4", "nvfp4", "nvfp4-a16"),
-)
 # `sample` compiles for each mix of numbers and tensors among its settings, and not for their values or for None.
 SAMPLING_FORMS = ("numbers", "tensors")
 CONTEXT, PAGE_SIZE = 2048, 64

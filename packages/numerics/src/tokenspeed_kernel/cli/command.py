@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from tokenspeed_kernel.benchmark.compare import DEFAULT_THRESHOLD
-from tokenspeed_kernel.benchmark.config import CONTEXT, PAGE_SIZE, SAMPLING_FORMS, WEIGHT_FORMATS
+from tokenspeed_kernel.benchmark.config import CONTEXT, PAGE_SIZE, SAMPLING_FORMS
+from tokenspeed_kernel.benchmark.weight_formats import WEIGHT_FORMATS
 from tokenspeed_kernel.cli.output import Outcome, chatter_to_stderr, discard_stdout, exit_status, tell
 from tokenspeed_kernel.platform import OTHER_TARGETS, TARGETS, builtin_platform_names
 from tokenspeed_kernel.plugins import discover_plugins

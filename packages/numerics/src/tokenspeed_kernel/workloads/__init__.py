@@ -1,6 +1,6 @@
 """The calls that a model or an engine makes, for tuning, timing and warming up."""
 
-from tokenspeed_kernel.benchmark.config import WEIGHT_FORMATS
+from tokenspeed_kernel.benchmark.weight_formats import WEIGHT_FORMATS
 from tokenspeed_kernel.workloads.calls import model_workloads
 from tokenspeed_kernel.workloads.captured import captured_workloads
 from tokenspeed_kernel.workloads.loading import load_model

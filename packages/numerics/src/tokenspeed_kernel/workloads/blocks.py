@@ -9,13 +9,12 @@ import attrs
 import torch
 from torch import nn
 
-from tokenspeed_kernel.benchmark.config import WEIGHT_FORMATS
 from tokenspeed_kernel.integrations.transformers import attention, mlp, moe, norm
-from tokenspeed_kernel.integrations.transformers.capturing import Attended, ModuleCall, holds_experts
+from tokenspeed_kernel.integrations.transformers.capturing import Attended, ModuleCall
+from tokenspeed_kernel.integrations.transformers.moe import holds_experts
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.workloads.model import (
-    FP8_BLOCK,
     Activation,
     Attention,
     Block,
@@ -28,10 +27,10 @@ from tokenspeed_kernel.workloads.model import (
     Router,
 )
 from tokenspeed_kernel.workloads.sharding import Cut, Ranks, feeds, linears_of
+from tokenspeed_kernel.workloads.weights import Weights, can_join
 
 NO_OP = "no op computes it"
 _NO_ROUTER = "no op routes as it does"
-_BLOCKS = {name: FORMATS[base].block for name in WEIGHT_FORMATS if (base := name.removesuffix("-a16")) in FORMATS}
 _MOST_WEIGHTS = 2**38  # in one GEMM, or in one layer's experts
 
 
@@ -43,10 +42,9 @@ def _calls_experts(parent: ModuleCall) -> bool:
     return any(holds_experts(call.module) for call in parent.calls)
 
 
-def checked_linear(name: str, outputs: int, inputs: int, weights: str, bias: bool) -> Linear:
+def checked_linear(name: str, outputs: int, inputs: int, weights: Weights, bias: bool) -> Linear:
     _check_weights(name, outputs * inputs)
-    if inputs % (block := _BLOCKS.get(weights, 1)):
-        raise ValueError(f"{name} has {inputs} inputs on a rank, and {weights} needs a multiple of {block}")
+    weights.check_sizes(name, outputs, inputs)
     return Linear(outputs, inputs, weights, bias)
 
 
@@ -59,8 +57,8 @@ def _check_weights(name: str, count: int) -> None:
 class LayerBlocks:
     layer: ModuleCall
     ranks: Ranks
-    format_of: Callable[[ModuleCall], str]
-    sliced: bool  # the ranks get slices of weights that are already quantized
+    format_of: Callable[[ModuleCall], Weights]
+    is_checkpoint: bool  # Its layers were quantized one by one, before any were cut or joined.
     gaps: dict[str, str] = attrs.field(factory=dict, init=False)
     """What is in no block, and why."""
     _blocks: dict[ModuleCall, Block] = attrs.field(factory=dict, init=False)
@@ -167,6 +165,8 @@ class LayerBlocks:
             return each.source, cuts[each].axis, self._weights(each), size
 
         group = [each for each in cuts if key(each) == key(call) and each not in self._done]
+        if not self._can_join([each for each in cuts if key(each) == key(call)], cuts):
+            group = [call]
         self._done.update(group)
         if not call.module.weight.numel():  # as with n_shared_experts=0
             return
@@ -183,23 +183,43 @@ class LayerBlocks:
                 del self._blocks[made]
         self._blocks[call] = Product(self._part(group, parent, cuts), self._linear(group, cuts), before)
 
-    def _weights(self, call: ModuleCall) -> str:
+    def _weights(self, call: ModuleCall) -> Weights:
         """Routers keep 16 bits, and so does the gate of a shared expert."""
-        return "unquant" if call in self._routers or call.module.out_features == 1 else self.format_of(call)
+        return Weights() if call in self._routers or call.module.out_features == 1 else self.format_of(call)
+
+    def _can_join(self, group: Sequence[ModuleCall], cuts: dict[ModuleCall, Cut]) -> bool:
+        weights = self._weights(group[0])
+        if len(group) == 1 or not self.is_checkpoint or weights.format == "dense":
+            return True
+        for call in group:
+            self._linear([call], cuts)  # for its checks
+        return can_join(weights, tuple(cuts[call].outputs for call in group), cuts[group[0]].inputs)
 
     def _linear(self, group: Sequence[ModuleCall], cuts: dict[ModuleCall, Cut]) -> Linear:
         weights = self._weights(group[0])
         for call in group:
-            self._check_blocks(weights, call.name, *cuts[call].pieces)
-        outputs, bias = sum(cuts[call].outputs for call in group), any(call.module.bias is not None for call in group)
-        return checked_linear(group[0].name, outputs, cuts[group[0]].inputs, weights, bias)
+            self._check_slices(weights, call.name, cuts[call].axis, *cuts[call].pieces)
+        parts, bias = tuple(cuts[call].outputs for call in group), any(call.module.bias is not None for call in group)
+        linear = checked_linear(group[0].name, sum(parts), cuts[group[0]].inputs, weights, bias)
+        were_apart = self.is_checkpoint and len(parts) > 1 and weights.format != "dense"
+        return attrs.evolve(linear, parts=parts) if were_apart else linear
 
-    def _check_blocks(self, weights: str, name: str, *sizes: int) -> None:
+    def _check_slices(self, weights: Weights, name: str, axis: str | None, *sizes: int) -> None:
+        """The weights that share a scale must stay on one rank, unless they are a whole row or the whole layer."""
+        scheme, tp = weights.scheme, self.ranks.tp
+        if not self.is_checkpoint or tp == 1 or (step := scheme.block[axis == "inputs"]) is None:
+            return
+        if scheme.act_order and axis == "inputs":
+            raise ValueError(
+                f"tp={tp} cuts through the groups of {name}, which act-order scatters over its inputs; use tp=1, or "
+                "capture your engine's calls for --shapes-file"
+            )
         for size in sizes:
-            if self.sliced and weights == "fp8-block" and size % FP8_BLOCK:
+            if size % step:
                 raise ValueError(
-                    f"tp={self.ranks.tp} leaves each rank {size} channels of {name}, which cuts through its FP8 blocks "
-                    f"of {FP8_BLOCK}; use a smaller tp"
+                    f"tp={tp} leaves each rank {size} channels of {name}, which cuts through its "
+                    f"{scheme.format.upper()} {'groups' if scheme.block[0] == 1 else 'blocks'} of {step}; "
+                    "use a smaller tp"
                 )
 
     def _prefix(self, call: ModuleCall) -> str:
@@ -277,24 +297,18 @@ class LayerBlocks:
     def _add_experts(self, call: ModuleCall, parent: ModuleCall) -> None:
         form, weight = call.form, call.module.down_proj
         if not isinstance(form, moe.Experts):
-            self.gaps[call.name] = call.reason or "its experts have no gate"
+            self.gaps[call.name] = call.reason or NO_OP
             return
         count, hidden, inner = (weight.mT if form.transposed else weight).shape
         weights = self.format_of(call)
-        if weights == "fp8-channel":  # whereas one scale for a whole tensor can be repeated for each block
-            raise ValueError("tskernel has no kernel for experts in FP8 per channel, only per block or per tensor")
-        if weights.startswith("mxfp8"):
-            raise ValueError(
-                "tskernel has no kernel for experts in MXFP8, or in FP8 with 16-bit activations; "
-                "--weights gives the format that the engine converts them to"
-            )
-        if block := _BLOCKS.get(weights):
+        if weights.format in FORMATS:
+            block = FORMATS[weights.format].block
             inner = ceil_div(inner, self.ranks.tp * block) * block
-            if hidden % block:
-                raise ValueError(f"hidden_size is {hidden}, and {weights} experts need a multiple of {block}")
         else:
             inner = self.ranks.share(f"the intermediate size of {call.name}", inner)
-        self._check_blocks(weights, call.name, inner)
+        for axis, sizes in ("outputs", (inner, hidden)), ("inputs", (hidden, inner)):
+            self._check_slices(weights, call.name, axis, inner)
+            weights.check_sizes(call.name, *sizes)
         _check_weights(call.name, 3 * count * inner * hidden)
 
         router = None
@@ -308,8 +322,9 @@ class LayerBlocks:
             top_k=call.inputs[1].shape[-1],
             hidden_size=hidden,
             intermediate_size=inner,
-            weight_dtype=weights.partition("-")[0],
+            weights=weights,
+            activation=form.activation,
             swiglu=form.swiglu,
-            interleaved=form.interleaved,
+            interleaved=form.interleaved and weights.format == "dense",  # `prepare_experts` stacks gate on up.
             bias=getattr(call.module, "down_proj_bias", None) is not None,
         )

@@ -11,8 +11,11 @@ from typing import Any
 import attrs
 import torch
 
+from tokenspeed_kernel.benchmark.weight_formats import WEIGHT_CONFIGS
 from tokenspeed_kernel.integrations.transformers import linear, norm
-from tokenspeed_kernel.integrations.transformers.capturing import Capture, ModuleCall, capture, holds_experts
+from tokenspeed_kernel.integrations.transformers.capturing import Capture, ModuleCall, capture
+from tokenspeed_kernel.integrations.transformers.moe import holds_experts
+from tokenspeed_kernel.integrations.transformers.name_patterns import ANY
 from tokenspeed_kernel.integrations.transformers.quantization_rules import Names, Rules, read_rules
 from tokenspeed_kernel.integrations.transformers.skeleton import Skeleton, build_skeleton, text_config
 from tokenspeed_kernel.numerics.harness.isolation import unrecorded
@@ -20,8 +23,8 @@ from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.workloads.blocks import NO_OP, LayerBlocks, checked_linear, is_idle
 from tokenspeed_kernel.workloads.config import Config, check_built, check_given
 from tokenspeed_kernel.workloads.model import Block, Experts, Gap, Model, Norm, Product, Router
-from tokenspeed_kernel.workloads.quantization import format_name
 from tokenspeed_kernel.workloads.sharding import Ranks
+from tokenspeed_kernel.workloads.weights import Weights
 
 _VOCABULARY_MULTIPLE = 64
 # Checkpoints store each expert's projections, or stack those of all experts.
@@ -32,23 +35,25 @@ _EXPERT_NAMES = (
 )
 
 
-def build_model(name: str, config: Config, dtype: torch.dtype, tp: int, weights: str | None) -> Model:
-    """Without `weights`, the ranks get slices of weights that are already quantized."""
-    settings = config.section("quantization_config").entries
-    if weights is not None:
-        settings = {"quant_method": "tskernel", "weights": weights}
-    quantization, sliced = read_rules(settings, config.text("expert_dtype")), tp > 1 and weights is None
+def build_model(
+    name: str, config: Config, dtype: torch.dtype, stored_dtype: torch.dtype, tp: int, weights: str | None
+) -> Model:
+    """With `weights`, each rank quantizes its own GEMMs. Otherwise it gets slices of the checkpoint's layers."""
+    if weights is None:
+        rules = read_rules(config.section("quantization_config").entries, config.text("expert_dtype"))
+    else:
+        rules = Rules([(ANY, WEIGHT_CONFIGS[weights])]).without(["lm_head"])
     check_given(config)
     decoder = text_config(config.entries, config.items("architectures", str), config.text("model_type"))
     check_built(config, Config(decoder.to_dict()))
     skeleton = build_skeleton(decoder)
     with unrecorded():  # Probes call the references.
         captured = capture(skeleton.decoder)
-    format_of, head_format = _formats(skeleton, captured, quantization)
+    format_of, head_format = _formats(skeleton, captured, rules, stored_dtype)
 
     layers, gaps = [], Counter[tuple[str, str]]()
     for index, call in enumerate(captured.layers):
-        layer = LayerBlocks(call, Ranks(tp), partial(format_of, index), sliced)
+        layer = LayerBlocks(call, Ranks(tp), partial(format_of, index), is_checkpoint=weights is None)
         layers.append(layer.blocks())
         gaps.update(layer.gaps.items())
     layers[0] = _without_first_residual(layers[0])
@@ -98,25 +103,26 @@ def _without_first_residual(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
     return blocks
 
 
-def _prefixes(quantization: Rules) -> tuple[str, str]:
+def _prefixes(rules: Rules) -> tuple[str, str]:
     """The names that the patterns have for the decoder and the head. Those of multimodal checkpoints vary."""
-    patterns = [pattern.text.replace("\\", "") for pattern, _ in quantization.rules]
+    patterns = [pattern.text.replace("\\", "") for pattern, _ in rules.rules]
     if any("language_model.model" in pattern or "language_model.lm_head" in pattern for pattern in patterns):
         return "language_model.model", "language_model.lm_head"
     return "model.language_model" if any("language_model" in each for each in patterns) else "model", "lm_head"
 
 
 def _formats(
-    skeleton: Skeleton, captured: Capture, quantization: Rules
-) -> tuple[Callable[[int, ModuleCall], str], str]:
+    skeleton: Skeleton, captured: Capture, rules: Rules, stored_dtype: torch.dtype
+) -> tuple[Callable[[int, ModuleCall], Weights], Weights]:
     """The format of a call in the layer of some index, and that of the head."""
-    decoder, head = _prefixes(quantization)
+    decoder, head = _prefixes(rules)
 
     def names(index: int, call: ModuleCall) -> Iterator[Names]:
         ours = f"{decoder}.{captured.layers_name}.{index}.{call.name}"
         both = dict.fromkeys([ours, skeleton.checkpoint_name(ours)])
         if holds_experts(call.module):
-            yield from (tuple(f"{name}.{end}" for name in both for end in ends) for ends in _EXPERT_NAMES)
+            projections = _EXPERT_NAMES if hasattr(call.module, "gate_up_proj") else _EXPERT_NAMES[1:]
+            yield from (tuple(f"{name}.{end}" for name in both for end in ends) for ends in projections)
         elif isinstance(call.form, linear.Linear):
             yield tuple(both)
 
@@ -128,13 +134,13 @@ def _formats(
     }
     head_names = head, skeleton.checkpoint_name(head)
     listed = [head_names, *(each for found in modules.values() for each in found)]
-    configs = quantization.without(skeleton.unquantized).configs(listed)
-    formats = {names: format_name(settings) for names, settings in configs.items()}
+    configs = rules.without(skeleton.unquantized).configs(listed)
+    formats = {names: Weights.of(settings, stored_dtype) for names, settings in configs.items()}
 
-    def format_of(index: int, call: ModuleCall) -> str:
+    def format_of(index: int, call: ModuleCall) -> Weights:
         if len(found := {formats[each] for each in modules[index, call]}) > 1:
-            each = ", ".join(f"{names[0]} is {formats[names]}" for names in modules[index, call])
+            each = ", ".join(f"{names[0]} is {formats[names].format}" for names in modules[index, call])
             raise ValueError(f"the projections of experts need one format, but {each}")
         return found.pop()
 
-    return format_of, "unquant" if skeleton.is_tied else formats[head_names]
+    return format_of, Weights() if skeleton.is_tied else formats[head_names]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -11,11 +12,15 @@ import torch
 
 from tokenspeed_kernel.benchmark.config import CONTEXT, PAGE_SIZE
 from tokenspeed_kernel.benchmark.measure import Usage, Workload
-from tokenspeed_kernel.numerics.definition import dtype_name, get_definition
+from tokenspeed_kernel.numerics.definition import dtype_name, get_definition, meta
+from tokenspeed_kernel.numerics.gemm.weight_only import OPTIONS
+from tokenspeed_kernel.ops.gemm.mm import MM
+from tokenspeed_kernel.ops.gemm.quantized_weight import QuantizedWeight
+from tokenspeed_kernel.ops.moe.formats import ALL, FP8_BLOCK, INTEGERS
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.signature import FormatSignature
 from tokenspeed_kernel.workloads.model import (
-    FP8_BLOCK,
-    MXFP8_OPTIONS,
     Activation,
     Attention,
     Block,
@@ -30,11 +35,15 @@ from tokenspeed_kernel.workloads.model import (
     check_sizes,
     step_sizes,
 )
+from tokenspeed_kernel.workloads.weights import fused_options
 
 __all__ = ["model_workloads"]
 
 # Stands for each calibrated scale of a checkpoint, whose value changes no choice.
 _SCALE = 2.0**-5
+
+_Call = tuple[str, str, str | FormatSignature, tuple[tuple[str, Any], ...]]
+"""The part, the op, the format or its name, and the shape."""
 
 
 def model_workloads(
@@ -55,10 +64,11 @@ def model_workloads(
     check_sizes(context=[context])
     cache = Cache.of(model, platform, page_size, kv_dtype)
     steps = [*(("decode", size) for size in batches), *(("prefill", size) for size in prefills)]
+    prepared = functools.cache(functools.partial(Linear.prepared, dtype=model.dtype, platform=platform))
     return [
         workload
         for phase, tokens in dict.fromkeys(steps)
-        for workload in _Step(model, platform, cache, context, phase, tokens).workloads()
+        for workload in _Step(model, platform, prepared, cache, context, phase, tokens).workloads()
     ]
 
 
@@ -66,21 +76,16 @@ def model_workloads(
 class _Step:
     model: Model
     platform: PlatformInfo
+    prepared: Callable[[Linear], QuantizedWeight]
     cache: Cache
     context: int
     phase: str
     tokens: int
-    calls: Counter[tuple[str, str, str, tuple[tuple[str, Any], ...]]] = attrs.field(factory=Counter, init=False)
+    calls: Counter[_Call] = attrs.field(factory=Counter, init=False)
 
     @property
     def dtype(self) -> str:
         return dtype_name(self.model.dtype)
-
-    @property
-    def fp8(self) -> dict[str, str]:
-        """The option of a quantizer, where the platform's type is not the default one."""
-        dtype = self.platform.fp8e4m3fn.dtype
-        return {} if dtype == torch.float8_e4m3fn else {"dtype": dtype_name(dtype)}
 
     @property
     def paged(self) -> str:
@@ -109,19 +114,13 @@ class _Step:
         for (part, op, form, shape), calls in self.calls.items():
             definition = get_definition(*op.split("."))
             usage = Usage(source=source, part=part, phase=self.phase, batch=self.tokens, calls=calls)
-            workloads.append(Workload(definition, definition.formats(self.platform)[form], dict(shape), usage=usage))
+            signature = definition.formats(self.platform)[form] if isinstance(form, str) else form
+            workloads.append(Workload(definition, signature, dict(shape), usage=usage))
         return workloads
 
-    def add(self, part: str, op: str, form: str | None = None, /, **shape: Any) -> None:
+    def add(self, part: str, op: str, form: str | FormatSignature | None = None, /, **shape: Any) -> None:
         """An option that is None is left out."""
         self.calls[part, op, form or self.dtype, tuple(item for item in shape.items() if item[1] is not None)] += 1
-
-    def fused(self, into: Linear) -> dict[str, Any]:
-        """The options of an op that quantizes its own result for this FP8 GEMM."""
-        if into.weights == "mxfp8":  # which is e4m3fn on every platform
-            return dict(MXFP8_OPTIONS)
-        options: dict[str, dict[str, Any]] = {"fp8-block": {"group_size": FP8_BLOCK}, "fp8-tensor": {"scale": _SCALE}}
-        return {**options.get(into.weights, {}), **self.fp8}
 
     def block(self, block: Block) -> None:
         match block:
@@ -141,58 +140,64 @@ class _Step:
             case Experts():
                 self.experts(block)
 
-    def norm(self, norm: Norm, into: Linear | None = None, tokens: int | None = None) -> None:
+    def norm(self, norm: Norm, fused: dict[str, Any] | None = None, tokens: int | None = None) -> None:
         shape = {"M": (tokens or self.tokens) * norm.rows, "K": norm.width}
         options = {"residual": norm.residual or None, "gemma": norm.gemma or None}
-        if into is not None and into.is_fp8:
-            self.add(norm.part, "layernorm.rmsnorm_quantize_fp8", **shape, **options, **self.fused(into))
+        if fused is not None:
+            self.add(norm.part, "layernorm.rmsnorm_quantize_fp8", **shape, **options, **fused)
         else:
             self.add(norm.part, "layernorm.rmsnorm", **shape, **options)
 
     def product(self, product: Product) -> None:
         before, linear = product.before, product.linear
+        fused = None if before is None else fused_options(self.prepared(linear), _SCALE)
         if isinstance(before, Norm):
-            self.norm(before, linear)
+            self.norm(before, fused)
         elif isinstance(before, Activation):
             shape: dict[str, Any] = {"M": self.tokens, "K": linear.inputs}
-            if linear.is_fp8:
+            if fused is not None:
                 shape["activation"] = None if before.name == "silu" else before.name
-                self.add(before.part, "activation.act_and_mul_quantize_fp8", **shape, **self.fused(linear))
+                self.add(before.part, "activation.act_and_mul_quantize_fp8", **shape, **fused)
             else:
                 self.add(before.part, f"activation.{before.name}_and_mul", **shape)
-        quantized = before is not None and linear.is_fp8
-        self.linear(product.part, linear, quantized, out_dtype="fp32" if product.is_wide else None)
+        self.linear(product.part, linear, is_fused=fused is not None, is_wide=product.is_wide)
 
     def linear(
-        self, part: str, linear: Linear, quantized: bool = False, rows: int | None = None, out_dtype: str | None = None
+        self, part: str, linear: Linear, *, is_fused: bool = False, rows: int | None = None, is_wide: bool = False
     ) -> None:
-        M, weights, alpha = rows or self.tokens, linear.weights, None
-        quantizer, x = f"{part} quantizer", {"M": M, "K": linear.inputs}
-        if weights == "mxfp8":
-            form = weights
-            if not quantized:
-                self.add(quantizer, "quantization.mxfp8", **x)
-        elif linear.is_fp8:
-            form = "fp8-channel" if weights == "fp8-tensor-dynamic" else weights
-            if not quantized and form == "fp8-tensor" and not self.fp8:
-                self.add(quantizer, "quantization.fp8", **x, scale=_SCALE)
-            elif not quantized:
-                granularity = {"fp8-tensor": "tensor", "fp8-channel": "token", "fp8-block": "token_group"}[form]
-                options = {"granularity": granularity, "group_size": FP8_BLOCK if form == "fp8-block" else None}
-                self.add(quantizer, "quantization.fp8_with_scale", **x, **options, **self.fp8)
-        elif linear.takes_fp4(self.platform):
-            self.add(quantizer, "quantization.nvfp4", **x, scale=_SCALE)
-            form = "nvfp4"
+        """With `is_fused`, the op before has quantized x."""
+        M, weight = rows or self.tokens, self.prepared(linear)
+        if weight.quantizes_here and not is_fused:
+            self.quantizer(f"{part} quantizer", weight, M=M, K=linear.inputs)
+        x = {"A": meta((M, weight.columns), self.model.dtype)}
+        if weight.quantizes_here and weight.format in FORMATS:
+            x = {"A": meta((M, weight.values.shape[1]), weight.values.dtype)}
+            x["A_scales"] = meta((M, weight.columns // weight.block[1]), FORMATS[weight.format].scale_dtype)
+        elif weight.quantizes_here and weight.is_per_channel and weight.input_scale is not None:
+            x = {"A": meta((M, weight.columns), weight.values.dtype), "A_scales": weight.input_scale}
+        reading = dict(zip(("quant", "block_size", "scale_layout", "weight_only"), weight.reading, strict=True))
+        alpha = None if weight.global_scale is None else _SCALE
+        operands = {**x, "B": weight.values, "B_scales": weight.scales, "B_zeros": weight.zeros}
+        problem = MM.problem(**operands, **reading, b_layout="NK", alpha=alpha)
+
+        usual = "bf16" if weight.quantizes_here else self.dtype
+        options = {"out_dtype": None if (out := "fp32" if is_wide else self.dtype) == usual else out}
+        options |= {name: problem.options.get(name) or None for name in OPTIONS}
+        bias, sizes = self.dtype if linear.bias else None, {"M": M, "N": linear.outputs, "K": weight.columns}
+        self.add(part, "gemm.mm", problem.signature, **sizes, bias=bias, alpha=alpha, **options)
+
+    def quantizer(self, part: str, weight: QuantizedWeight, **x: int) -> None:
+        """The one that `mm` calls for this weight."""
+        scale = None if weight.input_scale is None else _SCALE
+        if weight.format != "fp8":
+            layout = "linear" if weight.format in FORMATS else None
+            self.add(part, f"quantization.{weight.format}", **x, scale=scale, scale_layout=layout)
+        elif not weight.is_per_channel:
+            self.add(part, "quantization.fp8_with_scale", **x, granularity="token_group", group_size=weight.block[1])
+        elif scale is None:
+            self.add(part, "quantization.fp8_with_scale", **x, granularity="token")
         else:
-            form = self.dtype if weights == "unquant" else f"{self.dtype}-{weights.removesuffix('-a16')}"
-        if weights.startswith("nvfp4"):
-            alpha = _SCALE
-        if self.dtype != "bf16" and not form.startswith(self.dtype):  # a quantized A gives bf16 by default
-            out_dtype = self.dtype
-        bias = self.dtype if linear.bias else None
-        self.add(
-            part, "gemm.mm", form, M=M, N=linear.outputs, K=linear.inputs, bias=bias, alpha=alpha, out_dtype=out_dtype
-        )
+            self.add(part, "quantization.fp8", **x, scale=scale)
 
     def attention(self, a: Attention) -> None:
         T, heads = self.tokens, {"num_q_heads": a.q_heads, "num_kv_heads": a.kv_heads}
@@ -244,7 +249,8 @@ class _Step:
     def experts(self, e: Experts) -> None:
         shape: dict[str, Any] = {"tokens": self.tokens, "num_experts": e.count, "top_k": e.top_k}
         shape |= {"hidden_size": e.hidden_size, "intermediate_size": e.intermediate_size}
-        shape["weight_dtype"] = e.weight_dtype
+        shape |= _expert_format(e, self.model.dtype)
+        shape["activation"] = None if e.swiglu or e.activation == "silu" else e.activation
         if e.router is None:
             shape["topk_ids"] = "distinct"
         else:
@@ -256,6 +262,18 @@ class _Step:
         self.add(
             "experts", "moe.apply", **shape, interleaved=e.interleaved or None, bias=self.dtype if e.bias else None
         )
+
+
+def _expert_format(e: Experts, dtype: torch.dtype) -> dict[str, Any]:
+    w = e.prepared(dtype)
+    found = {"weight_dtype": w.plan_arguments["weight_dtype"]}
+    if (block := w.plan_arguments.get("fp8_scale_block_shape", FP8_BLOCK)) != FP8_BLOCK:
+        found["fp8_scale_block_shape"] = block
+    if found["weight_dtype"] in INTEGERS:
+        found |= {"group_size": e.weights.scheme.block[1] or ALL, "scale_dtype": dtype_name(w.w13_weight_scale.dtype)}
+        found["zero_points"] = hasattr(w, "w13_weight_zero_point") or None
+        found["act_order"] = hasattr(w, "w13_weight_order") or None
+    return found
 
 
 def _routing(router: Router) -> dict[str, Any]:

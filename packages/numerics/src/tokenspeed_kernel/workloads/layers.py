@@ -5,18 +5,16 @@ from __future__ import annotations
 from types import SimpleNamespace
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.ops.moe.formats import ROUTING_MODES
-from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, swizzled_shape
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.registry import KernelRegistry
 from tokenspeed_kernel.workloads.model import (
-    FP8_BLOCK,
-    MXFP8_OPTIONS,
     Activation,
     Attention,
     Cache,
@@ -29,6 +27,7 @@ from tokenspeed_kernel.workloads.model import (
     Router,
 )
 from tokenspeed_kernel.workloads.steps import Step
+from tokenspeed_kernel.workloads.weights import fused_options
 
 Rows = tuple[Tensor, Tensor | None]
 """Activations, with their scales if they are quantized."""
@@ -60,61 +59,29 @@ class Maker:
     def full(self, value: float, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.full(shape, value, dtype=dtype, device=self.device)
 
-    def block_scales(self, name: str, *shape: int) -> Tensor:
-        return self.full(_SCALE_BYTES[name], *shape, dtype=torch.uint8).view(FORMATS[name].scale_dtype)
+    def like(self, name: str, meta: Tensor, form: str) -> Tensor:
+        """A tensor of a prepared weight or of prepared experts, in the format `form`, with its strides."""
+        size = 1 + sum((length - 1) * stride for length, stride in zip(meta.shape, meta.stride(), strict=True))
+        if name.endswith("order"):
+            flat = torch.arange(size, dtype=meta.dtype, device=self.device)
+        elif "scale" not in name:
+            flat = self.normal(size, dtype=meta.dtype)
+        elif meta.itemsize == 1:
+            flat = self.full(_SCALE_BYTES[form], size, dtype=torch.uint8).view(meta.dtype)
+        else:  # Integer codes are large.
+            flat = self.full(_SPREAD**2 if form.startswith("int") else _SPREAD, size, dtype=meta.dtype)
+        return flat.as_strided(meta.shape, meta.stride())
 
 
 class Projection:
     def __init__(self, linear: Linear, make: Maker, out_dtype: torch.dtype | None = None) -> None:
-        N, K, weights = linear.outputs, linear.inputs, linear.weights
-        self.linear, self._fp8, self._takes_fp4 = linear, make.platform.fp8e4m3fn.dtype, linear.takes_fp4(make.platform)
-        self._input_scale = make.full(_SPREAD, 1)
-        self._options: dict[str, Any] = {"out_dtype": out_dtype or make.dtype}
-        if linear.bias:
-            self._options["bias"] = make.normal(N)
-        if weights == "unquant":
-            self._weight = make.normal(N, K)
-        elif weights == "fp8-block":
-            self._weight = make.normal(N, K, dtype=self._fp8)
-            scales = make.full(_SPREAD, ceil_div(N, FP8_BLOCK), ceil_div(K, FP8_BLOCK))
-            self._options |= {"B_scales": scales, "block_size": (FP8_BLOCK, FP8_BLOCK)}
-        elif weights.startswith("mxfp8"):
-            self._weight = make.normal(N, K, dtype=FORMATS["mxfp8"].dtype)
-            self._options["B_scales"] = make.block_scales("mxfp8", N, K // FORMATS["mxfp8"].block)
-            self._options["scale_layout"] = "linear"
-        elif linear.is_fp8:
-            self._weight = make.normal(N, K, dtype=self._fp8).T
-            self._options["B_scales"] = make.full(_SPREAD, N if weights == "fp8-channel" else 1)
-        elif weights == "mxfp4":
-            self._weight = make.normal(N, K // 2, dtype=torch.uint8)
-            self._options["B_scales"] = make.block_scales("mxfp4", N, K // FORMATS["mxfp4"].block)
-            self._options["scale_layout"] = "linear"
-        else:
-            self._weight = make.normal(N, K // 2, dtype=torch.uint8).T
-            scales = make.block_scales("nvfp4", *swizzled_shape(N, K // FORMATS["nvfp4"].block))
-            self._options |= {"B_scales": scales.T, "scale_layout": "swizzled", "alpha": make.full(1, 1)}
-
-    @property
-    def fused(self) -> dict[str, Any]:
-        """The options of an op that quantizes its own result for this FP8 GEMM."""
-        if self.linear.weights == "fp8-block":
-            return {"group_size": FP8_BLOCK}
-        if self.linear.weights == "mxfp8":
-            return {**MXFP8_OPTIONS, "dtype": FORMATS["mxfp8"].dtype}
-        return {"scale": self._input_scale} if self.linear.weights == "fp8-tensor" else {}
+        meta = linear.prepared(make.dtype, make.platform)
+        tensors: dict[str, Any] = {name: make.like(name, each, meta.format) for name, each in meta.tensors().items()}
+        self.linear, self._weight, self._out_dtype = linear, attrs.evolve(meta, **tensors), out_dtype or make.dtype
+        self.fused = fused_options(self._weight, self._weight.input_scale)
 
     def __call__(self, x: Tensor, scales: Tensor | None = None, *, pdl: bool) -> Tensor:
-        """`mm` itself quantizes x for the other FP8 formats."""
-        if self._takes_fp4:
-            x, scales = tk.quantize_nvfp4(x, self._input_scale, enable_pdl=pdl)
-        elif scales is None and self.linear.weights == "mxfp8":
-            x, scales = tk.quantize_mxfp8(x, enable_pdl=pdl)
-        elif scales is None and self.linear.weights == "fp8-tensor":
-            if self._fp8 == torch.float8_e4m3fn:
-                x, scales = tk.quantize_fp8(x, self._input_scale, enable_pdl=pdl), self._input_scale
-            else:  # `quantize_fp8` has no other type
-                x, scales = tk.quantize_fp8_with_scale(x, "tensor", enable_pdl=pdl)
-        return tk.mm(x, self._weight, A_scales=scales, enable_pdl=pdl, **self._options)
+        return tk.mm(x, self._weight, A_scales=scales, out_dtype=self._out_dtype, enable_pdl=pdl)
 
 
 class NormBlock:
@@ -122,7 +89,7 @@ class NormBlock:
 
     def __init__(self, norm: Norm, make: Maker, into: Projection | None = None) -> None:
         self._norm, self._make, self._weight = norm, make, make.full(1, norm.width, dtype=make.dtype)
-        self._fused = into.fused if into is not None and into.linear.is_fp8 else None
+        self._fused = None if into is None else into.fused
 
     def __call__(self, tokens: int, pdl: bool) -> Rows:
         x = self._make.normal(tokens * self._norm.rows, self._norm.width)
@@ -154,7 +121,7 @@ class ProductBlock:
         if not isinstance(self._before, Activation):
             return self._make.normal(tokens, linear.inputs), None
         gate_up, name = self._make.normal(tokens, 2 * linear.inputs), self._before.name
-        if linear.is_fp8:
+        if self._projection.fused is not None:
             return tk.act_and_mul_quantize_fp8(gate_up, name, enable_pdl=pdl, **self._projection.fused)
         return getattr(tk, f"{name}_and_mul")(gate_up, enable_pdl=pdl), None
 
@@ -186,49 +153,23 @@ class RouterBlock:
 
 def expert_layer(e: Experts, make: Maker, router: RouterBlock | None) -> tuple[dict[str, Any], SimpleNamespace]:
     """The plan and the prepared weights."""
-    plan = tk.moe_plan(
-        e.weight_dtype,
-        make.dtype,
-        "swiglu" if e.swiglu else "silu",
-        ep_size=1,
-        ispp=e.intermediate_size,
-        fp8_scale_block_shape=(FP8_BLOCK, FP8_BLOCK) if e.weight_dtype == "fp8" else None,
-        with_bias=e.bias,
-        routing_mode=None if router else "precomputed_topk",
-    )
-    found: dict[str, Any] = {"top_k": e.top_k, "w13_input_layout": "interleaved" if e.interleaved else "concatenated"}
+    w = e.prepared(make.dtype)
+    request = {"input_dtype": make.dtype, "activation": e.activation, "ep_size": 1, "ispp": e.intermediate_size}
+    plan = tk.moe_plan(**w.plan_arguments, **request, routing_mode=None if router else "precomputed_topk")
+    for name, meta in vars(w).items():
+        if isinstance(meta, Tensor):
+            one = make.like(name, meta, e.weights.format).expand(e.count, *meta.shape[1:])
+            if not (make.platform.is_cpu and name.endswith("weight")):  # A CPU compiles nothing, so they can share.
+                strides = meta.numel(), *meta.stride()[1:]
+                one = torch.empty_strided(one.shape, strides, dtype=one.dtype, device=one.device).copy_(one)
+            setattr(w, name, one)
+    w.top_k, w.w13_input_layout = e.top_k, "interleaved" if e.interleaved else "concatenated"
     if router is not None:
-        found["routing_config"] = router.config
+        w.routing_config = router.config
     if e.swiglu:
-        found |= {"swiglu_arg": {"alpha": e.swiglu[0], "limit": e.swiglu[1]}, "swiglu_beta": e.swiglu[2]}
-    hidden, inner = e.hidden_size, e.intermediate_size
-    for name, sizes in ("w13", (2, inner, hidden)), ("w2", (1, hidden, inner)):
-        found |= {f"{name}_{key}": tensor for key, tensor in _expert_tensors(e, make, *sizes).items()}
-    w = SimpleNamespace(**found)
+        w.swiglu_arg, w.swiglu_beta = {"alpha": e.swiglu[0], "limit": e.swiglu[1]}, e.swiglu[2]
     tk.moe_process_weights(plan, w)
     return plan, w
-
-
-def _expert_tensors(e: Experts, make: Maker, parts: int, rows: int, columns: int) -> dict[str, Tensor]:
-    """Those of `parts` stacked projections."""
-    E, N, packed = e.count, parts * rows, e.weight_dtype in FORMATS
-    dtype = torch.uint8 if packed else torch.float8_e4m3fn if e.weight_dtype == "fp8" else make.dtype
-    # A CPU compiles nothing, so its experts can share their memory.
-    weight = make.normal(1 if make.platform.is_cpu else E, N, columns // 2 if packed else columns, dtype=dtype)
-    tensors = {"weight": weight.expand(E, -1, -1)}
-    if e.weight_dtype == "fp8":
-        blocks = ceil_div(N, FP8_BLOCK) if e.interleaved else parts * ceil_div(rows, FP8_BLOCK)
-        tensors["weight_scale_inv"] = make.full(_SPREAD, E, blocks, ceil_div(columns, FP8_BLOCK))
-    elif packed:
-        is_nvfp4 = e.weight_dtype == "nvfp4"
-        each = (E, parts) if is_nvfp4 and parts > 1 else (E,)
-        tensors["weight_scale"] = make.block_scales(e.weight_dtype, E, N, columns // FORMATS[e.weight_dtype].block)
-        tensors["input_scale"] = make.full(_SPREAD, *each)
-        if is_nvfp4:
-            tensors["weight_scale_2"] = make.full(1, *each)
-    if e.bias:
-        tensors["weight_bias"] = make.normal(E, N)
-    return tensors
 
 
 class AttentionBlock:

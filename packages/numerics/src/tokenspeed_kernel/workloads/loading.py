@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from tokenspeed_kernel.benchmark.config import WEIGHT_FORMATS
+from tokenspeed_kernel.benchmark.weight_formats import WEIGHT_FORMATS
 from tokenspeed_kernel.workloads.config import Config, read_config
 from tokenspeed_kernel.workloads.model import Model, check_sizes
 
@@ -31,17 +31,18 @@ def load_model(
     label, entries = read_config(name, quantization=weights is None)
     try:
         config = Config(entries)
-        dtype = dtype or _dtype(config)
+        stored = _dtype_name(config)
+        if dtype is None and stored not in _DTYPES:
+            raise ValueError(f"the dtype {stored!r:.60} is not supported, only {', '.join(_DTYPES)}")
+        dtype = dtype or _DTYPES[stored]
 
         from tokenspeed_kernel.workloads.building import build_model  # Importing transformers takes seconds.
 
-        return build_model(label, config, dtype, tp, weights)
+        return build_model(label, config, dtype, getattr(torch, stored) if stored in _DTYPES else dtype, tp, weights)
     except ValueError as error:
         raise ValueError(f"{os.fspath(name)}: {error}") from error
 
 
-def _dtype(config: Config) -> torch.dtype:
+def _dtype_name(config: Config) -> str:
     given = (part.text(key) for part in (config.section("text_config"), config) for key in ("dtype", "torch_dtype"))
-    if (name := next(filter(None, given), "bfloat16").removeprefix("torch.")) not in _DTYPES:
-        raise ValueError(f"the dtype {name!r:.60} is not supported, only {', '.join(_DTYPES)}")
-    return _DTYPES[name]
+    return next(filter(None, given), "bfloat16").removeprefix("torch.")

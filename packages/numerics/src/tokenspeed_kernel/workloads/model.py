@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 
 import attrs
 import torch
 
+from tokenspeed_kernel.ops.gemm.quantized_weight import QuantizedWeight
 from tokenspeed_kernel.platform import PlatformInfo
+from tokenspeed_kernel.workloads.weights import Weights, as_on
 
 __all__ = ["Model"]
-
-FP8_BLOCK = 128
-# What makes a fused norm or activation give MXFP8.
-MXFP8_OPTIONS = {"group_size": 32, "scale_encoding": "ue8m0"}
 
 
 @attrs.frozen
 class Linear:
     outputs: int
     inputs: int
-    weights: str = "unquant"
-    """One of `WEIGHT_FORMATS`."""
+    weights: Weights = attrs.Factory(Weights)
     bias: bool = False
+    parts: tuple[int, ...] = ()
+    """The outputs of each layer, if it joins several that were quantized apart."""
 
-    @property
-    def is_fp8(self) -> bool:
-        """Whether its activations are rounded to FP8."""
-        return self.weights.startswith("fp8") or self.weights == "mxfp8"
-
-    def takes_fp4(self, platform: PlatformInfo) -> bool:
-        """Whether its activations are rounded to 4 bits, which gains nothing without FP4 tensor cores."""
-        return self.weights == "nvfp4" and "tensor_core:f4" in platform.features
+    def prepared(self, dtype: torch.dtype, platform: PlatformInfo) -> QuantizedWeight:
+        """On the meta device."""
+        weight = self.weights.joined(self.parts or [self.outputs], self.inputs, dtype, self.bias)
+        assert weight is not None
+        return as_on(platform, weight)
 
 
 @attrs.frozen
@@ -130,12 +127,18 @@ class Experts:
     top_k: int
     hidden_size: int
     intermediate_size: int
-    weight_dtype: str
+    weights: Weights
+    activation: str
     """As `moe_plan` names it."""
     swiglu: tuple[float, float | None, float] | None
-    """Alpha, the limit and beta. None is SiLU."""
+    """Its alpha, limit and beta."""
     interleaved: bool
     bias: bool
+
+    def prepared(self, dtype: torch.dtype) -> SimpleNamespace:
+        """One of them, on the meta device."""
+        sizes = self.hidden_size, self.intermediate_size
+        return self.weights.one_expert(*sizes, dtype, self.bias, is_gated=self.activation != "relu2")
 
 
 Block = Norm | Product | Attention | LatentAttention | Router | Experts

@@ -14,6 +14,7 @@ from transformers.masking_utils import eager_mask
 
 from tokenspeed_kernel.integrations.transformers import internals
 from tokenspeed_kernel.integrations.transformers.attention import Heads, is_attention
+from tokenspeed_kernel.integrations.transformers.moe import holds_experts
 from tokenspeed_kernel.integrations.transformers.probing import Mismatch, attempt, probing
 from tokenspeed_kernel.integrations.transformers.recognition import replace_each
 from tokenspeed_kernel.integrations.transformers.replacement import SCALARS, Form, form_of
@@ -109,11 +110,6 @@ def capture(decoder: Any) -> Capture:
         raise ValueError(f"{type(decoder).__name__} does not run each of its layers once")
     others = [call for call in calls if call.module not in by_layer]
     return Capture([by_layer[twin] for twin in twins], layers_name, others)
-
-
-def holds_experts(module: nn.Module) -> bool:
-    weight = internals.parameters(module).get("down_proj")
-    return weight is not None and weight.ndim == 3
 
 
 def _kind(layer: nn.Module) -> Hashable:
