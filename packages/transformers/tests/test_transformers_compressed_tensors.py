@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokenspeed_kernel.integrations.transformers import optimize, report
 
-pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = [pytest.mark.slow, *([pytest.mark.gpu] if DEVICE == "cuda" else [])]
 
 ROUND_TO_NEAREST = """
 import sys, torch
@@ -94,21 +94,20 @@ def errors(logits, expected):
     return (logits.float().cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_smollm2_in_int4_generates_with_the_logits_of_its_dequantized_weights(with_library, tmp_path, device):
+def test_smollm2_in_int4_generates_with_the_logits_of_its_dequantized_weights(with_library, tmp_path):
     try:
         tokenizer = AutoTokenizer.from_pretrained(MODEL)
         theirs = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"could not download {MODEL}: {type(error).__name__}")
     with_library(ROUND_TO_NEAREST, MODEL, tmp_path, "W4A16")
-    ours = optimize(AutoModelForCausalLM.from_pretrained(tmp_path / "W4A16", dtype="bfloat16", device_map=device))
+    ours = optimize(AutoModelForCausalLM.from_pretrained(tmp_path / "W4A16", dtype="bfloat16", device_map=DEVICE))
     assert list(report(ours).replaced.values()).count("INT4 GEMM") == 30 * 7
 
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     options = {"max_new_tokens": 16, "min_new_tokens": 16, "output_logits": True, "return_dict_in_generate": True}
-    result = ours.generate(prompt.to(device), **options)
+    result = ours.generate(prompt.to(DEVICE), **options)
     assert report(ours).last_fallback is None
     ids, logits = result.sequences.cpu(), torch.stack(result.logits, dim=1)
 

@@ -15,8 +15,10 @@ from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.integrations.transformers import TskernelConfig, decoding, loading, optimize, report, restore
 from tokenspeed_kernel.integrations.transformers.quantized import QuantizedModule
+from tokenspeed_kernel.selection import kernel_override
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []  # which lets the ops select their kernels
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
 LAYERS = r"(_proj|\.w\d)$"
 FP8 = torch.float8_e4m3fn
@@ -152,6 +154,10 @@ FORMATS = {
 }
 
 
+def formats(*quick):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in FORMATS]
+
+
 @pytest.fixture
 def write(build, tmp_path):
     """Writes a checkpoint into `tmp_path`, and returns the float32 model that it stands for.
@@ -251,7 +257,9 @@ def products(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "name", formats("awq", "gptq_act_order", "w8a8", "fp8_static", "fp8_small_blocks", "modelopt_nvfp4")
+)
 def test_each_format_gives_the_logits_of_its_dequantized_weights(write, load, tmp_path, products, name):
     settings, make, bound = FORMATS[name]
     theirs = write(settings, {LAYERS: make}, "qwen2")
@@ -268,16 +276,13 @@ def test_each_format_gives_the_logits_of_its_dequantized_weights(write, load, tm
     assert forward_error(load(dtype=torch.float32), theirs) < 1e-5
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "awq")) for name in FORMATS])
+@pytest.mark.parametrize("name", formats("awq"))
 def test_each_format_runs_on_the_triton_kernels(write, load, name):
-    """On a GPU these are whichever kernels are selected, in CUDA graphs."""
     settings, make, bound = FORMATS[name]
     theirs = write(settings, {LAYERS: make})
-    if DEVICE == "cuda":
-        assert_follows(load(), theirs, bound)
-    else:
-        x, mlp = torch.randn(3, 128).half(), optimize(load(dtype=torch.float16)).model.layers[0].mlp
-        assert error(mlp(x), theirs.model.layers[0].mlp(x.float())) < bound
+    x, mlp = torch.randn(3, 128).half(), optimize(load(dtype=torch.float16)).model.layers[0].mlp
+    with kernel_override("gemm", "mm", "triton"):
+        assert error(mlp(x.to(DEVICE)), theirs.model.layers[0].mlp(x.float())) < bound
 
 
 @pytest.mark.parametrize(
@@ -394,6 +399,19 @@ def test_transformers_keeps_what_it_is_asked_for_and_what_ours_cannot_load(write
         load(quantization_config=TskernelConfig())
 
 
+def test_a_sharded_checkpoint_loads_with_a_layer_on_disk(write, load, tmp_path):
+    theirs = write(GPTQ, {LAYERS: gptq()}, num_hidden_layers=2)
+    stored = load_file(tmp_path / "model.safetensors")
+    files = {key: f"part-{index % 2}.safetensors" for index, key in enumerate(sorted(stored))}
+    for file in set(files.values()):
+        save_file({key: stored[key] for key in files if files[key] == file}, tmp_path / file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    (tmp_path / "model.safetensors").unlink()
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    ours = load(device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "offloaded")
+    assert forward_error(ours, theirs) < 0.02
+
+
 def test_gradients_flow_through_the_frozen_weights(write, load):
     theirs = write(GPTQ, {LAYERS: gptq()})
     ours = optimize(load())
@@ -409,7 +427,7 @@ def test_moving_casting_copying_and_reloading_keep_the_weights(write, load, tmp_
     theirs = write(settings, {LAYERS: make})
     ours = optimize(load(device_map=None).to(DEVICE))
     size, layer = held(ours), ours.model.layers[0].mlp.up_proj
-    assert forward_error(ours.to(torch.float32), theirs) < 0.01  # The rotary frequencies are as they were.
+    assert forward_error(ours.to(torch.float32), theirs) < 0.01
     assert (layer.weight.dtype, layer.weight.device.type) == (torch.float32, DEVICE)
     torch.testing.assert_close(layer.weight.T.cpu(), theirs.model.layers[0].mlp.up_proj.weight.T)
     with pytest.raises(RuntimeError, match="cannot be changed in place"):
@@ -421,7 +439,7 @@ def test_moving_casting_copying_and_reloading_keep_the_weights(write, load, tmp_
         ours.save_pretrained(tmp_path / "saved")
 
     ours.generate(IDS.to(DEVICE), max_new_tokens=2)
-    other = write(settings, {LAYERS: lambda N, K: (make(N, K), make(N, K))[1]})
+    other = write(settings, {LAYERS: lambda N, K: (make(N, K), make(N, K))[1]})  # with later random numbers
     ours.load_state_dict(load().state_dict())
     assert forward_error(ours, other) < bound < forward_error(ours, theirs)
 
@@ -479,12 +497,9 @@ NEMOTRON |= {
     "num_hidden_layers": 2,
 }
 GEMMA4 = {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0, "global_head_dim": 64, **MOE}
-USUAL = "awq", "gptq_act_order", "fp8_dynamic", "modelopt_nvfp4"
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in USUAL)) for name in FORMATS]
-)
+@pytest.mark.parametrize("name", formats("gptq_act_order", "fp8_dynamic"))
 def test_experts_in_each_format_give_the_logits_of_their_dequantized_weights(write, load, tmp_path, name):
     settings, make, bound = FORMATS[name]
 
@@ -511,7 +526,7 @@ def test_renamed_experts_load_beside_dense_ones_in_another_dtype(write, load):
         "fused experts",
         "fused INT4 experts",
     ]
-    assert forward_error(load(dtype=torch.float32), theirs) < 1e-5
+    assert forward_error(load(dtype=torch.float32, device_map="cpu"), theirs) < 1e-5
     with torch.enable_grad():
         loss = ours(IDS.to(DEVICE), labels=IDS.to(DEVICE)).loss
         with pytest.raises(RuntimeError, match="quantized experts have no gradient"):

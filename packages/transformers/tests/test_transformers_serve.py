@@ -18,12 +18,26 @@ from tokenspeed_kernel.cli import main
 PROMPTS = ["w5 w6 w7", "w9", "w20 w21 w22 w23 w24 w25", "w40 w41"]
 
 
-@pytest.fixture(scope="module")
-def checkpoint(build, tmp_path_factory):
+def to_int8(model):
+    """The entries of a compressed-tensors checkpoint. The model is left with the weights that they stand for."""
+    entries = model.state_dict()
+    for name in [name for name in entries if name.endswith("_proj.weight")]:
+        scales = entries[f"{name}_scale"] = entries[name].abs().amax(1, keepdim=True) / 127
+        codes = (entries[name] / scales).round()
+        entries[name].copy_(codes * scales)
+        entries[name] = codes.to(torch.int8)
+    group = {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 8, "strategy": "channel"}}
+    settings = {"format": "int-quantized", "config_groups": {"group_0": group}, "ignore": ["lm_head"]}
+    model.config.quantization_config = {"quant_method": "compressed-tensors", **settings}
+    return entries
+
+
+@pytest.fixture(scope="module", params=["floats", "int8"])
+def checkpoint(request, build, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     model = build("llama", hidden_size=256, max_position_embeddings=32768, eos_token_id=1)
     model.lm_head.weight.data[:2] = 0  # so that no answer ends by itself
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, state_dict=to_int8(model) if request.param == "int8" else None)
     vocabulary = {"<pad>": 0, "<end>": 1} | {f"w{index}": index for index in range(2, 96)}
     words = Tokenizer(models.WordLevel(vocabulary, unk_token="<pad>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -89,6 +103,7 @@ def test_an_answer_streams_from_the_optimized_model(server, checkpoint):
     log = server[1].read_text()
     assert "fused attention" in log and "generate takes the fast loop" in log
     assert "transformers' own attention" not in log
+    assert ("INT8 GEMM" in log) == hasattr(checkpoint[1].config, "quantization_config")
 
 
 @pytest.mark.slow

@@ -52,9 +52,9 @@ def preferring_ours() -> Iterator[None]:
 
 def choose_quantizer(config: Any, given: Any, find_file: Callable[[str], str | None]) -> Quantizer | None:
     """None leaves the checkpoint to transformers. `given` is the argument `quantization_config`."""
-    is_asked = isinstance(given, TskernelConfig)
-    if given is not None and not is_asked:
+    if given is not None and not isinstance(given, TskernelConfig):
         return None
+    is_asked = given is not None or isinstance(getattr(config, "quantization_config", None), TskernelConfig)
     settings = _settings(config, find_file)
     if (method := settings.get("quant_method")) not in METHODS:
         if is_asked:
