@@ -312,7 +312,7 @@ def test_block_fp8_layers_and_experts_follow_their_dequantized_weights(fp8_pair,
     theirs, ours = fp8_pair
     layer = ours.model.layers[0]
     found = report(optimize(ours))
-    assert found.replaced["model.layers.0.self_attn.k_proj"] == "block FP8 GEMM"
+    assert found.replaced["model.layers.0.self_attn.k_proj"] == "FP8 GEMM"
     assert found.replaced["model.layers.0.mlp.experts"] == "fused experts"
     assert layer.self_attn.q_proj.weight.untyped_storage() is layer.self_attn.v_proj.weight.untyped_storage()
     result, expected = (model.generate(**prompts, **GREEDY).logits[0] for model in (ours, theirs))

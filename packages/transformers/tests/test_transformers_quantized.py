@@ -194,7 +194,7 @@ def write(build, tmp_path):
 @pytest.fixture
 def load(tmp_path, monkeypatch):
     """As on a machine without the other libraries."""
-    monkeypatch.setattr(loading, "METHODS", dict.fromkeys(loading.METHODS, lambda _: False))
+    monkeypatch.setattr(loading, "METHODS", dict.fromkeys(loading.METHODS, lambda: False))
     monkeypatch.setattr(decoding, "_WARM_UP_TOKENS", [4])
     return lambda **options: AutoModelForCausalLM.from_pretrained(tmp_path, **{"device_map": DEVICE} | options)
 
@@ -371,7 +371,7 @@ def test_a_checkpoint_loads_as_a_base_model_or_under_a_new_head(write, load, tmp
 
 def test_an_installed_library_keeps_its_checkpoints_unless_ours_is_asked_for(write, load, monkeypatch):
     theirs = write(FORMATS["awq"][0], {LAYERS: awq})
-    monkeypatch.setitem(loading.METHODS, "awq", lambda _: True)
+    monkeypatch.setitem(loading.METHODS, "awq", lambda: True)
 
     def library(*args, **kwargs):
         raise ImportError("the other library's turn")

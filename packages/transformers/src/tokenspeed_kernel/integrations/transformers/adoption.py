@@ -10,12 +10,14 @@ from torch import nn
 import tokenspeed_kernel as tk
 from tokenspeed_kernel.integrations.transformers import internals
 from tokenspeed_kernel.integrations.transformers.loading import METHODS
+from tokenspeed_kernel.integrations.transformers.moe import holds_experts
 from tokenspeed_kernel.integrations.transformers.probing import is_linear
 from tokenspeed_kernel.integrations.transformers.quantized import QuantizedLinear
 from tokenspeed_kernel.integrations.transformers.quantizer import Quantizer, TskernelConfig
 from tokenspeed_kernel.integrations.transformers.replacement import form_of
 
 _HOOK = "ct_decompress_hook"
+_NOTE = "_tskernel_adoption"
 
 
 def adopt(model: Any) -> None:
@@ -32,11 +34,13 @@ def adopt(model: Any) -> None:
             if scheme is not None:
                 adopted[name] = _ours(name, model.get_submodule(name), scheme, settings, model.dtype)
     except ValueError as error:
-        internals.kept(model)[_HOOK] = str(error)
+        vars(model)[_NOTE] = f"compressed-tensors keeps its layers, and dequantizes them: {error}"
         return
     for name, module in adopted.items():
         model.set_submodule(name, module)
     vars(model).pop(_HOOK).remove()
+    if any(map(holds_experts, model.modules())):
+        vars(model)[_NOTE] = "Any quantized experts were dequantized when compressed-tensors loaded them"
     model.config.quantization_config = TskernelConfig(**settings | {"quant_method": "compressed-tensors"})
     model.hf_quantizer = Quantizer(model.config.quantization_config)
 
@@ -52,15 +56,10 @@ def _ours(name: str, module: nn.Module, scheme: Any, settings: dict[str, Any], d
 
 def advice(model: Any) -> str | None:
     """For a model whose quantized layers were left, or have been dequantized."""
-    quantizer = getattr(model, "hf_quantizer", None)
-    if quantizer is None or isinstance(quantizer, Quantizer):
-        return None
-    method = getattr(model.quantization_method, "value", model.quantization_method)
-    layers = (module for name, module in model.named_modules() if is_linear(module) or name.endswith(".experts"))
-    if method not in METHODS or all(form_of(module) is not None for module in layers):
-        return None
-    reason = internals.kept(model).get(_HOOK)
-    return (
-        f"Another library holds the {method} weights{f' ({reason})' if reason else ''}. For tskernel's kernels, load "
-        "the model with quantization_config=TskernelConfig()"
-    )
+    note, quantizer = vars(model).get(_NOTE), getattr(model, "hf_quantizer", None)
+    if note is None and quantizer is not None and not isinstance(quantizer, Quantizer):
+        method = getattr(model.quantization_method, "value", model.quantization_method)
+        layers = (module for name, module in model.named_modules() if is_linear(module) or name.endswith(".experts"))
+        if method in METHODS and None in map(form_of, layers):
+            note = f"Another library holds the {method} weights"
+    return note and f"{note}. For tskernel's kernels, load the model with quantization_config=TskernelConfig()"

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, modeling_utils
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
@@ -23,6 +23,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module()))
 _TABLES = "_modules", "_parameters", "_buffers"
 _HOOKS = "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks"
 _CAPTURING = "transformers.utils.output_capturing"
+_KEPT = "_tskernel_kept"
 _HUB_FAILURES = "gated_repo", "missing_entries", "connection_errors"
 # 5.17 has only the second name, and later versions prefer the first.
 CACHE_NAMES = "cache", "past_key_values"
@@ -56,8 +57,12 @@ class _Kept:
 
 def kept(module: nn.Module) -> dict[object, Any]:
     """A place for what is derived from the module's tensors. A deep copy starts without it."""
-    holder: _Kept = vars(module).get("_tskernel_kept") or vars(module).setdefault("_tskernel_kept", _Kept())
+    holder: _Kept = vars(module).get(_KEPT) or vars(module).setdefault(_KEPT, _Kept())
     return holder.values
+
+
+def forget(module: nn.Module) -> None:
+    vars(module).pop(_KEPT, None)
 
 
 def stamp(modules: Sequence[nn.Module]) -> list[tuple[int, int]]:
@@ -142,7 +147,7 @@ def offer_checkpoints(choose: Callable[[Any, Any, Callable[[str], str | None]], 
             return ours, config, device_map
         return theirs(config, given, device_map, *args, **kwargs)
 
-    modeling_utils.get_hf_quantizer = get_hf_quantizer  # type: ignore[attr-defined]
+    modeling_utils.get_hf_quantizer = get_hf_quantizer  # type: ignore[attr-defined, assignment]
 
 
 def after_loading(model: Any, finish: Callable[[set[str], set[str]], None]) -> None:

@@ -135,7 +135,7 @@ def _quantized(module: nn.Module) -> Quantized:
         weight = _prepared(module)
     except ValueError as error:
         raise Mismatch(str(error)) from None
-    return Quantized("block FP8" if weight.format == "fp8" and not weight.is_per_channel else weight.format.upper())
+    return Quantized(weight.format.upper())
 
 
 def project(module: nn.Module, names: Sequence[str], x: Tensor) -> Tensor:
@@ -170,7 +170,7 @@ def _are_quantized(layers: Sequence[nn.Module]) -> bool:
 
 def _pack_quantized(layers: Sequence[nn.Module]) -> None:
     """Only scales that had to be widened or repeated are not shared."""
-    internals.kept(layers[0]).clear()
+    internals.forget(layers[0])
     weights = [_prepared(layer) for layer in layers]
     if weights[0].values.is_meta or (whole := concatenate(weights)) is None:
         return
@@ -183,7 +183,7 @@ def _pack_quantized(layers: Sequence[nn.Module]) -> None:
                 if (tensor.data_ptr(), tensor.shape) == (part.data_ptr(), part.shape):
                     tensor.data = view.view(tensor.dtype)
                     break
-            internals.kept(layer).clear()
+            internals.forget(layer)
     _keep(layers, whole)
 
 

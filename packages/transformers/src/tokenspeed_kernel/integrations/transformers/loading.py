@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import utils
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.utils import import_utils
 
 from tokenspeed_kernel.integrations.transformers.quantizer import Quantizer, TskernelConfig
 
@@ -19,24 +19,24 @@ _MODELOPT_FILE = "hf_quant_config.json"
 _preferred = ContextVar("preferred", default=False)
 
 
-def _runs_fp8(settings: dict[str, Any]) -> bool:
+def _runs_fp8() -> bool:
     has_fp8 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
-    return (has_fp8 or utils.is_torch_xpu_available()) and _runs_from_the_hub(settings)
+    return (has_fp8 or import_utils.is_torch_xpu_available()) and _runs_from_the_hub()
 
 
-def _runs_from_the_hub(settings: dict[str, Any]) -> bool:
-    return bool(utils.is_kernels_available() and utils.is_accelerate_available())
+def _runs_from_the_hub() -> bool:
+    return bool(import_utils.is_kernels_available() and import_utils.is_accelerate_available())
 
 
 # For each method that we load, whether transformers has what it needs to run such a checkpoint.
-METHODS: dict[str, Callable[[dict[str, Any]], bool]] = {
-    "awq": lambda _: utils.is_gptqmodel_available(),
-    "gptq": lambda _: utils.is_gptqmodel_available() and utils.is_optimum_available(),
-    "compressed-tensors": lambda _: utils.is_compressed_tensors_available(),
+METHODS: dict[str, Callable[[], bool]] = {
+    "awq": import_utils.is_gptqmodel_available,
+    "gptq": lambda: import_utils.is_gptqmodel_available() and import_utils.is_optimum_available(),
+    "compressed-tensors": import_utils.is_compressed_tensors_available,
     "fp8": _runs_fp8,
     "mxfp8": _runs_fp8,
     "mxfp4": _runs_from_the_hub,
-    "modelopt": lambda _: "modelopt" in AUTO_QUANTIZER_MAPPING,
+    "modelopt": lambda: "modelopt" in AUTO_QUANTIZER_MAPPING,
 }
 
 
@@ -63,7 +63,7 @@ def choose_quantizer(config: Any, given: Any, find_file: Callable[[str], str | N
         return None
     # transformers takes FP8 without a block size for blocks of 128, and does not know ModelOpt's layers in it.
     is_misread = method == "fp8" and ("weight_block_size" not in settings or "quantized_layers" in settings)
-    they_run, is_dequantized = METHODS[method](settings) and not is_misread, settings.pop("dequantize", False)
+    they_run, is_dequantized = METHODS[method]() and not is_misread, settings.pop("dequantize", False)
     if not is_asked and (is_dequantized or (they_run and not _preferred.get())):
         return None
     they_load = they_run or (method in ("fp8", "mxfp8", "mxfp4") and not is_misread)

@@ -57,7 +57,7 @@ def probing(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(torch.no_grad())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)  # type: ignore[no-untyped-call]
+        torch.set_default_dtype(torch.float32)
         # The tensors are small. On a busy machine, threads that wait for each other would take ten times as long.
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)

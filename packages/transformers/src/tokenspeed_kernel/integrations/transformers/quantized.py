@@ -34,7 +34,7 @@ class QuantizedModule(nn.Module):
                 raise TypeError(f"quantized weights cannot be cast to {moved.dtype}")
             buffers[name] = tensor if moved is bits else moved.view(tensor.dtype)
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device=tensor.device)).dtype
-        internals.kept(self).clear()
+        internals.forget(self)
         return self
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.quantizers import AutoHfQuantizer, HfQuantizer
+from transformers.quantizers.auto import AutoHfQuantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import tokenspeed_kernel as tk
@@ -36,7 +37,7 @@ class Quantizer(HfQuantizer):
     requires_calibration = True
 
     def __init__(self, config: TskernelConfig, has_fallback: bool = False) -> None:
-        super().__init__(config, pre_quantized=True)  # type: ignore[no-untyped-call]
+        super().__init__(config, pre_quantized=True)
         self._has_fallback = has_fallback
 
     @property

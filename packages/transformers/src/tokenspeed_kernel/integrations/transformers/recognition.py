@@ -56,7 +56,7 @@ def remove_replacements(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(vars(module).get("forward"), Replacement):
             del module.forward
-            internals.kept(module).clear()
+            internals.forget(module)
 
 
 def _is_patched(module: nn.Module) -> bool:
