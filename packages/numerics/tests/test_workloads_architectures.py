@@ -119,7 +119,8 @@ def test_matrices_that_are_no_linear_layers_are_listed(load):
 
 @pytest.mark.parametrize("decoder", ["model.language_model", "language_model.model"])
 def test_a_multimodal_config_means_its_text_decoder(load, decoder):
-    settings = {"quant_algo": "NVFP4", "ignore": [f"{decoder}.layers.1.self_attn*", "model.visual*", "mtp.layers.0*"]}
+    ignored = [f"{decoder}.layers.1.self_attn*", "model.visual*", "mtp.layers.0*", "lm_head"]
+    settings = {"quant_algo": "NVFP4", "ignore": ignored}
     model = load("qwen3_vl", text_config=SIZES | {"dtype": "float16", "quantization_config": settings})
     assert (model.architecture, model.dtype, model.head) == ("qwen3_vl_text", torch.float16, Linear(512, 256))
     assert [linears(layer)["qkv projection"].weights.format for layer in model.layers] == [

@@ -22,6 +22,7 @@ _MODELOPT_KEYS = "quant_algo", "moe_quant_algo", "quantized_layers", "group_size
 _HEAD, _ROUTED = Pattern("parts", "lm_head"), Pattern("parts", "experts")
 _LOOKS_LIKE_REGEX = re.compile(r"^\.\*|[\\^$|(+]")
 _WORDS = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
+_ACCEPTED: dict[type, Any] = {dict: Mapping, list: (list, tuple)}
 _FP4 = {"type": "float", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 32}
 MXFP4: Settings = {
     "quant_method": "compressed-tensors",
@@ -77,8 +78,9 @@ def read_rules(config: Settings | None, expert_dtype: str | None = None) -> Rule
     if method in ("awq", "gptq"):
         return Rules(_awq_or_gptq(config, own, ignored))
     if method.partition("_")[0] == "modelopt":
-        is_mixed = _entry(config, "quant_algo", str).upper() == "MIXED_PRECISION"
-        return Rules(_by_layer(config) if is_mixed else [(_HEAD, None), (ANY, _modelopt(config))]).without(ignored)
+        if _entry(config, "quant_algo", str).upper() == "MIXED_PRECISION":
+            return Rules(_by_layer(config)).without(ignored)
+        return Rules([(ANY, _modelopt(config))]).without(ignored or ["lm_head"])  # Its list names a 16-bit head.
     rules: list[Rule] = [(_ROUTED, MXFP4) if method == "mxfp4" else (ANY, own)]
     if method == "fp8":
         rules = [*_fp4_experts(config, expert_dtype), (ANY, _without(own, *_MODELOPT_KEYS))]
@@ -167,8 +169,7 @@ def _entry(config: Settings, key: str, kind: type) -> Any:
     """One that is absent or null is empty."""
     if (value := config.get(key)) is None:
         return kind()
-    accepted: Any = {dict: Mapping, list: (list, tuple)}.get(kind, kind)
-    if not isinstance(value, accepted):
+    if not isinstance(value, _ACCEPTED.get(kind, kind)):
         raise ValueError(f"{key:.100} must be {_WORDS[kind]}, got {json.dumps(value, default=repr):.100}")
     return value
 
