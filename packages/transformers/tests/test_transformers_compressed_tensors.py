@@ -46,7 +46,7 @@ for preset in presets:
 """
 
 ADOPT = """
-import sys, torch
+import pytest, sys, torch
 from transformers import AutoModelForCausalLM
 from tokenspeed_kernel.integrations.transformers import TskernelConfig, optimize, report
 
@@ -67,6 +67,12 @@ for folder in folders:
         assert (theirs(ids).logits - expected).norm() < 0.1 * expected.norm()
     adopted.generate(ids, max_new_tokens=2)
     assert report(adopted).last_fallback is None
+
+model = load()
+model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None)
+with pytest.raises(ValueError, match="up_proj, which is not a plain linear layer. Load the model with"):
+    optimize(model)
+model(ids)
 """
 
 

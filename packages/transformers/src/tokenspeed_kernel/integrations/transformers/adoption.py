@@ -21,7 +21,7 @@ _NOTE = "_tskernel_adoption"
 
 
 def adopt(model: Any) -> None:
-    """Takes all of compressed-tensors' layers, or none. They hold the checkpoint's entries until a first call."""
+    """Takes over compressed-tensors' layers. They hold the checkpoint's entries until a first call."""
     if _HOOK not in vars(model):
         return
     settings = model.config.quantization_config.to_dict()
@@ -34,8 +34,11 @@ def adopt(model: Any) -> None:
             if scheme is not None:
                 adopted[name] = _ours(name, model.get_submodule(name), scheme, settings, model.dtype)
     except ValueError as error:
-        vars(model)[_NOTE] = f"compressed-tensors keeps its layers, and dequantizes them: {error}"
-        return
+        # Its first call would dequantize the model, and that fails on modules whose `forward` is ours.
+        raise ValueError(
+            f"optimize cannot take over from compressed-tensors: {error}. Load the model with "
+            "quantization_config=TskernelConfig(), or call it once first, so that the library dequantizes it"
+        ) from None
     for name, module in adopted.items():
         model.set_submodule(name, module)
     vars(model).pop(_HOOK).remove()
@@ -47,7 +50,7 @@ def adopt(model: Any) -> None:
 
 def _ours(name: str, module: nn.Module, scheme: Any, settings: dict[str, Any], dtype: torch.dtype) -> QuantizedLinear:
     if type(module) is not nn.Linear or internals.children(module) or internals.has_hooks(module):
-        raise ValueError(f"{name} is not a plain linear layer")
+        raise ValueError(f"it quantizes {name}, which is not a plain linear layer")
     config = {"quant_method": "compressed-tensors", "format": settings.get("format")}
     with torch.inference_mode(False):
         weight = tk.prepare_weight(module.state_dict(), config | {"config_groups": {name: scheme.model_dump()}})

@@ -38,7 +38,7 @@ def optimize(model: M) -> M:
     """Runs a transformers model on tskernel's ops, and its `generate` in CUDA graphs. It changes the model in place.
 
     What is not recognized stays as it is; `report` says what and why. Raises ValueError for a model that is spread
-    over several devices.
+    over several devices, or that compressed-tensors holds in a form that cannot be taken over.
     """
     if not isinstance(model, PreTrainedModel):
         hint = "; pass its get_base_model()" if hasattr(model, "get_base_model") else ""
