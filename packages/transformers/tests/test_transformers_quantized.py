@@ -82,6 +82,14 @@ def fp8(block=None, name="weight_scale", dtype=torch.float32, static=None):
     return make
 
 
+def mxfp8(name):
+    def make(N, K):
+        entries, weight = fp8((1, 32), name, torch.float8_e8m0fnu)(N, K)
+        return entries | {name: entries[name].view(torch.uint8)}, weight
+
+    return make
+
+
 def fp4(block, name="weight_packed", factor=None):
     def make(N, K):
         codes = torch.randint(16, (N, K))
@@ -141,6 +149,8 @@ FORMATS = {
         0.02,
     ),
     "mxfp4a16": (compressed(group("mxfp4-pack-quantized", "float", 4, "group", group_size=32)), fp4(32), 0.02),
+    "mxfp8a16": (compressed(group("mxfp8-quantized", "float", 8, "group", group_size=32)), mxfp8("weight_scale"), 0.02),
+    "mxfp8": ({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, mxfp8("weight_scale_inv"), 0.1),
     "fp8_blocks": (blocks([128, 128]), fp8((128, 128), "weight_scale_inv"), 0.1),
     "fp8_small_blocks": (blocks([64, 64]), fp8((64, 64), "weight_scale_inv", torch.bfloat16), 0.1),
     "fp8_e8m0": (blocks([128, 128], scale_fmt="ue8m0"), fp8((128, 128), "weight_scale_inv", torch.float8_e8m0fnu), 0.1),
@@ -303,8 +313,20 @@ def test_each_format_runs_on_the_triton_kernels(write, load, name):
             {"gate_proj", "up_proj", "down_proj", "lm_head"},
         ),
         (FORMATS["awq"][0] | {"modules_to_not_convert": ["mlp"]}, {"[qkv]_proj$": awq}, {"q_proj", "k_proj", "v_proj"}),
+        (
+            {
+                "quant_method": "modelopt",
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {
+                    "model.layers.0.self_attn.o_proj": {"quant_algo": "FP8"},
+                    "model.layers.0.mlp.down_proj": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+                },
+            },
+            {"o_proj$": fp8(static="input_scale"), "down_proj$": fp4(16, "weight", "weight_scale_2")},
+            {"o_proj", "down_proj"},
+        ),
     ],
-    ids=["groups", "dynamic", "skipped"],
+    ids=["groups", "dynamic", "skipped", "modelopt"],
 )
 def test_each_layer_gets_its_own_format_or_stays_dense(write, load, settings, makers, expected):
     theirs = write(settings, makers)
@@ -499,22 +521,36 @@ NEMOTRON |= {
 GEMMA4 = {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0, "global_head_dim": 64, **MOE}
 
 
-@pytest.mark.parametrize("name", formats("gptq_act_order", "fp8_dynamic"))
-def test_experts_in_each_format_give_the_logits_of_their_dequantized_weights(write, load, tmp_path, name):
-    settings, make, bound = FORMATS[name]
+def for_experts(name):
+    make, seeds = FORMATS[name][1], iter(range(100))
 
     def alike(N, K):
         """An expert's gate and up share their order of columns, as they share their input."""
         torch.manual_seed(next(seeds) // 3)
         return make(N, K)
 
-    seeds = iter(range(100))
-    theirs = write(settings, {"experts": alike if "order" in name else make, LAYERS: make}, "qwen3_moe", **MOE)
+    return alike if "order" in name else make
+
+
+@pytest.mark.parametrize("name", formats("gptq_act_order", "fp8_dynamic"))
+def test_experts_in_each_format_give_the_logits_of_their_dequantized_weights(write, load, tmp_path, name):
+    settings, make, bound = FORMATS[name]
+    theirs = write(settings, {"experts": for_experts(name), LAYERS: make}, "qwen3_moe", **MOE)
     ours, found = load(output_loading_info=True)
     assert not any(found.values()) and "experts" in quantized(ours)
     assert_follows(ours, theirs, bound)
     assert re.fullmatch(r"fused \w+[48] experts", report(ours).replaced["model.layers.0.mlp.experts"])
     assert held(ours) < 1.1 * (tmp_path / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize("name", formats())
+def test_experts_in_each_format_run_on_the_triton_kernels(write, load, name):
+    settings, _, bound = FORMATS[name]
+    theirs = write(settings, {"experts": for_experts(name)}, "qwen3_moe", **MOE)
+    ids, weights, x = torch.tensor([[0, 3], [2, 0], [1, 2]]), torch.rand(3, 2), torch.randn(3, 128).half()
+    with kernel_override("moe", "apply", "triton"):
+        result = load(dtype=torch.float16).model.layers[0].mlp.experts(*(t.to(DEVICE) for t in (x, ids, weights)))
+    assert error(result, theirs.model.layers[0].mlp.experts(x.float(), ids, weights)) < bound
 
 
 def test_renamed_experts_load_beside_dense_ones_in_another_dtype(write, load):
