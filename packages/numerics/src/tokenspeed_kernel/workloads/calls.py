@@ -181,8 +181,8 @@ class _Step:
         problem = MM.problem(**operands, **reading, b_layout="NK", alpha=alpha)
 
         usual = "bf16" if weight.quantizes_here else self.dtype
-        options = {"out_dtype": None if (out := "fp32" if is_wide else self.dtype) == usual else out}
-        options |= {name: problem.options.get(name) or None for name in OPTIONS}
+        options: dict[str, Any] = {name: problem.options.get(name) or None for name in OPTIONS}
+        options["out_dtype"] = None if (out := "fp32" if is_wide else self.dtype) == usual else out
         bias, sizes = self.dtype if linear.bias else None, {"M": M, "N": linear.outputs, "K": weight.columns}
         self.add(part, "gemm.mm", problem.signature, **sizes, bias=bias, alpha=alpha, **options)
 

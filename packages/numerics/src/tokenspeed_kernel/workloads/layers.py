@@ -154,8 +154,14 @@ class RouterBlock:
 def expert_layer(e: Experts, make: Maker, router: RouterBlock | None) -> tuple[dict[str, Any], SimpleNamespace]:
     """The plan and the prepared weights."""
     w = e.prepared(make.dtype)
-    request = {"input_dtype": make.dtype, "activation": e.activation, "ep_size": 1, "ispp": e.intermediate_size}
-    plan = tk.moe_plan(**w.plan_arguments, **request, routing_mode=None if router else "precomputed_topk")
+    plan = tk.moe_plan(
+        **w.plan_arguments,
+        input_dtype=make.dtype,
+        activation=e.activation,
+        ep_size=1,
+        ispp=e.intermediate_size,
+        routing_mode=None if router else "precomputed_topk",
+    )
     for name, meta in vars(w).items():
         if isinstance(meta, Tensor):
             one = make.like(name, meta, e.weights.format).expand(e.count, *meta.shape[1:])
