@@ -272,8 +272,6 @@ def _check_tensors(op: str, plan: Plan, layer: Layer, found: Attributes, layout:
 
 def _faults(kind: str, name: str, tensor: torch.Tensor) -> tuple[bool, bool]:
     """Whether a kernel needs it as float32, which holds any FP8 scale exactly, and whether with last stride 1."""
-    if kind in INTEGERS and name.endswith(("scale", "zero_point")):
-        return False, False
     is_narrow = kind == "fp8" and "scale" in name and tensor.dtype in _FP8_SCALES[1:]
     return is_narrow, tensor.ndim > 0 and tensor.stride(-1) != 1
 
