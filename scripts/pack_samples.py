@@ -140,7 +140,7 @@ def compressed_tensors() -> Iterator[Sample]:
             yield _compressed(name, scheme, 16, 96, "pack-quantized")  # It pads other N on the wrong axis.
         yield _compressed("w8a8-dynamic", changed("W8A8"), 12, 64, "int-quantized")
         return
-    channel = {"strategy": "channel", "group_size": None}
+    channel: dict[str, Any] = {"strategy": "channel", "group_size": None}
     for name, scheme, N, K in [
         ("4-sym", changed("W4A16"), 8, 256),
         ("4-asym", changed("W4A16_ASYM", group_size=32), 13, 96),
@@ -166,7 +166,8 @@ def _compressed(name: str, scheme: Any, N: int, K: int, layout: str | None = Non
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
-    model, x = nn.Sequential(layer(N, K, torch.bfloat16, bias=N == 13)), inputs(K, torch.bfloat16)
+    model: Any = nn.Sequential(layer(N, K, torch.bfloat16, bias=N == 13))
+    x = inputs(K, torch.bfloat16)
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}))
     weight = model[0].weight.data
     if "act-order" in name:
@@ -212,17 +213,18 @@ def _calibrate(module: nn.Module, base: str, values: Tensor, args: Any) -> None:
 
 def transformers() -> Iterator[Sample]:
     from transformers import FineGrainedFP8Config
-    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
+    fp8: Any = importlib.import_module("transformers.integrations.finegrained_fp8")
+    settings: Any
     for name, N, K, settings in [
         ("fp8-block", 256, 128, {}),
         ("fp8-block-64-ue8m0", 64, 192, {"weight_block_size": (64, 64), "scale_fmt": "ue8m0"}),
         ("fp8-tensor", 12, 64, {"weight_block_size": None}),
     ]:
         owner = SimpleNamespace(quantization_config=FineGrainedFP8Config(**settings))
-        found = Fp8Quantize(owner).convert({"layer.weight": layer(N, K, torch.bfloat16).weight.data})
+        found = fp8.Fp8Quantize(owner).convert({"layer.weight": layer(N, K, torch.bfloat16).weight.data})
         entries = {key.removeprefix("layer."): tensor for key, tensor in found.items()}
-        weight = Fp8Dequantize(owner)._dequantize_one(entries["weight"], entries["weight_scale_inv"])
+        weight = fp8.Fp8Dequantize(owner)._dequantize_one(entries["weight"], entries["weight_scale_inv"])
         yield Sample(name, owner.quantization_config.to_dict(), entries, weight, inputs(K, torch.bfloat16))
 
 
@@ -243,7 +245,7 @@ def nvidia_modelopt() -> Iterator[Sample]:
         ("nvfp4", mtq.NVFP4_DEFAULT_CFG, 32, 64),
         ("nvfp4-a16", mtq.W4A16_NVFP4_CFG, 32, 64),
     ]:
-        sizes = {"hidden_size": N, "intermediate_size": K, "num_hidden_layers": 1, "num_attention_heads": 1}
+        sizes: Any = {"hidden_size": N, "intermediate_size": K, "num_hidden_layers": 1, "num_attention_heads": 1}
         model = LlamaForCausalLM(LlamaConfig(vocab_size=32, architectures=["LlamaForCausalLM"], **sizes)).bfloat16()
         model.model.layers[0].mlp.down_proj, x = layer(N, K, torch.bfloat16), inputs(K, torch.bfloat16)
 
@@ -281,7 +283,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("library", choices=LIBRARIES)
     library = parser.parse_args().library
-    version, tensors, configs = importlib.metadata.version(library), {}, {}
+    version, tensors, configs = importlib.metadata.version(library), dict[str, Tensor](), {}
     torch.manual_seed(0)
     for name, config, entries, weight, x in LIBRARIES[library]():
         rows = torch.arange(len(weight)) if len(weight) <= MOST_ROWS else torch.linspace(0, len(weight) - 1, 6).long()
