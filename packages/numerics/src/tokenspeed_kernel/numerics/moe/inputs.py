@@ -47,12 +47,11 @@ def _integers(source: InputGenerator, problem: LayerProblem, name: str) -> dict[
     layer, scaling = problem.layer, problem.layer.scaling(name)
     (parts, rows, inputs), is_int4 = layer.sizes(name), layer.weight_dtype == "int4"
     codes = _bytes(source, 0, 256, layer.local_experts, parts * rows, ceil_div(scaling.order or inputs, 1 + is_int4))
-    # As `prepare_experts` has them, with the rows of a group side by side.
-    by_group = layer.local_experts, *scale_shapes(layer, name, scaling)[0][::-1]
+    by_group = layer.local_experts, *scale_shapes(layer, name, scaling)[0]
     scales = _factors(source, *by_group) * inputs**-0.5 / (_INT4_RMS if is_int4 else _INT8_RMS)
-    found = {"weight": codes if is_int4 else codes.view(torch.int8), "weight_scale": scales.to(problem.scale_dtype).mT}
+    found = {"weight": codes if is_int4 else codes.view(torch.int8), "weight_scale": scales.to(problem.scale_dtype)}
     if scaling.zeros:
-        found["weight_zero_point"] = _bytes(source, 0, 16 if is_int4 else 256, *by_group).view(torch.int8).mT
+        found["weight_zero_point"] = _bytes(source, 0, 16 if is_int4 else 256, *by_group).view(torch.int8)
     if scaling.order:  # Its padding lies on either side of the inputs.
         order = source.uniform(layer.local_experts, scaling.order).argsort(dim=1)
         found["weight_order"] = (order - (scaling.order - inputs) // 2).int()

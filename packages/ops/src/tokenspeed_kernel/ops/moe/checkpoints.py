@@ -25,7 +25,6 @@ _ENDS = {
     "input_scale": "input_scale",
     "bias": "weight_bias",
 }
-_OPTIONAL = "zeros", "order", "bias"  # One expert may lack these where another has them.
 
 Expert = dict[str, QuantizedWeight]
 
@@ -187,19 +186,19 @@ class _Stacks:
         (stack[:, : tensor.shape[1]] if tensor.ndim == 2 else stack).copy_(tensor)
 
     def _stack(self, key: str, field: str, shape: list[int], like: torch.Tensor, w: QuantizedWeight) -> torch.Tensor:
-        """It is made when the first expert needs it, and widened when an order has more padding than any before."""
+        """It is made when an expert first needs it, and is neutral for those that lack it.
+
+        It is widened when an order has more padding than any before.
+        """
         old: torch.Tensor | None = self.attributes.get(key)
         if old is not None and (not shape or old.shape[-1] >= shape[-1]):
             return old
         options: dict[str, Any] = {"dtype": like.dtype, "device": self.device or like.device}
-        if field in ("scales", "zeros") and w.format in INTEGERS:  # A step along K reads one group of many rows.
-            new = torch.zeros(self.count, *shape[::-1], **options).mT
-        else:  # Codes that an order leaves out meet zeros, so any will do.
-            new = torch.empty(self.count, *shape, **options)
+        new = torch.empty(self.count, *shape, **options)  # Codes that an order leaves out meet zeros, so any will do.
         if field == "order":
             columns = torch.arange(shape[0], **options)
             new.copy_(columns.where(columns < w.shape[1], -1))
-        elif field in _OPTIONAL:
+        elif field in ("zeros", "bias") or (field == "scales" and w.format in INTEGERS):
             new.fill_(8 if (field, w.format) == ("zeros", "int4") else 0)
         if old is not None:
             new[..., : old.shape[-1]] = old

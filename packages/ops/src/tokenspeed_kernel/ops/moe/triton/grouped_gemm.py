@@ -175,7 +175,6 @@ def _project_kernel(
     # Constants, because rows of scales are often aligned to less than the 16 bytes that Triton notices.
     SCALE_EXPERT_STRIDE: tl.constexpr,
     SCALE_ROW_STRIDE: tl.constexpr,
-    SCALE_GROUP_STRIDE: tl.constexpr,
     FORMAT: tl.constexpr,
     F: tl.constexpr,
     T: tl.constexpr,
@@ -216,12 +215,10 @@ def _project_kernel(
         elif FORMAT == "fp8" or FORMAT == "int4" or FORMAT == "int8":
             GROUP: tl.constexpr = F.K if F.group < 0 else F.group
             scale_rows, groups = _scale_row(w_rows, half, F), (w_slice * K // GROUP).to(tl.int64)
-            at_scales = scales + scale_rows.to(tl.int64) * SCALE_ROW_STRIDE + groups * SCALE_GROUP_STRIDE
-            at_zeros = None if zeros is None else Rows(address(zeros, expert, scale_rows, groups), zeros.column_stride)
+            at_scales = scales + scale_rows.to(tl.int64) * SCALE_ROW_STRIDE + groups
+            at_zeros = None if zeros is None else Rows(address(zeros, expert, scale_rows, groups), 1)
             codes = Rows(address(w, expert, w_rows, w_slice * (K // PACK)), 1)
-            acc = mainloop_scaled(
-                a, codes, Rows(at_scales, SCALE_GROUP_STRIDE), at_zeros, 0, K, K, FORMAT, GROUP, T, PTX
-            )
+            acc = mainloop_scaled(a, codes, Rows(at_scales, 1), at_zeros, 0, K, K, FORMAT, GROUP, T, PTX)
         else:
             at_scales = scales + w_rows.to(tl.int64) * SCALE_ROW_STRIDE
             at_scales += w_slice * (K // (16 if FORMAT == "nvfp4" else 32))
@@ -259,7 +256,7 @@ def project(x: torch.Tensor, p: Projection, layer: Layer, schedule: Schedule, t:
         *(rows, view(weight), scales, *(None if each is None else view(each) for each in (p.zeros, p.factors, p.bias))),
         *(out, schedule.ids, schedule.index if first else None, schedule.table, schedule.tokens, layer.first_expert),
         layer.activation.numbers,
-        *((0, 0, 0) if scales is None else scales.stride()),
+        *((0, 0) if scales is None else scales.stride()[:2]),
         *(layer.weight_dtype, form, t, width, ptx_version(chain.platform)),
         **matrix_options(t.warps, t.stages, chain.platform),
         **chain.next(early=not layer.weight_dtype.endswith("4")),
