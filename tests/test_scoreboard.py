@@ -199,7 +199,7 @@ def test_one_command_gives_the_means_of_the_core_rows(scoreboard, on_h100, capsy
     on_h100["argmax 1x151936"] = 6 / 2**6
     assert scoreboard.__main__.main(["--core", "--in-process"]) == 0
     assert {
-        f"- Geometric mean of the 135 core rows, selected: {6 / 2 ** (6 / 135):.3f}",
+        f"- Geometric mean of the 141 core rows, selected: {6 / 2 ** (6 / 141):.3f}",
         "| GEMM | 69 | 6.000 | 0 | mm bf16 1x6144x4096 | 6.000 |",
         "| Sampling | 6 | 3.000 | 1 | argmax 1x151936 | 0.094 |",
     } <= set(capsys.readouterr().out.splitlines())
@@ -207,13 +207,13 @@ def test_one_command_gives_the_means_of_the_core_rows(scoreboard, on_h100, capsy
 
 @pytest.mark.parametrize(
     ("arguments", "flaw", "status", "missing"),
-    [(["--family", "gemm"], 6, 0, 66), (["--core"], RuntimeError("no luck"), 1, 1), (["--core"], None, 1, 1)],
+    [(["--family", "gemm"], 6, 0, 72), (["--core"], RuntimeError("no luck"), 1, 1), (["--core"], None, 1, 1)],
 )
 def test_anything_less_gives_no_mean(scoreboard, on_h100, capsys, arguments, flaw, status, missing):
     on_h100["decode skewed"] = flaw
     assert scoreboard.__main__.main([*arguments, "--in-process"]) == status
     printed = capsys.readouterr().out
-    assert "- Geometric mean" not in printed and f"No mean of the 135 core rows, selected: {missing} not run" in printed
+    assert "- Geometric mean" not in printed and f"No mean of the 141 core rows, selected: {missing} not run" in printed
     assert ("decode skewed: RuntimeError: no luck" in printed) == isinstance(flaw, Exception)
 
 

@@ -26,7 +26,7 @@ from scoreboard.suites.sampling import TOP_K, argmax_row, sample_row
 
 _SIZE = "[1-9][0-9]{0,6}"
 _N = f"({_SIZE})"
-_MM_FORMATS, _MOE_FORMATS = "bf16|fp8-channel|fp8-block|int8|int4|mxfp4|nvfp4", "bf16|fp8-block|mxfp4"
+_MM_FORMATS, _MOE_FORMATS = "bf16|fp8-channel|fp8-block|int8|int4|mxfp4|nvfp4", "bf16|fp8-block|mxfp4|int4"
 _HEADS, _CHUNKS = f"(?: q{_N} kv{_N} d{_N})?", f"{_SIZE}x{_SIZE} on (?:0|{_SIZE})"
 _REQUESTS = rf"({_SIZE}x{_SIZE}(?:\+{_SIZE}x{_SIZE})*){_HEADS}"
 

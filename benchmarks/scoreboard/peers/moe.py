@@ -109,7 +109,7 @@ def _marlin_sizes(w: Any) -> tuple[int, int]:
     return w.hidden_size + -w.hidden_size % 256, w.intermediate_size + -w.intermediate_size % 128
 
 
-def _marlin_weights(w: Any) -> list[tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]]:
+def _marlin_weights(form: str, w: Any) -> list[tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]]:
     """For each projection, the weight, the bias and the scales. Padding goes last, as interleaved rows need it."""
     hidden, inner = _marlin_sizes(w)
     assert inner == w.intermediate_size or w.w13_input_layout == "interleaved"
@@ -119,16 +119,19 @@ def _marlin_weights(w: Any) -> list[tuple[torch.Tensor, torch.Tensor | None, tor
         assert codes is not None and scales is not None
         rows = N - codes.shape[1]
         codes = pad(codes, (0, K // 2 - codes.shape[2], 0, rows))
-        scales = pad(scales, (0, K // 32 - scales.shape[2], 0, rows), value=127)
+        if form == "int4":
+            scales = marlin.int4_scales(pad(scales, (0, K // marlin.INT4_GROUP - scales.shape[2], 0, rows)))
+        else:
+            scales = marlin.mxfp4_scales(pad(scales, (0, K // 32 - scales.shape[2], 0, rows), value=127))
         bias = None if bias is None else marlin.bias(pad(bias, (0, rows)))
-        projections.append((marlin.weight(codes), bias, marlin.mxfp4_scales(scales)))
+        projections.append((marlin.weight(codes), bias, scales))
     return projections
 
 
-def vllm_marlin(x: Operands) -> Call:
-    """MXFP4 weights. Padding the tokens is not timed."""
-    w, logits = x["layer"].w, x["router_logits"]
-    (w13, w2), (hidden, inner) = x["layer"].converted("Marlin", _marlin_weights), _marlin_sizes(w)
+def vllm_marlin(form: str, x: Operands) -> Call:
+    """MXFP4 or INT4 weights. Padding the tokens is not timed."""
+    w, logits, kind = x["layer"].w, x["router_logits"], marlin.UINT4B8 if form == "int4" else marlin.E2M1
+    (w13, w2), (hidden, inner) = x["layer"].converted("Marlin", partial(_marlin_weights, form)), _marlin_sizes(w)
     tokens, routes = pad(x["x"], (0, hidden - w.hidden_size)), len(logits) * w.top_k
     block = next((size for size in (8, 16, 32, 48) if routes / w.num_experts < 0.9 * size), 64)
     locks, gemm = marlin.locks(4, logits.device), ops("_moe_C").moe_wna16_marlin_gemm
@@ -140,9 +143,9 @@ def vllm_marlin(x: Operands) -> Call:
         routing = locks, *_sort_routes(ids, w.num_experts, block), weights, block
         gate_up, h, rows = (tokens.new_empty((routes, width)) for width in (2 * inner, inner, hidden))
         sizes = len(tokens), 2 * inner, hidden
-        gemm(tokens, gate_up, *w13, *unused, *routing, w.top_k, False, marlin.E2M1, *sizes, *settings)
+        gemm(tokens, gate_up, *w13, *unused, *routing, w.top_k, False, kind, *sizes, *settings)
         activate(h, gate_up)
-        gemm(h, rows, *w2, *unused, *routing, 1, True, marlin.E2M1, routes, hidden, inner, *settings)
+        gemm(h, rows, *w2, *unused, *routing, 1, True, kind, routes, hidden, inner, *settings)
         return _combine(rows.view(len(tokens), w.top_k, hidden))[:, : w.hidden_size]
 
     return run

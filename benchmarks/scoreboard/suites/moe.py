@@ -14,6 +14,7 @@ import attrs
 import torch
 
 from scoreboard.peers import moe as peers
+from scoreboard.peers.marlin import INT4_GROUP
 from scoreboard.peers.wheels import MOE_CONFIGS
 from scoreboard.row import Operands, Peer, Row
 from tokenspeed_kernel import moe_apply, moe_plan, moe_process_weights
@@ -25,9 +26,9 @@ Converted = TypeVar("Converted")
 
 BF16 = torch.bfloat16
 BATCHES = (1, 8, 64, 256, 1024, 4096)
-WEIGHT_DTYPES = {"bf16": "unquant", "fp8-block": "fp8", "mxfp4": "mxfp4"}
+WEIGHT_DTYPES = {"bf16": "unquant", "fp8-block": "fp8", "mxfp4": "mxfp4", "int4": "int4"}
 # The contenders round between the steps in different places. In FP8 they may also quantize the activations.
-TOLERANCE = {"bf16": 0.04, "fp8-block": 0.12, "mxfp4": 0.04}
+TOLERANCE = {"bf16": 0.04, "fp8-block": 0.12, "mxfp4": 0.04, "int4": 0.04}
 
 
 class Experts(NamedTuple):
@@ -109,8 +110,9 @@ def arguments(shape: Mapping[str, Any], operands: Operands, override: str | None
 
 
 def _peers(form: str, sizes: Experts, is_gpt_oss: bool) -> dict[str, Peer]:
-    if form == "mxfp4":
-        return {"vLLM-Marlin": peers.vllm_marlin, **({"triton_kernels": peers.triton_kernels} if is_gpt_oss else {})}
+    if form in ("mxfp4", "int4"):
+        marlin = {"vLLM-Marlin": partial(peers.vllm_marlin, form)}
+        return {**marlin, **({"triton_kernels": peers.triton_kernels} if is_gpt_oss else {})}
     tuned = MOE_CONFIGS[form] if sizes == QWEN3 else ()
     return {
         "vLLM-Triton": partial(peers.vllm_triton, form, None),
@@ -121,6 +123,7 @@ def _peers(form: str, sizes: Experts, is_gpt_oss: bool) -> dict[str, Peer]:
 def moe_row(form: str, tokens: int, sizes: Experts = QWEN3, is_gpt_oss: bool = False) -> Row:
     shape = {"tokens": tokens, **sizes._asdict(), "weight_dtype": WEIGHT_DTYPES[form]}
     shape |= _GPT_OSS_OPTIONS if is_gpt_oss else {}
+    shape |= {"group_size": INT4_GROUP, "scale_dtype": "bf16"} if form == "int4" else {}
     return Row(
         name=f"moe {form} {'gpt-oss-20b ' if is_gpt_oss else ''}{tokens}",
         op="moe.apply",

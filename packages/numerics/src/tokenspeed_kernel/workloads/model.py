@@ -10,7 +10,7 @@ import torch
 
 from tokenspeed_kernel.ops.gemm.quantized_weight import QuantizedWeight
 from tokenspeed_kernel.platform import PlatformInfo
-from tokenspeed_kernel.workloads.weights import Weights, as_on
+from tokenspeed_kernel.workloads.weights import Weights
 
 __all__ = ["Model"]
 
@@ -28,7 +28,7 @@ class Linear:
         """On the meta device."""
         weight = self.weights.joined(self.parts or [self.outputs], self.inputs, dtype, self.bias)
         assert weight is not None
-        return as_on(platform, weight)
+        return attrs.evolve(weight, platform=platform)
 
 
 @attrs.frozen

@@ -6,17 +6,14 @@ import functools
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import attrs
 import torch
 
 import tokenspeed_kernel as tk
-from tokenspeed_kernel.ops.gemm import quantized_weight
 from tokenspeed_kernel.ops.gemm.quantized_weight import QuantizedWeight, concatenate
 from tokenspeed_kernel.ops.gemm.schemes import DENSE, Scheme, read_scheme
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
-from tokenspeed_kernel.platform import PlatformInfo
 
 
 @attrs.frozen
@@ -71,12 +68,6 @@ class Weights:
 @functools.lru_cache  # Each layer of a model asks the same.
 def can_join(weights: Weights, outputs: tuple[int, ...], inputs: int) -> bool:
     return weights.joined(outputs, inputs, torch.bfloat16, bias=False) is not None
-
-
-def as_on(platform: PlatformInfo, weight: QuantizedWeight) -> QuantizedWeight:
-    """A weight decides by its device whether x is quantized, and the meta device passes for a CPU."""
-    with mock.patch.object(quantized_weight, "platform_for_device", lambda _: platform):
-        return attrs.evolve(weight)
 
 
 def fused_options(weight: QuantizedWeight, scale: object) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ import torch
 from tokenspeed_kernel.ops.gemm.formats import BLOCK
 from tokenspeed_kernel.ops.gemm.scaled_formats import SMALL_BLOCK, dequantize_scaled
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, dequantize
-from tokenspeed_kernel.platform import platform_for_device
+from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 
 _TENSORS = "values", "scales", "zeros", "order", "global_scale", "input_scale", "bias"
 # The libraries whose kernels multiply two 4-bit operands.
@@ -35,6 +35,7 @@ class QuantizedWeight:
     global_scale: torch.Tensor | None = None
     input_scale: torch.Tensor | None = None  # for x, if that is static
     bias: torch.Tensor | None = None
+    platform: PlatformInfo | None = None  # the one that it is meant for, if its tensors are on the meta device
     quantizes_input: bool = False  # The checkpoint asks for x in the weight's own type.
     quantizes_here: bool = attrs.field(init=False)  # And this device has a kernel for that.
     reading: tuple[str | None, tuple[int, int] | None, str | None, str | None] = attrs.field(init=False)
@@ -44,7 +45,7 @@ class QuantizedWeight:
     def _has_kernel(self) -> bool:
         if not self.quantizes_input or self.zeros is not None or self.order is not None:
             return False
-        platform = platform_for_device(self.values.device)
+        platform = self.platform or platform_for_device(self.values.device)
         if self.format == "fp8":
             has_fp8 = platform.is_cpu or "tensor_core:f8" in platform.features
             return has_fp8 and (self.is_per_channel or self.block in (BLOCK, SMALL_BLOCK))

@@ -77,7 +77,7 @@ def _settings(config: Any, find_file: Callable[[str], str | None]) -> dict[str, 
     found = next(filter(None, (getattr(holder, "quantization_config", None) for holder in holders)), None)
     if found is None and (path := find_file(_MODELOPT_FILE)) is not None:
         try:
-            found = dict(json.loads(Path(path).read_text())["quantization"])
+            found = dict(json.loads(Path(path).read_bytes())["quantization"])
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} has no quantization settings: {error!r}") from None
     settings = dict(found.to_dict() if hasattr(found, "to_dict") else found or {})  # type: ignore[union-attr]
