@@ -264,6 +264,13 @@ def test_a_weight_can_be_copied_stored_and_moved(device):
     assert prepared.nbytes == 24 * 48 + 24 * 3 * 3 + 96 * 4
 
 
+@pytest.mark.parametrize("group", [32, -1])
+def test_a_rank_s_outputs_may_be_a_view_of_the_entries(group):
+    layer, config, weight = awq(group=group)
+    part = {name: tensor[:, 8:16] if name == "scales" else tensor[:, 1:2] for name, tensor in layer.items()}
+    assert torch.equal(tk.prepare_weight(part, config).dequantize(torch.float64), weight[8:16])
+
+
 def test_weights_in_the_kernels_layout_are_not_copied():
     layer, config, _ = packed(K=96)
     assert tk.prepare_weight(layer, config).values.data_ptr() == layer["weight_packed"].data_ptr()

@@ -21,7 +21,7 @@ def pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
 
 def bytes_of(words: torch.Tensor) -> torch.Tensor:
     """A matrix of int32 as uint8 [rows, 4 * words]. It is a view if the matrix is contiguous."""
-    return words.reshape(-1).view(torch.uint8).view(len(words), 4 * words.shape[1])
+    return words.contiguous().view(-1).view(torch.uint8).view(len(words), 4 * words.shape[1])
 
 
 def fields_of(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
