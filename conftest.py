@@ -59,7 +59,8 @@ _SLOW = re.compile(
             r"test_numerics_kernels\.py::\w+\[\w+_(bmm|by_row|invariant|splitkv)",
             r"test_moe_weights\.py::test_(compiled_calls_do_not_read|a_copied_layer_that_only_runs)",
             r"test_nvidia_moe\.py::test_the_ops_hazards",
-            r"test_triton_tilings\.py::test_small_integers",
+            r"test_triton_tilings\.py::test_(small_integers|a_gpu_s_tiles)",
+            r"test_nvidia_gluon_mixed\.py::test_it_meets_its_definition",
             # These compile for other targets than sm_90 and gfx942.
             r"test_compile_command\.py::test_(\w+_each_chips_own|a_chip_|float32_experts|one_amd_chips)",
         ]
