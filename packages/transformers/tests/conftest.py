@@ -1,17 +1,23 @@
 """Small random models of real architectures, and the kernels that they run on."""
 
 import copy
+import functools
+import json
+import re
 from contextlib import ExitStack
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 
-from tokenspeed_kernel.integrations.transformers import optimize
+from tokenspeed_kernel.integrations.transformers import decoding, loading, optimize
 from tokenspeed_kernel.ops.gemm.fp8_utils import per_block_quant_fp8
 from tokenspeed_kernel.registry import KernelRegistry, load_builtin_kernels
 from tokenspeed_kernel.selection import kernel_override
+
+from . import checkpoint_formats
 
 SIZES = {
     "vocab_size": 96,
@@ -99,6 +105,49 @@ def fp8_pair():
     new.gate_up_proj.data, new.gate_up_proj_scale_inv.data = quantize(source.mlp.experts.gate_up_proj)
     new.down_proj.data, new.down_proj_scale_inv.data = quantize(source.mlp.experts.down_proj)
     return theirs, ours.eval()
+
+
+@pytest.fixture
+def write(build, tmp_path):
+    """Writes a checkpoint into `tmp_path`, and returns the float32 model that it stands for.
+
+    `makers` has the function that makes the layers whose names match each pattern. `edit` changes the tensors.
+    """
+
+    def write(settings, makers, name="llama", edit=None, **sizes):
+        build(name, **checkpoint_formats.SIZES | sizes).bfloat16().save_pretrained(tmp_path)
+        file = tmp_path / "model.safetensors"
+        dense, stored = {key: tensor.float() for key, tensor in load_file(file).items()}, {}
+        for key, tensor in dense.items():
+            layer = key.removesuffix(".weight")
+            if make := next((make for pattern, make in makers.items() if re.search(pattern, layer)), None):
+                entries, dense[key] = make(*tensor.shape)
+                stored |= {f"{layer}.{suffix}": entry.contiguous() for suffix, entry in entries.items()}
+            else:
+                stored[key] = tensor.bfloat16()
+        save_file(dense, file)
+        options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+        theirs = copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options))
+        if edit is not None:
+            edit(stored)
+        save_file(stored, file)
+        config = json.loads((tmp_path / "config.json").read_text())
+        (tmp_path / "config.json").write_text(
+            json.dumps(config | ({"quantization_config": settings} if settings else {}))
+        )
+        return theirs
+
+    return write
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """As on a machine without the other libraries."""
+    monkeypatch.setattr(loading, "METHODS", dict.fromkeys(loading.METHODS, lambda: False))
+    monkeypatch.setattr(decoding, "_WARM_UP_TOKENS", [4])
+    return functools.partial(
+        transformers.AutoModelForCausalLM.from_pretrained, tmp_path, device_map=checkpoint_formats.DEVICE
+    )
 
 
 @pytest.fixture(params=SETTINGS)
