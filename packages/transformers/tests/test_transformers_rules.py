@@ -3,7 +3,7 @@
 import pytest
 
 from tokenspeed_kernel.integrations.transformers import name_patterns
-from tokenspeed_kernel.integrations.transformers.quantization_rules import MXFP4, layer_configs
+from tokenspeed_kernel.integrations.transformers.quantization_rules import MXFP4, read_rules
 
 NAMES = {
     "q": "model.layers.1.self_attn.q_proj",
@@ -18,7 +18,8 @@ FP8, AWQ, GPTQ = ({"quant_method": method, "bits": 4} for method in ("fp8", "awq
 
 
 def configs(config, **options):
-    return dict(zip(NAMES, layer_configs(config, NAMES.values(), **options).values(), strict=True))
+    found = read_rules(config, **options).configs([(name,) for name in NAMES.values()])
+    return dict(zip(NAMES, found.values(), strict=True))
 
 
 def compressed(*groups, **entries):

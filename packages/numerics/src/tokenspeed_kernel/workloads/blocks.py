@@ -164,9 +164,8 @@ class LayerBlocks:
             size = None if parent.attended else each.module.out_features
             return each.source, cuts[each].axis, self._weights(each), size
 
-        group = [each for each in cuts if key(each) == key(call) and each not in self._done]
-        if not self._can_join([each for each in cuts if key(each) == key(call)], cuts):
-            group = [call]
+        alike = [each for each in cuts if key(each) == key(call)]
+        group = [each for each in alike if each not in self._done] if self._can_join(alike, cuts) else [call]
         self._done.update(group)
         if not call.module.weight.numel():  # as with n_shared_experts=0
             return

@@ -272,7 +272,7 @@ class GemmInputGenerator(InputGenerator):
         batch, M, N, K = dimensions(self.op_mode, shape)
         signature = self.format_signature or dense(self.dtype)
         (a_format, b_format), microscale = operand_formats(signature), microscale_block(signature)
-        name, zeros = weight_only_name(signature), {}
+        name, zeros = weight_only_name(signature), None
         block = block_of(name, shape) if name else block_size(b_format) or block_size(a_format)
         if microscale and K % microscale:
             raise SkipCase(f"{b_format.format} needs K to be a multiple of {microscale}")
@@ -286,9 +286,9 @@ class GemmInputGenerator(InputGenerator):
                 operands.spoil(*stored)
             (A, A_scales), (B, B_scales) = stored
         elif name and block and b_format.scale:
-            zeros = weight_only.stored(self, name, a, b, self._unlike(*map(ceil_div, (N, K), block)).float(), shape)
-            A, B, A_scales = zeros.pop("A").to(a_format.storage_dtype), zeros.pop("B"), None
-            B_scales = zeros.pop("B_scales").to(b_format.scale.storage_dtype)
+            scales = self._unlike(*map(ceil_div, (N, K), block)).float()
+            a, B, scales, zeros = weight_only.stored(self, name, a, b, scales, shape)
+            A, A_scales, B_scales = a.to(a_format.storage_dtype), None, scales.to(b_format.scale.storage_dtype)
             if shape.get("nan_row"):
                 A[M // 2, K // 2] = math.nan
         else:
@@ -306,7 +306,9 @@ class GemmInputGenerator(InputGenerator):
 
         out_dtype = output_dtype(a_format, shape)
         inputs: Inputs = {"A": A, "B": B, "A_scales": A_scales, "B_scales": B_scales, "out_dtype": out_dtype}
-        inputs |= {"block_size": list(block) if block else None, **zeros}
+        inputs["block_size"] = list(block) if block else None
+        if zeros is not None:
+            inputs["B_zeros"] = zeros
         if microscale:
             swizzled = shape.get("swizzled", "both" if b_format.format == "nvfp4" else "none")
             inputs = with_scales_for(inputs, self.traits, SWIZZLED[swizzled])

@@ -44,8 +44,8 @@ def block_of(name: str, params: Params) -> tuple[int, int]:
 
 def stored(
     random: InputGenerator, name: str, a: torch.Tensor, b: torch.Tensor, scales: torch.Tensor, params: Params
-) -> Inputs:
-    """The float rows of `GemmInputGenerator` as A, B and its zeros, for these scales of about 1.
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """The float rows of `GemmInputGenerator` as A, B, its scales and its zeros, for these scales of about 1.
 
     Few bits cannot hold B's large first and last terms, so those of A grow instead.
     """
@@ -62,8 +62,8 @@ def stored(
     if params.get("values") == "extreme":  # Below the normal numbers of float16, and negative as some tools store them
         scales = scales * random.signs(*scales.shape) * 2.0**-9
     B = codes.to(torch.float8_e4m3fn) if name == "fp8" else codes.round().to(WEIGHT_ONLY[name][0])
-    found = {"A": a, "B": pack_nibbles(B) if name == "int4" else B, "B_scales": scales * (K**-0.5 / typical)}
-    return found | ({} if zeros is None else {"B_zeros": zeros.to(torch.int8)})
+    B = pack_nibbles(B) if name == "int4" else B
+    return a, B, scales * (K**-0.5 / typical), None if zeros is None else zeros.to(torch.int8)
 
 
 def variants(name: str) -> Iterator[tuple[str, dict[str, Any]]]:

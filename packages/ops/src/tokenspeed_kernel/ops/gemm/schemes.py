@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
+from tokenspeed_kernel.ops.core.arguments import FLOATS
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div
 
@@ -16,9 +17,8 @@ Block = tuple[int | None, int | None]
 
 TENSOR: Block = None, None
 CHANNEL: Block = 1, None
-_FLOATS = torch.bfloat16, torch.float16, torch.float32
 _HALF_FIRST = torch.float16, torch.bfloat16, torch.float32
-_FP32_FIRST = _FLOATS[::-1]
+_FP32_FIRST = FLOATS[::-1]
 _UE8M0 = torch.uint8, torch.float8_e8m0fnu
 _WORDS = (torch.int32,)
 
@@ -66,7 +66,7 @@ class Scheme:
         rows, groups = map(ceil_div, (N, K), self.block_for(N, K))
         groups = max(groups, least_groups)
         if self.format == "dense":
-            own = {"weight": Entry((N, K), _FLOATS)}
+            own = {"weight": Entry((N, K), FLOATS)}
         elif self.format in FORMATS:
             own = self._microscaled(N, K, groups)
         elif self.packed:
@@ -76,7 +76,7 @@ class Scheme:
         if self.activations == "static":
             name = "input_global_scale" if "weight_global_scale" in own else "input_scale"
             own[name] = Entry((1,), _FP32_FIRST, alias="activation_scale" if self.method == "fp8" else None)
-        return own | {"bias": Entry((N,), _FLOATS, required=False)}
+        return own | {"bias": Entry((N,), FLOATS, required=False)}
 
     def _packed(self, N: int, K: int, rows: int, groups: int) -> dict[str, Entry]:
         per_word, index = 32 // self.bits, Entry((K,), (torch.int32, torch.int64), self.act_order)
@@ -85,7 +85,7 @@ class Scheme:
             return {
                 "weight_shape": Entry((2,), (torch.int64, torch.int32)),
                 "weight_packed": Entry((N, ceil_div(K, per_word)), _WORDS),
-                "weight_scale": Entry((rows, groups), _FLOATS),
+                "weight_scale": Entry((rows, groups), FLOATS),
                 "weight_g_idx": index,
                 **({} if self.symmetric else zeros),
             }

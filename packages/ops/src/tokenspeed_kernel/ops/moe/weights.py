@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from tokenspeed_kernel.ops.core.scalars import check_range, count, describe, flag, float32, is_number
+from tokenspeed_kernel.ops.gemm.scaled_formats import as_float32
 from tokenspeed_kernel.ops.moe.attributes import (
     BIASES,
     CORRECTION_BIAS,
@@ -26,7 +27,7 @@ from tokenspeed_kernel.ops.moe.layer import PROJECTIONS, SILU, Activation, Layer
 from tokenspeed_kernel.ops.moe.plan import Plan, one_of, traits_of
 from tokenspeed_kernel.ops.moe.routers import checked_groups, optional_count
 from tokenspeed_kernel.ops.moe.scaling import read_scalings, scale_shapes
-from tokenspeed_kernel.ops.quantization.microscaling import FORMATS, ue8m0_to_float
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div, fresh_copy
 from tokenspeed_kernel.registry import KernelSpec, misfits
 
@@ -282,7 +283,7 @@ def for_kernels(plan: Plan, found: Attributes, *, as_bytes: bool = True) -> dict
     for name, tensor in tensors_in(found, TENSORS[kind]).items():
         (is_narrow, is_strided), is_code = _faults(kind, name, tensor), tensor.dtype in _BYTES
         if is_narrow:
-            replaced[name] = fresh_copy(ue8m0_to_float(tensor.detach()) if is_code else tensor.detach().float())
+            replaced[name] = fresh_copy(as_float32(tensor.detach()))
         elif is_strided or (is_code and as_bytes):
             values = tensor.detach().view(torch.uint8) if is_code else tensor.detach()
             values = fresh_copy(values) if is_strided else values

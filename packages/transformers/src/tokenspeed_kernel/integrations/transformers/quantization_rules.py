@@ -31,19 +31,6 @@ MXFP4: Settings = {
 }
 
 
-def layer_configs(
-    quantization_config: Settings | None, names: Iterable[str], *, expert_dtype: str | None = None
-) -> dict[str, Settings | None]:
-    """For each linear layer, the config as `prepare_weight` takes it, or None if the layer is not quantized.
-
-    `names` are the checkpoint's, as in `model.layers.0.mlp.experts.7.up_proj`. `expert_dtype` is the entry that
-    DeepSeek-V4 has beside its `quantization_config`. AWQ, GPTQ and FP8 checkpoints often leave a router in 16 bits
-    without saying so, which only its tensors show.
-    """
-    found = read_rules(quantization_config, expert_dtype).configs([(name,) for name in names])
-    return {name: settings for (name,), settings in found.items()}
-
-
 @attrs.frozen
 class Rules:
     rules: Sequence[Rule] = ()
@@ -53,7 +40,11 @@ class Rules:
         return Rules([*_skipping(map(_listed, ignored)), *self.rules])
 
     def configs(self, modules: Sequence[Names]) -> dict[Names, Settings | None]:
-        """Modules that one rule matches share its object."""
+        """For each linear layer, the config as `prepare_weight` takes it, or None if the layer is not quantized.
+
+        Modules that one rule matches share its object. AWQ, GPTQ and FP8 checkpoints often leave a router in 16 bits
+        without saying so, which only its tensors show.
+        """
         settings = [*(settings for _, settings in self.rules), None]
         names = [name for module in modules for name in module]
         found = dict(zip(names, first_matches([pattern for pattern, _ in self.rules], names), strict=True))
@@ -61,7 +52,10 @@ class Rules:
 
 
 def read_rules(config: Settings | None, expert_dtype: str | None = None) -> Rules:
-    """It checks only what says where a format applies. `prepare_weight` checks the format."""
+    """It checks only what says where a format applies. `prepare_weight` checks the format.
+
+    `expert_dtype` is the entry that DeepSeek-V4 has beside its `quantization_config`.
+    """
     if config is not None and not isinstance(config, Mapping):
         raise ValueError(f"quantization_config must be an object, got {config!r:.100}")
     if not config:
