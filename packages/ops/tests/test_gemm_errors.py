@@ -47,7 +47,7 @@ BLOCKED = {"B": B8, "B_scales": torch.ones(3, 2), "block_size": [128, 128]}
         (SCALED | {"B_scales": None}, ValueError, "B_scales is required"),
         (SCALED | {"A": A}, ValueError, "has A_scales"),
         (SCALED | {"A": A.to(torch.float8_e5m2)}, ValueError, "an e4m3 type"),
-        (SCALED | {"B_scales": ONE.double()}, ValueError, "B_scales must be float32"),
+        (SCALED | {"B_scales": ONE.double()}, ValueError, "B_scales must be float32, bfloat16 or float16"),
         (SCALED | {"B_scales": torch.ones(256)}, ValueError, r"B_scales must have shape \[384\]"),
         (SCALED | {"A_scales": torch.ones(1, 4)}, ValueError, r"A_scales must have shape \[4, 1\]"),
         (SCALED | {"quant": "fp8", "block_size": [128, 128]}, ValueError, "block_size needs"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tokenspeed_kernel.ops.gemm.triton.dequant import _dequantize_e2m1
-from tokenspeed_kernel.ops.gemm.triton.scaled import _less_zeros, dequantize_int4
+from tokenspeed_kernel.ops.gemm.triton.scaled import _dequantize_int4, _less_zeros
 from tokenspeed_kernel.ops.quantization.microscaling import E2M1_VALUES
 from tokenspeed_kernel.ops.triton_support import INTERPRETED, jit, launching, ptx_version, tl
 from tokenspeed_kernel.platform import platform_for_device
@@ -74,7 +74,7 @@ def dequantizing(
     if FORMAT == "int8":
         values = _less_zeros(tl.load(codes + at), tl.load(zeros + rows), True, PTX)
     elif FORMAT == "int4":
-        values = dequantize_int4(tl.load(codes + at), tl.load(scales + at), tl.load(zeros + at), PLACE, PTX)
+        values = _dequantize_int4(tl.load(codes + at), tl.load(scales + at), tl.load(zeros + at), PLACE, PTX)
     else:
         values = _dequantize_e2m1(tl.load(codes + at), tl.load(scales + at), PLACE, PTX)
     tl.store(out + at, values)

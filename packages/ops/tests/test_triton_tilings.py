@@ -6,8 +6,8 @@ import torch
 from tokenspeed_kernel.ops.gemm.integers import pack_nibbles
 from tokenspeed_kernel.ops.gemm.triton.configs import Tiling, Workload, microscaled_split_k, split_k, whole_k
 from tokenspeed_kernel.ops.gemm.triton.matmul import triton_gemm
+from tokenspeed_kernel.ops.gemm.triton.mixed import triton_mixed
 from tokenspeed_kernel.ops.gemm.triton.w8a8 import triton_w8a8
-from tokenspeed_kernel.ops.gemm.triton.weight_only import triton_weight_only
 from tokenspeed_kernel.platform import builtin_platform, builtin_platform_names, platform_for_device
 
 
@@ -77,7 +77,7 @@ def test_a_gpu_s_tiles_multiply_integer_weights_exactly(device, chip, M):
     groups = torch.arange(K, device=device) // 96
     call = {"name": "int4", "block_size": [1, 96], "B_zeros": zeros.char()}
     call["choose"] = lambda M, N, operands, _: microscaled_split_k(M, N, operands, platform)
-    result = triton_weight_only(A.half(), pack_nibbles(codes.byte()), None, scales.half(), torch.float32, **call)
+    result = triton_mixed(A.half(), pack_nibbles(codes.byte()), None, scales.half(), torch.float32, **call)
     assert torch.equal(result.double(), A.double() @ ((codes - zeros[:, groups]) * scales[:, groups]).double().T)
 
     by_row, by_column = integers(1, 9, M).float(), integers(1, 9, N).float()

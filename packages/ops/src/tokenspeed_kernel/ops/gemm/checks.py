@@ -190,7 +190,7 @@ def _check_dtypes(op: str, a: Call, quant: str) -> None:
         raise ValueError(f"{op}: A is {A}, so A_scales is required")
     for name, scales in ("A_scales", a.A_scales), ("B_scales", a.B_scales):
         if scales is not None and scales.dtype not in (*formats.FLOAT_DTYPES, *(_UE8M0 if quant == "mxfp8" else ())):
-            raise ValueError(f"{op}: {name} must be float32, got {scales.dtype}; convert it once with .float()")
+            raise ValueError(f"{op}: {name} must be float32, bfloat16 or float16, got {scales.dtype}")
 
 
 def _b_is_kn(op: str, a: Call, quant: str, K: int, per_byte: int) -> bool:

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tokenspeed_kernel.ops.gemm.triton.dequant import _dequantize_e2m1, _dequantize_ue8m0, dequantize_e4m3
-from tokenspeed_kernel.ops.gemm.triton.scaled import dequantize_int4
+from tokenspeed_kernel.ops.gemm.triton.dequant import _dequantize_e2m1, dequantize_ue8m0, dequantize_e4m3
+from tokenspeed_kernel.ops.gemm.triton.scaled import _dequantize_int4 as dequantize_int4
 from tokenspeed_kernel.ops.sm90.language import hopper, tma, tma_load
 from tokenspeed_kernel.ops.sm90.pipeline import (
     Pipeline,
@@ -132,7 +132,7 @@ def _dequantize(staged: Staged, tile: gl.tensor, factors: gl.tuple, F: gl.conste
     if F.weights == "int4":
         values = dequantize_int4(codes, scale.to(gl.float32).to(staged.x.dtype)[:, :, None], zero[:, :, None], 0, PTX)
     else:
-        scale = dequantize_e4m3(scale, gl.bfloat16, PTX) if F.weights == "nvfp4" else _dequantize_ue8m0(scale)
+        scale = dequantize_e4m3(scale, gl.bfloat16, PTX) if F.weights == "nvfp4" else dequantize_ue8m0(scale)
         values = _dequantize_e2m1(codes, scale[:, :, None], 0, PTX)
     return gl.convert_layout(values.reshape(like.shape), like.type.layout, assert_trivial=True)
 

@@ -32,6 +32,18 @@ class PackedRows(NamedTuple):
 
 
 @jit()
+def scale_rows(
+    scales: tl.tensor, row_stride: tl.tensor, stride: tl.tensor, rows: tl.tensor, SWIZZLED: tl.constexpr
+) -> tl.tuple:
+    """The last three fields of `PackedRows`."""
+    rows = rows.to(tl.int64)
+    if SWIZZLED:  # 512 bytes hold 4 scales of 128 rows, with rows that are 32 apart side by side
+        return scales + rows // 128 * 128 * row_stride + rows % 32 * 16 + rows % 128 // 32 * 4, 1, 512
+    else:
+        return scales + rows * row_stride, stride, 4 * tl.cast(stride, tl.int64)
+
+
+@jit()
 def _from_float16(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
@@ -48,7 +60,7 @@ def dequantize_e4m3(codes: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) ->
 
 
 @jit()
-def _dequantize_ue8m0(codes: tl.tensor) -> tl.tensor:
+def dequantize_ue8m0(codes: tl.tensor) -> tl.tensor:
     """A byte is bfloat16's exponent field, except that 0 is a subnormal and 255 is NaN: both set one more bit."""
     bits = codes.to(tl.int32)
     return (bits << 7 | tl.where(((bits + 1) & 0xFE) == 0, 0x40, 0)).to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -115,7 +127,7 @@ def load_microscaled(
     inside = columns < K // PACK - step * (BLOCK_K // PACK)
     codes = tl.load(at) if K % BLOCK_K == 0 else tl.load(at, mask=inside, other=0)
 
-    scales = dequantize_e4m3(scale_bytes, tl.bfloat16, PTX) if FORMAT == "nvfp4" else _dequantize_ue8m0(scale_bytes)
+    scales = dequantize_e4m3(scale_bytes, tl.bfloat16, PTX) if FORMAT == "nvfp4" else dequantize_ue8m0(scale_bytes)
     ROWS: tl.constexpr = codes.shape[0]
     GROUPS: tl.constexpr = scales.shape[1]
     PER_SCALE: tl.constexpr = BLOCK_K // GROUPS // (1 if FORMAT == "mxfp8" else 4)

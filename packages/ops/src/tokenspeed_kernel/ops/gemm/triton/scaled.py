@@ -94,7 +94,7 @@ def _scaled(values: tl.tensor, scales: tl.tensor | None, dtype: tl.constexpr) ->
 
 
 @jit()
-def dequantize_int4(
+def _dequantize_int4(
     fours: tl.tensor, scales: tl.tensor, zeros: tl.tensor, PLACE: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
     """Code number `PLACE` of the four in each uint16, less its zero point, times its 16-bit scale."""
@@ -135,7 +135,7 @@ def _int4_place(
     # A scale may round to bfloat16, but could lie below the range of float16.
     if PTX > 0 and (dtype == tl.bfloat16 or (dtype == tl.float16 and (scales is None or scales.dtype == dtype))):
         factors = tl.full((fours.shape[0], 1), 1.0, dtype) if scales is None else scales.to(tl.float32).to(dtype)
-        return dequantize_int4(fours, _spread(factors, fours.shape[1]), _spread(zeros, fours.shape[1]), PLACE, PTX)
+        return _dequantize_int4(fours, _spread(factors, fours.shape[1]), _spread(zeros, fours.shape[1]), PLACE, PTX)
     else:
         return _scaled(_less_zeros(fours >> 4 * PLACE & 0xF, zeros, False, PTX), scales, dtype)
 

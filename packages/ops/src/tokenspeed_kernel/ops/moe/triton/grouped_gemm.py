@@ -106,7 +106,7 @@ def source_rows(rows: tl.tensor, used: tl.tensor, tokens: tl.tensor | None, F: t
 
 
 @jit()
-def _weight_rows(first_column: tl.tensor, places: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def weight_rows(first_column: tl.tensor, places: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The stored row at each place of a tile, and 1 where that is an up row.
 
     Gate and up rows alternate in eights, which puts both halves of an activation in one thread's registers. Columns
@@ -122,7 +122,7 @@ def _weight_rows(first_column: tl.tensor, places: tl.tensor, F: tl.constexpr) ->
 
 
 @jit()
-def _scale_row(row: tl.tensor, half: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def scale_row(row: tl.tensor, half: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """The row of scales for a stored row of FP8 or integer weights. Concatenated up rows start a new block."""
     HEIGHT: tl.constexpr = F.height
     if HEIGHT < 0:
@@ -132,7 +132,7 @@ def _scale_row(row: tl.tensor, half: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @jit()
-def _epilogue(
+def activated(
     acc: tl.tensor, bias: View | None, expert: tl.tensor, rows: tl.tensor, activation: tl.tuple, F: tl.constexpr
 ) -> tl.tensor:
     """Add the bias to [tokens, weight rows], and turn each pair of gate and up into one column."""
@@ -209,7 +209,7 @@ def _project_kernel(
     else:
         at_x = address(x, 0, source_rows(rows, used, tokens, F), slots * K if SLICES > 1 else 0)
         a = Activations(at_x, x.column_stride, used)  # type: ignore[assignment]
-    w_rows, half = _weight_rows(first_column, places % ROWS, F)
+    w_rows, half = weight_rows(first_column, places % ROWS, F)
     w_slice = places // ROWS
 
     if scales is None:
@@ -218,11 +218,11 @@ def _project_kernel(
         scales += expert.to(tl.int64) * SCALE_EXPERT_STRIDE
         PACK: tl.constexpr = 2 if FORMAT == "mxfp4" or FORMAT == "nvfp4" or FORMAT == "int4" else 1
         if FORMAT == "fp8" and F.height == 128 and F.group == 128:
-            at_scales = scales + _scale_row(w_rows, half, F).to(tl.int64) * SCALE_ROW_STRIDE + w_slice * (K // 128)
+            at_scales = scales + scale_row(w_rows, half, F).to(tl.int64) * SCALE_ROW_STRIDE + w_slice * (K // 128)
             acc = mainloop_block_fp8(a, address(w, expert, w_rows, w_slice * K), at_scales, K, T.stages, PTX)
         elif FORMAT == "fp8" or FORMAT == "int4" or FORMAT == "int8":
             GROUP: tl.constexpr = F.K if F.group < 0 else F.group
-            scale_rows, groups = _scale_row(w_rows, half, F), (w_slice * K // GROUP).to(tl.int64)
+            scale_rows, groups = scale_row(w_rows, half, F), (w_slice * K // GROUP).to(tl.int64)
             at_scales = scales + scale_rows.to(tl.int64) * SCALE_ROW_STRIDE + groups
             at_zeros = None if zeros is None else Rows(address(zeros, expert, scale_rows, groups), 1)
             codes = Rows(address(w, expert, w_rows, w_slice * (K // PACK)), 1)
@@ -236,10 +236,10 @@ def _project_kernel(
     if SLICES > 1:
         matching = tl.sum(tl.where(slots[:, None] == w_slice[None, :], acc, 0.0), 0)
         acc = tl.sum(matching.reshape(SLICES, ROWS), 0, keep_dims=True)
-        w_rows, half = _weight_rows(first_column, tl.arange(0, ROWS), F)
+        w_rows, half = weight_rows(first_column, tl.arange(0, ROWS), F)
     if factors is not None:
         acc *= tl.load(address(factors, 0, expert, half))[None, :]
-    values = _epilogue(acc, bias, expert, w_rows, activation, F)
+    values = activated(acc, bias, expert, w_rows, activation, F)
     if FORMAT == "int4" and WIDTH > F.N:  # Down reads the code 0 there, which is not the value 0.
         values = tl.where(wgmma_source(first_column + tl.arange(0, COLUMNS))[None, :] < F.N, values, 0.0)
     _store(out, values, rows, rows < first_row + count, first_column, WIDTH)
@@ -287,20 +287,20 @@ def _columns(
     FNUZ: tl.constexpr,
 ) -> tl.tensor:
     """The result of 128 weight rows. The gate rows among them share a block of scales, and so do the up rows."""
-    rows, half = _weight_rows(first_column, tl.arange(0, 128), F)
+    rows, half = weight_rows(first_column, tl.arange(0, 128), F)
     first = tl.minimum(first_column, F.N - 1) * (2 if F.interleaved else 1)
-    at_w, at_scales = address(w, expert, rows, 0), address(scales, expert, _scale_row(first, 0, F), 0)
+    at_w, at_scales = address(w, expert, rows, 0), address(scales, expert, scale_row(first, 0, F), 0)
     PACK: tl.constexpr = 4 if w.data.dtype.element_ty == tl.uint32 else 1
     acc = tl.zeros((x.rows.shape[0], 128), tl.float32)
     for k in tl.range(0, F.K, 128, num_stages=STAGES):
         scale = tl.load(at_scales + k // 128)
         if F.gated and not F.interleaved:
-            up_scale = tl.load(address(scales, expert, _scale_row(first + F.N, 1, F), 0) + k // 128)
+            up_scale = tl.load(address(scales, expert, scale_row(first + F.N, 1, F), 0) + k // 128)
             scale = tl.where(half[None, :] == 1, up_scale, scale)
         scale *= tl.load(x_scales + k // 128, mask=x.used, other=0.0)[:, None]
         a, b = load_activations(x, k, F.K, 128), load_weights(at_w, k // PACK, F.K // PACK, 128 // PACK)
         acc += tl.dot(a, operand(b, FNUZ).T) * scale
-    return _epilogue(regained(acc, w.data, FNUZ), bias, expert, rows, activation, F)
+    return activated(regained(acc, w.data, FNUZ), bias, expert, rows, activation, F)
 
 
 @jit()

@@ -1,16 +1,19 @@
-"""GEMM with MXFP8, MXFP4 or NVFP4 weights, which stay packed in memory and are dequantized in registers.
+"""GEMM with weights that stay packed in memory and are dequantized in registers.
 
-A quantized A is dequantized first, in a launch of its own: every tile of B would otherwise repeat that work.
+They are MXFP8, MXFP4 or NVFP4, or else INT4, INT8 or FP8 with float scales. A microscaled A is dequantized first, in a
+launch of its own: every tile of B would otherwise repeat that work.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
 from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel.ops.gemm.scaled_formats import WEIGHT_ONLY, weight_only_signatures
 from tokenspeed_kernel.ops.gemm.triton.configs import Operands, Tile, microscaled_split_k, microscaled_whole_k
 from tokenspeed_kernel.ops.gemm.triton.dequant import (
     PackedRows,
@@ -19,10 +22,12 @@ from tokenspeed_kernel.ops.gemm.triton.dequant import (
     load_microscaled,
     load_scales,
     prepare,
+    scale_rows,
 )
 from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, epilogue, finish, load_terms, sum_splits
 from tokenspeed_kernel.ops.gemm.triton.mainloop import Activations, mainloop_microscaled
 from tokenspeed_kernel.ops.gemm.triton.matmul import SMALL_M, banded, split_k_kernel, whole_k_kernel
+from tokenspeed_kernel.ops.gemm.triton.scaled import Rows, mainloop_scaled, tiled_as
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import (
@@ -48,14 +53,8 @@ _DEQUANT_ROWS, _DEQUANT_COLUMNS = 16, 256
 def _packed_rows(
     codes: View, scales: tl.tensor, row_stride: tl.tensor, stride: tl.tensor, rows: tl.tensor, SWIZZLED: tl.constexpr
 ) -> PackedRows:
-    at_codes, rows = address(codes, 0, rows, 0), rows.to(tl.int64)
-    if SWIZZLED:  # 512 bytes hold 4 scales of 128 rows, with rows that are 32 apart side by side
-        at_scales = scales + rows // 128 * 128 * row_stride + rows % 32 * 16 + rows % 128 // 32 * 4
-        return PackedRows(at_codes, codes.column_stride, at_scales, 1, 512)
-    else:
-        return PackedRows(
-            at_codes, codes.column_stride, scales + rows * row_stride, stride, 4 * tl.cast(stride, tl.int64)
-        )
+    at_scales, scale_stride, quad_stride = scale_rows(scales, row_stride, stride, rows, SWIZZLED)
+    return PackedRows(address(codes, 0, rows, 0), codes.column_stride, at_scales, scale_stride, quad_stride)
 
 
 @jit(varying=("M",))
@@ -83,26 +82,30 @@ def _dequantize_kernel(
 
 
 @jit(varying=("M",))
-def _microscaled_kernel(
+def _mixed_kernel(
     a: View | tl.tensor_descriptor,
     b: View,
     scales: tl.tensor,
+    zeros: View | None,
     out: View,
     alpha: tl.tensor | None,
     bias: View | None,
     M: tl.tensor,
     N: tl.tensor,
     k_per_split: tl.tensor,
+    block_n: tl.tensor,
     K: tl.constexpr,
     # Constants, because rows of scales are often aligned to less than the 16 bytes that Triton notices.
     SCALE_ROW_STRIDE: tl.constexpr,
     SCALE_STRIDE: tl.constexpr,
     SWIZZLED: tl.constexpr,
     FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
     T: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A float scale covers `block_n` rows and `GROUP` columns. `GROUP` is None for the microscaled formats."""
     if PDL:
         pdl_start()
     tile_m, tile_n = banded(tl.program_id(0), tl.cdiv(M, T.tokens), tl.cdiv(N, T.rows))
@@ -110,9 +113,16 @@ def _microscaled_kernel(
     split = tl.program_id(1)
     ORDER: tl.constexpr = T.order
     x = Prepared(a, tile_m * T.tokens) if ORDER == "wgmma" else Activations(address(a, 0, m, 0), a.column_stride, m < M)
-    w = _packed_rows(b, scales, SCALE_ROW_STRIDE, SCALE_STRIDE, tl.minimum(n, N - 1), SWIZZLED)
-    start = split * k_per_split
-    acc = mainloop_microscaled(x, w, start, tl.minimum(K, start + k_per_split), K, FORMAT, T, PTX)
+    rows, start = tl.minimum(n, N - 1), split * k_per_split
+    end = tl.minimum(K, start + k_per_split)
+    if GROUP is None:
+        w = _packed_rows(b, scales, SCALE_ROW_STRIDE, SCALE_STRIDE, rows, SWIZZLED)
+        acc = mainloop_microscaled(x, w, start, end, K, FORMAT, T, PTX)
+    else:
+        codes, blocks = Rows(address(b, 0, rows, 0), b.column_stride), rows // block_n
+        at_scales = Rows(scales + blocks.to(tl.int64) * SCALE_ROW_STRIDE, SCALE_STRIDE)
+        at_zeros = None if zeros is None else Rows(address(zeros, 0, blocks, 0), zeros.column_stride)
+        acc = mainloop_scaled(x, codes, at_scales, at_zeros, start, end, K, FORMAT, GROUP, T, PTX)
     terms = load_terms(None, None, alpha, bias, 0, m[:, None], n[None, :], M, N)
     finish(acc, terms, out, split, m[:, None], n[None, :], M, N)
 
@@ -128,7 +138,7 @@ def _dequantize(A: torch.Tensor, scales: torch.Tensor, swizzled: bool, K: int, n
 
 
 @replayed()
-def triton_microscaled(
+def triton_mixed(
     A: torch.Tensor,
     B: torch.Tensor,
     A_scales: torch.Tensor | None,
@@ -139,15 +149,20 @@ def triton_microscaled(
     choose: Callable[[int, int, Operands, PlatformInfo], Tile],
     alpha: torch.Tensor | None = None,
     block_size: list[int] | None = None,
+    B_zeros: torch.Tensor | None = None,
     swizzled: tuple[bool, bool] = (False, False),
     bias: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     enable_pdl: bool = False,
 ) -> torch.Tensor:
     """`mm` in the format `name`, with the tiles that `choose` gives."""
-    M, N, K = len(A), len(B), B.shape[1] * FORMATS[name].per_byte
+    M, N, K = len(A), len(B), A.shape[1] if A_scales is None else B.shape[1] * FORMATS[name].per_byte
+    if block_size is None or name in FORMATS:
+        operands, scales, block_n, group = Operands(name, K, A.dtype), B_scales.view(torch.uint8), 1, None
+    else:
+        operands, scales, block_n, group = tiled_as(name, K, A.dtype), B_scales, block_size[0], min(block_size[1], K)
     chain = Chain(platform_for_device(A.device), enable_pdl)
-    t = choose(M, N, Operands(name, K, A.dtype), chain.platform)
+    t = choose(M, N, operands, chain.platform)
     if out is None:
         out = A.new_empty((M, N), dtype=out_dtype)
     last = epilogue(out, None, None, alpha, bias)
@@ -157,10 +172,10 @@ def triton_microscaled(
         if A_scales is not None:
             A = _dequantize(A, A_scales, swizzled[0], K, name, chain)
         a = for_wgmma(prepare(A, chain), t.tokens, t.block_k) if t.order == "wgmma" else view(A)
-        _microscaled_kernel[ceil_div(M, t.tokens) * ceil_div(N, t.rows), t.slices](
-            *(a, view(B.view(torch.uint8)), B_scales.view(torch.uint8), first.out, first.alpha, first.bias),
-            *(M, N, ceil_div(K, t.block_k * t.slices) * t.block_k, K, *B_scales.stride(), swizzled[1]),
-            *(name, t, ptx_version(chain.platform)),
+        _mixed_kernel[ceil_div(M, t.tokens) * ceil_div(N, t.rows), t.slices](
+            *(a, view(B.view(torch.uint8)), scales, None if B_zeros is None else view(B_zeros)),
+            *(first.out, first.alpha, first.bias, M, N, ceil_div(K, t.block_k * t.slices) * t.block_k, block_n),
+            *(K, *scales.stride(), swizzled[1], name, group, t, ptx_version(chain.platform)),
             **matrix_options(t.warps, t.stages, chain.platform),
             **chain.next(early=False),
         )
@@ -169,13 +184,16 @@ def triton_microscaled(
     return out
 
 
-# They use no narrow instruction, so any GPU runs them.
+def _register(kernel: str, name: str, **spec: Any) -> None:
+    """They use no narrow instruction, so any GPU runs them."""
+    launcher, spec = partial(triton_mixed, name=name), spec | {"launch_configs": None}
+    whole_k_kernel("gemm.mm", name=kernel, **spec)(partial(launcher, choose=microscaled_whole_k))
+    spec["traits"] = spec.get("traits", {}) | SMALL_M
+    split_k_kernel(name=f"{kernel}_splitk", **spec)(partial(launcher, choose=microscaled_split_k))
+
+
 for _name in formats.MICROSCALED:
     _formats = [formats.microscaled(_name, dtype) for dtype in (None, torch.bfloat16, torch.float16)]
-    _layouts = {"block_scale_layout": {"linear", "swizzled"}}
-    whole_k_kernel("gemm.mm", name=f"triton_mm_{_name}", formats=_formats, traits=_layouts, launch_configs=None)(
-        partial(triton_microscaled, name=_name, choose=microscaled_whole_k)
-    )
-    split_k_kernel(name=f"triton_mm_{_name}_splitk", formats=_formats, traits=_layouts | SMALL_M, launch_configs=None)(
-        partial(triton_microscaled, name=_name, choose=microscaled_split_k)
-    )
+    _register(f"triton_mm_{_name}", _name, formats=_formats, traits={"block_scale_layout": {"linear", "swizzled"}})
+for _name in WEIGHT_ONLY:
+    _register(f"triton_mm_{_name}_a16", _name, formats=weight_only_signatures(_name))
