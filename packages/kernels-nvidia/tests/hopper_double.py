@@ -20,6 +20,7 @@ from triton.experimental.gluon import language as real
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_semantic
 
+from ...ops.tests.ptx_model import run_ptx
 from .hopper_order import Access, Barrier, Hazard, Ledger, Program
 
 # Triton's name for a type: torch's type, and the one in which the interpreter holds its bits.
@@ -29,6 +30,7 @@ TYPES = {
     "fp16": (torch.float16, torch.float16),
     "fp32": (torch.float32, torch.float32),
     "uint8": (torch.uint8, torch.uint8),
+    "int8": (torch.int8, torch.int8),
     "int32": (torch.int32, torch.int32),
     "int64": (torch.int64, torch.int64),
 }
@@ -220,6 +222,21 @@ class async_copy:
             barrier.arrive(me, threads=32 * me.warps)
 
 
+class Sums:
+    """Those of a wgmma that has not been waited for. Only another wgmma may use them."""
+
+    def __init__(self, values, dtype, reads):
+        self.values, self.dtype, self.reads = values, dtype, reads
+
+    def settled(self):
+        return self if any(read.time == math.inf for read in self.reads) else to_triton(self.values, self.dtype)
+
+    def refuse(self, *_):
+        raise Hazard("sums are used while their wgmma may still run")
+
+    __getattr__ = __add__ = __radd__ = __mul__ = __rmul__ = refuse
+
+
 class hopper:
     def fence_async_shared():
         program.current.fence()
@@ -228,17 +245,14 @@ class hopper:
         reads = [program.read_async(tile.ledger, tile.span) for tile in (a, b) if isinstance(tile, Shared)]
         program.current.products.append(reads)
         left = a.matrix() if isinstance(a, Shared) else to_torch(a)
-        before = sums.values if isinstance(sums, SimpleNamespace) else to_torch(sums)
+        before = sums.values if isinstance(sums, Sums) else to_torch(sums)
         product = left.double() @ b.matrix().double()
         assert is_async and left.dtype == b.values.dtype and product.shape == before.shape and len(left) % 64 == 0
-        return SimpleNamespace(values=(product + before if use_acc else product).float(), reads=reads)
+        return Sums((product + before if use_acc else product).to(before.dtype), sums.dtype, reads)
 
     def warpgroup_mma_wait(outstanding, deps):
         program.current.finish(program.current.products, plain(outstanding))
-        pending = [each for each in deps if isinstance(each, SimpleNamespace)]
-        if any(read.time == math.inf for each in pending for read in each.reads):
-            raise Hazard("sums are used while their wgmma may still run")
-        results = [to_triton(each.values, tl.float32) if isinstance(each, SimpleNamespace) else each for each in deps]
+        results = [each.settled() if isinstance(each, Sums) else each for each in deps]
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -361,8 +375,8 @@ class Language:
     def convert_layout(self, value, layout, assert_trivial=False):
         return value
 
-    def inline_asm_elementwise(self, text, constraints, operands, *_):
-        return PTX[text](*operands)
+    def inline_asm_elementwise(self, text, constraints, operands, *options):
+        return PTX[text](*operands) if text in PTX else tl.inline_asm_elementwise(text, constraints, operands, *options)
 
     def warp_specialize(self, partitions, warps, registers):
         program.specialise(
@@ -413,6 +427,7 @@ def as_kernel(function):
 def interpret(monkeypatch, *modules):
     """Make these modules' kernels and helpers run in the interpreter, until the patch is undone."""
     monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
+    monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_inline_asm", run_ptx)
     doubles = {each.__name__: each for each in (async_copy, async_load, hopper, mbarrier, tma, tma_load, tma_store)}
     doubles |= {"gl": Language(), "prefetch": no_layout, "_host": SimpleNamespace(TensorDescriptor=Descriptor)}
     doubles |= {"_reinterpret": Shared.reinterpret}

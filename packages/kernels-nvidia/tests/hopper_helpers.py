@@ -14,8 +14,8 @@ from tokenspeed_kernel.ops.attention.gluon_sm90 import (
     softmax,
     tile_scheduler,
 )
-from tokenspeed_kernel.ops.gemm.gluon_sm90 import kernel, mainloop, mixed_kernel, mixed_mainloop, skinny_kernel
-from tokenspeed_kernel.ops.moe.gluon_sm90 import grouped_gemm
+from tokenspeed_kernel.ops.gemm.gluon_sm90 import dequant, kernel, mainloop, mixed_kernel, mixed_mainloop, skinny_kernel
+from tokenspeed_kernel.ops.moe.gluon_sm90 import grouped_gemm, mixed_gemm
 from tokenspeed_kernel.ops.sm90 import language, pipeline, work_queue
 from tokenspeed_kernel.ops.triton_support import gluon
 from tokenspeed_kernel.platform import Platform, builtin_platform, platform_for_device
@@ -40,7 +40,7 @@ def hopper_fixture(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(gluon, "INTERPRETED", False)
         attention = mla_kernel, decode_kernel, kv_scheduler, prefill_kernel, producers, softmax, tile_scheduler
-        gemm = kernel, skinny_kernel, mainloop, mixed_kernel, mixed_mainloop, grouped_gemm
+        gemm = kernel, skinny_kernel, mainloop, mixed_kernel, mixed_mainloop, dequant, grouped_gemm, mixed_gemm
         hopper_double.interpret(monkeypatch, work_queue, language, pipeline, *gemm, *attention)
     elif not platform_for_device(DEVICE).is_hopper:
         pytest.skip("needs Hopper, or no GPU")

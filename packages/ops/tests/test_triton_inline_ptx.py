@@ -1,9 +1,5 @@
 """The PTX that dequantizes weights. Without a GPU, a model of its few instructions runs the text itself."""
 
-import re
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
 import torch
 
@@ -13,48 +9,7 @@ from tokenspeed_kernel.ops.quantization.microscaling import E2M1_VALUES
 from tokenspeed_kernel.ops.triton_support import INTERPRETED, jit, launching, ptx_version, tl
 from tokenspeed_kernel.platform import platform_for_device
 
-
-def fma(dtype, *words):
-    a, b, c = (torch.from_numpy(word.copy()).view(dtype).double() for word in words)
-    return (a * b + c).to(dtype).view(torch.uint32).numpy()
-
-
-def lop3(a, b, c, table):
-    picked = [(a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in range(8) if table[0] >> i & 1]
-    return np.bitwise_or.reduce(picked)
-
-
-def prmt(a, b, selector):
-    sources = [word >> 8 * place & 255 for word in (a, b) for place in range(4)]
-    return sum(sources[selector[0] >> 4 * place & 15] << 8 * place for place in range(4))
-
-
-INSTRUCTIONS = {
-    "mov.b32": lambda a: a,
-    "shr.b32": np.right_shift,
-    "and.b32": np.bitwise_and,
-    "xor.b32": np.bitwise_xor,
-    "mul.lo.u32": np.multiply,
-    "lop3.b32": lop3,
-    "prmt.b32": prmt,
-    "fma.rn.bf16x2": lambda *words: fma(torch.bfloat16, *words),
-    "fma.rn.f16x2": lambda *words: fma(torch.float16, *words),
-}
-
-
-def run_ptx(builder, text, constraints, operands, types, is_pure, pack):
-    """Each operand here fills one register with `pack` elements."""
-    from triton.runtime.interpreter import TensorHandle, _get_np_dtype
-
-    outputs, words = constraints.count("="), [np.array(each.data).reshape(-1).view(np.uint32) for each in operands]
-    registers = {f"${outputs + place}": word for place, word in enumerate(words)}
-    for name, arguments in re.findall(r"^\s*([a-z]\S*) (.*);", text, re.MULTILINE):
-        target, *sources = arguments.split(", ")
-        values = (registers[x] if x in registers else np.full_like(words[0], int(x, 0)) for x in sources)
-        registers[target] = INSTRUCTIONS[name](*values)
-    result, dtype = np.stack([registers[f"${place}"] for place in range(outputs)], axis=1), types[0].scalar
-    handle = TensorHandle(result.view(_get_np_dtype(dtype)).reshape(operands[0].data.shape), dtype)
-    return SimpleNamespace(get_result=lambda place: handle)
+from .ptx_model import run_ptx
 
 
 @pytest.fixture

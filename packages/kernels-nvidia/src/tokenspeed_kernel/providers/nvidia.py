@@ -25,4 +25,5 @@ KERNEL_MODULES = (
     "tokenspeed_kernel.ops.moe.flashinfer.trtllm_nvfp4",
     "tokenspeed_kernel.ops.moe.flashinfer.trtllm_unquant",
     "tokenspeed_kernel.ops.moe.gluon_sm90.layer",
+    "tokenspeed_kernel.ops.moe.gluon_sm90.mixed",
 )

@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
     groups: int
     pieces: int
     width: int
+    held: int = 0
 
     def tiles(self, M: int, N: int) -> int:
         return ceil_div(M, 64 * self.groups) * ceil_div(N, self.pieces * self.width)

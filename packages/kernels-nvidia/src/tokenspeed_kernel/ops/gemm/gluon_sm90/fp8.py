@@ -13,6 +13,7 @@ import torch
 
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.gluon_sm90 import configs
+from tokenspeed_kernel.ops.gemm.scaled_formats import W8A8
 from tokenspeed_kernel.ops.gemm.triton.configs import lines_ahead
 from tokenspeed_kernel.ops.gemm.triton.epilogue import scaling
 from tokenspeed_kernel.ops.gemm.triton.matmul import split_k_gemm
@@ -117,3 +118,7 @@ def gluon_mm_fp8_stream(
             **Chain(platform, enable_pdl).next(),
         )
     return out
+
+
+for _name, _impl, _spec in (("gluon_mm_int8", gluon_mm_fp8, {"traits": {"n_align_16": {True}, "k_align_16": {True}, "out_dtype": {torch.bfloat16, torch.float16}}}), ("gluon_mm_int8_stream", gluon_mm_fp8_stream, {"traits": {"m_class": {"tiny", "small"}, "k_align_16": {True}}})):
+    _fp8_kernel(name=_name, formats=[W8A8], priority=Priority.PORTABLE - 1, tags={MAY_HANG}, launch_configs=configs.launch_configs, **_spec)(_impl)

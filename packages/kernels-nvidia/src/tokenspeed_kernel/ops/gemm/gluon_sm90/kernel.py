@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from tokenspeed_kernel.ops.gemm.gluon_sm90.mainloop import (
     Staged,
+    accumulate_integers,
     copy_scales,
     copy_step,
     hand_over,
@@ -143,7 +144,10 @@ def _multiply(
         m, n = _corner(tile, M, N, T)
         m += 64 * (GROUP % T.groups)
         if T.pieces == 2:
-            left, right, step = multiply_tile(staged, step, K, GROUP, SCALED, EARLY=not SCALED)
+            if staged.a.dtype.is_fp8():
+                left, right, step = multiply_tile(staged, step, K, GROUP, SCALED, EARLY=not SCALED and T.held != 1, HELD=T.held > 0)
+            else:
+                left, right, step = accumulate_integers(staged, step, K, GROUP, T.held)
             left = _finished(left, _terms(m_scales, n_scales, alpha, bias, (m, n), sizes, T))
             _store_by_tma(left, out, buffers.index(GROUP), m, n)
             right = _finished(right, _terms(m_scales, n_scales, alpha, bias, (m, n + T.width), sizes, T))

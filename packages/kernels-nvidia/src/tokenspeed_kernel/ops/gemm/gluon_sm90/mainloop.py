@@ -43,7 +43,7 @@ class Staged(NamedTuple):
 def new_staged(b: tma.tensor_descriptor, T: gl.constexpr, STAGES: gl.constexpr, THREADS: gl.constexpr) -> Staged:
     """`b` has three axes, of which a tile takes one place on the first. So many THREADS call `hand_over`."""
     STEP: gl.constexpr = b.block_shape[2]
-    JOINED: gl.constexpr = 1 if b.dtype.is_fp8() else T.pieces  # 16-bit pieces share one wgmma
+    JOINED: gl.constexpr = 1 if b.dtype.primitive_bitwidth == 8 else T.pieces  # 16-bit pieces share one wgmma
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, b.dtype.primitive_bitwidth)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return Staged(
@@ -112,7 +112,21 @@ def _factors(staged: Staged, slot: gl.tensor, rows: gl.tensor, acc: gl.tensor) -
 
 @jit()
 def _mma(staged: Staged, rows: gl.tensor, piece: gl.tensor, zeros: gl.tensor) -> gl.tensor:
-    return hopper.warpgroup_mma(staged.a.index(rows), _columns(staged, piece), zeros, use_acc=False, is_async=True)
+    return hopper.warpgroup_mma(rows, _columns(staged, piece), zeros, use_acc=False, is_async=True)
+
+
+@jit()
+def zeros_for(dtype: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
+    """`zero_sums` for operands of this type."""
+    return zero_sums(COLUMNS, 256 // dtype.primitive_bitwidth).to(gl.int32 if dtype.is_int() else gl.float32)
+
+
+@jit()
+def _accumulate(staged: Staged, step: gl.tensor, rows: gl.tensor, slot: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    pending = hopper.warpgroup_mma(staged.a.index(rows), _columns(staged, slot), acc, is_async=True)
+    acc = hopper.warpgroup_mma_wait(0, deps=[pending])
+    consumer_release(staged.pipeline, step)
+    return acc
 
 
 @jit()
@@ -123,7 +137,7 @@ def multiply_piece(
 
     In a tile of 64 rows the groups take the steps in turn, and the result is the sum of theirs.
     """
-    zeros, end = zero_sums(T.width, 32), step + gl.cdiv(K, 128)
+    zeros, end = zeros_for(staged.a.dtype, T.width), step + gl.cdiv(K, 128)
     acc = zeros
     if T.groups == 1:
         step += (step + GROUP) % 2
@@ -131,18 +145,21 @@ def multiply_piece(
     for _step in range(step, end, 2 // T.groups):
         slot = consumer_wait(staged.pipeline, step)
         rows = slot * T.groups + GROUP % T.groups
-        pending = _mma(staged, rows, slot, zeros)
-        factors = _factors(staged, slot, rows, zeros)[0] if SCALED else 1.0
-        partial = hopper.warpgroup_mma_wait(0, deps=[pending])
-        consumer_release(staged.pipeline, step)
-        acc += partial * factors
+        if staged.a.dtype.is_fp8():
+            pending = _mma(staged, staged.a.index(rows), slot, zeros)
+            factors = _factors(staged, slot, rows, zeros)[0] if SCALED else 1.0
+            partial = hopper.warpgroup_mma_wait(0, deps=[pending])
+            consumer_release(staged.pipeline, step)
+            acc += partial * factors
+        else:
+            acc = _accumulate(staged, step, rows, slot, acc)
         step += 2 // T.groups
-    return acc, end
+    return acc.to(gl.float32), end
 
 
 @jit()
 def multiply_tile(
-    staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr, SCALED: gl.constexpr, EARLY: gl.constexpr
+    staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr, SCALED: gl.constexpr, EARLY: gl.constexpr, HELD: gl.constexpr = False
 ) -> gl.tuple:
     """A group's accumulator for both pieces of the largest tile, and the next step.
 
@@ -155,14 +172,16 @@ def multiply_tile(
     for _step in range(step, end):
         if not EARLY:
             slot = consumer_wait(staged.pipeline, step)
-        pending = _mma(staged, 2 * slot + GROUP, 2 * slot + 1, zeros)
+        a = staged.a.index(2 * slot + GROUP)
+        rows = a.load(gl.DotOperandLayout(0, zeros.type.layout, 4)) if HELD else a
+        pending = _mma(staged, rows, 2 * slot + 1, zeros)
         by_left, by_right = 1.0, 1.0
         if SCALED:
             hold(staged.pipeline, step)  # Otherwise the wait for the scales lands among the wgmmas, and delays them.
             by_left, by_right = _factors(staged, slot, 2 * slot + GROUP, zeros)
         right = pinned(right + hopper.warpgroup_mma_wait(0, deps=[pending]) * by_right)
         hold(staged.pipeline, step)  # There are no registers for the next partial result until this one is added.
-        pending = _mma(staged, 2 * slot + GROUP, 2 * slot, zeros)
+        pending = _mma(staged, rows, 2 * slot, zeros)
         if EARLY:
             slot = consumer_wait(staged.pipeline, gl.minimum(step + 1, end - 1))
         partial = hopper.warpgroup_mma_wait(0, deps=[pending])
@@ -173,14 +192,28 @@ def multiply_tile(
 
 
 @jit()
+def accumulate_integers(staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr, HELD: gl.constexpr) -> gl.tuple:
+    """`multiply_tile` for INT8, whose sums are exact. Triton has no wgmma of integers that is wide enough for both."""
+    left, right = zeros_for(gl.int8, 128), zeros_for(gl.int8, 128)
+    for _k in range(0, K, 128):
+        slot = consumer_wait(staged.pipeline, step)
+        a = staged.a.index(2 * slot + GROUP)
+        rows = a.load(gl.DotOperandLayout(0, left.type.layout, 4)) if HELD else a
+        first = hopper.warpgroup_mma(rows, _columns(staged, 2 * slot), left, is_async=True)
+        second = hopper.warpgroup_mma(rows, _columns(staged, 2 * slot + 1), right, is_async=True)
+        left, right = hopper.warpgroup_mma_wait(0, deps=[first, second])
+        consumer_release(staged.pipeline, step)
+        step += 1
+    return left.to(gl.float32), right.to(gl.float32), step
+
+
+@jit()
 def accumulate_tile(staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
     """`multiply_tile` for the largest tile of 16-bit operands, whose accumulator stays with the tensor cores."""
     acc = zero_sums(256, 16)
     for _k in range(0, K, 64):
         slot = consumer_wait(staged.pipeline, step)
-        pending = hopper.warpgroup_mma(staged.a.index(2 * slot + GROUP), _columns(staged, slot), acc, is_async=True)
-        acc = hopper.warpgroup_mma_wait(0, deps=[pending])
-        consumer_release(staged.pipeline, step)
+        acc = _accumulate(staged, step, 2 * slot + GROUP, slot, acc)
         step += 1
     left, right = acc.reshape([64, 2, 128]).permute(0, 2, 1).split()
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])

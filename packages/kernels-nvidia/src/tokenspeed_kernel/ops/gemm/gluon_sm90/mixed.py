@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenspeed_kernel.ops.gemm import formats
+from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_configs import Tile, for_gathering, loop_for
 from tokenspeed_kernel.ops.gemm.scaled_formats import weight_only
 from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, epilogue, sum_splits
 from tokenspeed_kernel.ops.sm90 import sm90_kernel
@@ -22,48 +23,9 @@ from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
 from tokenspeed_kernel.registry import MAY_HANG, Priority
 from tokenspeed_kernel.signature import FormatSignature
 
-_STEP = 64  # columns
-_MOST_STAGES = 12
-_KEPT_BYTES = 66 << 10  # for barriers, and for transposing each group's result
-_DEQUANTIZE_CYCLES = 200  # of a step of 64 rows
-
-
-class Tiling(NamedTuple):
-    """Each of two warp groups multiplies `tokens` by `rows` of the weights."""
-
-    tokens: int
-    rows: int
-    splits: int
-
-    def items(self, M: int, N: int) -> int:
-        return ceil_div(M, self.tokens) * ceil_div(N, 2 * self.rows) * self.splits
-
-    def stages(self, platform: PlatformInfo) -> int:
-        step_bytes = _STEP * (2 * self.tokens + self.rows)
-        return min((platform.max_shared_memory_per_block - _KEPT_BYTES) // step_bytes, _MOST_STAGES)
-
-    def cycles(self, M: int, N: int, K: int, platform: PlatformInfo) -> float:
-        """Of the busiest SM. Splits go through L2 and back as float32, at about 16 bytes a cycle for each SM."""
-        step = 2 * self.rows // 64 * max(2 * self.tokens, _DEQUANTIZE_CYCLES)
-        waves = ceil_div(self.items(M, N), platform.sm_count)
-        summing = 0 if self.splits == 1 else 3000 + self.splits * M * N / 2 / platform.sm_count
-        return waves * (ceil_div(K, _STEP * self.splits) * step + 2000) + summing
-
-
-TILES = (256, 64), (128, 128), (128, 64), (64, 64), (32, 64)
-
-
-def ranked(M: int, N: int, K: int, platform: PlatformInfo) -> list[Tiling]:
-    """The best split of each tile, best first."""
-
-    def cycles(t: Tiling) -> float:
-        return t.cycles(M, N, K, platform)
-
-    return sorted((min((Tiling(*tile, splits) for splits in range(1, 9)), key=cycles) for tile in TILES), key=cycles)
-
 
 def launch_configs(signature: FormatSignature, call: Mapping[str, Any], platform: PlatformInfo) -> list[dict[str, int]]:
-    return [t._asdict() for t in ranked(call["M"], call["N"], call["K"], platform)[1:4]]
+    return []
 
 
 @replayed()
@@ -85,29 +47,31 @@ def gluon_mm_mixed(
     config: Mapping[str, int] | None = None,
 ) -> torch.Tensor:
     from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_kernel import mixed_gemm_kernel
-    from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_mainloop import Form
     from tokenspeed_kernel.ops.sm90.language import tiles_of
     from tokenspeed_kernel.ops.triton_support.gluon import require_gluon
 
     require_gluon()
     (M, K), N, platform = A.shape, len(B), platform_for_device(A.device)
-    t = Tiling(**config) if config else ranked(M, N, K, platform)[0]
-    k_per_split = ceil_div(K, _STEP * t.splits) * _STEP
-    t = t._replace(splits=ceil_div(K, k_per_split))
+    options = dict(config or {"tokens": 16, "rows": 64, "step": 256, "splits": 2})
+    splits, ahead, gathers = options.pop("splits"), options.pop("ahead", 0), options.pop("gathers", options["tokens"] <= 32)
+    t = Tile(**options)
+    steps = ceil_div(K, t.step * splits)
+    splits, height = ceil_div(K, t.step * steps), t.groups * t.rows
+    items = ceil_div(M, t.tokens) * ceil_div(N, height) * splits
     result = out if out is not None and out.stride(1) == 1 else A.new_empty((M, N), dtype=out_dtype)
     last = epilogue(result, None, None, alpha, bias)
-    parts = A.new_empty((t.splits, M, N), dtype=torch.float32) if t.splits > 1 else None
+    parts = A.new_empty((splits, M, N), dtype=torch.float32) if splits > 1 else None
     first = last if parts is None else Epilogue(view(parts))
-    group = block_size[1] if block_size[1] < K else ceil_div(K, _STEP) * _STEP
+    scales, B = B_scales if name == "int4" else B_scales.view(torch.uint8), with_aligned_rows(B.view(torch.uint8))
+    loop = loop_for(t, name, K, block_size[1], scales, B_zeros is not None, swizzled[1], platform)
     with launching(A):
-        mixed_gemm_kernel[(min(t.items(M, N), platform.sm_count),)](
-            tiles_of(with_aligned_rows(A), t.tokens, _STEP),
-            tiles_of(with_aligned_rows(B.view(torch.uint8)), t.rows, _STEP // 2),
-            view(B_scales if name == "int4" else B_scales.view(torch.uint8)),
-            *(None if B_zeros is None else view(B_zeros), first.out, first.alpha, first.bias),
-            *(M, N, K, k_per_split, t.items(M, N), block_size[0]),
-            *(Form(name, group, ptx_version(platform)), swizzled[1], t.stages(platform)),
+        mixed_gemm_kernel[(t.programs(items, platform),)](
+            view(for_gathering(A)) if gathers else tiles_of(with_aligned_rows(A), t.tokens, 64),
+            tiles_of(B.view(torch.int32), height, t.step // 8) if t.words else tiles_of(B, height, t.step // 2),
+            *(view(B), scales, None if B_zeros is None else view(B_zeros), first.out, first.alpha, first.bias),
+            *(M, N, steps, items, block_size[0], loop, bool(gathers), ahead),
             num_warps=4,
+            maxnreg=t.registers,
             **Chain(platform, enable_pdl).next(),
         )
         if parts is not None:
@@ -129,7 +93,7 @@ for _name, _formats in _FORMATS.items():
         formats=_formats,
         priority=Priority.PORTABLE - 1,
         features={"bias", "out", "pdl"},
-        traits={"m_class": {"small", "medium", "large"}, "k_align_32": {True}, **_layouts},
+        traits={"k_align_32": {True}, **_layouts},
         tags={MAY_HANG},
         launch_configs=launch_configs,
     )(partial(gluon_mm_mixed, name=_name))

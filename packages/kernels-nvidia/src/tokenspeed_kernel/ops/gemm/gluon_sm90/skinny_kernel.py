@@ -7,6 +7,7 @@ program for each SM keeps up with memory and K need not be split.
 
 from __future__ import annotations
 
+from tokenspeed_kernel.ops.gemm.gluon_sm90.mainloop import zeros_for
 from tokenspeed_kernel.ops.gemm.triton.epilogue import load_terms
 from tokenspeed_kernel.ops.sm90.language import (
     async_copy,
@@ -17,7 +18,6 @@ from tokenspeed_kernel.ops.sm90.language import (
     lanes,
     prefetch_rows,
     row_numbers,
-    zero_sums,
 )
 from tokenspeed_kernel.ops.triton_support import View, address, pdl_start
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
@@ -106,7 +106,7 @@ def fp8_skinny_kernel(
     for step in range(STAGES - 1):
         _copy_step(tiles, sources, step, K, T, STAGES, SCALED)
 
-    zeros = zero_sums(COLUMNS, 32)
+    zeros = zeros_for(b.data.dtype.element_ty, COLUMNS)
     on_diagonal = (row_numbers(zeros) % T.fold)[:, None] == (column_numbers(zeros) // T.rows)[None, :]
     like = _unfolded(zeros, T)
     out_n, out_m = first_n + row_numbers(like)[:, None], first_m + column_numbers(like)[None, :]
@@ -122,10 +122,10 @@ def fp8_skinny_kernel(
             pending += (hopper.warpgroup_mma(operands[0], operands[1], zeros, use_acc=False, is_async=True),)
         _copy_step(tiles, sources, step + STAGES - 1, K, T, STAGES, SCALED)
         for tile in gl.static_range(gl.constexpr(T.depth)):
-            by_column = _factors(tiles[2].index(first + tile), zeros) if SCALED else 1.0
+            by_column = _factors(tiles[2].index(first + tile), zeros) if SCALED else 1
             acc += hopper.warpgroup_mma_wait(T.depth - 1 - tile, deps=[pending[tile]]) * by_column
 
-    result = _unfolded(gl.where(on_diagonal, acc, 0.0), T) * by_m * by_n * factor + gl.cast(offset, gl.float32)
+    result = _unfolded(gl.where(on_diagonal, acc.to(gl.float32), 0.0), T) * by_m * by_n * factor + gl.cast(offset, gl.float32)
     gl.store(address(out, 0, out_m, out_n), result, mask=(out_m < M) & (out_n < N))
 
 
