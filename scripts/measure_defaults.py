@@ -46,7 +46,7 @@ def workloads(platform: PlatformInfo) -> Iterator[Workload]:
         for N, K in WEIGHTS + (PLAIN_WEIGHTS if name == "bf16" else ()):
             for M in ROWS if N < 100_000 else [M for M in ROWS if M <= 256]:
                 yield Workload(op, op.formats(platform)[name], {"M": M, "N": N, "K": K})
-    for name, tp in ("Llama-3-8B", 1), ("Qwen3-30B-A3B", 1), ("GPT-OSS-20B", 1), ("DeepSeek-V3", 8):
+    for name, tp in ("Llama-3-8B", 1), ("Qwen3-30B-A3B", 1), ("DeepSeek-V3", 8):
         model = load_model(str(MODELS / f"{name}.json"), tp=tp)
         calls = model_workloads(model, platform, batches=(4, 8, 16, 32, 64, 128), prefills=(128, 256, 512, 1024, 2048))
         yield from (call for call in calls if call.definition.name in MODEL_OPS)

@@ -37,7 +37,7 @@ TYPES = {
 # What has the same meaning in both languages.
 SHARED = {"cast", "cdiv", "exp", "exp2", "max", "maximum", "minimum", "num_programs"}
 SHARED |= {"program_id", "static_range", "store", "sum", "where", "constexpr", "float32", "int32", "int64", "uint32"}
-SHARED |= {"int8", "int16", "join", "multiple_of", "pointer_type", "uint16", "bfloat16"}
+SHARED |= {"int8", "int16", "join", "multiple_of", "pointer_type", "uint16", "bfloat16", "float16"}
 
 program = Program()
 
@@ -108,7 +108,7 @@ class Shared:
     def store(self, value):
         me, values = program.current, to_torch(value)
         assert (values.dtype, values.shape) == (self.values.dtype, self.shape)
-        me.unfenced.append(self.ledger.add(Access(me, me.now(), self.span, True, fenced=False), me.clock, False))
+        me.unfenced.append(self.ledger.add(Access(me, me.now(), self.span, True, math.inf), me.clock, False))
         self.values.copy_(values)
 
     def load(self, layout):

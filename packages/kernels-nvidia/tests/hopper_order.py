@@ -34,7 +34,7 @@ class Event:
 class Access(Event):
     span: range
     writes: bool
-    fenced: bool = True
+    fenced: float = 0  # the time of the fence that an asynchronous unit needs after a plain write
 
 
 def merge(clock, other):
@@ -61,8 +61,7 @@ class Partition:
 
     def fence(self):
         while self.unfenced:
-            access = self.unfenced.pop()
-            access.time, access.fenced = self.now(), True
+            self.unfenced.pop().fenced = self.now()
 
     def check_idle(self):
         if self.products or self.stores:
@@ -127,7 +126,7 @@ class Ledger:
             if earlier.span.start < span.stop and span.start < earlier.span.stop and (earlier.writes or access.writes):
                 if not earlier.precedes(clock):
                     raise Hazard(f"a {'write' if access.writes else 'read'} races with an earlier access")
-                if by_async_unit and not earlier.fenced:
+                if by_async_unit and clock.get(earlier.owner, 0) < earlier.fenced:
                     raise Hazard("wgmma or TMA follows a write to shared memory without a fence")
         if access.writes:
             self.accesses = [a for a in self.accesses if a.span.start < span.start or a.span.stop > span.stop]

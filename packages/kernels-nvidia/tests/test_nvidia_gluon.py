@@ -12,8 +12,9 @@ from tokenspeed_kernel.ops.attention import formats as attention_formats
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.gluon_sm90 import configs, mainloop
 from tokenspeed_kernel.ops.moe import formats as moe_formats
-from tokenspeed_kernel.ops.moe.gluon_sm90 import grouped_gemm, layer
+from tokenspeed_kernel.ops.moe.gluon_sm90 import grouped_gemm
 from tokenspeed_kernel.ops.sm90 import pipeline
+from tokenspeed_kernel.ops.sm90.gathering import for_gathering
 from tokenspeed_kernel.platform import builtin_platform, builtin_platform_names
 from tokenspeed_kernel.selection import explain
 
@@ -159,8 +160,8 @@ def test_the_fused_moe(hopper, monkeypatch, weights, tokens, sizes, options):
 
 def test_tokens_are_copied_if_triton_cannot_tell_that_their_rows_are_aligned():
     wide = torch.zeros(4, 272, dtype=BF16)[:, :256]
-    assert layer._for_gathering(wide) is wide
-    assert layer._for_gathering(torch.zeros(4, 264, dtype=BF16)[:, :256]).stride() == (256, 1)
+    assert for_gathering(wide) is wide
+    assert for_gathering(torch.zeros(4, 264, dtype=BF16)[:, :256]).stride() == (256, 1)
 
 
 def no_wait(*arguments):

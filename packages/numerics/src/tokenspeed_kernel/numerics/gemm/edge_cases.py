@@ -224,6 +224,9 @@ def _weight_only(kernel: _Kernel, base: Case, name: str) -> Iterator[Case]:
     for shape, (what, options) in itertools.product(sizes, variants(name)):
         if case := kernel.nearest(*shape):
             yield kernel.vary(case, what, **options)
+    for case in filter(None, itertools.starmap(kernel.nearest, sizes)):
+        by_group = dict.fromkeys(("B_scales", "B_zeros"), layouts.transposed)
+        yield attrs.evolve(case, name="scales as a prepared weight has them", layouts=by_group)
 
 
 def _few_weight_only(kernel: _Kernel, cases: list[Case]) -> list[Case]:

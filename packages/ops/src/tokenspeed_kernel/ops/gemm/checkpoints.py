@@ -11,7 +11,7 @@ import torch
 from tokenspeed_kernel.ops.core.plain import check_plain
 from tokenspeed_kernel.ops.core.scalars import describe
 from tokenspeed_kernel.ops.gemm import integers
-from tokenspeed_kernel.ops.gemm.quantized_weight import QuantizedWeight
+from tokenspeed_kernel.ops.gemm.quantized_weight import QuantizedWeight, by_group
 from tokenspeed_kernel.ops.gemm.scaled_formats import as_float32
 from tokenspeed_kernel.ops.gemm.schemes import DENSE, Scheme, read_scheme
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
@@ -184,8 +184,8 @@ def _packed(scheme: Scheme, found: Tensors, N: int, K: int) -> dict[str, Any]:
             scales.float(),
             None if zeros is None else integers.signed(zeros),
         )
-    zeros = None if zeros is None else zeros.view(torch.int8).contiguous()
-    return {"values": values, "scales": scales.contiguous(), "zeros": zeros, "order": order, "block": (height, size)}
+    zeros = None if zeros is None else by_group(zeros.view(torch.int8))
+    return {"values": values, "scales": by_group(scales), "zeros": zeros, "order": order, "block": (height, size)}
 
 
 def _zeros(scheme: Scheme, found: Tensors, rows: int) -> torch.Tensor | None:

@@ -104,6 +104,11 @@ class QuantizedWeight:
         return f"QuantizedWeight({self.format}, shape={list(self.shape)}, device={self.values.device})"
 
 
+def by_group(scales: torch.Tensor) -> torch.Tensor:
+    """The layout of integer weights' scales and zeros. A step along K then reads neighbours, and not a line a row."""
+    return scales.T.contiguous().T
+
+
 def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight | None:
     """One weight with the rows of all, for layers that share an input. None if no one GEMM gives their results."""
     first, tensors = weights[0], [weight.tensors() for weight in weights]
@@ -125,6 +130,7 @@ def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight | None:
         parts = [own[name] for own in tensors]
         if name in ("scales", "zeros") and height == 1:  # A scale for each tensor becomes one for each channel.
             parts = [part.expand(w.shape[0], -1) for part, w in zip(parts, weights, strict=True)]
-        by_row[name] = torch.cat(parts)
+        is_by_group = name in ("scales", "zeros") and parts[0].stride(0) == 1
+        by_row[name] = by_group(torch.cat(parts)) if is_by_group else torch.cat(parts)
     shape = sum(weight.shape[0] for weight in weights), first.shape[1]
     return attrs.evolve(first, shape=shape, block=(height, first.block[1]), **by_row)  # type: ignore[arg-type]

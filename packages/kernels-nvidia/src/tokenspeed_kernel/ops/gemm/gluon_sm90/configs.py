@@ -1,4 +1,4 @@
-"""The tiles of the two FP8 GEMMs. The thresholds were fitted on an H200."""
+"""The tiles of the two GEMMs of one-byte operands. The thresholds were fitted on an H200."""
 
 from __future__ import annotations
 
@@ -24,7 +24,6 @@ class Tiling(NamedTuple):
     groups: int
     pieces: int
     width: int
-    held: int = 0
 
     def tiles(self, M: int, N: int) -> int:
         return ceil_div(M, 64 * self.groups) * ceil_div(N, self.pieces * self.width)

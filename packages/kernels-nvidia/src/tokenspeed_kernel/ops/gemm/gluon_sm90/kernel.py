@@ -1,4 +1,4 @@
-"""The FP8 GEMM, with one program for each SM. The next tile is copied in while this one is stored.
+"""The FP8 and INT8 GEMM, with one program for each SM. The next tile is copied in while this one is stored.
 
 With block scales at large M, shared memory and power are the limit: every wgmma reads both operands from shared memory,
 and without TMA multicast each SM fetches its own tiles.
@@ -145,9 +145,9 @@ def _multiply(
         m += 64 * (GROUP % T.groups)
         if T.pieces == 2:
             if staged.a.dtype.is_fp8():
-                left, right, step = multiply_tile(staged, step, K, GROUP, SCALED, EARLY=not SCALED and T.held != 1, HELD=T.held > 0)
+                left, right, step = multiply_tile(staged, step, K, GROUP, SCALED, EARLY=not SCALED)
             else:
-                left, right, step = accumulate_integers(staged, step, K, GROUP, T.held)
+                left, right, step = accumulate_integers(staged, step, K, GROUP)
             left = _finished(left, _terms(m_scales, n_scales, alpha, bias, (m, n), sizes, T))
             _store_by_tma(left, out, buffers.index(GROUP), m, n)
             right = _finished(right, _terms(m_scales, n_scales, alpha, bias, (m, n + T.width), sizes, T))
@@ -170,7 +170,7 @@ def _multiply(
 
 
 @jit(varying=("M", "tiles"))
-def fp8_gemm_kernel(
+def w8a8_gemm_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,

@@ -2,7 +2,7 @@
 
 Hopper's FP8 instruction keeps about 14 bits of its running sum, so each 128 values of K are added to a float32
 accumulator in registers. While one group does that, the other has the tensor cores. Block scales come through the same
-pipeline: read from L2 by the groups, they would stall every step.
+pipeline: read from L2 by the groups, they would stall every step. Sums of INT8 are exact, and need no such care.
 """
 
 from __future__ import annotations
@@ -112,21 +112,18 @@ def _factors(staged: Staged, slot: gl.tensor, rows: gl.tensor, acc: gl.tensor) -
 
 @jit()
 def _mma(staged: Staged, rows: gl.tensor, piece: gl.tensor, zeros: gl.tensor) -> gl.tensor:
-    return hopper.warpgroup_mma(rows, _columns(staged, piece), zeros, use_acc=False, is_async=True)
+    return hopper.warpgroup_mma(staged.a.index(rows), _columns(staged, piece), zeros, use_acc=False, is_async=True)
 
 
 @jit()
 def zeros_for(dtype: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
-    """`zero_sums` for operands of this type."""
-    return zero_sums(COLUMNS, 256 // dtype.primitive_bitwidth).to(gl.int32 if dtype.is_int() else gl.float32)
+    """`zero_sums` for one-byte operands of this type."""
+    return zero_sums(COLUMNS, 32).to(gl.int32 if dtype.is_int() else gl.float32)
 
 
 @jit()
-def _accumulate(staged: Staged, step: gl.tensor, rows: gl.tensor, slot: gl.tensor, acc: gl.tensor) -> gl.tensor:
-    pending = hopper.warpgroup_mma(staged.a.index(rows), _columns(staged, slot), acc, is_async=True)
-    acc = hopper.warpgroup_mma_wait(0, deps=[pending])
-    consumer_release(staged.pipeline, step)
-    return acc
+def _accumulate(staged: Staged, rows: gl.tensor, piece: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    return hopper.warpgroup_mma(staged.a.index(rows), _columns(staged, piece), acc, is_async=True)
 
 
 @jit()
@@ -146,20 +143,21 @@ def multiply_piece(
         slot = consumer_wait(staged.pipeline, step)
         rows = slot * T.groups + GROUP % T.groups
         if staged.a.dtype.is_fp8():
-            pending = _mma(staged, staged.a.index(rows), slot, zeros)
+            pending = _mma(staged, rows, slot, zeros)
             factors = _factors(staged, slot, rows, zeros)[0] if SCALED else 1.0
             partial = hopper.warpgroup_mma_wait(0, deps=[pending])
             consumer_release(staged.pipeline, step)
             acc += partial * factors
         else:
-            acc = _accumulate(staged, step, rows, slot, acc)
+            acc = hopper.warpgroup_mma_wait(0, deps=[_accumulate(staged, rows, slot, acc)])
+            consumer_release(staged.pipeline, step)
         step += 2 // T.groups
     return acc.to(gl.float32), end
 
 
 @jit()
 def multiply_tile(
-    staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr, SCALED: gl.constexpr, EARLY: gl.constexpr, HELD: gl.constexpr = False
+    staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr, SCALED: gl.constexpr, EARLY: gl.constexpr
 ) -> gl.tuple:
     """A group's accumulator for both pieces of the largest tile, and the next step.
 
@@ -172,16 +170,14 @@ def multiply_tile(
     for _step in range(step, end):
         if not EARLY:
             slot = consumer_wait(staged.pipeline, step)
-        a = staged.a.index(2 * slot + GROUP)
-        rows = a.load(gl.DotOperandLayout(0, zeros.type.layout, 4)) if HELD else a
-        pending = _mma(staged, rows, 2 * slot + 1, zeros)
+        pending = _mma(staged, 2 * slot + GROUP, 2 * slot + 1, zeros)
         by_left, by_right = 1.0, 1.0
         if SCALED:
             hold(staged.pipeline, step)  # Otherwise the wait for the scales lands among the wgmmas, and delays them.
             by_left, by_right = _factors(staged, slot, 2 * slot + GROUP, zeros)
         right = pinned(right + hopper.warpgroup_mma_wait(0, deps=[pending]) * by_right)
         hold(staged.pipeline, step)  # There are no registers for the next partial result until this one is added.
-        pending = _mma(staged, rows, 2 * slot, zeros)
+        pending = _mma(staged, 2 * slot + GROUP, 2 * slot, zeros)
         if EARLY:
             slot = consumer_wait(staged.pipeline, gl.minimum(step + 1, end - 1))
         partial = hopper.warpgroup_mma_wait(0, deps=[pending])
@@ -192,15 +188,13 @@ def multiply_tile(
 
 
 @jit()
-def accumulate_integers(staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr, HELD: gl.constexpr) -> gl.tuple:
-    """`multiply_tile` for INT8, whose sums are exact. Triton has no wgmma of integers that is wide enough for both."""
+def accumulate_integers(staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
+    """`multiply_tile` for INT8. Triton has no wgmma of integers that is as wide as both pieces."""
     left, right = zeros_for(gl.int8, 128), zeros_for(gl.int8, 128)
     for _k in range(0, K, 128):
         slot = consumer_wait(staged.pipeline, step)
-        a = staged.a.index(2 * slot + GROUP)
-        rows = a.load(gl.DotOperandLayout(0, left.type.layout, 4)) if HELD else a
-        first = hopper.warpgroup_mma(rows, _columns(staged, 2 * slot), left, is_async=True)
-        second = hopper.warpgroup_mma(rows, _columns(staged, 2 * slot + 1), right, is_async=True)
+        first = _accumulate(staged, 2 * slot + GROUP, 2 * slot, left)
+        second = _accumulate(staged, 2 * slot + GROUP, 2 * slot + 1, right)
         left, right = hopper.warpgroup_mma_wait(0, deps=[first, second])
         consumer_release(staged.pipeline, step)
         step += 1
@@ -213,7 +207,8 @@ def accumulate_tile(staged: Staged, step: gl.tensor, K: gl.tensor, GROUP: gl.con
     acc = zero_sums(256, 16)
     for _k in range(0, K, 64):
         slot = consumer_wait(staged.pipeline, step)
-        acc = _accumulate(staged, step, 2 * slot + GROUP, slot, acc)
+        acc = hopper.warpgroup_mma_wait(0, deps=[_accumulate(staged, 2 * slot + GROUP, slot, acc)])
+        consumer_release(staged.pipeline, step)
         step += 1
     left, right = acc.reshape([64, 2, 128]).permute(0, 2, 1).split()
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])

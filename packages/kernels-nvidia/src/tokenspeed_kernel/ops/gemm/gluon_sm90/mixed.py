@@ -1,31 +1,34 @@
-"""`mm` on Hopper for 16-bit activations and INT4, MXFP4 or NVFP4 weights, from 17 tokens on.
-
-It has not run on a GPU, and its tiles come from a count of cycles and not from timing. So it ranks below the portable
-kernels, and only an override or a measurement selects it.
-"""
+"""`mm` on Hopper for 16-bit activations and INT4, MXFP4 or NVFP4 weights."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from tokenspeed_kernel.ops.gemm import formats
-from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_configs import Tile, for_gathering, loop_for
+from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_configs import LEAST_GROUP, TILES, loop_for, ranked
 from tokenspeed_kernel.ops.gemm.scaled_formats import weight_only
+from tokenspeed_kernel.ops.gemm.triton.configs import microscaled_split_k
 from tokenspeed_kernel.ops.gemm.triton.epilogue import Epilogue, epilogue, sum_splits
+from tokenspeed_kernel.ops.gemm.triton.mixed import triton_mixed
 from tokenspeed_kernel.ops.sm90 import sm90_kernel
-from tokenspeed_kernel.ops.tensors import ceil_div, with_aligned_rows
-from tokenspeed_kernel.ops.triton_support import Chain, has_pdl, launching, ptx_version, replayed, view
+from tokenspeed_kernel.ops.sm90.gathering import for_gathering
+from tokenspeed_kernel.ops.sm90.layouts import for_tma, suits_tma
+from tokenspeed_kernel.ops.tensors import ceil_div
+from tokenspeed_kernel.ops.triton_support import Chain, has_pdl, launching, replayed, view
 from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
-from tokenspeed_kernel.registry import MAY_HANG, Priority
+from tokenspeed_kernel.registry import MAY_HANG
 from tokenspeed_kernel.signature import FormatSignature
 
 
-def launch_configs(signature: FormatSignature, call: Mapping[str, Any], platform: PlatformInfo) -> list[dict[str, int]]:
-    return []
+def _launch_configs(
+    signature: FormatSignature, call: Mapping[str, Any], platform: PlatformInfo
+) -> list[dict[str, int]]:
+    """The runners-up."""
+    return ranked(call["M"], call["N"], call["K"], platform)[1:3]
 
 
 @replayed()
@@ -46,30 +49,34 @@ def gluon_mm_mixed(
     enable_pdl: bool = False,
     config: Mapping[str, int] | None = None,
 ) -> torch.Tensor:
+    """Weights are too large to copy, so those that TMA cannot read go to the portable kernel, as do odd groups."""
     from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_kernel import mixed_gemm_kernel
     from tokenspeed_kernel.ops.sm90.language import tiles_of
     from tokenspeed_kernel.ops.triton_support.gluon import require_gluon
 
+    (M, K), N, (block_n, group), platform = A.shape, len(B), block_size, platform_for_device(A.device)
+    if not suits_tma(B) or (group % LEAST_GROUP and group < K):
+        call: dict[str, Any] = {"name": name, "block_size": block_size, "B_zeros": B_zeros, "swizzled": swizzled}
+        call |= {"alpha": alpha, "bias": bias, "out": out, "enable_pdl": enable_pdl}
+        return triton_mixed(A, B, None, B_scales, out_dtype, choose=microscaled_split_k, **call)
     require_gluon()
-    (M, K), N, platform = A.shape, len(B), platform_for_device(A.device)
-    options = dict(config or {"tokens": 16, "rows": 64, "step": 256, "splits": 2})
-    splits, ahead, gathers = options.pop("splits"), options.pop("ahead", 0), options.pop("gathers", options["tokens"] <= 32)
-    t = Tile(**options)
-    steps = ceil_div(K, t.step * splits)
-    splits, height = ceil_div(K, t.step * steps), t.groups * t.rows
-    items = ceil_div(M, t.tokens) * ceil_div(N, height) * splits
+    config = config or ranked(M, N, K, platform)[0]
+    t = TILES[config["tokens"]]._replace(look=config.get("look", 0), cg=config.get("cg", 0))
+    steps = ceil_div(K, t.step * config["splits"])
+    splits = ceil_div(K, t.step * steps)
+    items = ceil_div(M, t.tokens) * ceil_div(N, 2 * t.rows) * splits
     result = out if out is not None and out.stride(1) == 1 else A.new_empty((M, N), dtype=out_dtype)
     last = epilogue(result, None, None, alpha, bias)
     parts = A.new_empty((splits, M, N), dtype=torch.float32) if splits > 1 else None
     first = last if parts is None else Epilogue(view(parts))
-    scales, B = B_scales if name == "int4" else B_scales.view(torch.uint8), with_aligned_rows(B.view(torch.uint8))
-    loop = loop_for(t, name, K, block_size[1], scales, B_zeros is not None, swizzled[1], platform)
+    scales, codes = B_scales if name == "int4" else B_scales.view(torch.uint8), t.codes(B)
+    loop = loop_for(t, name, K, group, scales, platform, has_zeros=B_zeros is not None, swizzled=swizzled[1])
     with launching(A):
         mixed_gemm_kernel[(t.programs(items, platform),)](
-            view(for_gathering(A)) if gathers else tiles_of(with_aligned_rows(A), t.tokens, 64),
-            tiles_of(B.view(torch.int32), height, t.step // 8) if t.words else tiles_of(B, height, t.step // 2),
-            *(view(B), scales, None if B_zeros is None else view(B_zeros), first.out, first.alpha, first.bias),
-            *(M, N, steps, items, block_size[0], loop, bool(gathers), ahead),
+            view(for_gathering(A)) if t.reorders else tiles_of(for_tma(A), t.tokens, t.step),
+            tiles_of(codes, 2 * t.rows, t.step // 2 // codes.itemsize),
+            *(scales, None if B_zeros is None else view(B_zeros), first.out, first.alpha, first.bias),
+            *(M, N, steps, items, block_n, A.dtype == torch.bfloat16, loop),
             num_warps=4,
             maxnreg=t.registers,
             **Chain(platform, enable_pdl).next(),
@@ -91,9 +98,8 @@ for _name, _formats in _FORMATS.items():
         "gemm.mm",
         name=f"gluon_mm_{_name}",
         formats=_formats,
-        priority=Priority.PORTABLE - 1,
         features={"bias", "out", "pdl"},
         traits={"k_align_32": {True}, **_layouts},
-        tags={MAY_HANG},
-        launch_configs=launch_configs,
+        tags={"latency", "throughput", MAY_HANG},
+        launch_configs=_launch_configs,
     )(partial(gluon_mm_mixed, name=_name))

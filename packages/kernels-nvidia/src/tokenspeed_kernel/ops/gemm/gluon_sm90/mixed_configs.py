@@ -1,4 +1,4 @@
-"""The tiles of the mainloop for 4-bit weights."""
+"""The tiles of the mainloop for 4-bit weights. The costs were fitted on an H200."""
 
 from __future__ import annotations
 
@@ -7,32 +7,65 @@ from typing import NamedTuple
 
 import torch
 
-from tokenspeed_kernel.ops.tensors import ceil_div, fresh_copy, has_aligned_rows
+from tokenspeed_kernel.ops.sm90.layouts import strides_of
+from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.platform import PlatformInfo
 
-_MOST_STAGES = 8
+_MOST_STAGES, _MOST_SPLITS = 8, 16
+LEAST_GROUP = 16
+"""Groups are whole multiples of it, or whole rows. Shorter ones would take too much shared memory."""
 
 
 class Tile(NamedTuple):
-    """Each of `groups` warp groups multiplies `tokens` by `rows` of the weights. `residents` programs share an SM."""
+    """Each of two warp groups multiplies `tokens` by `rows` of the weights, `step` columns at a time."""
 
     tokens: int
     rows: int
     step: int
-    groups: int = 2
-    residents: int = 1
-    words: int = 0
-    chunk: int = 0
+    reorders: bool = False  # The producer brings the activations into the order that is cheapest to dequantize.
     look: int = 0
-    early: int = 0
+    cg: int = 0
+
+    @property
+    def residents(self) -> int:
+        """The programs that share an SM. With few tokens, dequantizing is the limit, and needs the warps of two."""
+        return 2 if self.tokens <= 32 else 1
+
+    @property
+    def registers(self) -> int:
+        """Of each thread at the launch. The producer then gives some of its own to the consumers."""
+        return 512 // (3 * self.residents) // 8 * 8
+
+    def codes(self, weights: torch.Tensor) -> torch.Tensor:
+        """Weights that suit TMA, as the words or the bytes that a thread takes."""
+        return weights.as_strided(weights.shape, strides_of(weights)).view(
+            torch.int32 if self.reorders else torch.uint8
+        )
 
     def programs(self, items: int, platform: PlatformInfo) -> int:
         return min(items, self.residents * platform.sm_count)
 
-    @property
-    def registers(self) -> int:
-        """Of each thread at the launch. The producer then gives some of its own to the other warp groups."""
-        return 512 // ((self.groups + 1) * self.residents) // 8 * 8
+
+# The tiles of `mm` by their tokens, and the cycles that an SM takes for each 64 x 16 weights.
+_TILES = Tile(8, 64, 256, True), Tile(16, 64, 256, True), Tile(32, 64, 256), Tile(64, 64, 256)
+TILES = {t.tokens: t for t in (*_TILES, Tile(128, 64, 128), Tile(256, 64, 64))}
+_CYCLES = {8: 32, 16: 36, 32: 47, 64: 58, 128: 80, 256: 129}
+
+
+def ranked(M: int, N: int, K: int, platform: PlatformInfo) -> list[dict[str, int]]:
+    """The `tokens` of each tile of `mm` with its best `splits` of K, by when the busiest SM ends."""
+
+    def cycles(tokens: int, splits: int) -> float:
+        t = TILES[tokens]
+        turns = ceil_div(ceil_div(M, tokens) * ceil_div(N, 2 * t.rows) * splits, platform.sm_count)
+        item = ceil_div(K, t.step * splits) * t.step // 8 * _CYCLES[tokens] + 300 + 6 * tokens
+        # The splits go through L2 and back as float32, and a second launch adds them up.
+        summing = 0 if splits == 1 else 2500 + splits * M * N / 420
+        return item * (1.15 if turns < t.residents else turns) + summing
+
+    splits = range(1, min(ceil_div(K, 256), _MOST_SPLITS) + 1)
+    best = sorted(min((cycles(tokens, each), tokens, each) for each in splits) for tokens in TILES)
+    return [{"tokens": tokens, "splits": each} for _, tokens, each in best]
 
 
 class Loop(NamedTuple):
@@ -51,20 +84,29 @@ class Loop(NamedTuple):
     tokens: int
     rows: int
     step: int
-    groups: int
-    words: int
-    look: int
-    early: int
     chunk: int  # the columns that are dequantized at once
+    copy: str  # how the activations come: "tma", "cp.async" or "reorder"
     stages: int
     consumer_registers: int
     producer_registers: int
+    look: int
+    cg: int
 
 
 def loop_for(
-    t: Tile, weights: str, K: int, group: int, scales: torch.Tensor, has_zeros: bool, swizzled: bool, platform: PlatformInfo
+    t: Tile,
+    weights: str,
+    K: int,
+    group: int,
+    scales: torch.Tensor,
+    platform: PlatformInfo,
+    *,
+    has_zeros: bool,
+    swizzled: bool = False,
+    gathers: bool = False,
 ) -> Loop:
-    group = group if group < K else ceil_div(K, t.step) * t.step
+    """Hopper's TMA reads only rows that lie evenly apart, so a loop that `gathers` its tokens does without."""
+    group = group if 0 < group < K else ceil_div(K, t.step) * t.step
     run, (row_stride, stride) = min(group & -group, t.step), scales.stride()[-2:]
     runs = t.step // run
     if swizzled:
@@ -73,18 +115,14 @@ def loop_for(
         vector = math.gcd(runs, row_stride, 16 // scales.itemsize, ceil_div(K, run))
     else:
         vector = runs if row_stride == 1 else 1
-    stage_bytes = 2 * t.step * t.tokens + t.groups * t.rows * (t.step // 2 + runs * (4 if has_zeros else 2))
-    # Each program costs 1 KB more than it asks for. The rest is for barriers, and for transposing the results.
+    stage_bytes = 2 * t.step * t.tokens + t.rows * (t.step + runs * (8 if has_zeros else 4))
+    # A program costs 1 KB more than it asks for. Barriers take some too, and so does transposing each group's result.
     room = (platform.max_shared_memory_per_block + 1024) // t.residents - 2048
-    room -= t.groups * min(2 * t.tokens * t.rows, 8192) if t.tokens >= 32 else 0
-    producer = 56 if t.residents == 1 else 48
-    consumer = ((t.groups + 1) * t.registers - producer) // t.groups // 8 * 8
+    room -= 2 * min(2 * t.tokens * t.rows, 8192) if t.tokens >= 32 else 0
+    copy = "reorder" if t.reorders else "cp.async" if gathers else "tma"
+    producer = 64 if t.residents == 2 else 56
     return Loop(
-        *(weights, K, group, run, has_zeros, swizzled, row_stride, stride, vector, t.tokens, t.rows, t.step, t.groups),
-        *(t.words, t.look, t.early, t.chunk or min(t.step // 2, 4096 // t.rows), min(room // stage_bytes, _MOST_STAGES), consumer, producer),
+        *(weights, K, group, run, has_zeros, swizzled, row_stride, stride, vector, t.tokens, t.rows, t.step),
+        *(min(t.step // 2, 4096 // t.rows), copy, min(room // stage_bytes, _MOST_STAGES)),
+        *((3 * t.registers - producer) // 2 // 8 * 8, producer, t.look, t.cg),
     )
-
-
-def for_gathering(x: torch.Tensor) -> torch.Tensor:
-    """Triton knows that rows start on 16 bytes only from a stride that is a multiple of 16 elements."""
-    return x if has_aligned_rows(x) and x.stride(0) % 16 == 0 else fresh_copy(x)

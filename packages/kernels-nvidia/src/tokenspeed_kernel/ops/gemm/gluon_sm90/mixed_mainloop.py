@@ -1,8 +1,8 @@
 """The mainloop for 16-bit activations and 4-bit weights, which are wgmma's first operand, in registers.
 
-A thread holds that operand's columns in pairs of neighbours, and a byte of the weights is such a pair. So it reads its
-own bytes from shared memory, and neither the weights nor the activations need another order than they have. A step has
-several chunks, and each is dequantized while the one before is multiplied.
+A thread holds that operand's columns in pairs of neighbours, and a byte of the weights is such a pair. So it can read
+its own bytes from shared memory, and the weights stay as a checkpoint has them. With few tokens the time goes into
+issuing instructions. The producer then reorders the activations, so that a thread can take whole words instead.
 
 Rows of scales are too short or too odd for TMA, so the producer loads them itself. It also decodes them, which the four
 threads that share a row would otherwise each do.
@@ -13,17 +13,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tokenspeed_kernel.ops.gemm.gluon_sm90.dequant import as_factors, as_offsets, dequantize, regained
-from tokenspeed_kernel.ops.sm90.language import (
-    async_copy,
-    async_load,
-    cache_lines,
-    column_numbers,
-    for_storing,
-    hopper,
-    store_rows,
-    tma,
-    tma_load,
-)
+from tokenspeed_kernel.ops.sm90.language import async_copy, async_load, for_storing, hopper, store_rows, tma, tma_load
 from tokenspeed_kernel.ops.sm90.pipeline import (
     Pipeline,
     consumer_release,
@@ -38,7 +28,7 @@ from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 
 class Staged(NamedTuple):
-    """Shared memory. A slot has a tile of `x` for each 64 columns, and every warp group's rows of the others."""
+    """Shared memory. A slot has a step of the activations, and of both warp groups' rows of the others."""
 
     pipeline: Pipeline
     x: Any
@@ -48,7 +38,7 @@ class Staged(NamedTuple):
 
 
 class Gathered(NamedTuple):
-    """Activations that the producer's threads copy: the addresses of the first 64 columns, and which rows exist."""
+    """Activations that the producer's threads copy: the addresses of the first step, and which rows exist."""
 
     starts: Any
     used: Any
@@ -62,13 +52,14 @@ class Tiled(NamedTuple):
 
 
 @jit()
-def new_staged(w: tma.tensor_descriptor, dtype: gl.constexpr, L: gl.constexpr, GATHERS: gl.constexpr) -> Staged:
+def new_staged(w: tma.tensor_descriptor, dtype: gl.constexpr, L: gl.constexpr) -> Staged:
+    """`L` is a `Loop`. A slot is full after TMA, the producer's own stores, and any cp.async of its 128 threads."""
     STAGES: gl.constexpr = L.stages
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    factors = gl.allocate_shared_memory(dtype, [STAGES, L.groups * L.rows, L.step // L.run], plain)
+    factors = gl.allocate_shared_memory(dtype, [STAGES, 2 * L.rows, L.step // L.run], plain)
     return Staged(
-        new_pipeline(STAGES, L.groups, 130 if GATHERS else 2),
-        gl.allocate_shared_memory(dtype, [STAGES * L.step // 64, L.tokens, 64], gl.NVMMASharedLayout(128, 16)),
+        new_pipeline(STAGES, 2, 130 if L.copy == "cp.async" else 2),
+        gl.allocate_shared_memory(dtype, [STAGES, L.tokens, L.step], gl.NVMMASharedLayout(128, 16)),
         gl.allocate_shared_memory(w.dtype, [STAGES] + w.block_shape, w.layout),  # noqa: RUF005
         factors,
         gl.allocate_shared_memory(dtype, factors.shape, plain) if L.has_zeros else factors,
@@ -76,79 +67,102 @@ def new_staged(w: tma.tensor_descriptor, dtype: gl.constexpr, L: gl.constexpr, G
 
 
 @jit()
-def gathered(x: View, rows: gl.tensor, used: gl.tensor) -> Gathered:
-    """`rows` and `used` are laid out as `cache_lines` has its rows."""
-    return Gathered(address(x, 0, rows, 0) + cache_lines(rows.shape[0], 64)[1], used)
+def _places(ROWS: gl.constexpr, COLUMNS: gl.constexpr, layout: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    rows, columns = gl.arange(0, ROWS, gl.SliceLayout(1, layout)), gl.arange(0, COLUMNS, gl.SliceLayout(0, layout))
+    return rows[:, None], columns[None, :]
 
 
 @jit()
-def scale_places(L: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """The rows and the runs of a step, as the producer's threads share them out."""
-    RUNS: gl.constexpr = L.step // L.run
-    ACROSS: gl.constexpr = RUNS // L.vector
-    layout: gl.constexpr = gl.BlockedLayout([1, L.vector], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
-    rows = gl.arange(0, L.groups * L.rows, gl.SliceLayout(1, layout))
-    return rows[:, None], gl.arange(0, RUNS, gl.SliceLayout(0, layout))[None, :]
+def token_places(L: gl.constexpr) -> gl.tuple:
+    """The rows and the columns of a step's activations, as the producer's threads share them out."""
+    if L.copy == "reorder" and L.cg < 2:
+        return _places(L.tokens, L.step, gl.BlockedLayout([1, 8], [8, 4], [1, 4], [1, 0]))
+    else:
+        return _places(L.tokens, L.step, gl.BlockedLayout([1, 8], [4, 8], [1, 4] if L.step == 256 else [4, 1], [1, 0]))
+
+
+@jit()
+def scale_places(L: gl.constexpr) -> gl.tuple:
+    """The same for the rows and the runs of its scales."""
+    ACROSS: gl.constexpr = L.step // L.run // L.vector
+    return _places(2 * L.rows, L.step // L.run, gl.BlockedLayout([1, L.vector], [32 // ACROSS, ACROSS], [4, 1], [1, 0]))
+
+
+@jit()
+def gathered(x: View, rows: gl.tensor, used: gl.tensor, L: gl.constexpr) -> Gathered:
+    """`rows` and `used` are laid out as `token_places` has its rows."""
+    return Gathered(address(x, 0, rows, 0) + token_places(L)[1], used)
+
+
+@jit()
+def _reordered(tile: gl.tensor) -> gl.tensor:
+    """Of each 32 columns, a thread's four registers then hold 8 neighbours, in pairs that are 4 apart."""
+    return tile.reshape([tile.shape[0], tile.shape[1] // 32, 4, 2, 4]).permute(0, 1, 4, 2, 3).reshape(tile.shape)
+
+
+@jit()
+def _addresses(rows: gl.tuple, runs: gl.tensor, L: gl.constexpr) -> gl.tensor:
+    """Those of the scales or zero points of these runs, given what `scale_rows` made."""
+    starts, stride, quad_stride = rows
+    groups = runs.to(gl.uint32) // (L.group // L.run)
+    if L.swizzled:
+        return starts + (groups // 4).to(gl.int64) * quad_stride + (groups % 4).to(gl.int64)
+    else:
+        return starts + groups.to(gl.int64) * stride
 
 
 @jit()
 def _load_groups(rows: gl.tuple, block: gl.tensor, L: gl.constexpr) -> gl.tensor:
-    """Step number `block` of scales or zero points, from what `scale_rows` gave. Past K they are 0."""
-    starts, stride, quad_stride = rows
-    runs = (block * (L.step // L.run) + scale_places(L)[1]).to(gl.uint32)
-    groups = runs if L.run == L.group else runs // (L.group // L.run)
-    if L.swizzled:
-        at = starts + (groups // 4).to(gl.int64) * quad_stride + (groups % 4).to(gl.int64)
-    else:
-        at = starts + groups.to(gl.int64) * stride
-    return gl.load(at, mask=runs < (L.K + L.run - 1) // L.run, other=0)
+    """Step number `block` of the scales or zero points. Past K they are 0."""
+    runs = block * (L.step // L.run) + scale_places(L)[1]
+    return gl.load(_addresses(rows, runs, L), mask=runs < (L.K + L.run - 1) // L.run, other=0)
 
 
 @jit()
-def _prefetch_groups(rows: gl.tuple, block: gl.tensor, L: gl.constexpr) -> None:
-    starts, stride, quad_stride = rows
-    runs = block * (L.step // L.run)
-    if L.swizzled:
-        runs += gl.arange(0, max(L.step // L.run // 4, 1), gl.SliceLayout(0, starts.type.layout))[None, :] * 4
-    groups = (gl.minimum(runs, (L.K - 1) // L.run) // (L.group // L.run)).to(gl.int64)
-    prefetch(starts + (groups // 4 * quad_stride if L.swizzled else groups * stride))
+def prefetch_scales(rows: gl.tuple, span: gl.tuple, L: gl.constexpr) -> None:
+    """Start on the next sectors of each row. The producer would otherwise wait for memory at each of them."""
+    RUNS: gl.constexpr = L.step // L.run
+    APART: gl.constexpr = RUNS if L.swizzled or L.scale_stride > 1 else 16 if L.weights == "int4" else 32
+    last = gl.minimum(span[1] * RUNS, (L.K + L.run - 1) // L.run) - 1
+    for sector in gl.static_range(1, gl.constexpr(L.look + 1)):
+        prefetch(_addresses(rows, gl.minimum(span[0] * RUNS + sector * APART, last), L))
 
 
 @jit()
 def copy_steps(
     staged: Staged,
     step: gl.tensor,
-    x: Gathered | Tiled,
+    x: gl.tuple,
     w: tma.tensor_descriptor,
     corner: gl.tuple,
     scales: gl.tuple,
     zeros: gl.tuple | None,
     span: gl.tuple,
     L: gl.constexpr,
-    GATHERS: gl.constexpr,
 ) -> gl.tensor:
-    """Returns the next step. `corner` is the weights' place but for K, and `span` the range of steps along K."""
-    PIECES: gl.constexpr = L.step // 64
-    BYTES: gl.constexpr = L.step // 2 * L.groups * L.rows + (0 if GATHERS else 2 * L.step * L.tokens)
-    for ahead in gl.static_range(1, gl.constexpr(max(L.look, 1))):
-        _prefetch_groups(scales, gl.minimum(span[0] + ahead, span[1] - 1), L)
+    """Returns the next step. x is `Tiled` or `Gathered`, `corner` the weights' place but for K, and `span` in steps."""
+    BYTES: gl.constexpr = L.step * (L.rows + (2 * L.tokens if L.copy == "tma" else 0))
     for block in range(span[0], span[1]):
-        scale = _load_groups(scales, block, L)  # These land while it waits for the slot.
+        k = block * L.step
+        if L.copy != "tma":
+            inside = x.used & (token_places(L)[1] < L.K - k) if L.K % L.step else x.used
+        # These loads land while it waits for the slot.
+        if L.copy == "reorder":
+            values = gl.load(x.starts + k, mask=inside, other=0.0, cache_modifier=".cg" if L.cg % 2 else "")
+        scale = _load_groups(scales, block, L)
         if zeros is not None:
             zero = _load_groups(zeros, block, L)
-        if L.look:
-            _prefetch_groups(scales, gl.minimum(block + L.look, span[1] - 1), L)
+
         slot, full = producer_acquire_tma(staged.pipeline, step, BYTES)
         tma_load(w, corner + (block * staged.w.shape[-1],), full, staged.w.index(slot))  # noqa: RUF005
-        for piece in gl.static_range(PIECES):
-            tile, k = staged.x.index(slot * PIECES + piece), block * L.step + 64 * piece
-            if GATHERS:
-                inside = x.used & (cache_lines(L.tokens, 64)[1] < L.K - k) if L.K % L.step else x.used
-                async_load(tile, x.starts + k, mask=inside, cache_modifier=".cg")
-            else:
-                tma_load(x.tiles, [x.first_row, k], full, tile)
-        if GATHERS:
+        if L.copy == "tma":
+            tma_load(x.tiles, [x.first_row, k], full, staged.x.index(slot))
+        elif L.copy == "cp.async":
+            async_load(staged.x.index(slot), x.starts + k, mask=inside, cache_modifier=".cg")
             async_copy.mbarrier_arrive(full, increment_count=False)
+        else:
+            staged.x.index(slot).store(_reordered(values))
+            hopper.fence_async_shared()
         staged.factors.index(slot).store(as_factors(scale, staged.x.dtype, gl.constexpr(L.weights)))
         if zeros is not None:
             staged.offsets.index(slot).store(as_offsets(zero, staged.x.dtype))
@@ -158,70 +172,106 @@ def copy_steps(
 
 
 @jit()
-def _spread(tile: gl.shared_memory_descriptor, like: gl.tensor, FIRST: gl.constexpr, L: gl.constexpr) -> gl.tensor:
-    """For each of a chunk's columns from `FIRST` on, the entry that covers it, in a tile that covers a step."""
+def _spread(
+    tile: gl.shared_memory_descriptor, like: gl.tensor, FIRST: gl.constexpr, L: gl.constexpr, GROUP: gl.constexpr
+) -> gl.tensor:
+    """A warp group's entries for the chunk from column `FIRST` on, repeated to fill `like`. The tile covers a step."""
     COVERS: gl.constexpr = L.step // tile.shape[1]
-    COUNT: gl.constexpr = max(like.shape[1] // COVERS, 1)
+    COUNT: gl.constexpr = max(L.chunk // COVERS, 1)
     runs = like.reshape([like.shape[0], COUNT, like.shape[1] // COUNT])
-    entries = tile.slice(FIRST // COVERS, COUNT, 1).load(gl.SliceLayout(2, runs.type.layout))
-    spread = entries[:, :, None].broadcast_to(runs.shape).reshape(like.shape)
+    own = tile.slice(GROUP * like.shape[0], like.shape[0]).slice(FIRST // COVERS, COUNT, 1)
+    spread = own.load(gl.SliceLayout(2, runs.type.layout))[:, :, None].broadcast_to(runs.shape).reshape(like.shape)
     return gl.convert_layout(spread, like.type.layout, assert_trivial=True)
 
 
 @jit()
 def _operand(
-    staged: Staged, slot: gl.tensor, like: gl.tensor, FIRST: gl.constexpr, L: gl.constexpr, GROUP: gl.constexpr
+    staged: Staged, slot: gl.tensor, acc: gl.tensor, FIRST: gl.constexpr, L: gl.constexpr, GROUP: gl.constexpr
 ) -> gl.tensor:
+    """The chunk of weights from column `FIRST` on, in the order of the activations."""
     ROWS: gl.constexpr = L.rows
-    w = staged.w.index(slot).reshape([L.groups * ROWS, staged.w.shape[-1]]).slice(GROUP * ROWS, ROWS)
-    pairs = _spread(w, like, FIRST, L).to(gl.uint32)
-    if L.words:
-        selectors = (column_numbers(like) // 2 % 4 + 0x4440)[None, :]
-        pairs = gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [pairs, selectors], gl.uint32, True, 1)
-    factors = _spread(staged.factors.index(slot).slice(GROUP * ROWS, ROWS), like, FIRST, L)
+    WEIGHTS: gl.constexpr = L.weights
+    operand = gl.full([ROWS, L.chunk], 0.0, staged.x.dtype, gl.DotOperandLayout(0, acc.type.layout, 2))
+    like = operand
+    if L.copy == "reorder":  # the first of each word's four registers
+        like = operand.reshape([ROWS, L.chunk // 32, 2, 2, 8]).permute(0, 1, 4, 2, 3).split()[0].split()[0]
+        like = like.reshape([ROWS, L.chunk // 4])
+    codes = _spread(staged.w.index(slot).reshape([2 * ROWS, staged.w.shape[-1]]), like, FIRST, L, GROUP).to(gl.uint32)
+    factors = _spread(staged.factors.index(slot), like, FIRST, L, GROUP)
     if L.has_zeros:
-        offsets = _spread(staged.offsets.index(slot).slice(GROUP * ROWS, ROWS), like, FIRST, L)
+        offsets = _spread(staged.offsets.index(slot), like, FIRST, L, GROUP)
     else:
         offsets = as_offsets(like + 8, like.dtype)
-    return dequantize(pairs, factors, offsets, gl.constexpr(L.weights))
+    if L.copy == "reorder":
+        even = gl.join(dequantize(codes, factors, offsets, WEIGHTS, 0), dequantize(codes, factors, offsets, WEIGHTS, 2))
+        odd = gl.join(dequantize(codes, factors, offsets, WEIGHTS, 1), dequantize(codes, factors, offsets, WEIGHTS, 3))
+        values = gl.join(even, odd).reshape([ROWS, L.chunk // 32, 8, 4]).permute(0, 1, 3, 2).reshape(operand.shape)
+        return gl.convert_layout(values, operand.type.layout, assert_trivial=True)
+    else:
+        return dequantize(codes, factors, offsets, WEIGHTS, None)
+
+
+@jit()
+def _first_chunk(staged: Staged, step: gl.tensor, acc: gl.tensor, L: gl.constexpr, GROUP: gl.constexpr) -> gl.tuple:
+    slot = consumer_wait(staged.pipeline, step)
+    return slot, _operand(staged, slot, acc, 0, L, GROUP)
+
+
+@jit()
+def _start_step(
+    staged: Staged, first_chunk: gl.tuple, acc: gl.tensor, COLUMNS: gl.constexpr, L: gl.constexpr, GROUP: gl.constexpr
+) -> gl.tensor:
+    """Multiply so many columns. A chunk is dequantized while the one before is multiplied, and two are left running."""
+    CHUNK: gl.constexpr = L.chunk
+    slot, weights = first_chunk
+    x = staged.x.index(slot).slice(0, acc.shape[1])
+    pending = hopper.warpgroup_mma(weights, x.slice(0, CHUNK, 1).permute((1, 0)), acc, is_async=True)
+    for first in gl.static_range(CHUNK, COLUMNS, CHUNK):
+        if first > CHUNK:
+            pending = hopper.warpgroup_mma_wait(1, deps=[pending])
+        weights = _operand(staged, slot, acc, first, L, GROUP)
+        pending = hopper.warpgroup_mma(weights, x.slice(first, CHUNK, 1).permute((1, 0)), pending, is_async=True)
+    return pending
+
+
+@jit()
+def _end_step(staged: Staged, step: gl.tensor, pending: gl.tensor) -> gl.tuple:
+    """If a wgmma outlasted its turn of the loop, ptxas would wait after every one."""
+    acc = hopper.warpgroup_mma_wait(0, deps=[pending])
+    consumer_release(staged.pipeline, step)
+    return acc, step + 1
 
 
 @jit()
 def multiply(
-    staged: Staged, step: gl.tensor, steps: gl.tensor, L: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr
+    staged: Staged,
+    step: gl.tensor,
+    steps: gl.tensor,
+    LAST: gl.constexpr,
+    L: gl.constexpr,
+    GROUP: gl.constexpr,
+    TOKENS: gl.constexpr,
 ) -> gl.tuple:
-    """A warp group's sums of [weight rows, the first `TOKENS`], and the next step.
-
-    No wgmma outlasts its step, since ptxas would then wait after every one. With `L.early`, the next step's first chunk
-    is dequantized before that wait.
-    """
-    CHUNK: gl.constexpr = L.chunk
+    """A warp group's sums of [weight rows, the first `TOKENS`], and the next step. The last has `LAST` columns."""
+    STEP: gl.constexpr = L.step
     acc = gl.full([L.rows, TOKENS], 0.0, gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, 16]))
-    like = gl.full([L.rows, CHUNK], 0.0, staged.x.dtype, gl.DotOperandLayout(0, acc.type.layout, 2))
-    slot, weights, last = step, like, step + steps - 1
-    if L.early:
-        slot = consumer_wait(staged.pipeline, step)
-        weights = _operand(staged, slot, like, 0, L, GROUP)
-    gl.assume(steps > 0)
-    for _step in range(steps):
-        if not L.early:
-            slot = consumer_wait(staged.pipeline, step)
-        for first in gl.static_range(0, gl.constexpr(L.step), CHUNK):
-            if first > 0 or not L.early:
-                weights = _operand(staged, slot, like, first, L, GROUP)
-            x = staged.x.index(slot * (L.step // 64) + first // 64).slice(0, TOKENS).slice(first % 64, CHUNK, 1)
-            acc = hopper.warpgroup_mma(weights, x.permute((1, 0)), acc, is_async=True)
-            if first > 0 and (L.early or first + CHUNK < L.step):
-                acc = hopper.warpgroup_mma_wait(1, deps=[acc])
-        if L.early:
-            slot = consumer_wait(staged.pipeline, gl.minimum(step + 1, last))
-            weights = _operand(staged, slot, like, 0, L, GROUP)
+    if L.tokens > 32:  # No other program fills the gap between two steps, so each starts before the last has ended.
+        slot, weights = _first_chunk(staged, step, acc, L, GROUP)
+        for _step in range(steps - 1):
+            pending = hopper.warpgroup_mma_wait(1, deps=[_start_step(staged, (slot, weights), acc, STEP, L, GROUP)])
+            slot, weights = _first_chunk(staged, step + 1, acc, L, GROUP)
             # Otherwise ptxas waits first, and dequantizes into the registers that the wgmma has given back.
             weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], weights.dtype, False, 2)
             hold(staged.pipeline, step)
-        acc = hopper.warpgroup_mma_wait(0, deps=[acc])
-        consumer_release(staged.pipeline, step)
-        step += 1
+            acc, step = _end_step(staged, step, pending)
+        acc, step = _end_step(staged, step, _start_step(staged, (slot, weights), acc, LAST, L, GROUP))
+    else:
+        for _step in range(steps - 1 if LAST < STEP else steps):
+            pending = _start_step(staged, _first_chunk(staged, step, acc, L, GROUP), acc, STEP, L, GROUP)
+            acc, step = _end_step(staged, step, pending)
+        if LAST < STEP:
+            pending = _start_step(staged, _first_chunk(staged, step, acc, L, GROUP), acc, LAST, L, GROUP)
+            acc, step = _end_step(staged, step, pending)
     return regained(acc, gl.constexpr(L.weights)), step
 
 
@@ -235,13 +285,13 @@ def in_pieces(sums: gl.tensor) -> gl.tuple:
     else:
         layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 16])
         low, high = sums.reshape([ROWS, 2, HALF]).permute(0, 2, 1).split()
-        low, high = gl.convert_layout(low, layout, assert_trivial=True), gl.convert_layout(high, layout, True)
-        return in_pieces(low) + in_pieces(high)
+        low = gl.convert_layout(low, layout, assert_trivial=True)
+        return in_pieces(low) + in_pieces(gl.convert_layout(high, layout, assert_trivial=True))
 
 
 @jit()
 def store_piece(first: gl.tensor, stride: gl.tensor, values: gl.tensor, count: gl.tensor, width: gl.tensor) -> None:
-    """As it lies, a piece has 8 neighbours in a row. That is a whole sector of float32, and will do for a few tokens."""
+    """As it lies, a piece has 8 neighbours in a row. That is a whole sector of float32, and will do for few tokens."""
     result = values.to(first.dtype.element_ty)
     if result.dtype != gl.float32 and values.shape[0] >= 32:
         result = for_storing(result)

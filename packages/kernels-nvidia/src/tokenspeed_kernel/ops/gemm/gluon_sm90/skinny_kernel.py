@@ -1,4 +1,4 @@
-"""The FP8 GEMM for a few rows of A, in one launch whose time goes into streaming B from memory.
+"""The FP8 and INT8 GEMM for a few rows of A, in one launch whose time goes into streaming B from memory.
 
 Like the portable skinny kernel, it computes the transpose, and folds slices of K into further rows so that a narrow B
 still covers every SM. Block scales travel with their operands, and a step has several tiles under way at once, so one
@@ -54,7 +54,7 @@ def _factors(scales: gl.shared_memory_descriptor, acc: gl.tensor) -> gl.tensor:
 
 
 @jit(varying=("M",))
-def fp8_skinny_kernel(
+def w8a8_skinny_kernel(
     a: View,
     b: View,
     a_blocks: View | None,
@@ -125,7 +125,9 @@ def fp8_skinny_kernel(
             by_column = _factors(tiles[2].index(first + tile), zeros) if SCALED else 1
             acc += hopper.warpgroup_mma_wait(T.depth - 1 - tile, deps=[pending[tile]]) * by_column
 
-    result = _unfolded(gl.where(on_diagonal, acc.to(gl.float32), 0.0), T) * by_m * by_n * factor + gl.cast(offset, gl.float32)
+    result = _unfolded(gl.where(on_diagonal, acc.to(gl.float32), 0.0), T) * by_m * by_n * factor + gl.cast(
+        offset, gl.float32
+    )
     gl.store(address(out, 0, out_m, out_n), result, mask=(out_m < M) & (out_n < N))
 
 

@@ -12,17 +12,17 @@ import torch
 
 from tokenspeed_kernel.ops.moe.formats import BF16, FP16, Result, kernel_traits
 from tokenspeed_kernel.ops.moe.gluon_sm90.quantize import new_blocks, quantize_beside_sort
-from tokenspeed_kernel.ops.moe.layer import Layer, correction_bias_of, layer_of
+from tokenspeed_kernel.ops.moe.gluon_sm90.stages import run_layer
+from tokenspeed_kernel.ops.moe.layer import Layer, layer_of
 from tokenspeed_kernel.ops.moe.triton import configs
-from tokenspeed_kernel.ops.moe.triton.fused_moe import combine, fastest_moe
+from tokenspeed_kernel.ops.moe.triton.fused_moe import fastest_moe
 from tokenspeed_kernel.ops.moe.triton.grouped_gemm import Projection
-from tokenspeed_kernel.ops.moe.triton.routers import route
-from tokenspeed_kernel.ops.moe.triton.schedule import sort
+from tokenspeed_kernel.ops.moe.triton.schedule import Schedule
 from tokenspeed_kernel.ops.sm90 import sm90_kernel
+from tokenspeed_kernel.ops.sm90.gathering import for_gathering
 from tokenspeed_kernel.ops.sm90.layouts import suits_tma
-from tokenspeed_kernel.ops.tensors import fresh_copy, has_aligned_rows
-from tokenspeed_kernel.ops.triton_support import Chain, launching
-from tokenspeed_kernel.platform import PlatformInfo, platform_for_device
+from tokenspeed_kernel.ops.triton_support import Chain
+from tokenspeed_kernel.platform import PlatformInfo
 from tokenspeed_kernel.registry import MAY_HANG, Priority
 from tokenspeed_kernel.signature import FormatSignature
 
@@ -50,38 +50,23 @@ def _suits(w: Any, layer: Layer) -> bool:
     return regular and suits_tma(w.w13_weight) and suits_tma(w.w2_weight)
 
 
-def _for_gathering(x: torch.Tensor) -> torch.Tensor:
-    """Triton knows that rows start on 16 bytes only from a stride that is a multiple of 16 elements."""
-    return x if has_aligned_rows(x) and x.stride(0) % 16 == 0 else fresh_copy(x)
-
-
 def gluon_moe(*, x: torch.Tensor, w: Any, config: Mapping[str, int] | None = None, **call: Any) -> Result:
-    """Route, sort, quantize x for FP8 weights, gate and up, down, combine."""
     layer, tiles = layer_of(w), dict(config or {})
     large = tiles.pop("tma", False) if config else _is_large(len(x), layer.routing.top_k, layer.experts)
     if not (large and _suits(w, layer)):
         return fastest_moe(x=x, w=w, config=tiles, **call)
 
-    # These import Gluon, which a process that runs none of its kernels need not wait for.
-    from tokenspeed_kernel.ops.moe.gluon_sm90.grouped_gemm import project
-    from tokenspeed_kernel.ops.triton_support.gluon import require_gluon
+    codes, scales = new_blocks(x) if layer.weight_dtype == "fp8" else (for_gathering(x), None)
 
-    require_gluon()
-    chain = Chain(platform_for_device(x.device), call.get("enable_pdl", False))
-    weights, ids = call.get("topk_weights"), call.get("topk_ids")
-    codes, scales = new_blocks(x) if layer.weight_dtype == "fp8" else (_for_gathering(x), None)
-    with launching(x):
-        if weights is None or ids is None:
-            weights, ids = route(call["router_logits"], correction_bias_of(w), layer.routing, torch.int32, chain)
-        schedule = sort(ids, layer, 128, chain)
-        up, down = Projection.of(w, layer, "w13"), Projection.of(w, layer, "w2")
+    def experts(up: Projection, down: Projection, schedule: Schedule, chain: Chain) -> torch.Tensor:
+        from tokenspeed_kernel.ops.moe.gluon_sm90.grouped_gemm import project
+
         if scales is not None:
             quantize_beside_sort(x, codes, scales, chain)
         inner, inner_scales = project(codes, scales, up, layer, schedule, x.dtype, chain)
-        rows, _ = project(inner, inner_scales, down, layer, schedule, x.dtype, chain)
-        if call.get("do_finalize", True):
-            return combine(rows, weights, schedule.index, chain)
-    return rows, weights.float(), schedule.index
+        return project(inner, inner_scales, down, layer, schedule, x.dtype, chain)[0]
+
+    return run_layer(x, w, call, 128, experts)
 
 
 for _weights, _rounding in ("unquant", "input"), ("fp8", "fp8"):

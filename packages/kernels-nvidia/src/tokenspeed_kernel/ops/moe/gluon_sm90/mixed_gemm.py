@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_configs import Tile, for_gathering, loop_for
+from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_configs import Tile, loop_for
 from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_mainloop import (
     Staged,
     Tiled,
@@ -15,20 +15,29 @@ from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_mainloop import (
     in_pieces,
     multiply,
     new_staged,
+    prefetch_scales,
     scale_places,
     store_piece,
+    token_places,
 )
 from tokenspeed_kernel.ops.gemm.triton.dequant import scale_rows
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.moe.triton.gather import gather
 from tokenspeed_kernel.ops.moe.triton.grouped_gemm import Projection, activated, scale_row, source_rows, weight_rows
 from tokenspeed_kernel.ops.moe.triton.schedule import Schedule, find_tile
-from tokenspeed_kernel.ops.sm90.language import cache_lines, described, hopper, tiles_of, tma
-from tokenspeed_kernel.ops.sm90.layouts import strides_of
+from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
+from tokenspeed_kernel.ops.sm90.gathering import for_gathering
+from tokenspeed_kernel.ops.sm90.language import described, hopper, lanes, tiles_of, tma
 from tokenspeed_kernel.ops.sm90.work_queue import WorkQueue, new_work_queue, number, post, read
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import Chain, View, address, pdl_start, view
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
+
+
+@jit()
+def _rows_of_scales(first_column: gl.tensor, places: gl.tensor, F: gl.constexpr, L: gl.constexpr) -> gl.tensor:
+    rows, half = weight_rows(first_column, places, F)
+    return scale_row(rows, half, F) if L.weights == "int4" else rows
 
 
 @jit()
@@ -48,29 +57,31 @@ def _copy(
     EXPERT_STRIDE: gl.constexpr,
     F: gl.constexpr,
     L: gl.constexpr,
-    GATHERS: gl.constexpr,
 ) -> None:
-    WIDTH: gl.constexpr = L.groups * L.rows // (2 if F.gated else 1)
+    WIDTH: gl.constexpr = 2 * L.rows // (2 if F.gated else 1)
     ACROSS: gl.constexpr = (F.N + WIDTH - 1) // WIDTH
+    STEPS: gl.constexpr = (L.K + L.step - 1) // L.step
     step, posted = 0, 0
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
         expert, row, count = find_tile(item // ACROSS, ids, index, table, first_expert, F.experts, F.top_k)
         n = item % ACROSS * WIDTH
         if count > 0:
-            rows, half = weight_rows(n, scale_places(L)[0], F)
-            if L.weights == "int4":
-                rows = scale_row(rows, half, F)
-            at_scales = scale_rows(scales + expert.to(gl.int64) * EXPERT_STRIDE, L.scale_row_stride, 1, rows, False)
-            at_zeros = None if zeros is None else scale_rows(address(zeros, expert, 0, 0), zeros.row_stride, 1, rows, False)
-            if GATHERS:
-                own = cache_lines(L.tokens, 64)[0]
-                source = gathered(x, source_rows(row + own, own < count, tokens, F), own < count)
+            own_scales, span = scales + expert.to(gl.int64) * EXPERT_STRIDE, (n * 0, n * 0 + STEPS)
+            rows = _rows_of_scales(n, lanes(2 * L.rows), F, L)
+            prefetch_scales(scale_rows(own_scales, L.scale_row_stride, 1, rows, False), span, L)
+            rows = _rows_of_scales(n, scale_places(L)[0], F, L)
+            at_scales = scale_rows(own_scales, L.scale_row_stride, 1, rows, False)
+            at_zeros = (
+                None if zeros is None else scale_rows(address(zeros, expert, 0, 0), zeros.row_stride, 1, rows, False)
+            )
+            if L.copy != "tma":
+                own = token_places(L)[0]
+                source = gathered(x, source_rows(row + own, own < count, tokens, F), own < count, L)
             else:
                 source = Tiled(x, row)
             post(queue, posted, (expert, row, count, n // 32))
             corner = (expert, n // 8, n * 0, n * 0) if F.gated else (expert, n)
-            span = n * 0, n * 0 + (L.K + L.step - 1) // L.step
-            step = copy_steps(staged, step, source, w, corner, at_scales, at_zeros, span, L, GATHERS)
+            step = copy_steps(staged, step, source, w, corner, at_scales, at_zeros, span, L)
             posted += 1
     post(queue, posted, (0,))
 
@@ -97,7 +108,9 @@ def _tile(
     # These loads hide behind the mainloop.
     factor = 1.0 if factors is None else gl.load(address(factors, 0, expert, half))
     offset = 0.0 if bias is None else gl.load(address(bias, 0, expert, rows))
-    sums, step = multiply(staged, step, gl.to_tensor((L.K + L.step - 1) // L.step), L, GROUP, TOKENS)
+    sums, step = multiply(
+        staged, step, gl.to_tensor((L.K + L.step - 1) // L.step), (L.K - 1) % L.step + 1, L, GROUP, TOKENS
+    )
     pieces = in_pieces(sums * factor + gl.cast(offset, gl.float32))
     for piece in gl.static_range(len(pieces)):
         done = piece * pieces[0].shape[0]
@@ -117,14 +130,14 @@ def _multiply(
     activation: gl.tuple,
     F: gl.constexpr,
     L: gl.constexpr,
-    NARROW: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
+    """An expert's last tile often has few rows, which a narrower wgmma multiplies sooner."""
     item, step = 0, 0
     posted = read(queue, item)
     while number(posted, 2) > 0:
-        if NARROW > 0 and number(posted, 2) <= NARROW:
-            step = _tile(staged, step, posted, out, factors, bias, activation, F, L, GROUP, NARROW)
+        if L.tokens > 32 and number(posted, 2) <= 32:
+            step = _tile(staged, step, posted, out, factors, bias, activation, F, L, GROUP, 32)
         else:
             step = _tile(staged, step, posted, out, factors, bias, activation, F, L, GROUP, L.tokens)
         item += 1
@@ -150,22 +163,35 @@ def _project_mixed_kernel(
     EXPERT_STRIDE: gl.constexpr,
     F: gl.constexpr,
     L: gl.constexpr,
-    NARROW: gl.constexpr,
-    GATHERS: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """An expert's last tile often has few rows. With up to `NARROW` of them, it takes a narrower wgmma."""
-    staged, queue = new_staged(w, out.dtype.element_ty, L, GATHERS), new_work_queue(L.groups)
+    staged, queue = new_staged(w, out.dtype.element_ty, L), new_work_queue(2)
     hopper.fence_async_shared()
     if PDL:
         pdl_start()
     gl.warp_specialize(
         [
-            (_multiply, (staged, queue, out, factors, bias, activation, F, L, NARROW, 0)),
-            (_multiply, (staged, queue, out, factors, bias, activation, F, L, NARROW, 1)),
+            (_multiply, (staged, queue, out, factors, bias, activation, F, L, 0)),
+            (_multiply, (staged, queue, out, factors, bias, activation, F, L, 1)),
             (
                 _copy,
-                (staged, queue, x, w, scales, zeros, ids, index, table, tokens, first_expert, items, EXPERT_STRIDE, F, L, GATHERS),
+                (
+                    staged,
+                    queue,
+                    x,
+                    w,
+                    scales,
+                    zeros,
+                    ids,
+                    index,
+                    table,
+                    tokens,
+                    first_expert,
+                    items,
+                    EXPERT_STRIDE,
+                    F,
+                    L,
+                ),
             ),
         ],
         [4, 4],
@@ -175,33 +201,33 @@ def _project_mixed_kernel(
 
 def _weight_tiles(p: Projection, t: Tile) -> Any:
     """TMA brings gate and up rows alternating in eights, as `weight_rows` has them, however they are stored."""
-    codes, height = p.weight.view(torch.int32 if t.words else torch.uint8), t.groups * t.rows
+    codes, height = t.codes(p.weight), 2 * t.rows
     width = t.step // 2 // codes.itemsize
     if not p.form.gated:
         return tiles_of(codes, 1, height, width)
-    expert, row, _ = strides_of(codes)
+    expert, row, _ = codes.stride()
     column, half = (2 * row, row) if p.form.interleaved else (row, p.form.N * row)
     shape = len(codes), p.form.N // 8, 2, 8, codes.shape[2]
     return described(codes, shape, (expert, 8 * column, half, column, 1), (1, height // 16, 2, 8, width))
 
 
-def project(
-    x: torch.Tensor, p: Projection, layer: Layer, schedule: Schedule, t: Tile, narrow: int, chain: Chain
-) -> torch.Tensor:
+def project(x: torch.Tensor, p: Projection, layer: Layer, schedule: Schedule, t: Tile, chain: Chain) -> torch.Tensor:
     """As the portable `project`."""
     assert p.scales is not None
     form, first, name = p.form, p.form.activation is not None, layer.weight_dtype
     if p.order is not None:
         x = gather(x, p.order, layer, schedule, chain, by_token=first, prepared=False)
-    scales, group = (p.scales, form.group) if name == "int4" else (p.scales.view(torch.uint8), 32 if name == "mxfp4" else 16)
-    loop = loop_for(t, name, form.K, form.K if group < 0 else group, scales, p.zeros is not None, False, chain.platform)
-    out, gathers = x.new_empty((len(schedule.index), form.N)), form.by_token or t.tokens <= 32
-    items = schedule.tiles * ceil_div(form.N * (1 + form.gated), t.groups * t.rows)
+    scales, group = (p.scales, form.group) if name == "int4" else (p.scales.view(torch.uint8), FORMATS[name].block)
+    loop = loop_for(
+        t, name, form.K, group, scales, chain.platform, has_zeros=p.zeros is not None, gathers=form.by_token
+    )
+    out = x.new_empty((len(schedule.index), form.N))
+    items = schedule.tiles * ceil_div(form.N * (1 + form.gated), 2 * t.rows)
     _project_mixed_kernel[(t.programs(items, chain.platform),)](
-        *(view(for_gathering(x)) if gathers else tiles_of(x, t.tokens, 64), _weight_tiles(p, t), scales),
+        *(view(for_gathering(x)) if loop.copy != "tma" else tiles_of(x, t.tokens, t.step), _weight_tiles(p, t), scales),
         *(None if each is None else view(each) for each in (p.zeros, p.factors, p.bias)),
         *(out, schedule.ids, schedule.index if first else None, schedule.table, schedule.tokens, layer.first_expert),
-        *(items, layer.activation.numbers, scales.stride(0), form, loop, narrow, gathers),
+        *(items, layer.activation.numbers, scales.stride(0), form, loop),
         num_warps=4,
         maxnreg=t.registers,
         **chain.next(),

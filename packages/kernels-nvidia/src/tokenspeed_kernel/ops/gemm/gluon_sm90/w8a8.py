@@ -1,4 +1,4 @@
-"""FP8 `mm` on Hopper, for any kind of float32 scales: one kernel for decode batches, and one for the rest.
+"""FP8 and INT8 `mm` on Hopper, with float32 scales: one kernel for decode batches, and one for the rest.
 
 The launchers import Gluon when they run. A process that runs none of its kernels need not wait for it.
 """
@@ -14,9 +14,10 @@ import torch
 from tokenspeed_kernel.ops.gemm import formats
 from tokenspeed_kernel.ops.gemm.gluon_sm90 import configs
 from tokenspeed_kernel.ops.gemm.scaled_formats import W8A8
-from tokenspeed_kernel.ops.gemm.triton.configs import lines_ahead
+from tokenspeed_kernel.ops.gemm.triton.configs import lines_ahead, split_k, whole_k
 from tokenspeed_kernel.ops.gemm.triton.epilogue import scaling
 from tokenspeed_kernel.ops.gemm.triton.matmul import split_k_gemm
+from tokenspeed_kernel.ops.gemm.triton.w8a8 import triton_w8a8
 from tokenspeed_kernel.ops.sm90 import sm90_kernel
 from tokenspeed_kernel.ops.tensors import has_aligned_rows, with_aligned_rows
 from tokenspeed_kernel.ops.triton_support import Chain, launching, replayed, view
@@ -24,23 +25,15 @@ from tokenspeed_kernel.platform import platform_for_device
 from tokenspeed_kernel.registry import MAY_HANG, Priority
 
 _LINES_AHEAD = 4  # of each row of B. They are on their way while a program sets itself up.
-_fp8_kernel = partial(
-    sm90_kernel,
-    "gemm.mm",
-    features={"bias", "out", "pdl"},
-    formats=[form(torch.float8_e4m3fn) for form in (formats.per_tensor, formats.per_channel, formats.per_block)],
-)
 
 
-@_fp8_kernel(
-    name="gluon_mm_fp8",
-    priority=Priority.SPECIALIZED - 1,  # DeepGEMM is a little faster on large GEMMs.
-    traits={"n_align_16": {True}, "k_align_16": {True}, "out_dtype": {torch.bfloat16, torch.float16}},
-    tags={"throughput", MAY_HANG},
-    launch_configs=configs.launch_configs,
-)
+def _could_overflow(B: torch.Tensor) -> bool:
+    """Only the portable kernel splits a sum of INT8 products that int32 might not hold."""
+    return B.dtype == torch.int8 and B.shape[1] * 128 * 128 >= 2**31
+
+
 @replayed()
-def gluon_mm_fp8(
+def gluon_mm_w8a8(
     A: torch.Tensor,
     B: torch.Tensor,
     A_scales: torch.Tensor,
@@ -54,10 +47,13 @@ def gluon_mm_fp8(
     enable_pdl: bool = False,
     config: Mapping[str, int] | None = None,
 ) -> torch.Tensor:
-    from tokenspeed_kernel.ops.gemm.gluon_sm90.kernel import fp8_gemm_kernel
+    from tokenspeed_kernel.ops.gemm.gluon_sm90.kernel import w8a8_gemm_kernel
     from tokenspeed_kernel.ops.sm90.language import GROUP_ROWS, tiles_of
     from tokenspeed_kernel.ops.triton_support.gluon import require_gluon
 
+    if _could_overflow(B):
+        options: dict[str, Any] = {"alpha": alpha, "bias": bias, "out": out, "enable_pdl": enable_pdl}
+        return triton_w8a8(A, B, A_scales, B_scales, out_dtype, choose=whole_k, **options)
     require_gluon()
     (M, K), N, platform = A.shape, len(B), platform_for_device(A.device)
     t = configs.Tiling(**config) if config else configs.choose(M, N, platform)
@@ -65,7 +61,7 @@ def gluon_mm_fp8(
     blocks, last = scaling(result, A_scales, B_scales, block_size, alpha, bias)
     B, tiles = with_aligned_rows(B), t.tiles(M, N)
     with launching(A):
-        fp8_gemm_kernel[(min(tiles, platform.sm_count),)](
+        w8a8_gemm_kernel[(min(tiles, platform.sm_count),)](
             tiles_of(with_aligned_rows(A), GROUP_ROWS, 128),
             tiles_of(B[None], 1, t.width, 128),
             tiles_of(result, GROUP_ROWS, t.width) if t.pieces == 2 else view(result),
@@ -76,14 +72,8 @@ def gluon_mm_fp8(
     return result if out is None or out is result else out.copy_(result)
 
 
-@_fp8_kernel(
-    name="gluon_mm_fp8_stream",
-    traits={"m_class": {"tiny", "small"}, "k_align_16": {True}},
-    tags={"latency", MAY_HANG},
-    launch_configs=configs.skinny_configs,
-)
 @replayed()
-def gluon_mm_fp8_stream(
+def gluon_mm_w8a8_stream(
     A: torch.Tensor,
     B: torch.Tensor,
     A_scales: torch.Tensor,
@@ -98,12 +88,13 @@ def gluon_mm_fp8_stream(
     config: Mapping[str, int] | None = None,
 ) -> torch.Tensor:
     """Weights are too large to copy at this size, so those without aligned rows go to the portable kernel."""
-    from tokenspeed_kernel.ops.gemm.gluon_sm90.skinny_kernel import fp8_skinny_kernel
+    from tokenspeed_kernel.ops.gemm.gluon_sm90.skinny_kernel import w8a8_skinny_kernel
     from tokenspeed_kernel.ops.triton_support.gluon import require_gluon
 
-    if not has_aligned_rows(B):
+    if not has_aligned_rows(B) or _could_overflow(B):
         options: dict[str, Any] = {"alpha": alpha, "block_size": block_size, "bias": bias, "out": out}
-        return split_k_gemm(A, B, A_scales, B_scales, out_dtype, enable_pdl=enable_pdl, **options)
+        portable = partial(triton_w8a8, choose=split_k) if B.dtype == torch.int8 else split_k_gemm
+        return portable(A, B, A_scales, B_scales, out_dtype, enable_pdl=enable_pdl, **options)
     require_gluon()
     (M, K), N, platform = A.shape, len(B), platform_for_device(A.device)
     t = configs.choose_skinny(M, N, K, platform, **config or {})
@@ -112,7 +103,7 @@ def gluon_mm_fp8_stream(
     blocks, last = scaling(out, A_scales, B_scales, block_size, alpha, bias)
     ahead = max(lines_ahead(N, K) if enable_pdl else 0, _LINES_AHEAD)
     with launching(A):
-        fp8_skinny_kernel[t.grid(M, N)](
+        w8a8_skinny_kernel[t.grid(M, N)](
             *(view(with_aligned_rows(A)), view(B), *blocks, *last, M, N, K, t, t.stages, ahead),
             num_warps=4,
             **Chain(platform, enable_pdl).next(),
@@ -120,5 +111,19 @@ def gluon_mm_fp8_stream(
     return out
 
 
-for _name, _impl, _spec in (("gluon_mm_int8", gluon_mm_fp8, {"traits": {"n_align_16": {True}, "k_align_16": {True}, "out_dtype": {torch.bfloat16, torch.float16}}}), ("gluon_mm_int8_stream", gluon_mm_fp8_stream, {"traits": {"m_class": {"tiny", "small"}, "k_align_16": {True}}})):
-    _fp8_kernel(name=_name, formats=[W8A8], priority=Priority.PORTABLE - 1, tags={MAY_HANG}, launch_configs=configs.launch_configs, **_spec)(_impl)
+_FP8 = [form(torch.float8_e4m3fn) for form in (formats.per_tensor, formats.per_channel, formats.per_block)]
+for _name, _formats in ("fp8", _FP8), ("int8", [W8A8]):
+    _kernel = partial(sm90_kernel, "gemm.mm", features={"bias", "out", "pdl"}, formats=_formats)
+    _kernel(
+        name=f"gluon_mm_{_name}",
+        priority=Priority.SPECIALIZED - 1,  # DeepGEMM is a little faster on large GEMMs.
+        traits={"n_align_16": {True}, "k_align_16": {True}, "out_dtype": {torch.bfloat16, torch.float16}},
+        tags={"throughput", MAY_HANG},
+        launch_configs=configs.launch_configs,
+    )(gluon_mm_w8a8)
+    _kernel(
+        name=f"gluon_mm_{_name}_stream",
+        traits={"m_class": {"tiny", "small"}, "k_align_16": {True}},
+        tags={"latency", MAY_HANG},
+        launch_configs=configs.skinny_configs,
+    )(gluon_mm_w8a8_stream)
