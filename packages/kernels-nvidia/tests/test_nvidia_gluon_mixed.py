@@ -48,7 +48,7 @@ def test_hopper_selects_them(M):
     for name in NAMES:
         assert explain("gemm", "mm", FORMATS[f"bf16-{name}"], **request).selected == f"gluon_mm_{name}"
         chosen = explain("moe", "apply", formats.BF16, platform=H100, traits=formats.plan_traits(name, ispp=768))
-        assert "gluon" in chosen.selected or "flashinfer" in chosen.selected
+        assert chosen.selected == f"gluon_sm90_{name}_moe_apply"
     assert explain("gemm", "mm", FORMATS["int8"], **request).selected == "gluon_mm_int8" + "_stream" * (M <= 32)
 
 

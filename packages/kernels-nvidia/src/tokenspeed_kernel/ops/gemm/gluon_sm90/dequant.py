@@ -1,4 +1,4 @@
-"""Turning a byte of 4-bit weights into the two neighbours that a register of wgmma's first operand holds."""
+"""Turning 4-bit weights into the pairs of 16-bit floats that the registers of wgmma's first operand hold."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ def gluon_mm_mixed(
         return triton_mixed(A, B, None, B_scales, out_dtype, choose=microscaled_split_k, **call)
     require_gluon()
     config = config or ranked(M, N, K, platform)[0]
-    t = TILES[config["tokens"]]._replace(look=config.get("look", 0), cg=config.get("cg", 0))
+    t = TILES[config["tokens"]]
     steps = ceil_div(K, t.step * config["splits"])
     splits = ceil_div(K, t.step * steps)
     items = ceil_div(M, t.tokens) * ceil_div(N, 2 * t.rows) * splits

@@ -23,8 +23,6 @@ class Tile(NamedTuple):
     rows: int
     step: int
     reorders: bool = False  # The producer brings the activations into the order that is cheapest to dequantize.
-    look: int = 0
-    cg: int = 0
 
     @property
     def residents(self) -> int:
@@ -89,8 +87,6 @@ class Loop(NamedTuple):
     stages: int
     consumer_registers: int
     producer_registers: int
-    look: int
-    cg: int
 
 
 def loop_for(
@@ -124,5 +120,5 @@ def loop_for(
     return Loop(
         *(weights, K, group, run, has_zeros, swizzled, row_stride, stride, vector, t.tokens, t.rows, t.step),
         *(min(t.step // 2, 4096 // t.rows), copy, min(room // stage_bytes, _MOST_STAGES)),
-        *((3 * t.registers - producer) // 2 // 8 * 8, producer, t.look, t.cg),
+        *((3 * t.registers - producer) // 2 // 8 * 8, producer),
     )

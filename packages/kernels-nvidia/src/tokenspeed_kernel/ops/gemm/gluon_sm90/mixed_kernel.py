@@ -10,7 +10,6 @@ from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_mainloop import (
     in_pieces,
     multiply,
     new_staged,
-    prefetch_scales,
     scale_places,
     store_piece,
     token_places,
@@ -18,7 +17,7 @@ from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_mainloop import (
 from tokenspeed_kernel.ops.gemm.triton.dequant import scale_rows
 from tokenspeed_kernel.ops.gemm.triton.epilogue import load_terms
 from tokenspeed_kernel.ops.gemm.triton.matmul import banded
-from tokenspeed_kernel.ops.sm90.language import column_numbers, hopper, lanes, tma
+from tokenspeed_kernel.ops.sm90.language import column_numbers, hopper, tma
 from tokenspeed_kernel.ops.triton_support import View, address, pdl_start
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
@@ -57,8 +56,6 @@ def _copy(
             source = gathered(x, tokens, tokens < M, L)
         else:
             source = Tiled(x, m)
-        rows = gl.minimum(n + lanes(2 * L.rows), N - 1) // block_n
-        prefetch_scales(scale_rows(scales, L.scale_row_stride, L.scale_stride, rows, L.swizzled), (first, end), L)
         rows = gl.minimum(n + scale_places(L)[0], N - 1) // block_n
         at_scales = scale_rows(scales, L.scale_row_stride, L.scale_stride, rows, L.swizzled)
         at_zeros = None if zeros is None else scale_rows(zeros.data, zeros.row_stride, zeros.column_stride, rows, False)
@@ -89,7 +86,7 @@ def _multiply(
             store_piece(address(out, split, row, n), out.row_stride, values, M - row, N - n)
 
 
-@jit(varying=("M", "items"))
+@jit(varying=("M", "steps", "items"))
 def mixed_gemm_kernel(
     x: View | tma.tensor_descriptor,
     w: tma.tensor_descriptor,

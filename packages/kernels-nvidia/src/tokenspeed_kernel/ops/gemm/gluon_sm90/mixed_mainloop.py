@@ -23,7 +23,7 @@ from tokenspeed_kernel.ops.sm90.pipeline import (
     producer_acquire_tma,
     producer_commit,
 )
-from tokenspeed_kernel.ops.triton_support import View, address, prefetch
+from tokenspeed_kernel.ops.triton_support import View, address
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
 
 
@@ -75,10 +75,8 @@ def _places(ROWS: gl.constexpr, COLUMNS: gl.constexpr, layout: gl.constexpr) -> 
 @jit()
 def token_places(L: gl.constexpr) -> gl.tuple:
     """The rows and the columns of a step's activations, as the producer's threads share them out."""
-    if L.copy == "reorder" and L.cg < 2:
-        return _places(L.tokens, L.step, gl.BlockedLayout([1, 8], [8, 4], [1, 4], [1, 0]))
-    else:
-        return _places(L.tokens, L.step, gl.BlockedLayout([1, 8], [4, 8], [1, 4] if L.step == 256 else [4, 1], [1, 0]))
+    DOWN: gl.constexpr = min(L.tokens // 4, 4)  # A row takes a thread two registers, so the warps take different ones.
+    return _places(L.tokens, L.step, gl.BlockedLayout([1, 8], [4, 8], [DOWN, 4 // DOWN], [1, 0]))
 
 
 @jit()
@@ -101,31 +99,16 @@ def _reordered(tile: gl.tensor) -> gl.tensor:
 
 
 @jit()
-def _addresses(rows: gl.tuple, runs: gl.tensor, L: gl.constexpr) -> gl.tensor:
-    """Those of the scales or zero points of these runs, given what `scale_rows` made."""
+def _load_groups(rows: gl.tuple, block: gl.tensor, L: gl.constexpr) -> gl.tensor:
+    """Step number `block` of the scales or zero points, given what `scale_rows` made. Past K they are 0."""
     starts, stride, quad_stride = rows
+    runs = block * (L.step // L.run) + scale_places(L)[1]
     groups = runs.to(gl.uint32) // (L.group // L.run)
     if L.swizzled:
-        return starts + (groups // 4).to(gl.int64) * quad_stride + (groups % 4).to(gl.int64)
+        at = starts + (groups // 4).to(gl.int64) * quad_stride + (groups % 4).to(gl.int64)
     else:
-        return starts + groups.to(gl.int64) * stride
-
-
-@jit()
-def _load_groups(rows: gl.tuple, block: gl.tensor, L: gl.constexpr) -> gl.tensor:
-    """Step number `block` of the scales or zero points. Past K they are 0."""
-    runs = block * (L.step // L.run) + scale_places(L)[1]
-    return gl.load(_addresses(rows, runs, L), mask=runs < (L.K + L.run - 1) // L.run, other=0)
-
-
-@jit()
-def prefetch_scales(rows: gl.tuple, span: gl.tuple, L: gl.constexpr) -> None:
-    """Start on the next sectors of each row. The producer would otherwise wait for memory at each of them."""
-    RUNS: gl.constexpr = L.step // L.run
-    APART: gl.constexpr = RUNS if L.swizzled or L.scale_stride > 1 else 16 if L.weights == "int4" else 32
-    last = gl.minimum(span[1] * RUNS, (L.K + L.run - 1) // L.run) - 1
-    for sector in gl.static_range(1, gl.constexpr(L.look + 1)):
-        prefetch(_addresses(rows, gl.minimum(span[0] * RUNS + sector * APART, last), L))
+        at = starts + groups.to(gl.int64) * stride
+    return gl.load(at, mask=runs < (L.K + L.run - 1) // L.run, other=0)
 
 
 @jit()
@@ -148,7 +131,7 @@ def copy_steps(
             inside = x.used & (token_places(L)[1] < L.K - k) if L.K % L.step else x.used
         # These loads land while it waits for the slot.
         if L.copy == "reorder":
-            values = gl.load(x.starts + k, mask=inside, other=0.0, cache_modifier=".cg" if L.cg % 2 else "")
+            values = gl.load(x.starts + k, mask=inside, other=0.0)
         scale = _load_groups(scales, block, L)
         if zeros is not None:
             zero = _load_groups(zeros, block, L)

@@ -58,9 +58,9 @@ def _suits(x: torch.Tensor, w: Any, layer: Layer, name: str) -> bool:
 def gluon_mixed_moe(*, x: torch.Tensor, w: Any, config: Mapping[str, int] | None = None, **call: Any) -> Result:
     layer = layer_of(w)
     rows = config["token_rows"] if config else _token_rows(len(x), layer.routing.top_k, layer.experts)
-    if not all(_suits(x, w, layer, name) for name in PROJECTIONS):
-        return fastest_moe(x=x, w=w, **call)
-    t = TILES[rows or 8]._replace(look=(config or {}).get("look", 0), cg=(config or {}).get("cg", 0))
+    if not (rows and all(_suits(x, w, layer, name) for name in PROJECTIONS)):
+        return fastest_moe(x=x, w=w, config=config, **call)
+    t = TILES[rows]
 
     def experts(up: Projection, down: Projection, schedule: Schedule, chain: Chain) -> torch.Tensor:
         from tokenspeed_kernel.ops.moe.gluon_sm90.mixed_gemm import project

@@ -15,7 +15,6 @@ from tokenspeed_kernel.ops.gemm.gluon_sm90.mixed_mainloop import (
     in_pieces,
     multiply,
     new_staged,
-    prefetch_scales,
     scale_places,
     store_piece,
     token_places,
@@ -24,20 +23,14 @@ from tokenspeed_kernel.ops.gemm.triton.dequant import scale_rows
 from tokenspeed_kernel.ops.moe.layer import Layer
 from tokenspeed_kernel.ops.moe.triton.gather import gather
 from tokenspeed_kernel.ops.moe.triton.grouped_gemm import Projection, activated, scale_row, source_rows, weight_rows
-from tokenspeed_kernel.ops.moe.triton.schedule import Schedule, find_tile
+from tokenspeed_kernel.ops.moe.triton.schedule import Schedule, read_tile
 from tokenspeed_kernel.ops.quantization.microscaling import FORMATS
 from tokenspeed_kernel.ops.sm90.gathering import for_gathering
-from tokenspeed_kernel.ops.sm90.language import described, hopper, lanes, tiles_of, tma
+from tokenspeed_kernel.ops.sm90.language import described, hopper, tiles_of, tma
 from tokenspeed_kernel.ops.sm90.work_queue import WorkQueue, new_work_queue, number, post, read
 from tokenspeed_kernel.ops.tensors import ceil_div
 from tokenspeed_kernel.ops.triton_support import Chain, View, address, pdl_start, view
 from tokenspeed_kernel.ops.triton_support.gluon import gl, jit
-
-
-@jit()
-def _rows_of_scales(first_column: gl.tensor, places: gl.tensor, F: gl.constexpr, L: gl.constexpr) -> gl.tensor:
-    rows, half = weight_rows(first_column, places, F)
-    return scale_row(rows, half, F) if L.weights == "int4" else rows
 
 
 @jit()
@@ -48,39 +41,32 @@ def _copy(
     w: tma.tensor_descriptor,
     scales: gl.tensor,
     zeros: View | None,
-    ids: View,
-    index: gl.tensor | None,
-    table: gl.tensor | None,
-    tokens: gl.tensor | None,
-    first_expert: gl.tensor,
-    items: gl.tensor,
+    schedule: gl.tuple,
     EXPERT_STRIDE: gl.constexpr,
     F: gl.constexpr,
     L: gl.constexpr,
 ) -> None:
-    WIDTH: gl.constexpr = 2 * L.rows // (2 if F.gated else 1)
+    WIDTH: gl.constexpr = L.rows if F.gated else 2 * L.rows
     ACROSS: gl.constexpr = (F.N + WIDTH - 1) // WIDTH
-    STEPS: gl.constexpr = (L.K + L.step - 1) // L.step
-    step, posted = 0, 0
+    table, tokens, items = schedule
+    step, posted, zero = 0, 0, 0
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        expert, row, count = find_tile(item // ACROSS, ids, index, table, first_expert, F.experts, F.top_k)
+        expert, row, count = read_tile(table, item // ACROSS)
         n = item % ACROSS * WIDTH
         if count > 0:
-            own_scales, span = scales + expert.to(gl.int64) * EXPERT_STRIDE, (n * 0, n * 0 + STEPS)
-            rows = _rows_of_scales(n, lanes(2 * L.rows), F, L)
-            prefetch_scales(scale_rows(own_scales, L.scale_row_stride, 1, rows, False), span, L)
-            rows = _rows_of_scales(n, scale_places(L)[0], F, L)
-            at_scales = scale_rows(own_scales, L.scale_row_stride, 1, rows, False)
-            at_zeros = (
-                None if zeros is None else scale_rows(address(zeros, expert, 0, 0), zeros.row_stride, 1, rows, False)
-            )
-            if L.copy != "tma":
+            rows, half = weight_rows(n, scale_places(L)[0], F)
+            if L.weights == "int4":
+                rows = scale_row(rows, half, F)
+            at_scales = scale_rows(scales + expert.to(gl.int64) * EXPERT_STRIDE, L.scale_row_stride, 1, rows, False)
+            at_zeros = None if zeros is None else (address(zeros, expert, rows, 0), 1, 4)
+            if L.copy == "tma":
+                source = Tiled(x, row)
+            else:
                 own = token_places(L)[0]
                 source = gathered(x, source_rows(row + own, own < count, tokens, F), own < count, L)
-            else:
-                source = Tiled(x, row)
             post(queue, posted, (expert, row, count, n // 32))
-            corner = (expert, n // 8, n * 0, n * 0) if F.gated else (expert, n)
+            corner = (expert, n // 8, zero, zero) if F.gated else (expert, n)
+            span = zero, zero + (L.K + L.step - 1) // L.step
             step = copy_steps(staged, step, source, w, corner, at_scales, at_zeros, span, L)
             posted += 1
     post(queue, posted, (0,))
@@ -108,9 +94,8 @@ def _tile(
     # These loads hide behind the mainloop.
     factor = 1.0 if factors is None else gl.load(address(factors, 0, expert, half))
     offset = 0.0 if bias is None else gl.load(address(bias, 0, expert, rows))
-    sums, step = multiply(
-        staged, step, gl.to_tensor((L.K + L.step - 1) // L.step), (L.K - 1) % L.step + 1, L, GROUP, TOKENS
-    )
+    steps = gl.to_tensor((L.K + L.step - 1) // L.step)
+    sums, step = multiply(staged, step, steps, (L.K - 1) % L.step + 1, L, GROUP, TOKENS)
     pieces = in_pieces(sums * factor + gl.cast(offset, gl.float32))
     for piece in gl.static_range(len(pieces)):
         done = piece * pieces[0].shape[0]
@@ -144,7 +129,7 @@ def _multiply(
         posted = read(queue, item)
 
 
-@jit(varying=("first_expert", "items"))
+@jit(varying=("items",))
 def _project_mixed_kernel(
     x: View | tma.tensor_descriptor,
     w: tma.tensor_descriptor,
@@ -153,11 +138,8 @@ def _project_mixed_kernel(
     factors: View | None,
     bias: View | None,
     out: gl.tensor,
-    ids: View,
-    index: gl.tensor | None,
-    table: gl.tensor | None,
-    tokens: gl.tensor | None,
-    first_expert: gl.tensor,
+    table: gl.tensor,
+    tokens: gl.tensor,
     items: gl.tensor,
     activation: gl.tuple,
     EXPERT_STRIDE: gl.constexpr,
@@ -173,26 +155,7 @@ def _project_mixed_kernel(
         [
             (_multiply, (staged, queue, out, factors, bias, activation, F, L, 0)),
             (_multiply, (staged, queue, out, factors, bias, activation, F, L, 1)),
-            (
-                _copy,
-                (
-                    staged,
-                    queue,
-                    x,
-                    w,
-                    scales,
-                    zeros,
-                    ids,
-                    index,
-                    table,
-                    tokens,
-                    first_expert,
-                    items,
-                    EXPERT_STRIDE,
-                    F,
-                    L,
-                ),
-            ),
+            (_copy, (staged, queue, x, w, scales, zeros, (table, tokens, items), EXPERT_STRIDE, F, L)),
         ],
         [4, 4],
         [L.consumer_registers, L.producer_registers],
@@ -212,7 +175,7 @@ def _weight_tiles(p: Projection, t: Tile) -> Any:
 
 
 def project(x: torch.Tensor, p: Projection, layer: Layer, schedule: Schedule, t: Tile, chain: Chain) -> torch.Tensor:
-    """As the portable `project`."""
+    """As the portable `project`, for sorted rows."""
     assert p.scales is not None
     form, first, name = p.form, p.form.activation is not None, layer.weight_dtype
     if p.order is not None:
@@ -226,8 +189,7 @@ def project(x: torch.Tensor, p: Projection, layer: Layer, schedule: Schedule, t:
     _project_mixed_kernel[(t.programs(items, chain.platform),)](
         *(view(for_gathering(x)) if loop.copy != "tma" else tiles_of(x, t.tokens, t.step), _weight_tiles(p, t), scales),
         *(None if each is None else view(each) for each in (p.zeros, p.factors, p.bias)),
-        *(out, schedule.ids, schedule.index if first else None, schedule.table, schedule.tokens, layer.first_expert),
-        *(items, layer.activation.numbers, scales.stride(0), form, loop),
+        *(out, schedule.table, schedule.tokens, items, layer.activation.numbers, scales.stride(0), form, loop),
         num_warps=4,
         maxnreg=t.registers,
         **chain.next(),
