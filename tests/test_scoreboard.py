@@ -102,7 +102,7 @@ def on_h100(scoreboard, monkeypatch):
 
 def test_every_rows_shape_is_a_case_of_its_op(scoreboard):
     shapes = "decode 1x900+3x70 q16 kv2 d64", "prefill 2x40", "mla h8 2x99", "moe fp8-block 3 e8 top2 256x128"
-    files = (Path(__file__).parents[1] / "benchmarks" / name for name in ("other_shapes.txt", "attention_shapes.txt"))
+    files = (Path(__file__).parents[1] / "benchmarks").glob("*_shapes.txt")
     others = [row for file in files for row in scoreboard.shapes.read_rows(file)]
     for row in (
         *(scoreboard.suites.ROWS[name] for name in scoreboard.__main__.CORE),
