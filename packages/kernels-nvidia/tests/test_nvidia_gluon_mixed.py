@@ -57,7 +57,7 @@ def test_hopper_selects_them(M):
     [(1, 4096, 14336, 8, 8), (16, 28672, 4096, 16, 1), (64, 6144, 4096, 64, 2), (4096, 4096, 14336, 256, 1)],
 )
 def test_the_cost_model_picks_what_was_fastest_on_an_h200(M, N, K, tokens, splits):
-    assert ranked(M, N, K, H100)[0] == {"tokens": tokens, "splits": splits}
+    assert ranked(M, N, K, H100.sm_count)[0] == (tokens, splits)
 
 
 @interpreted

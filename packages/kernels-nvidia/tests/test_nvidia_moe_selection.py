@@ -117,22 +117,24 @@ def test_what_a_wrapper_cannot_take_goes_elsewhere():
 
 @pytest.mark.parametrize("name", ["h100", "b200", "rtx5090", "mi300x", "mi355x"])
 def test_rare_layers_go_to_the_portable_kernel(name, monkeypatch):
-    """Also if the plan was not told. Gluon's kernels take any share of the experts."""
+    """Also if the plan was not told. Gluon's kernels take any share of the experts, and any 4-bit layer."""
     Platform.override(platform := builtin_platform(name))
     monkeypatch.setattr(plans, "platform_for_device", lambda _: platform)
 
     def solution(kind, needs):
         return plans.kernel_on("test", tk.moe_plan(kind, internal_activation_dtype="fp8"), None, needs)[0].spec.solution
 
+    for_4_bits = "gluon" if platform.is_hopper else "triton"
     for kind in WEIGHT_DTYPES:
+        expected = for_4_bits if kind.endswith("4") else "triton"
         for activation in "gelu_tanh", "relu2":
-            assert tk.moe_plan(kind, activation=activation)["solution"] == "triton"
-            assert solution(kind, {"activation": activation}) == "triton"
+            assert tk.moe_plan(kind, activation=activation)["solution"] == expected
+            assert solution(kind, {"activation": activation}) == expected
         assert solution(kind, {"supports_uneven_ep": True}) in ("triton", "gluon")
     for block in (64, 64), (1, -1), (-1, -1):
         assert tk.moe_plan("fp8", fp8_scale_block_shape=block)["solution"] == "triton"
         assert solution("fp8", {"fp8_scale_block_shape": block}) == "triton"
-    assert solution("nvfp4", {"has_input_scales": False}) == "triton"
+    assert solution("nvfp4", {"has_input_scales": False}) == for_4_bits
 
 
 def test_reloading_a_module_registers_its_kernels_again():

@@ -28,7 +28,8 @@ def _launch_configs(
     signature: FormatSignature, call: Mapping[str, Any], platform: PlatformInfo
 ) -> list[dict[str, int]]:
     """The runners-up."""
-    return ranked(call["M"], call["N"], call["K"], platform)[1:3]
+    others = ranked(call["M"], call["N"], call["K"], platform.sm_count)[1:3]
+    return [{"tokens": tokens, "splits": splits} for tokens, splits in others]
 
 
 @replayed()
@@ -60,9 +61,9 @@ def gluon_mm_mixed(
         call |= {"alpha": alpha, "bias": bias, "out": out, "enable_pdl": enable_pdl}
         return triton_mixed(A, B, None, B_scales, out_dtype, choose=microscaled_split_k, **call)
     require_gluon()
-    config = config or ranked(M, N, K, platform)[0]
-    t = TILES[config["tokens"]]
-    steps = ceil_div(K, t.step * config["splits"])
+    tokens, splits = (config["tokens"], config["splits"]) if config else ranked(M, N, K, platform.sm_count)[0]
+    t = TILES[tokens]
+    steps = ceil_div(K, t.step * splits)
     splits = ceil_div(K, t.step * steps)
     items = ceil_div(M, t.tokens) * ceil_div(N, 2 * t.rows) * splits
     result = out if out is not None and out.stride(1) == 1 else A.new_empty((M, N), dtype=out_dtype)

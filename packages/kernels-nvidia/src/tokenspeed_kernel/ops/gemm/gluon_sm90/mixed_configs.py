@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -50,12 +51,13 @@ TILES = {t.tokens: t for t in (*_TILES, Tile(128, 64, 128), Tile(256, 64, 64))}
 _CYCLES = {8: 32, 16: 36, 32: 47, 64: 58, 128: 80, 256: 129}
 
 
-def ranked(M: int, N: int, K: int, platform: PlatformInfo) -> list[dict[str, int]]:
+@functools.lru_cache(256)
+def ranked(M: int, N: int, K: int, sm_count: int) -> tuple[tuple[int, int], ...]:
     """The `tokens` of each tile of `mm` with its best `splits` of K, by when the busiest SM ends."""
 
     def cycles(tokens: int, splits: int) -> float:
         t = TILES[tokens]
-        turns = ceil_div(ceil_div(M, tokens) * ceil_div(N, 2 * t.rows) * splits, platform.sm_count)
+        turns = ceil_div(ceil_div(M, tokens) * ceil_div(N, 2 * t.rows) * splits, sm_count)
         item = ceil_div(K, t.step * splits) * t.step // 8 * _CYCLES[tokens] + 300 + 6 * tokens
         # The splits go through L2 and back as float32, and a second launch adds them up.
         summing = 0 if splits == 1 else 2500 + splits * M * N / 420
@@ -63,7 +65,7 @@ def ranked(M: int, N: int, K: int, platform: PlatformInfo) -> list[dict[str, int
 
     splits = range(1, min(ceil_div(K, 256), _MOST_SPLITS) + 1)
     best = sorted(min((cycles(tokens, each), tokens, each) for each in splits) for tokens in TILES)
-    return [{"tokens": tokens, "splits": each} for _, tokens, each in best]
+    return tuple(each[1:] for each in best)
 
 
 class Loop(NamedTuple):
