@@ -186,7 +186,7 @@ def test_the_users_failure_outranks_a_shipped_pass(machine, monkeypatch, capsys)
 
     assert machine.select() == ("moody", []) and "yes ran bf16" in listed() and "Record: passed on" in listed()
     machine.install("2.0")
-    assert "other-versions" in listed()
+    assert "other-setup" in listed()
     machine.install("1.0"), machine.set("MOOD", "wrong")
     machine.verify()
     assert machine.select() == ("steady", []) and "yes failed" in listed()

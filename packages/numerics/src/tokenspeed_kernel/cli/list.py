@@ -59,7 +59,7 @@ def _shown(spec: KernelSpec, platform: PlatformInfo) -> str:
         elif is_verified(spec, platform):
             words.insert(0, Shown.RAN)
         elif Shown.RAN in evidence.get(platform.target, ()):
-            words.insert(0, "other-versions")
+            words.insert(0, "other-setup")
         return " ".join(words) or "-"
     for kind in Shown:
         if targets := [target for target, shown in evidence.items() if kind in shown]:
